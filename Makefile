@@ -1,0 +1,37 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test lint generated benchmark gpu-check
+
+setup: $(READY)
+
+$(READY): setup.py pyproject.toml constraints.txt
+	scripts/setup.sh
+	touch $@
+
+demo: $(READY)
+	$(BIN)/pretrain-engine demo
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+# mypy and import-linter cannot follow setup.py's mapping of two folders, so they get one.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint
+	cp -Rp engine build/lint/pretrain_engine && cp -Rp providers build/lint/pretrain_engine/
+	MYPYPATH=build/lint $(BIN)/mypy -p pretrain_engine -p benchmarks -p scripts
+	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+# The files that are made from declarations. Tests fail while they are out of date.
+generated: $(READY)
+	$(BIN)/python scripts/megatron_flags.py
+	$(BIN)/python scripts/keyword_reference.py
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks.step_time
+
+# `make gpu-check PYTHON=/path/to/python` uses that interpreter as it is, and installs nothing.
+gpu-check: $(if $(PYTHON),,$(READY))
+	"$(or $(PYTHON),$(BIN)/python)" scripts/in_checkout.py -m benchmarks.gpu_check

@@ -1,0 +1,64 @@
+"""transformers' Llama in a plain PyTorch loop, as the reference for losses and for speed."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+def new_model(keywords: dict[str, Any]) -> Any:
+    config = LlamaConfig(
+        vocab_size=keywords["vocab_size"],
+        hidden_size=keywords["hidden_size"],
+        intermediate_size=keywords["ffn_hidden_size"],
+        num_hidden_layers=keywords["num_layers"],
+        num_attention_heads=keywords["num_attention_heads"],
+        num_key_value_heads=keywords["num_query_groups"],
+        max_position_embeddings=keywords["max_position_embeddings"],
+        rms_norm_eps=1e-5,
+        attn_implementation="sdpa",
+    )
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return LlamaForCausalLM(config)
+
+
+def train(
+    model: Any, keywords: dict[str, Any], samples: Sequence[torch.Tensor], *, compiled: bool = False
+) -> list[dict[str, float]]:
+    """Trains on the samples in order, with fused AdamW and a cosine decay. Returns each step's measurements."""
+    device = model.device
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight.dim() > 1], "weight_decay": 0.1},
+        {"params": [weight for weight in model.parameters() if weight.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+    forward = torch.compile(model) if compiled else model
+    micro_batches = keywords["global_batch_size"] // keywords["micro_batch_size"]
+    batches = iter(torch.utils.data.DataLoader(samples, keywords["micro_batch_size"]))  # type: ignore[arg-type]
+    model.train()
+    steps = []
+    for step in range(keywords["train_iters"]):
+        started = time.perf_counter()
+        share = (1 + math.cos(math.pi * step / keywords["lr_decay_iters"])) / 2
+        for group in optimizer.param_groups:
+            group["lr"] = keywords["min_lr"] + share * (keywords["lr"] - keywords["min_lr"])
+        total = torch.zeros((), device=device)
+        for _ in range(micro_batches):
+            ids = next(batches).to(device)
+            labels = ids[:, 1:].contiguous()
+            with torch.autocast(device.type, torch.bfloat16, enabled=keywords["bf16"]):
+                loss = forward(
+                    input_ids=ids[:, :-1], labels=labels, shift_labels=labels, use_cache=False
+                ).loss
+            (loss / micro_batches).backward()
+            total += loss.detach() / micro_batches
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append(
+            {"loss": total.item(), "grad_norm": norm.item(), "step_seconds": time.perf_counter() - started}
+        )
+    return steps

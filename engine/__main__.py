@@ -1,0 +1,3 @@
+from pretrain_engine.cli.app import main
+
+main()

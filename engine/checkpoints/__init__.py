@@ -1,0 +1,1 @@
+"""Finding, describing, publishing and restoring checkpoints."""

@@ -1,0 +1,50 @@
+"""What a checkpoint says of itself, in `pretrain_engine.json`. Imports no torch."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config.errors import ConfigError
+
+FORMAT_VERSION = 1
+FILE = "pretrain_engine.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+@dataclass(frozen=True)
+class Description:
+    iteration: int
+    loss: float | None
+    consumed_samples: int
+    consumed_tokens: int
+    keywords: dict[str, Any]  # all of them, resolved
+    device: str  # "cpu" or "cuda"
+    model: dict[str, Any]  # the architecture, read from the model that was built
+    tokenizer: dict[str, Any] | None  # None unless it is a Hugging Face one
+    data: dict[str, Any]  # each source's cursor, or the length of the user's own dataset
+    counters: dict[str, Any]  # the steps of the schedule and of the optimizer, and the loss scale
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION} | asdict(self)
+        (folder / FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description":
+        try:
+            content = json.loads((folder / FILE).read_text(encoding="utf-8"))
+            version = content.pop("format_version")
+            if version == FORMAT_VERSION:
+                return cls(**content)
+        except FileNotFoundError:
+            raise ConfigError(
+                f"{folder} has no {FILE}, so this engine did not write it. Use another folder, or move it away."
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ConfigError(
+                f"{folder / FILE} is damaged ({error}). Move {folder.name} away to use the checkpoint before it."
+            ) from error
+        raise ConfigError(
+            f"{folder} is in checkpoint format {version}, and this release reads format {FORMAT_VERSION}. "
+            "Upgrade pretrain-engine."
+        )

@@ -1,0 +1,41 @@
+"""The `pretrain-engine` command."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import typer
+
+from pretrain_engine.cli import demo, export, generate, prepare, tokenizer, train
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.launch.local import MISTAKE_FILE
+
+app = typer.Typer(
+    help="Pretrain language models on Megatron Core. Start with `demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(tokenizer.tokenizer)
+app.command()(prepare.prepare)
+app.command(context_settings={"ignore_unknown_options": True})(train.train)
+app.command()(export.export)
+app.command()(generate.generate)
+
+
+def main() -> None:
+    try:
+        app(prog_name="pretrain-engine")
+    except ConfigError as error:
+        if mistake := os.environ.get(MISTAKE_FILE):  # the command that started this rank reports it
+            aside = Path(f"{mistake}.{os.getpid()}")
+            aside.write_text(str(error), encoding="utf-8")
+            aside.replace(mistake)
+            sys.exit(2)
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(5)  # the node's first rank says the same, and torchrun then ends this one
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Keywords: their declarations, defaults and checks. Imports no torch."""

@@ -1,0 +1,55 @@
+"""Defaults that depend on other keywords. A default never contradicts what the user said."""
+
+from typing import Any
+
+from pretrain_engine.config.keywords import KEYWORDS
+
+_DATA_KEYWORDS = ("data_path", "valid_data_path", "test_data_path")
+
+
+def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
+    """The defaults that give way to the `given` values."""
+    usual = {name: KEYWORDS[name].default for name in ("lr", "min_lr", "lr_decay_iters")}
+    found: dict[str, Any] = {}
+
+    if given.get("position_embedding_type") == "learned_absolute":
+        found["no_position_embedding"] = False
+    if given.get("squared_relu") or given.get("quick_geglu"):
+        found["swiglu"] = False
+    if given.get("multi_latent_attention"):
+        found["group_query_attention"] = False
+    if not (found | given).get("group_query_attention", True) and "num_attention_heads" in given:
+        found["num_query_groups"] = given["num_attention_heads"]
+    if given.get("attention_backend", "flash") != "flash":
+        found["use_flash_attn"] = False
+
+    if given.get("fp16"):
+        found["bf16"] = False
+    if "fp8" in given:
+        found["te_fp8"] = True
+
+    if given.get("lr", usual["lr"]) < usual["min_lr"]:
+        found["min_lr"] = given["lr"] / 10
+    if given.get("min_lr", 0) > usual["lr"]:
+        found["lr"] = given["min_lr"] * 10
+    outlasts = given.get("lr_warmup_iters", 0) >= usual["lr_decay_iters"]
+    if "train_iters" in given and (given.get("lr_decay_style") == "WSD" or outlasts):
+        found["lr_decay_iters"] = given["train_iters"]
+
+    if given.get("optimizer") == "sgd":
+        found["use_distributed_optimizer"] = False
+    if not all(
+        (found | given).get(name, True) for name in ("use_distributed_optimizer", "overlap_grad_reduce")
+    ):
+        found["overlap_param_gather"] = False
+
+    tp = given.get("tp", 1)
+    if tp > 1 and given.get("seq_length", 0) % (tp * given.get("cp", 1)):
+        found["sp"] = False
+    if given.get("recompute_granularity") == "full":
+        found |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    if given.get("distribute_saved_activations"):
+        found["sp"] = False
+
+    found["mock_data"] = not own_data and not any(name in given for name in _DATA_KEYWORDS)
+    return found

@@ -1,0 +1,300 @@
+"""Every keyword, declared once. The checks, Megatron's args and the reference page come from here."""
+
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal
+
+from pretrain_engine.config.value_types import (
+    Amount,
+    Amounts,
+    Count,
+    CountFromZero,
+    CountOrAll,
+    Entries,
+    Location,
+    Names,
+    Positive,
+    Probability,
+    Seed,
+    Shares,
+    Sources,
+    Switch,
+    Text,
+)
+
+REQUIRED: Any = MISSING
+
+
+def keyword(
+    default: Any, doc: str, *, arg: str | bool = True, negated: bool = False, chosen: str = ""
+) -> Any:
+    """Declares a keyword.
+
+    `arg` is its name in Megatron's args: True for the same name, False where Megatron has none.
+    `negated` means that the arg holds the opposite. `chosen` says how the engine chooses a default
+    that depends on the run.
+    """
+    return field(default=default, metadata={"doc": doc, "arg": arg, "negated": negated, "chosen": chosen})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """Shape"""
+
+    num_layers: Count = keyword(REQUIRED, "Transformer layers.")
+    hidden_size: Count = keyword(REQUIRED, "Width of the residual stream.")
+    ffn_hidden_size: Count = keyword(REQUIRED, "Width of the feed-forward layer.")
+    num_attention_heads: Count = keyword(REQUIRED, "Query heads.")
+    num_query_groups: Count = keyword(
+        REQUIRED, "Key and value heads. Not needed with `group_query_attention=False`."
+    )
+    seq_length: Count = keyword(REQUIRED, "Tokens predicted in one sample.")
+    max_position_embeddings: Count = keyword(REQUIRED, "The longest context that the model is made for.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Architecture"""
+
+    untie_embeddings_and_output_weights: Switch = keyword(True, "Give the output layer its own weights.")
+    no_position_embedding: Switch = keyword(
+        True,
+        "Add no learned positions. Gives way to `position_embedding_type`.",
+        arg="add_position_embedding",
+        negated=True,
+    )
+    position_embedding_type: Literal["rope", "learned_absolute", "yarn", "none"] = keyword(
+        "rope", "How the model knows positions."
+    )
+    rotary_base: Count | None = keyword(None, "RoPE's base. Unset means 10000.")
+    disable_te_fused_rope: Switch = keyword(
+        False, "Do not use Transformer Engine's fused RoPE.", arg="apply_rope_fusion", negated=True
+    )
+    disable_bias_linear: Switch = keyword(
+        True, "Linear layers have no bias.", arg="add_bias_linear", negated=True
+    )
+    swiglu: Switch = keyword(True, "SwiGLU in the feed-forward layer. False means GELU.")
+    normalization: Literal["RMSNorm", "LayerNorm"] = keyword("RMSNorm", "The kind of norm.")
+    group_query_attention: Switch = keyword(True, "Share key and value heads as `num_query_groups` says.")
+    use_flash_attn: Switch = keyword(
+        True, "Use FlashAttention: flash-attn under Transformer Engine, PyTorch's own under `local`."
+    )
+    init_method_std: Positive = keyword(0.02, "Standard deviation of the first weights.")
+    attention_dropout: Probability = keyword(0.0, "Dropout on attention probabilities.")
+    hidden_dropout: Probability = keyword(0.0, "Dropout on embeddings and residual branches.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Experts"""
+
+    num_experts: Count | None = keyword(None, "Experts in each MoE layer. Unset means a dense model.")
+    moe_router_topk: Count | None = keyword(None, "Experts that each token visits. Unset means 2.")
+    moe_router_load_balancing_type: Names | None = keyword(
+        None, "`aux_loss` (also when unset), `seq_aux_loss`, `global_aux_loss`, `sinkhorn` or `none`."
+    )
+    moe_aux_loss_coeff: Amounts | None = keyword(None, "Weight of the balancing loss. Unset means 0.")
+    moe_grouped_gemm: Switch | None = keyword(None, "Run a rank's experts as one GEMM. Unset means True.")
+    moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] | None = keyword(
+        None, "How tokens reach their experts. Unset means `alltoall`; `flex` needs Transformer Engine."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batches:
+    """Batches"""
+
+    micro_batch_size: Count = keyword(REQUIRED, "Samples in one forward pass of one model replica.")
+    global_batch_size: Count = keyword(REQUIRED, "Samples in one optimizer step, over all replicas.")
+    train_iters: Count = keyword(REQUIRED, "Optimizer steps in the whole run.")
+    seed: Seed = keyword(1234, "Decides the first weights, the order of samples and dropout.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    """Optimizer"""
+
+    optimizer: Literal["adam", "sgd"] = keyword("adam", "`adam` is AdamW. `sgd` is not distributed.")
+    lr: Amount = keyword(1e-4, "Peak learning rate.")
+    min_lr: Amount = keyword(1e-5, "Rate at the end of the decay. A tenth of `lr` where that is below 1e-5.")
+    lr_decay_style: Literal["cosine", "linear", "constant", "inverse-square-root", "WSD"] = keyword(
+        "cosine", "Shape of the decay. `WSD` decays over the last fifth, unless `lr_wsd_decay_iters` is set."
+    )
+    lr_decay_iters: Count = keyword(320000, "Step at which the decay ends. None means `train_iters`.")
+    lr_warmup_iters: CountFromZero | None = keyword(None, "Steps of linear warm-up.")
+    weight_decay: Amount = keyword(0.1, "Weight decay. Norms and biases have none.")
+    clip_grad: Amount = keyword(1.0, "Largest gradient norm. 0 turns clipping off.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    """Parallelism"""
+
+    tp: Count = keyword(1, "Tensor-parallel size.", arg="tensor_model_parallel_size")
+    pp: Count = keyword(1, "Pipeline stages.", arg="pipeline_model_parallel_size")
+    cp: Count = keyword(1, "Context-parallel size.", arg="context_parallel_size")
+    ep: Count = keyword(1, "Expert-parallel size.", arg="expert_model_parallel_size")
+    sp: Switch = keyword(True, "Sequence parallelism. Has effect when `tp > 1`.", arg="sequence_parallel")
+    virtual_pipeline_model_parallel_size: Count | None = keyword(
+        None,
+        "Model chunks on each stage: an interleaved pipeline.",
+        arg="num_virtual_stages_per_pipeline_rank",
+    )
+    no_async_tensor_model_parallel_allreduce: Switch = keyword(
+        True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False
+    )
+    no_masked_softmax_fusion: Switch = keyword(
+        True, "Do not use Apex's softmax kernel.", arg="masked_softmax_fusion", negated=True
+    )
+    no_gradient_accumulation_fusion: Switch = keyword(
+        True, "Do not use Apex's weight-gradient kernel.", arg="gradient_accumulation_fusion", negated=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """Data"""
+
+    tokenizer_model: Location | None = keyword(
+        None, "A hub id, a folder or a `tokenizer.json`. Required with the default `tokenizer_type`."
+    )
+    tokenizer_type: Text = keyword("HuggingFaceTokenizer", "One of Megatron's tokenizer types.")
+    data_path: Sources | None = keyword(
+        None, "Training data: a prefix, a list of them, `[weight, prefix, ...]` or `{prefix: weight}`."
+    )
+    split: Shares | None = keyword(None, "Shares of `data_path`'s tokens for training, validation and test.")
+    valid_data_path: Sources | None = keyword(None, "Validation sets: a prefix, a list or `{name: prefix}`.")
+    test_data_path: Sources | None = keyword(None, "Test sets, scored after the last step; spelt the same.")
+    dataloader_type: Literal["cyclic", "single", "external"] = keyword(
+        "cyclic",
+        "For your own dataset: `cyclic` shuffles each epoch, `single` reads once in order, "
+        "`external` takes your iterators as they are.",
+    )
+    mock_data: Switch = keyword(
+        False, "Train on made-up tokens.", chosen="True when the built-in provider is given no data"
+    )
+    num_workers: CountFromZero | None = keyword(
+        None, "Loader processes a rank.", chosen="2 on a GPU, 0 on CPU"
+    )
+    reset_attention_mask: Switch = keyword(False, "A token attends only within its own document.")
+    reset_position_ids: Switch = keyword(False, "Positions start again at each document.")
+    eod_mask_loss: Switch = keyword(False, "Leave out the prediction that follows an end-of-document token.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Precision and kernels"""
+
+    bf16: Switch | None = keyword(
+        None, "BF16 with FP32 master weights.", chosen="True on a GPU that has BF16, False on CPU"
+    )
+    fp16: Switch = keyword(False, "FP16 with FP32 master weights and dynamic loss scaling.")
+    te_fp8: Switch = keyword(False, "FP8 in the layers' GEMMs, with either kernel set.", arg=False)
+    transformer_impl: Literal["local", "transformer_engine"] | None = keyword(
+        None, "The kernel set.", chosen="`transformer_engine` on a GPU where it is installed, else `local`"
+    )
+    gemm_tuning: Switch = keyword(True, "Accepted. This release has no tuner for it to switch.", arg=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Records:
+    """Logs and checkpoints"""
+
+    tensorboard_dir: Location | None = keyword(
+        None, "Folder for events, metrics and logs.", chosen="`<save>-logs`, else a new folder under `runs/`"
+    )
+    log_interval: Count = keyword(1, "Steps between `train` records.")
+    log_throughput: Switch = keyword(True, "Show speed in the log's lines. The metrics always have it.")
+    eval_interval: Count = keyword(320000, "Steps between validations. One also follows the last step.")
+    eval_iters: CountOrAll = keyword(
+        -1, "Global batches in a validation. -1 is the whole set (none on mock data); 0 is none."
+    )
+    save: Location | None = keyword(None, "Checkpoint folder. A run resumes from it by itself.")
+    save_interval: Count = keyword(5000, "Steps between checkpoints. The last step is always saved.")
+    exit_interval: Count | None = keyword(None, "Save and return at each multiple of this step.")
+    allow_data_change: Switch = keyword(
+        False, "Resume on other data: kept sources continue, new ones start at zero.", arg=False
+    )
+    no_save_optim: Switch = keyword(False, "Leave the optimizer out of checkpoints; resume is then inexact.")
+    no_load_optim: Switch | None = keyword(None, "Resume with a fresh optimizer.")
+    no_load_rng: Switch | None = keyword(None, "Resume without the saved random state.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distributed:
+    """Distributed"""
+
+    distributed_backend: Literal["nccl", "gloo"] | None = keyword(
+        None, "How ranks communicate.", chosen="`nccl` on a GPU, `gloo` on CPU"
+    )
+    distributed_timeout_minutes: Count = keyword(120, "How long a rank waits for the others.")
+    use_distributed_optimizer: Switch = keyword(True, "Shard the optimizer's state over the replicas.")
+    overlap_param_gather: Switch = keyword(True, "Gather updated weights during the forward pass.")
+    overlap_grad_reduce: Switch = keyword(True, "Reduce gradients during the backward pass.")
+    use_contiguous_parameters_in_local_ddp: Switch = keyword(
+        False, "Chooses nothing in Megatron any more. True gets a warning.", arg=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Other:
+    """Other"""
+
+    use_mcore_models: Switch = keyword(
+        True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False
+    )
+    args_defaults: Entries | None = keyword(
+        None, "Megatron args, by their `args` names, that fill only what is still unset.", arg=False
+    )
+
+
+GROUPS = (
+    Shape,
+    Architecture,
+    Experts,
+    Batches,
+    Optimizer,
+    Parallelism,
+    Data,
+    Precision,
+    Records,
+    Distributed,
+    Other,
+)
+KEYWORDS = {declared.name: declared for group in GROUPS for declared in fields(group)}
+
+
+def megatron_arg(name: str) -> str | None:
+    arg = KEYWORDS[name].metadata["arg"]
+    return name if arg is True else arg or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    Shape,
+    Architecture,
+    Experts,
+    Batches,
+    Optimizer,
+    Parallelism,
+    Data,
+    Precision,
+    Records,
+    Distributed,
+    Other,
+):
+    """A run's checked keywords, with their defaults filled in."""
+
+    flags: dict[str, Any]  # further Megatron args, by their `args` names
+    explicit: frozenset[str]  # the keywords and flags that the user gave
+    own_model: bool  # the user brings the model provider
+    own_data: bool  # the user brings the dataset provider
+    warnings: tuple[str, ...]
+
+    @property
+    def chunks(self) -> int:
+        """Model chunks on each pipeline stage."""
+        return self.virtual_pipeline_model_parallel_size or 1
+
+    def as_keywords(self) -> dict[str, Any]:
+        """Keywords that repeat this run. What `args_defaults` filled stands under its own name."""
+        return {name: getattr(self, name) for name in KEYWORDS if name != "args_defaults"} | self.flags

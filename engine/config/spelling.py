@@ -1,0 +1,88 @@
+"""Reads keywords as the user wrote them: finds what each name means and checks its value's type."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+from pretrain_engine.config import flag_policy, value_types
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
+
+_KEYWORD_OF_ARG = {arg: name for name in KEYWORDS if (arg := megatron_arg(name))}
+_NOT_IN_THIS_RELEASE = ("callbacks", "keep_best", "keep_last", "preset")
+
+
+@dataclass
+class Given:
+    """Values by their one true name: a keyword's, or else a flag's name in Megatron's args."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    unusable: set[str] = field(default_factory=set)  # given or meant, but with a mistake
+    problems: list[str] = field(default_factory=list)
+
+
+def read_keywords(keywords: Mapping[str, Any]) -> Given:
+    given = Given()
+    written: dict[str, str] = {}
+    for name, raw in keywords.items():
+        if name not in KEYWORDS and name not in megatron_flags():
+            _note_unknown(name, raw, keywords, given)
+        elif raw is None:
+            if name == "lr_decay_iters":  # the one keyword whose None is not "unset"
+                given.values[name] = None
+        elif entry := _read_one(name, raw, given):
+            true_name, value = entry
+            if given.values.setdefault(true_name, value) != value:
+                given.problems.append(f"{written[true_name]} and {name}={raw!r} disagree. Keep one of them.")
+            written[true_name] = f"{name}={raw!r}"
+    return given
+
+
+def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given) -> None:
+    if name in _NOT_IN_THIS_RELEASE:
+        if raw:
+            given.problems.append(f"{name} is not available in this release. Remove it.")
+        return
+    spelt = name.lower().replace("-", "_").lstrip("_")
+    nearest = get_close_matches(spelt, KEYWORDS, 1, 0.85) or get_close_matches(
+        spelt, [*KEYWORDS, *megatron_flags()], 1
+    )
+    hint = f"Did you mean {nearest[0]}?" if nearest else "docs/keywords.md lists the keywords."
+    given.problems.append(f"{name} is not a keyword. {hint}")
+    if nearest and nearest[0] not in keywords:
+        given.unusable.add(nearest[0])
+
+
+def _read_one(name: str, raw: Any, given: Given) -> tuple[str, Any] | None:
+    true_name, value = name, raw
+    if name not in KEYWORDS:
+        flag = megatron_flags()[name]
+        true_name = _KEYWORD_OF_ARG.get(flag.arg, flag.arg)
+        try:
+            value = flag.arg_value(raw)
+        except ValueError:
+            _note_wrong_value(name, raw, flag.expected, true_name, given)
+            return None
+        if true_name not in KEYWORDS:
+            if flag_policy.reach_of(flag.arg):
+                return true_name, value
+            # Asking for what happens anyway, such as async_save=False, is no mistake.
+            anyway = flag_policy.FIXED.get(flag.arg, flag.default)
+            if value != (bool(anyway) if flag.type == "bool" else anyway):
+                given.problems.append(flag_policy.refusal(name, flag.arg))
+            return None
+        if KEYWORDS[true_name].metadata["negated"]:
+            value = not value
+    annotation = KEYWORDS[true_name].type
+    try:
+        return true_name, value_types.convert(annotation, value)
+    except ValueError:
+        _note_wrong_value(name, raw, value_types.describe(annotation), true_name, given)
+        return None
+
+
+def _note_wrong_value(name: str, raw: Any, expected: str, true_name: str, given: Given) -> None:
+    quoted = isinstance(raw, str) and ("number" in expected or expected.startswith("True"))
+    given.problems.append(f"{name}={raw!r} is not valid. Give {expected}{', not text' if quoted else ''}.")
+    given.unusable.add(true_name)

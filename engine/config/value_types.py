@@ -1,0 +1,83 @@
+"""The types that keywords have, each with the words that describe it to a user."""
+
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BeforeValidator, Field, Strict, TypeAdapter
+
+from pretrain_engine.config.errors import one_of
+
+
+@dataclass(frozen=True)
+class Reads:
+    words: str
+
+
+def _whole(value: Any) -> Any:
+    """People write 5e5 for 500000, and numpy's integers are not `int`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return int(value) if is_number and float(value).is_integer() else value
+
+
+def _switch(value: Any) -> Any:
+    return bool(value) if isinstance(value, numbers.Integral) and value in (0, 1) else value
+
+
+def plain(value: Any) -> Any:
+    """The value as JSON would hold it: paths become text, and tuples lists."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+_Int = Annotated[int, Strict(), BeforeValidator(_whole)]
+_Float = Annotated[float, Strict(), Field(allow_inf_nan=False)]
+
+Switch = Annotated[bool, Strict(), BeforeValidator(_switch), Reads("True or False")]
+Whole = Annotated[_Int, Reads("a whole number")]
+Count = Annotated[_Int, Field(ge=1), Reads("a whole number from 1")]
+CountFromZero = Annotated[_Int, Field(ge=0), Reads("a whole number from 0")]
+CountOrAll = Annotated[_Int, Field(ge=-1), Reads("a whole number from -1")]
+Seed = Annotated[_Int, Field(ge=1, lt=2**31), Reads("a whole number from 1 to 2**31 - 1")]
+Number = Annotated[_Float, Reads("a number")]
+Amount = Annotated[_Float, Field(ge=0), Reads("a number from 0")]
+Positive = Annotated[_Float, Field(gt=0), Reads("a number above 0")]
+Probability = Annotated[_Float, Field(ge=0, lt=1), Reads("a number from 0 to below 1")]
+Text = Annotated[str, Strict(), Field(min_length=1), Reads("text")]
+Location = Annotated[Text, Reads("a path")]
+Sources = Annotated[Text | list[Any] | dict[Text, Any], Reads("a prefix, a list or a dict")]
+Shares = Annotated[Text | list[Number], Reads('shares such as "98,1,1"')]
+Entries = Annotated[dict[Text, Any], Reads("a dict")]
+Amounts = Annotated[Amount | list[Amount], Reads("a number from 0, or a list of them")]
+Names = Annotated[Text | list[Text], Reads("a name, or a list of them")]
+
+
+def required_part(annotation: Any) -> Any:
+    """`X` for `X | None`."""
+    parts = get_args(annotation)
+    return parts[0] if type(None) in parts else annotation
+
+
+def describe(annotation: Any) -> str:
+    annotation = required_part(annotation)
+    if get_origin(annotation) is Literal:
+        return one_of(repr(choice) for choice in get_args(annotation))
+    return next(note.words for note in reversed(annotation.__metadata__) if isinstance(note, Reads))
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def convert(annotation: Any, value: Any) -> Any:
+    """The value as the type holds it. Raises ValueError when it does not fit."""
+    return _adapter(required_part(annotation)).validate_python(plain(value))

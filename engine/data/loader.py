@@ -1,0 +1,143 @@
+"""Serves any dataset as micro-batches, the same ones in the same order on every layout."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data.order import keyed_number, permuted
+
+
+@dataclass(frozen=True)
+class Replica:
+    """This rank's place among the data-parallel replicas."""
+
+    rank: int
+    count: int
+    micro_batch_size: int
+
+    @property
+    def round_size(self) -> int:
+        """Samples in one micro-batch of every replica."""
+        return self.count * self.micro_batch_size
+
+    def share_of(self, round_: list[int] | range) -> list[int]:
+        return list(round_[self.rank * self.micro_batch_size : (self.rank + 1) * self.micro_batch_size])
+
+    def training_batches(self, start: int, stop: int) -> Iterator[list[int]]:
+        for first in range(start, stop, self.round_size):
+            yield self.share_of(range(first, first + self.round_size))
+
+    def scoring_batches(self, samples: int, multiple: int = 1) -> list[tuple[list[int], float]]:
+        """Micro-batches over `range(samples)` with weights, under which each sample counts once.
+
+        Every micro-batch is full, since forward steps and pipelines count on its size. Where too few
+        samples are left for a round, each fills several places and weighs that much less. That
+        needs no mask, so it is right for any dataset and any loss function.
+        """
+        batches, done = [], 0
+        while done < samples:
+            taken = next(
+                n for n in range(min(samples - done, self.round_size), 0, -1) if self.round_size % n == 0
+            )
+            repeats = self.round_size // taken
+            batches.append((self.share_of([*range(done, done + taken)] * repeats), 1 / repeats))
+            done += taken
+        return batches + [(batches[0][0], 0.0)] * (-len(batches) % multiple)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's random numbers follow from the seed inside, and go on as before afterwards."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+class ByPosition(Dataset[Any]):
+    """A user's dataset, indexed by position in the run.
+
+    Random numbers that it draws follow from the position, so every stage of a pipeline, every
+    layout and a resumed run see the same sample.
+    """
+
+    def __init__(self, dataset: Any, seed: int, *, shuffle: bool) -> None:
+        self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
+
+    def __getitem__(self, position: int) -> Any:
+        epoch, index = divmod(position, len(self._dataset))
+        if self._shuffle:
+            index = permuted(index, len(self._dataset), keyed_number(self._seed, "epoch", epoch))
+        with seeded(keyed_number(self._seed, "sample", position)):
+            return self._dataset[index]
+
+
+def _with_tensors(item: Any) -> Any:
+    """torch would collate lists of ids place by place, and cannot compute with uint16 arrays."""
+    if isinstance(item, np.ndarray) and item.dtype.kind in "ui":
+        return torch.from_numpy(item.astype(np.int64))
+    if isinstance(item, list) and item and isinstance(item[0], int | float | np.number):
+        return _with_tensors(np.array(item))
+    return {key: _with_tensors(value) for key, value in item.items()} if hasattr(item, "items") else item
+
+
+def _collate(items: list[Any]) -> Any:
+    try:
+        return default_collate([_with_tensors(item) for item in items])
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(
+            f"The dataset's items cannot be stacked into a batch ({error}). Give every item the same keys and length."
+        ) from error
+
+
+class Feed:
+    """An iterator of micro-batches that starts its workers when first asked, and remembers the last."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+        self._iterator: Iterator[Any] | None = None
+        self.last: Any = None
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            self._iterator = iter(self._batches)
+        try:
+            self.last = next(self._iterator)
+        except StopIteration:
+            raise ConfigError(
+                "The data ran out. A forward step must take one batch a call, and an external iterator "
+                "must last for the whole run."
+            ) from None
+        return self.last
+
+    def close(self) -> None:
+        self._batches, self._iterator = (), None
+
+
+def feed_of(dataset: Dataset[Any], batches: Iterable[list[int]], workers: int, pin_memory: bool) -> Feed:
+    return Feed(
+        DataLoader(
+            dataset,
+            batch_sampler=batches,
+            collate_fn=_collate,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            generator=torch.Generator(),  # or starting the loader would move dropout's random numbers
+        )
+    )

@@ -1,0 +1,76 @@
+"""The order of samples, computed for any position at once: no index, no cache and no start-up time.
+
+Checkpoints hold positions in this order, so it must never change.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+_WORD = 2**64 - 1
+_ROUNDS = 6
+
+
+@lru_cache(maxsize=4096)
+def keyed_number(*parts: object) -> int:
+    """64 bits that depend on the parts alone."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "little")
+
+
+def _mixed(x: int) -> int:
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
+    return x ^ x >> 31
+
+
+def permuted(index: int, size: int, key: int) -> int:
+    """Where the key's shuffle of `range(size)` sends the index.
+
+    A Feistel network shuffles the next power of four, and is applied until it lands in range.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ _mixed(key + (right << 3 | turn) & _WORD) & mask
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Blend:
+    """Interleaves sources so that every stretch of samples holds each in proportion to its weight.
+
+    A source's k-th sample is due at time (k + 0.5) / its share, and samples come in order of time.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.shares = np.array(weights, dtype=np.float64) / sum(weights)
+        # By time t, between t - n/2 and t + n/2 samples of n sources are due. So the samples that are
+        # due near time t, by this margin, include the t-th.
+        self._margin = len(weights) + 1
+        reach = np.ceil(2 * self._margin * self.shares).astype(np.int64) + 2
+        self._sources = np.repeat(np.arange(len(weights)), reach)
+        self._steps = np.concatenate([np.arange(count) for count in reach])
+
+    def _around(self, position: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """Counts at an earlier position, the sources of the samples from there on, and the distance."""
+        earlier = np.floor(max(0, position - self._margin) * self.shares + 0.5).astype(np.int64)
+        times = (earlier[self._sources] + self._steps + 0.5) / self.shares[self._sources]
+        return earlier, self._sources[np.argsort(times, kind="stable")], position - int(earlier.sum())
+
+    def counts(self, position: int) -> list[int]:
+        """How many of the samples before this position each source gave."""
+        earlier, coming, distance = self._around(position)
+        return list(map(int, earlier + np.bincount(coming[:distance], minlength=len(earlier))))
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The source of the sample at this position, and how many samples it gave before."""
+        if len(self.shares) == 1:
+            return 0, position
+        earlier, coming, distance = self._around(position)
+        source = int(coming[distance])
+        return source, int(earlier[source]) + int((coming[:distance] == source).sum())

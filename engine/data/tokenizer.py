@@ -1,0 +1,86 @@
+"""Loads a Hugging Face tokenizer from a hub id, a folder or a file, with errors that say what to do."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config.errors import ConfigError
+
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    backend: Any  # transformers' own
+    loads_by_name: bool  # `AutoTokenizer.from_pretrained(name)` gives the same
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What token data and checkpoints record. The fingerprint covers each id and its token."""
+        vocabulary = sorted((number, token) for token, number in self.backend.get_vocab().items())
+        end = self.backend.eos_token_id
+        return {
+            "name": self.name,
+            "fingerprint": hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),
+            "vocab_size": vocabulary[-1][0] + 1,
+            "eod": self.backend.sep_token_id if end is None else end,
+        }
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
+    path = Path(name).expanduser()
+    if not path.exists() and is_meant_as_path(name):
+        raise ConfigError(
+            f"The tokenizer {name} is not a file or a folder here. Check the path, or give a hub id."
+        )
+    folder = path.parent if path.is_file() and path.name == "tokenizer.json" else path
+    is_described = any((folder / file).is_file() for file in ("tokenizer_config.json", "config.json"))
+    bare_file = path if path.is_file() else folder / "tokenizer.json"
+    source = str(folder) if path.exists() else name
+
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        if bare_file.is_file() and not is_described:
+            backend = PreTrainedTokenizerFast(tokenizer_file=str(bare_file))
+            backend.eos_token = next((token for token in _END_TOKENS if token in backend.get_vocab()), None)
+            return Tokenizer(name, backend, loads_by_name=False)
+        backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the libraries raise anything from OSError to a bare Exception
+        raise ConfigError(explain_failure("tokenizer", name, error)) from error
+    if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
+        raise ConfigError(f"{name} holds no tokenizer. Give a folder with a tokenizer.json, or a hub id.")
+    return Tokenizer(name, backend, loads_by_name=source == name)
+
+
+def is_meant_as_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith((".json", ".model"))
+
+
+def explain_failure(kind: str, name: str, error: BaseException) -> str:
+    """Why a tokenizer or a model, from a folder or from the hub, did not load."""
+    first_line = str(error).strip().partition("\n")[0]
+    if Path(name).expanduser().exists():
+        return f"{name} cannot be read as a Hugging Face {kind} ({first_line}). Check that its files are complete."
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if any(type(cause).__name__ == "GatedRepoError" for cause in causes):
+        return (
+            f"The {kind} {name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
+        )
+    if statuses & {401, 403, 404}:
+        return (
+            f"The {kind} {name} is not a folder here, and the Hugging Face hub does not offer it. "
+            f"Check the spelling. If it is private or gated, {log_in}."
+        )
+    return (
+        f"The {kind} {name} is not a folder here, and could not be fetched from the Hugging Face hub "
+        f"({first_line}). Check the spelling and the network, or give a folder."
+    )

@@ -1,0 +1,1 @@
+"""Mappings between our checkpoints and Hugging Face's configs and tensors."""

@@ -1,0 +1,64 @@
+"""Samples text from a checkpoint, a Hugging Face folder or a hub id, with transformers' generation."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import transformers
+
+from pretrain_engine.checkpoints import folders
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data.tokenizer import explain_failure, is_meant_as_path, load_tokenizer
+from pretrain_engine.hf.export import export
+
+
+def generate(
+    source: str, prompt: str, *, max_new_tokens: int, temperature: float, top_p: float, seed: int
+) -> str:
+    """The prompt and its continuation. A temperature of 0 takes the likeliest token each time."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    path = Path(source).expanduser()
+    is_ours = not (path / "config.json").is_file() and (path.exists() or is_meant_as_path(source))
+    with ExitStack() as stack:
+        name = str(path) if path.exists() else source
+        if is_ours:
+            checkpoint = folders.require(path)
+            if Description.read(checkpoint).tokenizer is None:
+                raise ConfigError(
+                    f"{checkpoint} has no Hugging Face tokenizer. Export it, and add one to that folder."
+                )
+            name = stack.enter_context(tempfile.TemporaryDirectory())
+            export(checkpoint, Path(name))
+        try:
+            dtype = "auto" if torch.cuda.is_available() else torch.float32
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            raise ConfigError(explain_failure("model", source, error)) from error
+        tokenizer = load_tokenizer(name)
+
+        # `prepare` adds no start token, so a model trained here has seen none.
+        ids = tokenizer.backend.encode(prompt, add_special_tokens=not is_ours) or [
+            tokenizer.identity["eod"] or 0
+        ]
+        context = getattr(model.config, "max_position_embeddings", None) or len(ids) + max_new_tokens
+        if len(ids) >= context:
+            raise ConfigError(
+                f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it."
+            )
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        inputs = torch.tensor([ids], device=device)
+        sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
+        torch.manual_seed(seed)
+        output = model.to(device).generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=min(max_new_tokens, context - len(ids)),
+            pad_token_id=tokenizer.identity["eod"],
+            **(sampling if temperature else {"do_sample": False}),
+        )
+    return str(tokenizer.backend.decode(output[0], skip_special_tokens=True))

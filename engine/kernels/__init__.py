@@ -1,0 +1,1 @@
+"""The `local` kernel set, and the output head that both sets share."""

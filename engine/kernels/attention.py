@@ -1,0 +1,141 @@
+"""Core attention for Megatron's layers: fused, with context parallelism and document isolation."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.kernels.causal import attend, causal_attention, document_bounds
+from pretrain_engine.kernels.gemm import widened
+
+_NOT_FLASH = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
+    """`get_batch` isolates documents with a "mask" of document numbers, [batch, whole sequence].
+
+    It stays on the host, so reading it never stops a GPU. Megatron's own masks are 4-D.
+    """
+    return attention_mask is not None and attention_mask.dim() == 2 and attention_mask.dtype == torch.int32
+
+
+def require_isolation(attention_mask: torch.Tensor | None, packed_seq_params: Any) -> None:
+    if attention_mask is None and packed_seq_params is None:
+        raise ConfigError(
+            "reset_attention_mask=True, but the forward step gave the model no attention mask. "
+            'Pass it `get_batch(data_iterator)["attention_mask"]`.'
+        )
+
+
+class FusedAttention(torch.nn.Module):
+    def __init__(
+        self,
+        config: Any,
+        attn_mask_type: Any,
+        softmax_scale: float | None = None,
+        pg_collection: Any = None,
+        *,
+        flash: bool = True,
+        isolate: bool = False,
+        **_: Any,
+    ) -> None:
+        super().__init__()
+        plain = {"window_size": None, "attn_logit_softcapping": None, "softmax_type": "vanilla"}
+        raise_if_any(
+            f"{name} is not carried out by the engine's own attention. Remove it from the model's config."
+            for name, value in plain.items()
+            if getattr(config, name) != value
+        )
+        self.config, self.attn_mask_type, self.softmax_scale = config, attn_mask_type, softmax_scale
+        self.flash, self.isolate = flash, isolate
+        self.cp_group = None
+        if config.context_parallel_size > 1:
+            self.cp_group = getattr(pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
+
+    def forward(
+        self,
+        query: torch.Tensor,  # [sequence, batch, heads, head size]
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        attn_mask_type: Any = None,
+        attention_bias: torch.Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> torch.Tensor:  # [sequence, batch, heads * head size]
+        if self.isolate:
+            require_isolation(attention_mask, packed_seq_params)
+        causal = "causal" in (attn_mask_type or self.attn_mask_type).name
+        documents = None
+        if packed_seq_params is not None:  # [tokens, heads, head size]
+            query, key, value = (tensor.unsqueeze(1) for tensor in (query, key, value))
+            padded = packed_seq_params.cu_seqlens_q_padded
+            bounds = packed_seq_params.cu_seqlens_q if padded is None else padded
+            documents, attention_mask = [sorted({*bounds.tolist(), len(query)})], None
+        elif attention_mask is not None and holds_document_ids(attention_mask):
+            documents, attention_mask = [document_bounds(ids) for ids in attention_mask], None
+        dense = attention_mask is not None or attention_bias is not None or not causal
+        if self.cp_group is not None and (dense or packed_seq_params is not None):
+            raise ConfigError(
+                "With cp > 1 the `local` kernels take only causal attention and `get_batch`'s own mask. "
+                "Pass the model that mask, or use cp=1."
+            )
+
+        options = {"scale": self.softmax_scale, "dropout_p": self.config.attention_dropout * self.training}
+        with ExitStack() as stack:
+            if options["dropout_p"]:  # each tp rank has its own heads, so it needs its own random numbers
+                stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
+            if not self.flash:
+                stack.enter_context(sdpa_kernel(_NOT_FLASH))
+            if self.cp_group is not None:
+                context = self._across_ranks(query, key, value, documents, options)
+            elif dense:
+                q, k, v = map(_heads_first, (query, key, value))
+                context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
+            else:
+                context = causal_attention(*map(_heads_first, (query, key, value)), 0, documents, **options)
+        return context.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
+
+    def _across_ranks(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        documents: Any,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        """Rank r of n has pieces r and 2n-1-r of the sequence, so all do equal work. Keys are gathered."""
+        assert self.cp_group is not None
+        rank, ranks = self.cp_group.rank(), self.cp_group.size()
+        both = torch.cat([key, value], -1)
+        pieces = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group).chunk(
+            2 * ranks
+        )
+        in_order = _heads_first(torch.cat([*pieces[0::2], *reversed(pieces[1::2])]))
+        keys, values = in_order.split([key.size(-1), value.size(-1)], -1)
+        halves = zip(_heads_first(query).chunk(2, 2), (rank, 2 * ranks - 1 - rank), strict=True)
+        return torch.cat(
+            [
+                causal_attention(q, keys, values, place * q.size(2), documents, **options)
+                for q, place in halves
+            ],
+            2,
+        )
+
+
+def _heads_first(tensor: torch.Tensor) -> torch.Tensor:
+    return widened(tensor).permute(1, 2, 0, 3)
+
+
+def _dense_mask(
+    query: torch.Tensor, hidden: torch.Tensor | None, bias: torch.Tensor | None, causal: bool
+) -> torch.Tensor | None:
+    """For a caller who brings a mask or a bias. In Megatron's masks, True hides a key."""
+    if hidden is None and causal:
+        hidden = query.new_ones((query.size(2), query.size(2)), dtype=torch.bool).triu(1)
+    if bias is None:
+        return None if hidden is None else ~hidden.bool()
+    bias = bias.to(query.dtype)
+    return bias if hidden is None else torch.where(hidden.bool(), -torch.inf, bias)

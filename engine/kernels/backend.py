@@ -1,0 +1,78 @@
+"""Chooses the modules behind Megatron's layer specs for a run's kernel set."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.transformer_layer import TransformerLayer
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.kernels.attention import FusedAttention
+from pretrain_engine.kernels.experts import GroupedExperts, can_group
+from pretrain_engine.kernels.fp8 import fp8_linear
+from pretrain_engine.kernels.linear import Gemm, widened_linear, with_gemm
+from pretrain_engine.kernels.norm import Norm
+from pretrain_engine.kernels.packed_attention import with_isolation
+from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.patches import layer_backend
+
+
+class LocalBackend(LocalSpecProvider):
+    def __init__(self, settings: Settings, device: Device, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._settings = settings
+        self._gemm: Gemm | None = None
+        if settings.te_fp8:
+            self._gemm = fp8_linear
+        elif not device.is_gpu and (settings.bf16 or settings.fp16):
+            self._gemm = widened_linear
+
+    def _linear(self, stock: type) -> type:
+        return with_gemm(stock, self._gemm) if self._gemm else stock
+
+    def column_parallel_linear(self) -> type:
+        return self._linear(super().column_parallel_linear())
+
+    def row_parallel_linear(self) -> type:
+        return self._linear(super().row_parallel_linear())
+
+    def layer_norm(self, *_: Any, **__: Any) -> type:
+        return Norm
+
+    def core_attention(self) -> Any:
+        return partial(
+            FusedAttention, flash=self._settings.use_flash_attn, isolate=self._settings.reset_attention_mask
+        )
+
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
+        linears = MLPSubmodules(
+            linear_fc1=self.column_parallel_linear(), linear_fc2=self.row_parallel_linear()
+        )
+        grouped = moe_use_grouped_gemm and not self._settings.te_fp8
+
+        def experts(count: int, config: Any, pg_collection: Any, **kwargs: Any) -> torch.nn.Module:
+            if grouped and can_group(config, pg_collection.expt_tp.size()):
+                return GroupedExperts(count, config, pg_collection)
+            one_by_one: torch.nn.Module = SequentialMLP(count, config, linears, pg_collection, **kwargs)
+            return one_by_one
+
+        return experts
+
+
+def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[None]:
+    """Inside, Megatron's spec functions give the modules of this run's kernel set."""
+    if settings.transformer_impl == "local":
+        return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
+    return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()
+
+
+def use_te_checkpoint_keys(model: torch.nn.Module) -> None:
+    """Megatron's local spec saves the norm before experts under a dense layer's key. TE's spec does not."""
+    for layer in model.modules():
+        if isinstance(layer, TransformerLayer) and isinstance(layer.mlp, MoELayer):
+            layer.submodules_config.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)

@@ -1,0 +1,82 @@
+"""Causal attention over a run of queries, within documents, on PyTorch's fused kernels.
+
+All tensors are [batch, heads, sequence, head size]. No score matrix and no dense mask is made.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
+
+
+def document_bounds(document_ids: torch.Tensor) -> list[int]:
+    """Where one sample's documents start, and where the last one ends."""
+    return [0, *(torch.diff(document_ids).nonzero().flatten() + 1).tolist(), len(document_ids)]
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any = None, **options: Any
+) -> torch.Tensor:
+    """`scaled_dot_product_attention`, with shared key heads in a form that its fused kernels take."""
+    repeats = query.size(1) // key.size(1)
+    shares_heads = query.device.type == "cpu" or (mask is None and _has_flash(query))
+    if repeats > 1 and not shares_heads:
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=shares_heads, **options)
+
+
+def _has_flash(query: torch.Tensor) -> bool:
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and torch.backends.cuda.flash_sdp_enabled()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def _last_queries(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """The queries stand at the keys' last positions."""
+    queries, keys = query.size(2), key.size(2)
+    if queries == keys:
+        return attend(query, key, value, is_causal=True, **options)
+    if query.is_cuda:
+        return attend(query, key, value, causal_lower_right(queries, keys), **options)
+    # The CPU's kernel has no such mode. With the queries reversed, whether i may see j depends on
+    # i + j alone, so overlapping windows on one vector serve as the mask.
+    line = query.new_zeros(queries + keys - 1)
+    line[keys:] = -torch.inf
+    return attend(query.flip(2), key, value, line.as_strided((queries, keys), (1, 1)), **options).flip(2)
+
+
+def causal_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    start: int = 0,
+    documents: list[list[int]] | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """The queries stand at positions from `start`, and the keys from 0.
+
+    `documents` has each sample's `document_bounds`. A query then sees only its own document.
+    """
+    stop = start + query.size(2)
+    if documents is None:
+        return _last_queries(query, key[:, :, :stop], value[:, :, :stop], **options)
+    samples = []
+    for bounds, q, k, v in zip(documents, query.split(1), key.split(1), value.split(1), strict=True):
+        spans = [(first, min(end, stop)) for first, end in pairwise(bounds) if first < stop and end > start]
+        # One split, not a slice a document: each slice's gradient would be as long as the sequence.
+        key_sizes = [spans[0][0], *(end - first for first, end in spans), k.size(2) - stop]
+        pieces = zip(
+            q.split([end - max(first, start) for first, end in spans], 2),
+            k.split(key_sizes, 2)[1:-1],
+            v.split(key_sizes, 2)[1:-1],
+            strict=True,
+        )
+        samples.append(torch.cat([_last_queries(*piece, **options) for piece in pieces], 2))
+    return torch.cat(samples)

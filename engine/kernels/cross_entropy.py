@@ -1,0 +1,158 @@
+"""The output layer and the cross-entropy as one function, which holds only a chunk of the logits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pretrain_engine.kernels.gemm import product_into, widened
+
+# FP32 logits held at once: 64 MiB on a CPU, and on a GPU 1 GiB, which keeps its GEMMs large.
+_CPU_LOGITS = 2**24
+_GPU_LOGITS = 2**28
+# A probability near 1/vocabulary is subnormal in FP16. This power of two lifts it, and is undone.
+_FP16_LIFT = 1024.0
+
+
+@dataclass(frozen=True)
+class VocabularyShard:
+    """Which ids this rank's rows of the output weight stand for."""
+
+    start: int
+    size: int  # of the whole vocabulary, without padding
+    group: Any = None  # the tensor-parallel group, where it has more than one rank
+
+    def reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
+        if self.group is not None:
+            dist.all_reduce(tensor, op=op, group=self.group)
+        return tensor
+
+
+@dataclass
+class _Sweep:
+    losses: torch.Tensor  # [tokens]
+    hits: torch.Tensor | None  # [tokens]: the label was the likeliest id
+    gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
+
+
+def _sweep(
+    hidden: torch.Tensor,  # [tokens, h]
+    weight: torch.Tensor,  # [rows, h]
+    labels: torch.Tensor,  # [tokens]
+    shard: VocabularyShard,
+    token_weights: torch.Tensor | None = None,
+    count_hits: bool = False,
+) -> _Sweep:
+    """One pass over the logits. With `token_weights`, also the gradients of the losses' weighted sum."""
+    hidden, weight = widened(hidden), widened(weight)
+    tokens, rows = len(hidden), len(weight)
+    budget = _CPU_LOGITS if hidden.device.type == "cpu" else _GPU_LOGITS
+    chunk = max(1, min(budget // rows // 64 * 64 or 64, -(-tokens // 4)))
+    real_rows = min(rows, max(0, shard.size - shard.start))
+    local = labels - shard.start
+    is_here = ((local >= 0) & (local < rows)).unsqueeze(1)
+    local = local.clamp(0, rows - 1).unsqueeze(1)
+
+    def fp32(*shape: int) -> torch.Tensor:
+        return hidden.new_empty(shape, dtype=torch.float32)
+
+    buffer = fp32(chunk, rows)
+    result = _Sweep(
+        fp32(tokens),
+        torch.empty_like(labels, dtype=torch.bool) if count_hits else None,
+        None if token_weights is None else (fp32(*hidden.shape), fp32(*weight.shape)),
+    )
+    lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
+    for start in range(0, tokens, chunk):
+        span = slice(start, start + chunk)
+        logits = buffer[: len(hidden[span])]
+        product_into(logits, hidden[span], weight.T)
+        logits[:, real_rows:] = -torch.inf
+        top = shard.reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        logits -= top
+        if result.hits is not None:
+            best, place = logits.max(1)
+            likeliest = torch.where(best == 0, place + shard.start, shard.size)
+            result.hits[span] = shard.reduce(likeliest, dist.ReduceOp.MIN) == labels[span]
+        of_label = torch.where(is_here[span], logits.gather(1, local[span]), 0)
+        odds = logits.exp_()
+        total, of_label = shard.reduce(torch.stack([odds.sum(1, keepdim=True), of_label]), dist.ReduceOp.SUM)
+        result.losses[span] = (total.log() - of_label).squeeze(1)
+
+        if token_weights is not None and result.gradients is not None:
+            # The logits' gradient is softmax minus one-hot, made in the same buffer.
+            odds.scatter_add_(1, local[span], -total * is_here[span])
+            scale = token_weights[span].unsqueeze(1) * lift / total
+            slopes = odds if hidden.dtype == odds.dtype else torch.empty_like(odds, dtype=hidden.dtype)
+            torch.mul(odds, scale, out=slopes)
+            product_into(result.gradients[0][span], slopes, weight)
+            product_into(result.gradients[1], slopes.T, hidden[span], add=start > 0)
+    if result.gradients is not None and lift != 1:
+        for gradient in result.gradients:
+            gradient /= lift
+    return result
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Returns each token's loss, and their sum under the mask.
+
+    Given the mask, the forward pass takes the sum's gradients while it has the logits, so they are
+    computed once. Any other use of the losses is right too, at the cost of computing them again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        labels: torch.Tensor,
+        mask: torch.Tensor | None,
+        shard: VocabularyShard,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        sweep = _sweep(hidden, weight, labels, shard, mask)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, labels, mask)
+        ctx.shard, ctx.gradients = shard, sweep.gradients
+        return sweep.losses, _masked_sum(sweep.losses, mask)
+
+    @staticmethod
+    def backward(ctx: Any, of_losses: torch.Tensor | None, of_sum: torch.Tensor | None) -> Any:
+        hidden, weight, labels, mask = ctx.saved_tensors
+        gradients, ctx.gradients = ctx.gradients, None
+        mask = hidden.new_ones(len(hidden), dtype=torch.float32) if mask is None else mask
+        if of_losses is None:
+            assert of_sum is not None
+            factor, token_weights = of_sum, mask
+        else:
+            wanted = of_losses if of_sum is None else of_losses + of_sum * mask
+            factor = wanted.gather(0, wanted.abs().argmax(0, keepdim=True))
+            token_weights = torch.where(factor == 0, 0, wanted / factor)
+            if gradients is not None and not torch.equal(token_weights, mask):
+                gradients = None
+        gradients = gradients or _sweep(hidden, weight, labels, ctx.shard, token_weights).gradients
+        of_hidden, of_weight = (gradient.mul_(factor) for gradient in gradients)
+        return of_hidden.to(hidden.dtype), of_weight.to(weight.dtype), None, None, None
+
+
+def _masked_sum(losses: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    return (losses if mask is None else losses * mask).sum()
+
+
+def linear_cross_entropy(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    labels: torch.Tensor,
+    mask: torch.Tensor | None,
+    shard: VocabularyShard,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The cross-entropy of `hidden @ weight.T`: each token's, their masked sum, and the hits.
+
+    Hits are counted only where gradients are off. Under tp, the gradient of `hidden` is this rank's
+    part, which the caller sums.
+    """
+    if torch.is_grad_enabled():
+        losses, total = _LinearCrossEntropy.apply(hidden, weight, labels, mask, shard)
+        return losses, total, None
+    sweep = _sweep(hidden, weight, labels, shard, count_hits=True)
+    return sweep.losses, _masked_sum(sweep.losses, mask), sweep.hits

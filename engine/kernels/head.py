@@ -1,0 +1,114 @@
+"""The output head of both kernel sets: Megatron's output layer, with the loss fused into it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+
+from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.runtime.patches.output_processor import use_when_labelled
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The head's last call without gradients. Both are [batch, sequence]."""
+
+    hits: torch.Tensor
+    mask: torch.Tensor | None
+
+
+class LossHead(tensor_parallel.ColumnParallelLinear):
+    """Returns logits as before. With `labels`, it returns each token's loss instead.
+
+    The loss is taken inside this module's call, because that call is what makes DDP wait for the
+    gather of its weight.
+    """
+
+    vocabulary: VocabularyShard
+    scored: Scored | None = None
+
+    def forward(
+        self,
+        input_: torch.Tensor,  # [sequence, batch, hidden]
+        weight: torch.Tensor | None = None,
+        *args: Any,
+        labels: torch.Tensor | None = None,  # [batch, sequence]
+        loss_mask: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if labels is None:
+            return super().forward(input_, weight, *args, **kwargs)
+        weight = self.weight if weight is None else weight
+        if self.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(input_, group=self.tp_group)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(input_, group=self.tp_group)
+        mask = None if loss_mask is None else loss_mask.reshape(labels.shape).float()
+        flat_losses, total, hits = linear_cross_entropy(
+            hidden.flatten(0, 1).to(weight.dtype),
+            weight,
+            labels.T.flatten(),
+            None if mask is None else mask.T.flatten(),
+            self.vocabulary,
+        )
+        self.scored = None if hits is None else Scored(hits.view(labels.T.shape).T, mask)
+        losses = flat_losses.view(labels.T.shape).T.contiguous()
+        vars(losses)["masked_sum"] = (loss_mask, total, losses._version)
+        return losses
+
+
+def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:
+    """`(losses * loss_mask).sum()`.
+
+    Where the losses come straight from the head, this is the head's own sum. Its backward pass then
+    knows how the losses were used, and need not stop a GPU to find out.
+    """
+    mask, total, version = getattr(losses, "masked_sum", (None, losses, -1))
+    return total if mask is loss_mask and version == losses._version else (losses.float() * loss_mask).sum()
+
+
+def install_head(model: torch.nn.Module, vocab_size: int, padded_vocab_size: int) -> None:
+    """Fuses the loss of each `GPTModel` in the model, unless the user has changed how it is computed."""
+    for gpt in model.modules():
+        layer = getattr(gpt, "output_layer", None)
+        if not isinstance(gpt, GPTModel) or layer is None or not _is_stock(gpt, layer):
+            continue
+        group = layer.tp_group
+        layer.__class__ = LossHead
+        layer.vocabulary = VocabularyShard(
+            start=group.rank() * layer.output_size_per_partition,
+            size=predicted_ids(gpt, vocab_size, padded_vocab_size),
+            group=group if group.size() > 1 else None,
+        )
+        use_when_labelled(gpt, _loss_from_hidden_states)
+
+
+def predicted_ids(gpt: Any, vocab_size: int, padded_vocab_size: int) -> int:
+    """A model with a size of its own has no padding that we know of."""
+    return vocab_size if gpt.vocab_size == padded_vocab_size else int(gpt.vocab_size)
+
+
+def _is_stock(gpt: Any, layer: Any) -> bool:
+    overridden = any(
+        getattr(getattr(gpt, name), "__func__", None) is not getattr(GPTModel, name)
+        for name in ("compute_language_model_loss", "_scale_logits")
+    )
+    is_plain = type(layer) is tensor_parallel.ColumnParallelLinear and layer.bias is None
+    return is_plain and not overridden and not layer._forward_hooks
+
+
+def _loss_from_hidden_states(
+    *,
+    hidden_states: torch.Tensor,
+    output_layer: LossHead,
+    output_weight: torch.Tensor | None,
+    labels: torch.Tensor,
+    loss_mask: torch.Tensor | None,
+    scale_logits: Callable[[torch.Tensor], torch.Tensor],
+    **_: Any,
+) -> Any:
+    # muP multiplies the logits by a constant, which is the same as multiplying their input.
+    return output_layer(scale_logits(hidden_states), weight=output_weight, labels=labels, loss_mask=loss_mask)

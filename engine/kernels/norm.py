@@ -1,0 +1,30 @@
+"""RMSNorm and LayerNorm on PyTorch's kernels. Unlike Megatron's, they allow sequence parallelism."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+class Norm(torch.nn.Module):
+    returns_residual = False
+
+    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.is_rms = config.normalization == "RMSNorm"
+        self.zero_centered = config.layernorm_zero_centered_gamma
+        gain = torch.full((hidden_size,), 0.0 if self.zero_centered else 1.0, dtype=config.params_dtype)
+        self.weight = torch.nn.Parameter(gain)
+        self.bias = None if self.is_rms else torch.nn.Parameter(torch.zeros_like(gain))
+        vars(self.weight)["is_rmsnorm_weight"] = self.is_rms
+        for parameter in self.parameters():
+            # Each tp rank sees part of the sequence, so Megatron must sum this gradient over them.
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gain = self.weight + 1 if self.zero_centered else self.weight
+        x = x.to(gain.dtype)  # an FP32 residual stream enters a 16-bit layer here
+        if self.is_rms:
+            return F.rms_norm(x, gain.shape, gain, self.eps)
+        return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)

@@ -1,0 +1,1 @@
+"""The device, the ranks, Megatron's start and teardown, and every patch to Megatron."""

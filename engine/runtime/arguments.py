@@ -1,0 +1,107 @@
+"""Turns `Settings` into Megatron's args, without touching `sys.argv`."""
+
+import argparse
+import copy
+import math
+from functools import cache
+from typing import Any
+
+from megatron.training.arguments import add_megatron_arguments
+
+from pretrain_engine.config import data_paths
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.flag_policy import FIXED
+from pretrain_engine.config.keywords import KEYWORDS, Settings, megatron_arg
+from pretrain_engine.runtime.device import Device, installed
+
+
+@cache
+def megatron_parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    return parser
+
+
+def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
+    """Megatron's args as its parser would give them, before its validation."""
+    values: dict[str, Any] = {}
+    for name, declared in KEYWORDS.items():
+        if (arg := megatron_arg(name)) and (value := getattr(settings, name)) is not None:
+            values[arg] = not value if declared.metadata["negated"] else value
+    values |= _data_args(settings) | _kernel_args(settings, device) | _schedule_args(settings) | FIXED
+    values |= {
+        # Megatron reads False as a request for RoPE, whatever position_embedding_type says.
+        "add_position_embedding": values["add_position_embedding"]
+        or settings.position_embedding_type != "rope",
+        "eval_iters": max(settings.eval_iters, 0),
+        "create_attention_mask_in_dataloader": False,
+        "save_tokenizer_assets": False,  # the checkpoint's description brings the tokenizer
+        "tensorboard_dir": None,  # or Megatron opens a writer of its own
+    }
+    if settings.chunks == 1:
+        values.pop("num_virtual_stages_per_pipeline_rank", None)
+
+    args = copy.deepcopy(megatron_parser().parse_args([]))
+    actions = {action.dest: action for action in megatron_parser()._actions}
+    for arg, value in (values | settings.flags).items():
+        setattr(args, arg, _parsed(actions[arg], value))
+    return args
+
+
+def _parsed(action: argparse.Action, value: Any) -> Any:
+    """Applies Megatron's own reader to a value that its command line takes in a notation."""
+    reader = action.type
+    if not callable(reader) or reader in (int, float, str, bool) or action.nargs is not None:
+        return value
+    if action.dest == "window_size" and isinstance(value, list):
+        return tuple(value)
+    try:
+        return reader(value) if isinstance(value, str) else value
+    except (ValueError, AssertionError, KeyError, SyntaxError) as error:
+        raise ConfigError(f"{action.dest}={value!r} is not valid: {error}") from error
+
+
+def _data_args(settings: Settings) -> dict[str, Any]:
+    blend = None
+    if settings.data_path is not None:
+        pairs = data_paths.weighted_prefixes(settings.data_path)
+        blend = [str(item) for prefix, weight in pairs for item in (weight, prefix) if item is not None]
+    valid = list(data_paths.named_prefixes("valid", settings.valid_data_path).values())
+    test = list(data_paths.named_prefixes("test", settings.test_data_path).values())
+    if valid or test:  # Megatron takes either one blend and a split, or a blend for each purpose
+        return {
+            "data_path": None,
+            "train_data_path": blend,
+            "valid_data_path": valid or None,
+            "test_data_path": test or None,
+        }
+    split = settings.split or "100,0,0"
+    return {"data_path": blend, "split": split if isinstance(split, str) else ",".join(map(str, split))}
+
+
+def _kernel_args(settings: Settings, device: Device) -> dict[str, Any]:
+    if settings.transformer_impl == "local":
+        values: dict[str, Any] = {"apply_rope_fusion": False, "no_persist_layer_norm": True}
+        if not device.is_gpu:  # uncompiled, these are slower than the plain operations
+            values |= dict.fromkeys(("bias_swiglu_fusion", "bias_gelu_fusion", "bias_dropout_fusion"), False)
+        return values
+    # flash-attn takes only 16-bit input. Without it, `auto` lets TE choose among what it has.
+    backend = "auto"
+    if settings.bf16 or settings.fp16:
+        if not settings.use_flash_attn:
+            backend = "fused"
+        elif installed("flash_attn"):
+            backend = "flash"
+    return {"attention_backend": backend, "fp8": "hybrid" if settings.te_fp8 else None}
+
+
+def _schedule_args(settings: Settings) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if settings.lr_decay_style == "WSD":
+        values["lr_wsd_decay_iters"] = max(1, settings.lr_decay_iters // 5)
+    if settings.fp16:
+        # A micro-batch's loss is a sum over its tokens here, so its gradients are that much larger
+        # than those of a mean, for which 2**16 is a sound start and 1 the usual floor.
+        tokens = 2 ** math.ceil(math.log2(settings.micro_batch_size * settings.seq_length))
+        start = settings.flags.get("initial_loss_scale", 2**16 / tokens)
+        values |= {"initial_loss_scale": start, "min_loss_scale": min(start, 1 / tokens)}
+    return values

@@ -1,0 +1,72 @@
+"""A MoE's auxiliary losses and the load on its experts, for each step."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from megatron.core.transformer.moe.router import Router
+
+from pretrain_engine.config.sizing import ModelShape
+
+_LOSS_OF_BALANCING = {
+    "aux_loss": "load_balancing_loss",
+    "seq_aux_loss": "seq_load_balancing_loss",
+    "global_aux_loss": "global_load_balancing_loss",
+}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+class ExpertMetrics:
+    def __init__(self, models: list[torch.nn.Module], config: Any) -> None:
+        self._config = config
+        self._layers = ModelShape.of(config, 0).expert_layers
+        kinds, weights = _as_list(config.moe_router_load_balancing_type), _as_list(config.moe_aux_loss_coeff)
+        self._losses = [
+            _LOSS_OF_BALANCING[kind]
+            for kind, weight in zip(kinds, weights, strict=False)
+            if weight and kind in _LOSS_OF_BALANCING
+        ] + (["z_loss"] if config.moe_z_loss_coeff else [])
+        device = next(models[0].parameters()).device
+        self._tokens = torch.zeros(config.num_layers, config.num_moe_experts, dtype=torch.long, device=device)
+        for model in models:
+            for module in model.modules():
+                if isinstance(module, Router):
+                    module.register_forward_hook(self._count)
+
+    def _count(self, router: Any, _inputs: Any, outputs: tuple[torch.Tensor, torch.Tensor]) -> None:
+        if not torch.is_grad_enabled():  # validation, or the first pass of a recomputed layer
+            return
+        routes = outputs[1]  # [tokens, experts] of bool, or [tokens, topk] of expert numbers
+        if routes.dtype == torch.bool:
+            self._tokens[router.layer_number - 1] += routes.sum(0)
+        else:
+            chosen = routes.flatten().long()
+            self._tokens[router.layer_number - 1].index_add_(0, chosen.clamp(min=0), (chosen >= 0).long())
+
+    def take(self, micro_batches_in_job: int) -> dict[str, Any]:
+        """The metrics since the last call. Every rank must call it."""
+        losses: dict[str, torch.Tensor] = {}
+        get_moe_metrics_tracker().report(  # also clears the tracker, which train_step never does
+            loss_scale=parallel_state.get_data_parallel_world_size() / micro_batches_in_job,
+            iteration=0,
+            force_initialize=True,
+            track_names=self._losses,
+            num_layers=self._config.num_layers,
+            num_moe_layers=self._layers,
+            total_loss_dict=losses,
+        )
+        dist.all_reduce(self._tokens)
+        tokens = self._tokens.cpu().double()
+        self._tokens.zero_()
+        tokens = tokens[tokens.sum(1) > 0]
+        load = tokens / tokens.mean(1, keepdim=True)  # 1 is an even share
+        return {name: value.item() for name, value in losses.items()} | {
+            "expert_load": load.mean(0).tolist(),
+            "expert_load_max": load.max().item(),
+            "expert_load_min": load.min().item(),
+        }

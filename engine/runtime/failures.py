@@ -1,0 +1,70 @@
+"""When one rank fails, all end promptly, and each says which rank failed first and why."""
+
+import atexit
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import get_error_handler
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.ranks import Ranks, SharedConfigError, leave
+
+_POLL_SECONDS = 2
+_GRACE_SECONDS = 5  # for a rank to fail by itself, or for torchrun to end it
+
+_runs = itertools.count()
+
+
+@contextmanager
+def failing_together(ranks: Ranks) -> Iterator[None]:
+    if ranks.world_size == 1:
+        yield
+        return
+    key = f"pretrain_engine/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+    store = dist.distributed_c10d._get_default_store()
+    done = threading.Event()
+    # On a connection of its own: the main thread may block on the shared one.
+    watcher = threading.Thread(target=_watch, args=(store.clone(), key, ranks.rank, done), daemon=True)
+    watcher.start()
+    try:
+        yield
+    except SharedConfigError:
+        raise
+    except Exception as error:
+        if dist.get_backend() == "nccl":  # it would wait at exit for collectives that never finish
+            atexit.unregister(leave)
+        mine = first = f"Rank {ranks.rank} failed: {type(error).__name__}: {error}"
+        with suppress(dist.DistError):
+            first = store.compare_set(key, "", mine).decode()
+        if first != mine:
+            if isinstance(error, ConfigError):
+                raise
+            raise RuntimeError(first) from None  # this rank's own error is a lost connection, or the same
+        _announce(mine)
+        get_error_handler().record_exception(error)  # torchrun's closing report quotes it
+        raise
+    finally:
+        done.set()
+        watcher.join(_POLL_SECONDS)
+
+
+def _watch(store: dist.Store, key: str, rank: int, done: threading.Event) -> None:
+    cause = None
+    while cause is None and not done.wait(_POLL_SECONDS):
+        try:
+            cause = store.get(key).decode() if store.check([key]) else None
+        except dist.DistError:
+            cause = "The process that coordinates the job is gone"
+    if not done.wait(_GRACE_SECONDS):
+        # The main thread waits in a collective for a rank that will never come, and cannot be woken.
+        _announce(f"Rank {rank} stops. {cause}")
+        os._exit(1)
+
+
+def _announce(text: str) -> None:
+    print(f"\n{'=' * 80}\n{text}\n{'=' * 80}\n", file=sys.stderr, flush=True)

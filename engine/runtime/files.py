@@ -1,0 +1,33 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import os
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(finished: Path, path: Path) -> None:
+    sync(finished)
+    finished.replace(path)
+    sync(path.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    aside = path.with_name(f".{path.name}.partial")
+    aside.write_text(text, encoding="utf-8")
+    publish(aside, path)
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Why files cannot be made in this folder, which need not exist yet."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        return f"{existing} is a file"
+    return None if os.access(existing, os.W_OK | os.X_OK) else f"{existing} is not writable"

@@ -1,0 +1,43 @@
+"""Brings every style of `loss_func` into one form: a sum over tokens, and their count."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+LM_LOSS = "lm loss"
+
+type Report = dict[str, torch.Tensor]  # a name to [sum, count]
+
+
+def per_token(
+    loss_func: Callable[..., Any], output: Any, tokens_in_micro_batch: int
+) -> tuple[torch.Tensor, torch.Tensor, Report]:
+    """Calls the loss function. Returns the summed loss, its token count and the report.
+
+    The engine runs Megatron with `calculate_per_token_loss`, which divides the gradients by the
+    global batch's token count. A two-value function returns a mean, so it is weighed as if it had
+    counted every token of its micro-batch.
+    """
+    values = loss_func(output)
+    if not isinstance(values, tuple | list) or len(values) not in (2, 3):
+        raise TypeError("A loss_func must return (loss, report) or (summed loss, token count, report).")
+    loss, report = values[0], dict(values[-1])
+    if len(values) == 2:
+        loss = loss * tokens_in_micro_batch
+        tokens = torch.full((), tokens_in_micro_batch, dtype=torch.int, device=loss.device)
+    else:
+        tokens = torch.as_tensor(values[1], device=loss.device).detach().to(torch.int).reshape(())
+    count = tokens.float()
+    report.setdefault(LM_LOSS, (loss, count))
+    return loss, tokens, {name: _weighed(value, count) for name, value in report.items()}
+
+
+def _weighed(value: Any, count: torch.Tensor) -> torch.Tensor:
+    """A mean, or a (sum, count) that may already be summed over ranks, as this micro-batch's share."""
+    parts = value if isinstance(value, tuple | list) else [value]
+    flat = torch.cat(
+        [torch.as_tensor(part, device=count.device).detach().float().reshape(-1) for part in parts]
+    )
+    scale = count if len(flat) == 1 else torch.where(flat[1] > 0, count / flat[1], 0)
+    return torch.stack([flat[0] * scale, count])

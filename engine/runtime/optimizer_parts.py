@@ -1,0 +1,40 @@
+"""Looks inside Megatron's optimizer wrappers, whichever kind the layout made."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.optimizer import DistributedOptimizer
+
+
+@dataclass(frozen=True)
+class Owned:
+    """The piece of a parameter that this rank's optimizer updates."""
+
+    parameter: torch.nn.Parameter
+    master: torch.Tensor  # in FP32; the key of the inner optimizer's state
+    span: slice  # of the flattened parameter
+    inner: torch.optim.Optimizer
+
+
+def parts(optimizer: Any) -> list[Any]:
+    """The wrappers that hold parameters: one, or two where experts have groups of their own."""
+    chained = getattr(optimizer, "chained_optimizers", [optimizer])
+    return [part for part in chained if not part.is_stub_optimizer]
+
+
+def owned_pieces(optimizer: Any, models: list[torch.nn.Module]) -> Iterator[Owned]:
+    for part in parts(optimizer):
+        groups = part.optimizer.param_groups
+        if isinstance(part, DistributedOptimizer):
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                span = part._get_model_param_range_map(parameter)["param"]
+                yield Owned(
+                    parameter, groups[group]["params"][place], slice(span.start, span.end), part.optimizer
+                )
+            continue
+        masters = {master for group in groups for master in group["params"]}
+        for parameter in (parameter for model in models for parameter in model.parameters()):
+            if (master := getattr(parameter, "main_param", parameter)) in masters:
+                yield Owned(parameter, master, slice(None), part.optimizer)

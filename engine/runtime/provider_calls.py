@@ -1,0 +1,23 @@
+"""Users' providers, and calling them whichever of Megatron's signatures they have."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Providers:
+    datasets: Callable[..., Any]
+    model: Callable[..., Any]
+    forward_step: Callable[..., Any]
+
+
+def accepts(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def call(function: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
+    """Calls the function with the arguments, and with those of the offered keywords that it takes."""
+    return function(*arguments, **{name: value for name, value in offered.items() if accepts(function, name)})

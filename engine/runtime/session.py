@@ -1,0 +1,99 @@
+"""Starts Megatron's global state for one run, and takes it down so that another run can follow."""
+
+import argparse
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+from megatron.training import get_run_config, get_tokenizer, global_vars
+from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.arguments import validate_args
+from megatron.training.initialize import initialize_megatron
+from megatron.training.training import destroy_global_state
+from megatron.training.vocab_utils import calculate_padded_vocab_size
+
+from pretrain_engine.config import data_paths
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.arguments import megatron_args
+from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.output import MegatronOutput
+from pretrain_engine.runtime.patches.cpu import megatron_on_cpu
+from pretrain_engine.runtime.ranks import Ranks
+
+
+@contextmanager
+def refusals_as_config_errors() -> Iterator[None]:
+    """Megatron checks its configuration with assertions."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (AssertionError, ValueError, NotImplementedError, RuntimeError, ImportError) as error:
+        frame = error.__traceback__
+        while frame and frame.tb_next:
+            frame = frame.tb_next
+        where = f"{frame.tb_frame.f_globals['__name__']}, line {frame.tb_lineno}" if frame else ""
+        raise ConfigError(
+            f"Megatron refuses these keywords: {str(error) or 'a check failed'} ({where})"
+        ) from error
+
+
+@contextmanager
+def megatron_started(
+    settings: Settings, device: Device, ranks: Ranks, output: MegatronOutput, tokenizer_folder: str | None
+) -> Iterator[argparse.Namespace]:
+    """Inside, `get_args()`, `get_tokenizer()` and the parallel groups work. Yields the args."""
+    with ExitStack() as stack:
+        stack.callback(gc.collect)
+        stack.callback(_restore_te_variables, dict(os.environ))
+        if not device.is_gpu:
+            stack.enter_context(megatron_on_cpu())
+        stack.callback(destroy_moe_metrics_tracker)
+        stack.callback(destroy_global_state)
+
+        with output.captured(), ranks.checked_together(), refusals_as_config_errors():
+            args = megatron_args(settings, device)
+            args.rank, args.world_size = ranks.rank, ranks.world_size
+            args.tokenizer_model = tokenizer_folder or args.tokenizer_model
+            validate_args(args)
+            global_vars.set_args(args)
+            config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+            global_vars.set_run_config(config)
+            config.finalize()
+        with output.captured(), ranks.checked_together(), refusals_as_config_errors():
+            initialize_megatron(allow_no_cuda=True, training=True, skip_dependency_compilation=True)
+            _settle_vocabulary(args, settings)
+        # What providers read, and Megatron's validation or start-up would have acted on.
+        args.tensorboard_dir = settings.tensorboard_dir
+        args.validation_set_names = list(data_paths.named_prefixes("valid", settings.valid_data_path))
+        args.test_set_names = list(data_paths.named_prefixes("test", settings.test_data_path))
+        yield args
+        ranks.barrier()
+
+
+def _settle_vocabulary(args: argparse.Namespace, settings: Settings) -> None:
+    """Sets `vocab_size`, the ids that the model predicts, and `padded_vocab_size`, its rows."""
+    known = get_tokenizer().vocab_size
+    asked = settings.flags.get("vocab_size", known)
+    if asked < known and args.tokenizer_type != "NullTokenizer":
+        raise ConfigError(f"vocab_size={asked} is below the tokenizer's {known} tokens. Remove vocab_size.")
+    args.vocab_size = max(asked, known)
+    args.padded_vocab_size = settings.flags.get("padded_vocab_size") or calculate_padded_vocab_size(
+        args.vocab_size, args.make_vocab_size_divisible_by, settings.tp
+    )
+    if args.padded_vocab_size < args.vocab_size or args.padded_vocab_size % settings.tp:
+        raise ConfigError(
+            f"padded_vocab_size={args.padded_vocab_size} must hold {args.vocab_size} tokens and be a "
+            f"multiple of tp={settings.tp}. Remove it."
+        )
+    config = get_run_config()
+    config.tokenizer.padded_vocab_size = config.model.vocab_size = args.padded_vocab_size
+
+
+def _restore_te_variables(before: dict[str, str]) -> None:
+    """Megatron sets the attention backend in the environment, and refuses to find another one there."""
+    for name in [name for name in os.environ if name.startswith("NVTE_") and name not in before]:
+        del os.environ[name]

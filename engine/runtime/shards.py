@@ -1,0 +1,27 @@
+"""A model's tensors as Megatron describes them for checkpoints: each one's key and place in the whole."""
+
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+
+def sharded_state(model: Any) -> dict[str, Any]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    state: dict[str, Any] = model.sharded_state_dict(metadata={"dp_cp_group": group})
+    return state
+
+
+def tensor_entries(model: Any) -> list[Any]:
+    """One entry for each parameter and buffer, which is its `data`."""
+    return [
+        entry
+        for entry in nested_values(sharded_state(model))
+        if isinstance(entry, ShardedTensor | ShardedTensorFactory) and "_extra_state" not in entry.key
+    ]
+
+
+def shards_of(entry: Any) -> list[Any]:
+    """The entry's rectangles of the whole tensor: two for SwiGLU's matrix, many for grouped experts."""
+    return list(nested_values([entry.build() if isinstance(entry, ShardedTensorFactory) else entry]))

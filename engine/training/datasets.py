@@ -1,0 +1,188 @@
+"""Calls the dataset provider, checks what it returns, and makes each rank's iterators."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core import parallel_state
+from torch.utils.data import IterableDataset
+
+from pretrain_engine.checkpoints import compatibility
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
+from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
+from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.provider_calls import accepts, call
+from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.training.preflight import Resume
+
+type Name = tuple[str, str]  # "train", "valid" or "test", and the set's name
+
+TRAIN = ("train", "train")
+
+
+@dataclass(frozen=True)
+class HeldOutPass:
+    feeds: list[Feed | None]  # one a model chunk
+    weights: list[float]  # one a micro-batch
+
+
+class RunData:
+    """The run's datasets. Megatron-style providers return None on ranks that need no data."""
+
+    def __init__(
+        self,
+        provider: Callable[..., Any],
+        settings: Settings,
+        device: Device,
+        ranks: Ranks,
+        resume: Resume | None,
+    ) -> None:
+        self._settings, self._ranks = settings, ranks
+        self._pin_memory = device.is_gpu and settings.flags.get("pin_memory", True)
+        self._is_external = settings.dataloader_type == "external"
+        self._replica = Replica(
+            parallel_state.get_data_parallel_rank(),
+            parallel_state.get_data_parallel_world_size(),
+            settings.micro_batch_size,
+        )
+        with ranks.checked_together():
+            self._chunks = self._call(provider)
+        self.train = next((sets[TRAIN] for sets in self._chunks if TRAIN in sets), None)
+
+        mine = [{name: self._length(dataset) for name, dataset in sets.items()} for sets in self._chunks]
+        everyones = ranks.gather((mine, self._position(0)))
+        self.lengths = {
+            name: size for chunks, _ in everyones for sets in chunks for name, size in sets.items()
+        }
+        # `get_batch` reads on the first rank of each tp group, and sends the batch to the others.
+        self._readers = everyones[parallel_state.get_tensor_model_parallel_src_rank()][0]
+        self._holder = next((rank for rank, (_, position) in enumerate(everyones) if position is not None), 0)
+        position = everyones[self._holder][1] or {}
+        with ranks.checked_together() as problems:
+            problems += self._problems(position)
+            if resume:
+                problems += compatibility.data_problems(resume.folder, resume.saved, settings, position)
+        for sets in self._chunks:
+            if resume and isinstance(train := sets.get(TRAIN), TrainingSamples):
+                train.continue_from(resume.saved.data, resume.saved.consumed_samples)
+
+    def _call(self, provider: Callable[..., Any]) -> list[dict[Name, Any]]:
+        s = self._settings
+        held_out = max(s.eval_iters, 1) * s.global_batch_size
+        counts = [s.train_iters * s.global_batch_size, held_out, held_out]
+
+        def once(vp_stage: int | None) -> dict[Name, Any]:
+            with seeded(s.seed):  # Megatron's own seed differs between pipeline stages
+                return self._by_name(call(provider, list(counts), vp_stage=vp_stage))
+
+        if self.chunk_count > 1 and accepts(provider, "vp_stage"):
+            return [once(stage) for stage in range(self.chunk_count)]
+        if self.chunk_count > 1 and self._is_external:
+            raise ConfigError(
+                "Each model chunk needs an external iterator of its own. Have the provider take vp_stage."
+            )
+        return [once(None)] * self.chunk_count
+
+    @property
+    def chunk_count(self) -> int:
+        return parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
+
+    def _by_name(self, returned: Any) -> dict[Name, Any]:
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise ConfigError(
+                f"The dataset provider returned {type(returned).__name__}. Return (train, valid, test), "
+                "with None for those that you do not have."
+            )
+        sets = {TRAIN: returned[0]}
+        for kind, value in zip(("valid", "test"), returned[1:], strict=True):
+            if (
+                isinstance(value, list)
+                and value
+                and hasattr(value[0], "__getitem__")
+                and not _is_item(value[0])
+            ):
+                value = {
+                    f"{kind}{number}" if len(value) > 1 else kind: each for number, each in enumerate(value)
+                }
+            named = value if isinstance(value, Mapping) else {kind: value}
+            sets |= {(kind, str(name)): each for name, each in named.items() if self._settings.eval_iters}
+        sets = {name: dataset for name, dataset in sets.items() if dataset is not None}
+        for (kind, _), dataset in sets.items():
+            is_indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
+            if not self._is_external and (not is_indexed or isinstance(dataset, IterableDataset)):
+                raise ConfigError(
+                    f"The {kind} dataset, a {type(dataset).__name__}, lacks __len__ or __getitem__. Add them, "
+                    "or return iterators of this rank's micro-batches and pass dataloader_type='external'."
+                )
+        return sets
+
+    def _length(self, dataset: Any) -> int | None:
+        return None if self._is_external else len(dataset)
+
+    def _problems(self, common: dict[str, Any]) -> Iterator[str]:
+        s = self._settings
+        if self.lengths.get(TRAIN, 0) == 0:
+            yield "The dataset provider returned no training samples. Return a dataset that has some."
+            return
+        if compatibility.data_identity(self._position(0) or common) != compatibility.data_identity(common):
+            yield f"The training data differs from rank {self._holder}'s. Give every node the same data."
+        needed = s.train_iters * s.global_batch_size
+        if s.dataloader_type == "single" and (length := self.lengths[TRAIN] or 0) < needed:
+            yield (
+                f"dataloader_type='single' reads the dataset once, and its {length:,} samples are fewer than the "
+                f"run's {needed:,}. Use dataloader_type='cyclic', or fewer train_iters."
+            )
+        if self._is_external and s.eval_iters < 0 and len(self.lengths) > 1:
+            yield "An external held-out iterator has no known end. Set eval_iters to a number of batches, or to 0."
+
+    def _position(self, consumed: int) -> dict[str, Any] | None:
+        if isinstance(self.train, TrainingSamples):
+            return self.train.position_after(consumed)
+        return None if self.train is None else {} if self._is_external else {"length": len(self.train)}
+
+    def position_after(self, consumed: int) -> dict[str, Any]:
+        """The data's position, as a checkpoint keeps it. Every rank must call it."""
+        return self._ranks.from_rank(self._holder, self._position(consumed)) or {}
+
+    def held_out(self, kind: str) -> list[Name]:
+        return [name for name, length in self.lengths.items() if name[0] == kind and length != 0]
+
+    def training_feeds(self, consumed: int, steps: int) -> list[Feed | None]:
+        stop = consumed + steps * self._settings.global_batch_size
+        for sets in self._chunks:
+            if isinstance(train := sets.get(TRAIN), TrainingSamples):
+                train.length = stop  # earlier steps may have had another global batch size
+        return self._feeds(TRAIN, lambda: self._replica.training_batches(consumed, stop))
+
+    def held_out_pass(self, name: Name) -> HeldOutPass:
+        s = self._settings
+        asked, length = s.eval_iters * s.global_batch_size, self.lengths[name]
+        samples = asked if length is None else length if asked < 0 else min(asked, length)
+        plan = self._replica.scoring_batches(samples, multiple=s.pp if self.chunk_count > 1 else 1)
+        return HeldOutPass(
+            self._feeds(name, lambda: [batch for batch, _ in plan]), [weight for _, weight in plan]
+        )
+
+    def _feeds(self, name: Name, batches: Callable[[], Any]) -> list[Feed | None]:
+        def feed(dataset: Any) -> Feed:
+            if dataset is None:
+                return Feed(itertools.repeat(None))
+            if self._is_external:
+                return Feed(dataset)
+            s = self._settings
+            if not isinstance(dataset, TrainingSamples | HeldOutSamples):
+                dataset = ByPosition(dataset, s.seed, shuffle=name == TRAIN and s.dataloader_type == "cyclic")
+            return feed_of(dataset, batches(), s.num_workers or 0, self._pin_memory)
+
+        chunks = zip(self._chunks, self._readers, strict=True)
+        return [feed(sets.get(name)) if name in readable else None for sets, readable in chunks]
+
+
+def _is_item(value: Any) -> bool:
+    """Whether a list that holds this is a dataset itself, and not Megatron's list of datasets."""
+    if isinstance(value, list | tuple):
+        return not value or not isinstance(value[0], Mapping | list)
+    return isinstance(value, Mapping | str) or hasattr(value, "shape")

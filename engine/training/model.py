@@ -1,0 +1,91 @@
+"""Calls the model provider, and gives what it returns our kernels, first weights and output head."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.module import MegatronModule
+
+from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.kernels.adamw import use_fused_adamw
+from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
+from pretrain_engine.kernels.first_weights import DrawLog, redraw
+from pretrain_engine.kernels.head import install_head, predicted_ids
+from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.output import MegatronOutput
+from pretrain_engine.runtime.patches.shard_initialization import shards_drawn_in_place
+from pretrain_engine.runtime.provider_calls import Providers, call
+from pretrain_engine.runtime.trainer import Trainer
+
+_MUST_MATCH = (
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
+    *("context_parallel_size", "expert_model_parallel_size", "bf16", "fp16"),
+)
+
+
+def build_trainer(
+    providers: Providers, settings: Settings, args: argparse.Namespace, device: Device, output: MegatronOutput
+) -> Trainer:
+    def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
+        with output.released(), kernel_set(settings, device), shards_drawn_in_place():
+            return call(providers.model, pre_process, post_process, **offered)
+
+    with output.captured():
+        trainer = Trainer(partial(_build_chunk, provide, args), providers.forward_step)
+    if settings.optimizer == "adam" and settings.transformer_impl == "local":
+        use_fused_adamw(trainer.optimizer)
+    return trainer
+
+
+def _build_chunk(provide: Callable[..., Any], args: argparse.Namespace, **offered: Any) -> torch.nn.Module:
+    config = offered["config"]
+    with DrawLog(config.params_dtype) as draws:
+        model = provide(**offered)
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"The model provider returned {type(model).__name__}. Return a torch.nn.Module.")
+    _complete(model, config, offered["pg_collection"])
+    _check_config(model.config, config)
+
+    gpt = next((module for module in model.modules() if isinstance(module, GPTModel)), None)
+    # `get_batch` checks ids against this. Of another kind of model, the engine does not know it.
+    args.token_id_limit = gpt and predicted_ids(gpt, args.vocab_size, args.padded_vocab_size)
+    use_te_checkpoint_keys(model)
+    redraw(model, draws, args.seed, args.token_id_limit or 2**62)
+    install_head(model, args.vocab_size, args.padded_vocab_size)
+    for holder in (model.config, *model.modules()):  # a config made by hand, and the routers that copied it
+        if hasattr(holder, "calculate_per_token_loss"):
+            holder.calculate_per_token_loss = True
+    return model
+
+
+def _complete(model: Any, config: Any, pg_collection: Any) -> None:
+    """Adds what Megatron expects of a model to one that is a plain torch module."""
+    if not hasattr(model, "set_input_tensor") and config.pipeline_model_parallel_size > 1:
+        raise ConfigError("With pp > 1 the model needs a set_input_tensor method. Add one, or use pp=1.")
+    expected = {
+        "config": config,
+        "pg_collection": pg_collection,
+        "set_input_tensor": lambda _: None,
+        "sharded_state_dict": partial(MegatronModule.sharded_state_dict, model),
+    }
+    for name, value in expected.items():
+        if not hasattr(model, name):
+            setattr(model, name, value)
+
+
+def _check_config(own: Any, run: Any) -> None:
+    if not hasattr(own, "tensor_model_parallel_size"):
+        raise ConfigError(
+            f"The model's `config` is a {type(own).__name__}, where Megatron expects its TransformerConfig. "
+            "Wrap the model in a torch.nn.Module that has no `config`."
+        )
+    raise_if_any(
+        f"The model's own config has {name}={getattr(own, name)}, but the run has {getattr(run, name)}. "
+        "Build the model from the `config` that the provider is offered."
+        for name in _MUST_MATCH
+        if getattr(own, name) != getattr(run, name)
+    )

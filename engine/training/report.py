@@ -1,0 +1,107 @@
+"""What a run tells its user: the terminal, `train.log`, the metrics files and `config.yaml`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+
+import yaml
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.files import replace_text
+from pretrain_engine.training.metrics import MetricsFiles, Record
+
+
+class Report:
+    """The report of every rank but the first: it says nothing."""
+
+    def say(self, text: str) -> None: ...
+
+    def record(self, record: Record) -> None: ...
+
+    def advance(self, record: Record) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class _FirstRanksReport(Report):
+    def __init__(self, settings: Settings, folder: Path, iteration: int, stack: ExitStack) -> None:
+        self._settings = settings
+        self._log = stack.enter_context((folder / "train.log").open("a", encoding="utf-8", buffering=1))
+        self._metrics = stack.enter_context(closing(MetricsFiles(folder, iteration)))
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._progress = Progress(
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=self._console,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+        )
+        self._task = self._progress.add_task("", total=settings.train_iters, completed=iteration)
+        stack.callback(lambda: self._progress.live.is_started and self._progress.stop())
+
+    def _write(self, text: str) -> None:
+        self._log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
+
+    def say(self, text: str) -> None:
+        self._write(text)
+        self._console.print(text)
+
+    def record(self, record: Record) -> None:
+        self._metrics.write(record)
+        line = self._line(record)
+        if record["kind"] == "train" and self._console.is_interactive:
+            self._write(line)  # the progress display stands for these lines
+        else:
+            self.say(line)
+
+    def advance(self, record: Record) -> None:
+        if self._console.is_interactive:
+            status = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+            self._progress.update(self._task, completed=record["iteration"], description=status)
+            self._progress.start()
+
+    def flush(self) -> None:
+        self._metrics.flush()
+
+    def _line(self, record: Record) -> str:
+        parts = [f"step {record['iteration']}/{self._settings.train_iters}"]
+        if record["kind"] != "train":
+            kind, name = record["kind"], record["dataset"]
+            parts += [kind if name == kind else f"{kind} {name}", f"loss {record['loss']:.4f}"]
+            parts.append(f"perplexity {record['perplexity']:.2f}")
+            if record["accuracy"] is not None:
+                parts.append(f"accuracy {record['accuracy']:.1%}")
+            return "  ".join([*parts, f"{record['tokens']:,} tokens"])
+        parts += [f"loss {record['loss']:.4f}", f"lr {record['lr']:.2e}"]
+        if record.get("skipped"):
+            parts.append("skipped: the gradients overflowed")
+        elif record["grad_norm"] is not None:
+            parts.append(f"grad norm {record['grad_norm']:.3f}")
+        if self._settings.log_throughput:
+            parts += [
+                f"{record['tokens_per_second']:,.0f} tokens/s",
+                f"{record['tflops_per_device']:.3g} TFLOP/s a device",
+            ]
+            if record["mfu"] is not None:
+                parts.append(f"MFU {record['mfu']:.1%}")
+        return "  ".join(parts)
+
+
+@contextmanager
+def reporting(settings: Settings, is_first_rank: bool, iteration: int) -> Iterator[Report]:
+    if not is_first_rank:
+        yield Report()
+        return
+    folder = Path(str(settings.tensorboard_dir))
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_text(
+        folder / "config.yaml", yaml.safe_dump(settings.as_keywords(), sort_keys=False, allow_unicode=True)
+    )
+    with ExitStack() as stack:
+        yield _FirstRanksReport(settings, folder, iteration, stack)

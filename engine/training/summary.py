@@ -1,0 +1,70 @@
+"""The few lines that a run starts with."""
+
+from collections.abc import Iterator
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.data.samples import TrainingSamples
+from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.training.datasets import TRAIN, RunData
+
+_SOURCES_SHOWN = 8
+
+
+def summary(s: Settings, device: Device, world_size: int, parameters: int, data: RunData) -> Iterator[str]:
+    replicas = world_size // (s.tp * s.pp * s.cp)
+    layout = [f"dp={replicas}", f"tp={s.tp}{' with sp' if s.sp and s.tp > 1 else ''}", f"pp={s.pp}"]
+    layout += [
+        f"{name}={size}"
+        for name, size in (("cp", s.cp), ("ep", s.ep), ("chunks", data.chunk_count))
+        if size > 1
+    ]
+    precision = "BF16" if s.bf16 else "FP16" if s.fp16 else "FP32"
+    tokens = s.global_batch_size * s.seq_length
+    rows = [
+        ("device", f"{device.name}, {world_size} process{'es' if world_size > 1 else ''}"),
+        ("layout", ", ".join(layout)),
+        ("kernels", f"{s.transformer_impl}, {precision}{' with FP8 GEMMs' if s.te_fp8 else ''}"),
+        ("parameters", f"{parameters:,}"),
+        ("steps", f"{s.train_iters:,} of {tokens:,} tokens, {s.train_iters * tokens:,} in all"),
+        *(("data", line) for line in _training_data(s, data)),
+        *(
+            (kind, f"{name}: {_samples(data.lengths[kind, name])}")
+            for kind, name in data.held_out("valid") + data.held_out("test")
+        ),
+        ("logs", str(s.tensorboard_dir)),
+    ]
+    for label, text in rows:
+        yield f"{label:<12}{text}"
+
+
+def _samples(length: int | None) -> str:
+    return "an external iterator" if length is None else f"{length:,} samples"
+
+
+def _training_data(s: Settings, data: RunData) -> Iterator[str]:
+    samples = s.train_iters * s.global_batch_size
+    if s.mock_data and not s.own_data:
+        yield "mock data: made-up tokens, from which the model learns nothing of use. Set data_path."
+    elif isinstance(train := data.train, TrainingSamples):
+        sources = list(zip(train.stretches, train.blend.shares, train.windows, strict=True))
+        for stretch, share, windows in sources[:_SOURCES_SHOWN]:
+            part = f"{share:.1%} of the samples, " if len(sources) > 1 else ""
+            yield f"{stretch.stream.name}: {stretch.tokens:,} tokens, {part}{samples * share / windows:.3g} epochs"
+        if len(sources) > _SOURCES_SHOWN:
+            yield f"and {len(sources) - _SOURCES_SHOWN} more sources"
+    else:
+        length = data.lengths[TRAIN]
+        yield f"your provider's: {_samples(length)}" + (f", {samples / length:.3g} epochs" if length else "")
+
+
+def unfinished_decay(s: Settings, trainer: Trainer) -> Iterator[str]:
+    if s.lr_decay_iters <= s.train_iters or s.lr_decay_style == "constant":
+        return
+    scheduler = trainer.scheduler
+    now, scheduler.num_steps = scheduler.num_steps, s.train_iters * s.global_batch_size
+    last_rate, scheduler.num_steps = scheduler.get_lr({}), now
+    yield (
+        f"lr_decay_iters={s.lr_decay_iters} is beyond train_iters={s.train_iters}, so the run ends at a rate "
+        f"of {last_rate:.3g}, not at min_lr. Pass lr_decay_iters=None to decay over the run."
+    )

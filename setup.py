@@ -1,0 +1,35 @@
+"""Maps `engine/` and `providers/` into one package, so that neither name shadows a user's module."""
+
+from setuptools import find_packages, setup
+
+setup(
+    package_dir={"pretrain_engine": "engine", "pretrain_engine.providers": "providers"},
+    packages=[
+        "pretrain_engine",
+        "pretrain_engine.providers",
+        *(f"pretrain_engine.{name}" for name in find_packages("engine")),
+    ],
+    package_data={"pretrain_engine": ["py.typed"], "pretrain_engine.config": ["*.json"]},
+    install_requires=[
+        "torch>=2.11",
+        "megatron-core==0.21.0",
+        # Megatron imports triton, which CPU-only builds of torch do not bring.
+        "triton; sys_platform == 'linux'",
+        "numpy>=1.26",
+        "tokenizers>=0.22",
+        "transformers>=5",
+        "huggingface-hub>=1",
+        "safetensors>=0.4",
+        "tensorboard>=2.16",
+        "pydantic>=2.7",
+        "typer>=0.15",
+        "rich>=13",
+        "pyyaml>=6",
+    ],
+    extras_require={
+        "te": ["transformer-engine[pytorch]", "flash-attn"],
+        "data": ["zstandard", "pyarrow", "h5py", "datasets"],
+        "wandb": ["wandb"],
+        "dev": ["build", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff", "types-PyYAML"],
+    },
+)
