@@ -1,0 +1,60 @@
+import json
+import os
+import random
+
+import pytest
+
+# The suite's tolerances are the CPU's. Only the GPU checks, in processes of their own, see a GPU.
+GPU_ENVIRONMENT = dict(os.environ)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from tests.worlds import World  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def gpu_environment():
+    return GPU_ENVIRONMENT
+
+
+@pytest.fixture(scope="session")
+def worlds():
+    """`worlds(n).run(function, ...)` calls the function on n ranks, which all tests share."""
+    started = {}
+    yield lambda size: started.setdefault(size, World(size))
+    for world in started.values():
+        world.stop()
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A folder with a tokenizer of 300 tokens, and the token data `a`, `b` and `held`."""
+    from pretrain_engine.data.bpe import train_tokenizer
+    from pretrain_engine.data.prepare import prepare
+    from pretrain_engine.data.readers import Corpus
+    from pretrain_engine.data.tokenizer import load_tokenizer
+
+    folder = tmp_path_factory.mktemp("corpus")
+    choose = random.Random(0)
+    words = "the a cat dog bird river sees follows hears under over quickly red small and never".split()
+    for name, documents in (("a", 300), ("b", 120), ("held", 23)):
+        texts = (" ".join(choose.choices(words, k=choose.randint(1, 14))) for _ in range(documents))
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    train_tokenizer(Corpus.find([str(folder / "a.jsonl")]), 300, folder / "tokenizer")
+    tokenizer = load_tokenizer(str(folder / "tokenizer"))
+    for name in ("a", "b", "held"):
+        prepare(Corpus.find([str(folder / f"{name}.jsonl")]), tokenizer, str(folder / name))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def on_text(corpus):
+    """Keywords of a tiny run on real token files."""
+    from tests.runs import SHAPE
+
+    return SHAPE | {"tokenizer_model": str(corpus / "tokenizer"), "data_path": str(corpus / "a")}

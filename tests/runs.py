@@ -1,0 +1,73 @@
+"""Tiny runs, and reading what they leave."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch.distributed import checkpoint as dcp
+
+from benchmarks.engine_runs import records
+from pretrain_engine import ConfigError, PretrainEngine
+
+ROOT = Path(__file__).parents[1]
+
+SHAPE = {
+    "num_layers": 2,
+    "hidden_size": 32,
+    "ffn_hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_query_groups": 2,
+    "seq_length": 16,
+    "max_position_embeddings": 16,
+    "micro_batch_size": 2,
+    "global_batch_size": 8,
+    "train_iters": 4,
+    "lr": 3e-3,
+    "lr_decay_iters": 10,
+}
+NO_TOKENIZER = SHAPE | {"tokenizer_type": "NullTokenizer", "vocab_size": 100}
+
+
+def run(folder, keywords, **more):
+    """Trains with logs in `folder/logs` and, unless `save=None`, checkpoints in `folder/save`."""
+    places = {"tensorboard_dir": Path(folder, "logs"), "save": Path(folder, "save")}
+    return PretrainEngine(**places | keywords | more).run()
+
+
+def refusal(folder, keywords, **more):
+    """The message of the ConfigError that the run must raise."""
+    try:
+        run(folder, keywords, **more)
+    except ConfigError as error:
+        return str(error)
+    raise AssertionError("the run was not refused")
+
+
+def metric(folder, key="loss", kind="train"):
+    return [record[key] for record in records(Path(folder, "logs"), kind)]
+
+
+def stored(checkpoint):
+    """Every tensor of a checkpoint, whole, read by torch alone."""
+    entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    tensors = {key: torch.empty(e.size, dtype=e.properties.dtype) for key, e in entries.items() if hasattr(e, "size")}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
+    return tensors
+
+
+def python(*arguments, timeout=240, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+def torchrun_options(processes):
+    rendezvous = ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
+    return ["-m", "torch.distributed.run", "--nproc_per_node", str(processes), *rendezvous]
+
+
+def assignments(keywords):
+    return [f"{name}={value}" for name, value in keywords.items()]

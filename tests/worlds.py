@@ -1,0 +1,77 @@
+"""Ranks that stay alive between tests, because starting them costs more than a tiny run."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def rank_variables(rank, size, port):
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+    return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": "127.0.0.1"}
+
+
+def _serve(variables, connection):
+    os.environ.update(variables)
+    while request := connection.recv_bytes():
+        try:
+            folder, function, args, kwargs = pickle.loads(request)
+            os.chdir(folder)
+            reply = (True, function(*args, **kwargs))
+        except BaseException:
+            reply = (False, traceback.format_exc())
+        connection.send_bytes(pickle.dumps(reply))
+
+
+class World:
+    def __init__(self, size):
+        self.size = size
+        self._ranks = {}
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank_variables(rank, self.size, port), theirs))
+            process.start()
+            theirs.close()
+            self._ranks[ours] = process
+
+    def run(self, function, *args, timeout=180, **kwargs):
+        """Each rank's result. A failure or a time-out fails the test, and the next one gets new ranks."""
+        if self.size == 1:
+            return [function(*args, **kwargs)]
+        if not self._ranks:
+            self._start()
+        for connection in self._ranks:
+            connection.send_bytes(pickle.dumps((os.getcwd(), function, args, kwargs)))
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            while waiting := [connection for connection in self._ranks if connection not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                if not ready:
+                    pytest.fail(f"{len(waiting)} of {self.size} ranks did not finish in {timeout} s")
+                succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                if not succeeded:
+                    pytest.fail(results[ready[0]], pytrace=False)
+        except BaseException:
+            self.stop()
+            raise
+        return [results[connection] for connection in self._ranks]
+
+    def stop(self):
+        for process in self._ranks.values():
+            process.kill()
+            process.join()
+        self._ranks = {}
