@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -24,6 +25,12 @@ def worlds():
     yield lambda size: started.setdefault(size, World(size))
     for world in started.values():
         world.stop()
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Each run and save collects garbage, which takes half a second with torch's own objects in view."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

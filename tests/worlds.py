@@ -1,5 +1,6 @@
 """Ranks that stay alive between tests, because starting them costs more than a tiny run."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -18,7 +19,13 @@ def free_port():
 
 
 def rank_variables(rank, size, port):
-    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+    numbers = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": size,
+        "MASTER_PORT": port,
+    }
     return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": "127.0.0.1"}
 
 
@@ -28,6 +35,7 @@ def _serve(variables, connection):
         try:
             folder, function, args, kwargs = pickle.loads(request)
             os.chdir(folder)
+            gc.freeze()  # see conftest.py
             reply = (True, function(*args, **kwargs))
         except BaseException:
             reply = (False, traceback.format_exc())

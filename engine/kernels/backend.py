@@ -15,7 +15,8 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.attention import FusedAttention
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
-from pretrain_engine.kernels.linear import Gemm, widened_linear, with_gemm
+from pretrain_engine.kernels.gemm import prefers_onednn
+from pretrain_engine.kernels.linear import Gemm, cpu_linear, with_gemm
 from pretrain_engine.kernels.norm import Norm
 from pretrain_engine.kernels.packed_attention import with_isolation
 from pretrain_engine.runtime.device import Device
@@ -29,8 +30,8 @@ class LocalBackend(LocalSpecProvider):
         self._gemm: Gemm | None = None
         if settings.te_fp8:
             self._gemm = fp8_linear
-        elif not device.is_gpu and (settings.bf16 or settings.fp16):
-            self._gemm = widened_linear
+        elif not device.is_gpu and (settings.bf16 or settings.fp16 or prefers_onednn()):
+            self._gemm = cpu_linear
 
     def _linear(self, stock: type) -> type:
         return with_gemm(stock, self._gemm) if self._gemm else stock

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from pretrain_engine.kernels.gemm import cpu_product
+
 _VALUES = torch.float8_e4m3fn
 _GRADIENTS = torch.float8_e5m2  # less precision and more range
 _ALIGNMENT = 16  # of every dimension, for cuBLAS
@@ -29,7 +31,7 @@ def scaled_product(a: Scaled, b: Scaled, dtype: torch.dtype) -> torch.Tensor:
 
 def emulated_product(a: Scaled, b: Scaled, dtype: torch.dtype) -> torch.Tensor:
     """The same numbers from an FP32 GEMM, which a CPU runs far faster."""
-    return (a[0].float() @ b[0].float()).mul_(a[1] * b[1]).to(dtype)
+    return cpu_product(a[0].float(), b[0].float()).mul_(a[1] * b[1]).to(dtype)
 
 
 def _product(a: Scaled, b: Scaled, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:

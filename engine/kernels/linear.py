@@ -1,20 +1,33 @@
-"""Megatron's parallel linear layers around another GEMM: FP8, or FP32 for 16-bit weights on a CPU."""
+"""Megatron's parallel linear layers around another GEMM: FP8, or the CPU's fastest."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
-from pretrain_engine.kernels.gemm import widened
+from pretrain_engine.kernels.gemm import cpu_product
 
 type Gemm = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # x @ weight.T
 
 
-def widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return F.linear(widened(x), widened(weight)).to(x.dtype)
+class _CpuLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return cpu_product(x, weight.T).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x, weight = ctx.saved_tensors
+        gradient = gradient.float()
+        return cpu_product(gradient, weight).to(x.dtype), cpu_product(gradient.T, x).to(weight.dtype)
+
+
+def cpu_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    product: torch.Tensor = _CpuLinear.apply(x.flatten(0, -2), weight)
+    return product.unflatten(0, x.shape[:-1])
 
 
 @cache

@@ -60,6 +60,7 @@ class MegatronOutput:
         self._terminal = sys.stdout
         with redirect_stdout(_IntoLog()), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.")
+            warnings.filterwarnings("ignore", "SequentialMLP is deprecated")  # Megatron's only one without TE
             yield
 
     @contextmanager

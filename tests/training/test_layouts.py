@@ -25,7 +25,11 @@ class Uneven(torch.utils.data.Dataset):
         ids = (torch.randint(20, (17,), generator=generator) * 7) % EOD
         ids[torch.rand(17, generator=generator) < 0.2] = EOD
         kept = 0 if index % 8 in (2, 3) else (index % 5 + 1) / 5
-        return {"tokens": ids[:-1], "labels": ids[1:], "loss_mask": (torch.rand(16, generator=generator) < kept).float()}
+        return {
+            "tokens": ids[:-1],
+            "labels": ids[1:],
+            "loss_mask": (torch.rand(16, generator=generator) < kept).float(),
+        }
 
 
 def uneven_data(counts):
@@ -38,6 +42,7 @@ BASE = NO_TOKENIZER | {
     "vocab_size": VOCABULARY,
     "num_layers": 4,
     "train_iters": 10,
+    "lr": 1e-3,  # Adam magnifies the rounding of gradients near zero, in proportion to the rate
     "ddp_bucket_size": 2000,  # many buckets, so that a weight read before its gather would show
 }
 MOE = {"num_experts": 4, "moe_ffn_hidden_size": 32, "moe_aux_loss_coeff": 0.05, "moe_z_loss_coeff": 1e-3}
@@ -123,7 +128,9 @@ def train(folder, keywords):
 def first_gradients(folder):
     prefix = "optimizer.state.exp_avg."
     moments = stored(Path(folder, "save/iter_0000001"))
-    gradients = {key.removeprefix(prefix): 10 * value for key, value in moments.items() if key.startswith(prefix)}
+    gradients = {
+        key.removeprefix(prefix): 10 * value for key, value in moments.items() if key.startswith(prefix)
+    }
     for key in {"embedding.word_embeddings.weight", "output_layer.weight"} & gradients.keys():
         assert not gradients[key][VOCABULARY:].any(), "padding must get no gradient"
         gradients[key] = gradients[key][:VOCABULARY]
@@ -144,7 +151,9 @@ def one_process(tmp_path_factory):
 
 
 def name_of(value):
-    return ",".join(f"{key}={item}" for key, item in value.items()) or "dp" if isinstance(value, dict) else value
+    return (
+        ",".join(f"{key}={item}" for key, item in value.items()) or "dp" if isinstance(value, dict) else value
+    )
 
 
 @pytest.mark.parametrize(("processes", "model", "layout"), CASES, ids=name_of)
@@ -162,7 +171,11 @@ def test_layout_trains_as_one_process_does(worlds, one_process, tmp_path, proces
 
     keys = ["loss", "grad_norm"]
     if model.startswith("moe"):
-        keys += ["load_balancing_loss" if model == "moe" else "seq_load_balancing_loss", "z_loss", "expert_load_max"]
+        keys += [
+            "load_balancing_loss" if model == "moe" else "seq_load_balancing_loss",
+            "z_loss",
+            "expert_load_max",
+        ]
     for key in keys:
         assert metric(tmp_path, key) == pytest.approx(metric(expected, key), rel=1e-5), key
     for key in ("loss", "accuracy", "tokens"):
