@@ -221,6 +221,8 @@ def data_keywords_agree(s: Settings) -> Iterator[str]:
     held_out = [name for name in ("valid_data_path", "test_data_path") if getattr(s, name)]
     if s.mock_data and (s.data_path or held_out):
         yield "mock_data=True would ignore the data that you named. Remove mock_data, or the data."
+    if s.split and s.mock_data and not s.own_data:
+        yield "split needs data_path, and this run is on mock data. Add data_path, or remove split."
     if s.split and held_out:
         yield f"split and {held_out[0]} both name held-out data. Keep one of them."
     if not s.own_data and not s.mock_data and s.data_path is None:

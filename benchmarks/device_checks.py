@@ -1,0 +1,182 @@
+"""What must hold on a GPU. `gpu_check` runs these there, and the tests rehearse them on the CPU.
+
+A check returns the gap that it measured and the limit, and raises `Skipped` where it cannot run.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import engine_runs, step_time
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.providers import gpt_forward_step
+from pretrain_engine.runtime.device import installed
+
+type Outcome = tuple[float, float]
+type Steps = Sequence[dict[str, Any]]
+
+STEPS = 12
+# The vocabulary needs no padding, which stock Megatron would let into the softmax.
+FP32 = step_time.keywords_of("tiny", STEPS) | {"hidden_size": 128, "lr": 1e-3, "min_lr": 1e-4, "bf16": False}
+BF16 = FP32 | {"bf16": True}
+TE = BF16 | {"transformer_impl": "transformer_engine"}
+MOE = {"num_experts": 4, "moe_aux_loss_coeff": 0.01}
+DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+FP8 = {"te_fp8": True}
+SAMPLES = engine_runs.random_samples(FP32, ids=40)
+
+
+class Skipped(Exception):
+    pass
+
+
+def _require(*runs: dict[str, Any]) -> None:
+    on_gpu = torch.cuda.is_available()
+    for keywords in runs:
+        if keywords["transformer_impl"] != "local" and not (on_gpu and installed("transformer_engine")):
+            raise Skipped("needs Transformer Engine on a GPU")
+        needed = (8, 9) if keywords.get("te_fp8") else (8, 0) if keywords["bf16"] else (0, 0)
+        if on_gpu and torch.cuda.get_device_capability() < needed:
+            raise Skipped(f"needs compute capability {needed[0]}.{needed[1]}")
+
+
+def _train(keywords: dict[str, Any], **more: Any) -> Steps:
+    return engine_runs.train(keywords | more, SAMPLES)
+
+
+def _loss_gap(ours: Steps, theirs: Steps) -> float:
+    losses, expected = (torch.tensor([step["loss"] for step in run]).double() for run in (ours, theirs))
+    return _gap(losses / expected, torch.ones(len(theirs)))
+
+
+def _gap(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((result.detach().double() - expected.detach()).abs().max() / expected.detach().abs().max())
+
+
+@contextmanager
+def _first_weights(keywords: dict[str, Any]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as save:
+        _train(keywords, train_iters=1, lr=0, min_lr=0, save=save)
+        yield Path(save)
+
+
+def follows(keywords: dict[str, Any], reference: dict[str, Any], limit: float) -> Outcome:
+    _require(keywords, reference)
+    return _loss_gap(_train(keywords), _train(reference)), limit
+
+
+def follows_transformers() -> Outcome:
+    from transformers import LlamaForCausalLM
+
+    from benchmarks import plain_transformers
+    from pretrain_engine.hf.export import export
+
+    with _first_weights(FP32) as save:
+        export(save / "iter_0000001", save / "model")
+        model = LlamaForCausalLM.from_pretrained(save / "model").to(_device())
+        return _loss_gap(_train(FP32), plain_transformers.train(model, FP32, SAMPLES)), 1e-4
+
+
+def follows_stock(keywords: dict[str, Any]) -> Outcome:
+    _require(keywords)
+    from benchmarks import stock_megatron
+
+    with _first_weights(keywords) as save:
+        theirs = stock_megatron.train(keywords | {"pretrained_checkpoint": save}, SAMPLES)
+    return _loss_gap(_train(keywords), theirs), 3e-3
+
+
+def resumes(first: dict[str, Any], second: dict[str, Any], limit: float) -> Outcome:
+    """Goes back to the middle of a finished run. GPU kernels add in any order, so the limit is not 0."""
+    _require(first, second)
+    with tempfile.TemporaryDirectory() as save:
+        whole = _train(first, save=save, save_interval=STEPS // 2)
+        shutil.rmtree(Path(save, f"iter_{STEPS:07d}"))
+        return _loss_gap(_train(second, save=save), whole[STEPS // 2 :]), limit
+
+
+def isolates(keywords: dict[str, Any]) -> Outcome:
+    """The second document's losses, after one first document and after another."""
+    _require(keywords)
+    seen = []
+
+    def forward_step(batches: Any, model: torch.nn.Module) -> Any:
+        losses, loss_func = gpt_forward_step(batches, model)
+        seen.append(losses.detach()[:, 21:])
+        return losses, loss_func
+
+    for shift in (0, 100):
+        samples = [sample.clone() for sample in SAMPLES]
+        for sample in samples:
+            sample[:20] += shift
+            sample[20] = keywords["vocab_size"] - 1  # the end of a document
+        more = {"reset_attention_mask": True, "train_iters": 1, "init_method_std": 0.1}
+        engine_runs.train(keywords | more | {"forward_step": forward_step}, samples)
+    return _gap(*torch.cat(seen).chunk(2)), 1e-6
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _random(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
+    _require(BF16)
+    torch.manual_seed(0)
+    return [torch.randn(shape, device=_device()).bfloat16().requires_grad_() for shape in shapes]
+
+
+def _gap_with_gradients(result: torch.Tensor, expected: torch.Tensor, inputs: list[torch.Tensor]) -> float:
+    ours, theirs = ((each, *torch.autograd.grad(each.square().sum(), inputs)) for each in (result, expected))
+    return float(torch.tensor([_gap(*pair) for pair in zip(ours, theirs, strict=True)]).max())
+
+
+def fused_loss() -> Outcome:
+    hidden, weight = inputs = _random((512, 64), (32000, 64))
+    labels, mask = torch.randint(31990, (512,)).to(hidden.device), (hidden[:, 0] > 0).float()
+    _, total, _ = linear_cross_entropy(hidden / 4, weight, labels, mask, VocabularyShard(0, 31990))
+    losses = F.cross_entropy(hidden.float() / 4 @ weight[:31990].float().T, labels, reduction="none")
+    return _gap_with_gradients(total, (losses * mask).sum(), inputs), 2e-2
+
+
+def later_queries() -> Outcome:
+    """What a rank computes under context parallelism, which one GPU cannot otherwise show."""
+    query, key, value = inputs = _random((2, 4, 64, 64), (2, 2, 256, 64), (2, 2, 256, 64))
+    keys, values = (tensor.float().repeat_interleave(2, 1) for tensor in (key, value))
+    hidden = torch.ones(64, 256, dtype=torch.bool, device=query.device).triu(129)
+    expected = (query.float() @ keys.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ values
+    return _gap_with_gradients(causal_attention(query, key, value, 128).float(), expected, inputs), 3e-2
+
+
+CHECKS: dict[str, Callable[[], Outcome]] = {
+    "local: fused loss against torch": fused_loss,
+    "local: cp's attention against the formula": later_queries,
+    "local: FP32 against transformers": follows_transformers,
+    "local: BF16 against FP32": partial(follows, BF16, FP32, 3e-3),
+    "local: BF16 against stock pretrain()": partial(follows_stock, BF16),
+    "local: FP16 against FP32": partial(follows, FP32 | {"fp16": True}, FP32, 3e-3),
+    "local: FP8 against FP32": partial(follows, BF16 | FP8, FP32, 2e-2),
+    "local: grouped experts against a loop": partial(
+        follows, BF16 | MOE, FP32 | MOE | {"moe_grouped_gemm": False}, 5e-3
+    ),
+    "local: resume with dropout": partial(resumes, BF16 | DROPOUT, BF16 | DROPOUT, 3e-4),
+    "local: document isolation": partial(isolates, BF16),
+    "TE: against stock pretrain()": partial(follows_stock, TE),
+    "TE: against local": partial(follows, TE, BF16, 3e-3),
+    "TE: FP8 against FP32": partial(follows, TE | FP8, FP32, 2e-2),
+    "TE: experts against local": partial(follows, TE | MOE, BF16 | MOE, 5e-3),
+    "TE: resume with dropout": partial(resumes, TE | DROPOUT, TE | DROPOUT, 3e-4),
+    "TE: resume in FP8": partial(resumes, TE | FP8, TE | FP8, 1e-3),
+    "TE: document isolation": partial(isolates, TE),
+    "TE: resume local's checkpoint": partial(resumes, BF16, TE, 1e-3),
+    "TE: resume local's experts": partial(resumes, BF16 | MOE, TE | MOE, 3e-3),
+    "TE: local resumes its checkpoint": partial(resumes, TE, BF16, 1e-3),
+    "TE: local resumes its experts": partial(resumes, TE | MOE, BF16 | MOE, 3e-3),
+}
