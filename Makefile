@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint generated benchmark gpu-check
+.PHONY: setup demo test lint install-check generated benchmark gpu-check
 
 setup: $(READY)
 
@@ -19,10 +19,14 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/hadolint docker/*.Dockerfile
 	rm -rf build/lint && mkdir -p build/lint
 	cp -Rp engine build/lint/pretrain_engine && cp -Rp providers build/lint/pretrain_engine/
-	MYPYPATH=build/lint $(BIN)/mypy -p pretrain_engine -p benchmarks -p scripts
+	MYPYPATH=build/lint $(BIN)/mypy -p pretrain_engine -p benchmarks -p scripts -p examples
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+install-check: $(READY)
+	scripts/install_check.sh
 
 # The files that are made from declarations. Tests fail while they are out of date.
 generated: $(READY)

@@ -41,9 +41,9 @@ def outcome_of(name: str) -> Row:
     return name, "passed" if gap <= limit else "FAILED", f"gap {gap:.1e}, limit {limit:.0e}"
 
 
-def _run_module(arguments: list[str], deadline: float) -> str | None:
+def _run_module(arguments: list[str], deadline: float, **variables: str) -> str | None:
     """Says how the process ended, unless it ended well. At the deadline its children end with it."""
-    child = subprocess.Popen([sys.executable, "-m", *arguments], process_group=0)
+    child = subprocess.Popen([sys.executable, "-m", *arguments], env=os.environ | variables, process_group=0)
     try:
         status = child.wait(deadline - time.monotonic())
     except subprocess.TimeoutExpired:
@@ -59,7 +59,8 @@ def run_checks(names: list[str], deadline: float) -> list[Row]:
     rows: list[Row] = []
     while waiting := names[len(rows) :]:
         with tempfile.NamedTemporaryFile("r") as results:
-            mishap = _run_module(["benchmarks.gpu_check", "--child", results.name, *waiting], deadline)
+            arguments = ["benchmarks.gpu_check", "--child", results.name, *waiting]
+            mishap = _run_module(arguments, deadline, NVIDIA_TF32_OVERRIDE="0")  # FP32 is a reference here
             rows += [tuple(json.loads(line)) for line in results]
         if mishap and len(rows) < len(names):
             rows.append((names[len(rows)], "FAILED", mishap))

@@ -50,15 +50,11 @@ def train(
             ids = next(batches).to(device)
             labels = ids[:, 1:].contiguous()
             with torch.autocast(device.type, torch.bfloat16, enabled=keywords["bf16"]):
-                loss = forward(
-                    input_ids=ids[:, :-1], labels=labels, shift_labels=labels, use_cache=False
-                ).loss
+                loss = forward(input_ids=ids[:, :-1], labels=labels, shift_labels=labels, use_cache=False).loss
             (loss / micro_batches).backward()
             total += loss.detach() / micro_batches
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        steps.append(
-            {"loss": total.item(), "grad_norm": norm.item(), "step_seconds": time.perf_counter() - started}
-        )
+        steps.append({"loss": total.item(), "grad_norm": norm.item(), "step_seconds": time.perf_counter() - started})
     return steps

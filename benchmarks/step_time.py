@@ -72,9 +72,7 @@ def _measure(contender: str, shape: str, steps: int) -> dict[str, float] | None:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         options = ["--shape", shape, "--steps", str(steps), "--only", contender, "--child", str(result)]
-        child = subprocess.run(
-            [sys.executable, "-m", "benchmarks.step_time", *options], capture_output=True, text=True
-        )
+        child = subprocess.run([sys.executable, "-m", "benchmarks.step_time", *options], capture_output=True, text=True)
         if child.returncode:
             print(f"{contender} failed:\n{child.stderr[-2000:]}", file=sys.stderr)
             return None
@@ -93,14 +91,8 @@ def compare(shape: str, rounds: int, steps: int, contenders: list[str]) -> float
     speeds = {name: [run["tokens_per_second"] for run in each] for name, each in runs.items() if all(each)}
 
     has_gpu = torch.cuda.is_available()
-    where = (
-        f"{torch.cuda.get_device_name()}, BF16"
-        if has_gpu
-        else f"CPU, {torch.get_num_threads()} threads, FP32"
-    )
-    print(
-        f"\nShape {shape} on {where}, torch {torch.__version__}. Medians of {rounds} rounds of {steps} steps."
-    )
+    where = f"{torch.cuda.get_device_name()}, BF16" if has_gpu else f"CPU, {torch.get_num_threads()} threads, FP32"
+    print(f"\nShape {shape} on {where}, torch {torch.__version__}. Medians of {rounds} rounds of {steps} steps.")
     print(f"{'':<24}{'tokens/s':>10}{'range':>20}{'engine ahead':>14}{'peak memory':>14}")
     leads = {}
     for name, each in speeds.items():
@@ -108,9 +100,8 @@ def compare(shape: str, rounds: int, steps: int, contenders: list[str]) -> float
             leads[name] = median(ours / theirs for ours, theirs in zip(speeds["engine"], each, strict=True))
         lead = f"{leads[name]:.2f}x" if name in leads else ""
         memory = median(run["peak_bytes"] for run in runs[name]) / 2**30
-        print(
-            f"{name:<24}{median(each):>10,.0f}{f'{min(each):,.0f} to {max(each):,.0f}':>20}{lead:>14}{memory:>10.2f} GiB"
-        )
+        spread = f"{min(each):,.0f} to {max(each):,.0f}"
+        print(f"{name:<24}{median(each):>10,.0f}{spread:>20}{lead:>14}{memory:>10.2f} GiB")
     return min(leads.values()) if leads and len(speeds) == len(runs) else None
 
 
@@ -130,9 +121,8 @@ def main() -> int:
         return int(len(args.only) > 1)
     if args.shape != "small" or torch.cuda.is_available():
         return 0
-    print(
-        f"\nThe engine runs at {lead:.2f}x the fastest peer. The target of {TARGET}x is {'met' if lead >= TARGET else 'MISSED'}."
-    )
+    verdict = "met" if lead >= TARGET else "MISSED"
+    print(f"\nThe engine runs at {lead:.2f}x the fastest peer. The target of {TARGET}x is {verdict}.")
     return int(lead < TARGET)
 
 

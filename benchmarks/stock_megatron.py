@@ -70,16 +70,14 @@ def train(keywords: dict[str, Any], samples: Sequence[torch.Tensor]) -> list[dic
     if not dist.is_initialized():
         dist.init_process_group("nccl" if has_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     start = partial(training.initialize_megatron, allow_no_cuda=True)
-    replacements = {
+    replacements: dict[str, Any] = {
         "train_step": measured_step,
         "initialize_megatron": lambda **kwargs: start(**kwargs | {"skip_dependency_compilation": True}),
     }
     with ExitStack() as stack:
         if not has_gpu:
             stack.enter_context(megatron_on_cpu())
-            replacements |= dict.fromkeys(
-                ("set_jit_fusion_options", "warmup_training_kernels"), lambda *_, **__: None
-            )
+            replacements |= dict.fromkeys(("set_jit_fusion_options", "warmup_training_kernels"), lambda *_, **__: None)
         stack.callback(training.destroy_global_state)
         stack.enter_context(patch.multiple(training, **replacements))
         stack.enter_context(patch.dict("os.environ"))
@@ -87,7 +85,5 @@ def train(keywords: dict[str, Any], samples: Sequence[torch.Tensor]) -> list[dic
         args = parse_and_validate_args()
         config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
         set_run_config(config)
-        training.pretrain(
-            config, lambda _: (samples, None, None), ModelType.encoder_or_decoder, _forward_step
-        )
+        training.pretrain(config, lambda _: (samples, None, None), ModelType.encoder_or_decoder, _forward_step)
     return steps

@@ -1,10 +1,14 @@
 """Pretrain language models on Megatron Core, with one script for a laptop and a cluster."""
 
+import os
+
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.pretrain import ModelType, PretrainEngine
 from pretrain_engine.runtime.output import hide_optional_package_warnings
 
 # Here, and not in run(): a script with providers of its own imports Megatron at its top.
 hide_optional_package_warnings()
+# Megatron needs this for tp and cp before Blackwell. CUDA reads it once, and that import starts CUDA.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 __all__ = ["ConfigError", "ModelType", "PretrainEngine"]

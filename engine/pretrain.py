@@ -49,9 +49,7 @@ class PretrainEngine:
         if model_type is not None and getattr(model_type, "name", None) != "encoder_or_decoder":
             problems.append(f"model_type={model_type!r} is not valid. Use ModelType.encoder_or_decoder.")
         with collect_into(problems):
-            self._settings = resolve(
-                keywords, own_model=_is_own(self._model), own_data=_is_own(self._datasets)
-            )
+            self._settings = resolve(keywords, own_model=_is_own(self._model), own_data=_is_own(self._datasets))
         raise_if_any(problems)
 
     def run(self) -> "Result":

@@ -66,7 +66,11 @@ def forward_step(data_iterator: Iterator[Any], model: torch.nn.Module) -> tuple[
     batch = get_batch(data_iterator)
     mask = batch["loss_mask"] * (batch["labels"] != ord(" "))
     output = model(
-        batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"], loss_mask=mask
+        batch["tokens"],
+        batch["position_ids"],
+        batch["attention_mask"],
+        labels=batch["labels"],
+        loss_mask=mask,
     )
 
     def loss_func(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:

@@ -73,9 +73,7 @@ def _fields(batch: Any, shape: torch.Size) -> dict[str, torch.Tensor]:
         batch = batch[0]
     if isinstance(batch, torch.Tensor):
         if batch.shape != (shape[0], shape[1] + 1):
-            raise ConfigError(
-                f"A batch has the shape {list(batch.shape)}, not {[shape[0], shape[1] + 1]}. {_ITEM}"
-            )
+            raise ConfigError(f"A batch has the shape {list(batch.shape)}, not {[shape[0], shape[1] + 1]}. {_ITEM}")
         batch = {"tokens": batch[:, :-1], "labels": batch[:, 1:]}
     if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
         found = f"a dict with {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
@@ -83,9 +81,7 @@ def _fields(batch: Any, shape: torch.Size) -> dict[str, torch.Tensor]:
     fields = {key: batch[key].cpu() for key in _KEYS if key != "attention_mask" and key in batch}
     for key, tensor in fields.items():
         if tensor.shape != shape:
-            raise ConfigError(
-                f"A batch's {key} have the shape {list(tensor.shape)}, not {list(shape)}. {_ITEM}"
-            )
+            raise ConfigError(f"A batch's {key} have the shape {list(tensor.shape)}, not {list(shape)}. {_ITEM}")
         if key != "loss_mask" and tensor.is_floating_point():
             raise ConfigError(f"A batch's {key} are {tensor.dtype}. Give whole numbers.")
     return fields

@@ -23,9 +23,7 @@ def gpt_dataset_provider(
     args = get_args()
     if args.mock_data:
         split = "98,1,1" if args.eval_iters > 0 else None
-        sources = open_sources(
-            [("", None)], split, {}, {}, args.seq_length, lambda _: MockStream(get_tokenizer())
-        )
+        sources = open_sources([("", None)], split, {}, {}, args.seq_length, lambda _: MockStream(get_tokenizer()))
     elif blend := args.data_path or args.train_data_path:
         valid = dict(zip(args.validation_set_names, args.valid_data_path or [], strict=True))
         test = dict(zip(args.test_set_names, args.test_data_path or [], strict=True))
@@ -35,9 +33,7 @@ def gpt_dataset_provider(
     rules = DocumentRules.from_args(args, get_tokenizer())
 
     def held_out(kind: str, sets: dict[str, list[Stretch]]) -> Any:
-        datasets = {
-            name: HeldOutSamples(stretches, args.seq_length, rules) for name, stretches in sets.items()
-        }
+        datasets = {name: HeldOutSamples(stretches, args.seq_length, rules) for name, stretches in sets.items()}
         return datasets[kind] if list(datasets) == [kind] else datasets or None
 
     train = TrainingSamples(sources.train, args.seq_length, args.seed, train_val_test_num_samples[0], rules)

@@ -13,22 +13,16 @@ from pretrain_engine.providers.batch import get_batch
 from pretrain_engine.runtime.provider_calls import accepts
 
 
-def gpt_forward_step(
-    data_iterator: Iterator[Any] | None, model: torch.nn.Module
-) -> tuple[Any, Callable[..., Any]]:
+def gpt_forward_step(data_iterator: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
     """Next-token prediction. Returns the stage's output, which on the last stage is each token's loss."""
     batch = get_batch(data_iterator)
     # Given the mask, the fused head takes its gradients in the same pass as the loss.
     mask = {"loss_mask": batch["loss_mask"]} if accepts(unwrap_model(model).forward, "loss_mask") else {}
-    output = model(
-        batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"], **mask
-    )
+    output = model(batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"], **mask)
     return output, partial(_loss, batch["loss_mask"])
 
 
-def _loss(
-    loss_mask: torch.Tensor, losses: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
+def _loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
     if losses.shape != loss_mask.shape:
         raise ConfigError(
             f"Given labels, the model returned the shape {list(losses.shape)}. The built-in forward step "

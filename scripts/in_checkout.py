@@ -15,6 +15,4 @@ if __name__ == "__main__":
         shutil.copytree(ROOT / "engine", package)
         shutil.copytree(ROOT / "providers", package / "providers")
         search_path = os.pathsep.join(filter(None, [folder, str(ROOT), os.environ.get("PYTHONPATH")]))
-        sys.exit(
-            subprocess.call([sys.executable, *sys.argv[1:]], env=os.environ | {"PYTHONPATH": search_path})
-        )
+        sys.exit(subprocess.call([sys.executable, *sys.argv[1:]], env=os.environ | {"PYTHONPATH": search_path}))

@@ -52,9 +52,7 @@ def metric(folder, key="loss", kind="train"):
 def stored(checkpoint):
     """Every tensor of a checkpoint, whole, read by torch alone."""
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    tensors = {
-        key: torch.empty(e.size, dtype=e.properties.dtype) for key, e in entries.items() if hasattr(e, "size")
-    }
+    tensors = {key: torch.empty(e.size, dtype=e.properties.dtype) for key, e in entries.items() if hasattr(e, "size")}
     with warnings.catch_warnings(action="ignore"):
         dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
     return tensors

@@ -19,9 +19,7 @@ _FRESH_START = "or give `save` a new folder to start afresh"
 
 def _changed(saved: Description, settings: Settings) -> dict[str, tuple[Any, Any]]:
     before, now = saved.keywords, settings.as_keywords()
-    return {
-        name: (before.get(name), now.get(name)) for name in before | now if before.get(name) != now.get(name)
-    }
+    return {name: (before.get(name), now.get(name)) for name in before | now if before.get(name) != now.get(name)}
 
 
 def changes(saved: Description, settings: Settings) -> list[str]:
@@ -41,9 +39,7 @@ def model_problems(
         )
 
 
-def data_problems(
-    folder: Path, saved: Description, settings: Settings, data: dict[str, Any]
-) -> Iterator[str]:
+def data_problems(folder: Path, saved: Description, settings: Settings, data: dict[str, Any]) -> Iterator[str]:
     """`data` is the present training data, in the form of `Description.data`."""
     if settings.allow_data_change:
         return
@@ -54,11 +50,7 @@ def data_problems(
             yield f"{name}={changed[name][1]} gives other samples than {name}={changed[name][0]} in {folder}. {fix}"
     if data_identity(saved.data) != data_identity(data):
         before, now = _in_words(saved.data), _in_words(data)
-        how = (
-            f"was {before}, and is now {now}"
-            if before != now
-            else f"({now}) has another content or split now"
-        )
+        how = f"was {before}, and is now {now}" if before != now else f"({now}) has another content or split now"
         yield f"The training data of {folder} {how}. {fix}"
 
 

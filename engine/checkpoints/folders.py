@@ -21,11 +21,7 @@ def staging_of(save: Path) -> Path:
 
 def newest(save: Path) -> Path | None:
     """A checkpoint gets its name only once it is whole, so the names are all that need be read."""
-    found = {
-        int(match[1]): path
-        for path in save.glob("iter_*")
-        if (match := re.fullmatch(r"iter_(\d+)", path.name))
-    }
+    found = {int(match[1]): path for path in save.glob("iter_*") if (match := re.fullmatch(r"iter_(\d+)", path.name))}
     return found[max(found)] if found else None
 
 

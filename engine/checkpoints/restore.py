@@ -6,6 +6,7 @@ learning rate or beta, fails when the number of optimizers changes with ep, and 
 of a torch optimizer one shared step counter, which each of them then advances.
 """
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,27 +21,25 @@ from pretrain_engine.checkpoints.tensors import is_weight, reading, stored_entri
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime import megatron_files
 from pretrain_engine.runtime.optimizer_parts import owned_pieces, parts
+from pretrain_engine.runtime.patches.common_state import without_common_state
 from pretrain_engine.runtime.shards import sharded_state, shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
 
 _MASTER_KINDS = ("param", "fp32_param")  # as the distributed optimizer and the plain one name it
 _STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+_TE_UNPICKLES = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 
 def counters(trainer: Trainer, global_batch_size: int) -> dict[str, Any]:
     """What `restore` needs beside tensors. A rank without optimizer state reports 0 steps."""
     optimizers = parts(trainer.optimizer)
     holders = [
-        holder
-        for part in optimizers
-        for holder in (*part.optimizer.param_groups, *part.optimizer.state.values())
+        holder for part in optimizers for holder in (*part.optimizer.param_groups, *part.optimizer.state.values())
     ]
     scaler = next((part.grad_scaler for part in optimizers if getattr(part, "grad_scaler", None)), None)
     return {
         "schedule_steps": trainer.scheduler.num_steps // global_batch_size,
-        "optimizer_steps": int(
-            next((holder["step"] for holder in holders if holder.get("step") is not None), 0)
-        ),
+        "optimizer_steps": int(next((holder["step"] for holder in holders if holder.get("step") is not None), 0)),
         "loss_scale": scaler and {name: float(value) for name, value in scaler.state_dict().items()},
     }
 
@@ -71,9 +70,10 @@ def restore(folder: Path, saved: Description, trainer: Trainer, settings: Settin
     """Every rank must call it. Returns a line for each thing that could not be taken over."""
     stored = stored_entries(folder)
     notes = []
-    same_kernels = all(
-        saved.keywords[name] == getattr(settings, name) for name in ("transformer_impl", "te_fp8")
-    )
+    same_kernels = all(saved.keywords[name] == getattr(settings, name) for name in ("transformer_impl", "te_fp8"))
+    if saved.keywords.get("fp8_recipe") == "delayed" and os.environ.get(_TE_UNPICKLES) != "1":
+        same_kernels = False
+        notes.append(f"FP8's delayed scales start fresh. TE loads their pickle only with {_TE_UNPICKLES}=1.")
     for model in trainer.models:
         request = {
             name: entry
@@ -84,11 +84,7 @@ def restore(folder: Path, saved: Description, trainer: Trainer, settings: Settin
         model.load_state_dict(_load(request, folder), strict=False)
     trainer.optimizer.reload_model_params()
 
-    if (
-        saved.keywords["no_save_optim"]
-        or settings.no_load_optim
-        or saved.keywords["optimizer"] != settings.optimizer
-    ):
+    if saved.keywords["no_save_optim"] or settings.no_load_optim or saved.keywords["optimizer"] != settings.optimizer:
         notes.append("The optimizer's state is not taken over: it starts fresh.")
     else:
         _restore_optimizer(folder, saved, trainer, stored)
@@ -111,7 +107,7 @@ def _stored_key(entry: Any) -> str | None:
 
 def _load(request: dict[Any, Any], folder: Path) -> dict[Any, Any]:
     # Each rank asks for what it holds, so together they need not cover the checkpoint exactly once.
-    with reading(folder):
+    with reading(folder), without_common_state():
         loaded = dist_checkpointing.load({"request": request}, str(folder), validate_access_integrity=False)
     state: dict[Any, Any] = loaded.get("request", {})
     return state
@@ -126,9 +122,7 @@ def _restore_optimizer(folder: Path, saved: Description, trainer: Trainer, store
         for kind in (*_MASTER_KINDS, *_STATE_KINDS[saved.keywords["optimizer"]]):
             if f"optimizer.state.{kind}.{entry.key}" in stored:
                 on_host = torch.zeros(piece.parameter.shape, dtype=torch.float32)
-                request[f"{kind} {number}"] = make_sharded_optimizer_tensor(
-                    entry, on_host, f"optimizer.state.{kind}"
-                )
+                request[f"{kind} {number}"] = make_sharded_optimizer_tensor(entry, on_host, f"optimizer.state.{kind}")
 
     steps = saved.counters["optimizer_steps"]
     for name, whole in _load(request, folder).items():

@@ -33,9 +33,7 @@ def demo(
     from pretrain_engine.data.demo_corpus import bigram_loss, write_corpus
 
     _claim(output)
-    data, words, save, logs, model = (
-        output / name for name in ("data", "tokenizer", "checkpoints", "logs", "model")
-    )
+    data, words, save, logs, model = (output / name for name in ("data", "tokenizer", "checkpoints", "logs", "model"))
     train, valid = data / "train", data / "valid"
 
     print("1/6 Collecting text: the sources of Python's standard library", flush=True)
@@ -65,9 +63,7 @@ def demo(
 
     records = map(json.loads, (logs / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     loss = [record["loss"] for record in records if record["kind"] == "valid"][-1]
-    baseline = bigram_loss(
-        np.fromfile(f"{train}.bin", np.uint16), np.fromfile(f"{valid}.bin", np.uint16), _VOCABULARY
-    )
+    baseline = bigram_loss(np.fromfile(f"{train}.bin", np.uint16), np.fromfile(f"{valid}.bin", np.uint16), _VOCABULARY)
     beside_python = Path(sys.executable).with_name("tensorboard")
     viewer = str(beside_python) if beside_python.exists() else "tensorboard"
     print(

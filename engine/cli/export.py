@@ -8,9 +8,7 @@ from pretrain_engine.cli.options import Overwrite
 
 
 def export(
-    checkpoint: Annotated[
-        Path, typer.Argument(help="A save folder (its newest checkpoint) or an iter_* folder.")
-    ],
+    checkpoint: Annotated[Path, typer.Argument(help="A save folder (its newest checkpoint) or an iter_* folder.")],
     output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     overwrite: Overwrite = False,
 ) -> None:

@@ -6,9 +6,7 @@ import typer
 
 from pretrain_engine.data.readers import Corpus
 
-Inputs = Annotated[
-    list[str], typer.Argument(metavar="INPUT...", help="Files (.txt, .raw, .jsonl), folders or globs.")
-]
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files (.txt, .raw, .jsonl), folders or globs.")]
 TextKey = Annotated[str, typer.Option(help="The key that holds the text in JSONL.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier call wrote.")]
 

@@ -8,9 +8,7 @@ from pretrain_engine.cli.options import Inputs, Overwrite, TextKey, find_corpus
 def prepare(
     inputs: Inputs,
     tokenizer: Annotated[str, typer.Option(help="A hub id, a folder or a tokenizer.json.")],
-    output: Annotated[
-        str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.json.")
-    ],
+    output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.json.")],
     text_key: TextKey = "text",
     overwrite: Overwrite = False,
 ) -> None:

@@ -30,9 +30,7 @@ def read_assignments(arguments: Sequence[str]) -> dict[str, Any]:
         name, equals, text = argument.partition("=")
         name = name.lstrip("-").replace("-", "_")
         if not equals or not name:
-            problems.append(
-                f"{argument!r} is not of the form key=value. Write, for example, train_iters=100."
-            )
+            problems.append(f"{argument!r} is not of the form key=value. Write, for example, train_iters=100.")
         elif name in keywords:
             problems.append(f"{name} is given twice. Keep one.")
         else:

@@ -27,6 +27,8 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
         found["bf16"] = False
     if "fp8" in given:
         found["te_fp8"] = True
+    if given.get("te_fp8", "fp8" in given) and any(name.startswith(("fp8_margin", "fp8_amax_")) for name in given):
+        found["fp8_recipe"] = "delayed"  # the only recipe that reads them
 
     if given.get("lr", usual["lr"]) < usual["min_lr"]:
         found["min_lr"] = given["lr"] / 10
@@ -38,9 +40,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
 
     if given.get("optimizer") == "sgd":
         found["use_distributed_optimizer"] = False
-    if not all(
-        (found | given).get(name, True) for name in ("use_distributed_optimizer", "overlap_grad_reduce")
-    ):
+    if not all((found | given).get(name, True) for name in ("use_distributed_optimizer", "overlap_grad_reduce")):
         found["overlap_param_gather"] = False
 
     tp = given.get("tp", 1)

@@ -24,9 +24,7 @@ from pretrain_engine.config.value_types import (
 REQUIRED: Any = MISSING
 
 
-def keyword(
-    default: Any, doc: str, *, arg: str | bool = True, negated: bool = False, chosen: str = ""
-) -> Any:
+def keyword(default: Any, doc: str, *, arg: str | bool = True, negated: bool = False, chosen: str = "") -> Any:
     """Declares a keyword.
 
     `arg` is its name in Megatron's args: True for the same name, False where Megatron has none.
@@ -44,9 +42,7 @@ class Shape:
     hidden_size: Count = keyword(REQUIRED, "Width of the residual stream.")
     ffn_hidden_size: Count = keyword(REQUIRED, "Width of the feed-forward layer.")
     num_attention_heads: Count = keyword(REQUIRED, "Query heads.")
-    num_query_groups: Count = keyword(
-        REQUIRED, "Key and value heads. Not needed with `group_query_attention=False`."
-    )
+    num_query_groups: Count = keyword(REQUIRED, "Key and value heads. Not needed with `group_query_attention=False`.")
     seq_length: Count = keyword(REQUIRED, "Tokens predicted in one sample.")
     max_position_embeddings: Count = keyword(REQUIRED, "The longest context that the model is made for.")
 
@@ -69,9 +65,7 @@ class Architecture:
     disable_te_fused_rope: Switch = keyword(
         False, "Do not use Transformer Engine's fused RoPE.", arg="apply_rope_fusion", negated=True
     )
-    disable_bias_linear: Switch = keyword(
-        True, "Linear layers have no bias.", arg="add_bias_linear", negated=True
-    )
+    disable_bias_linear: Switch = keyword(True, "Linear layers have no bias.", arg="add_bias_linear", negated=True)
     swiglu: Switch = keyword(True, "SwiGLU in the feed-forward layer. False means GELU.")
     normalization: Literal["RMSNorm", "LayerNorm"] = keyword("RMSNorm", "The kind of norm.")
     group_query_attention: Switch = keyword(True, "Share key and value heads as `num_query_groups` says.")
@@ -172,9 +166,7 @@ class Data:
     mock_data: Switch = keyword(
         False, "Train on made-up tokens.", chosen="True when the built-in provider is given no data"
     )
-    num_workers: CountFromZero | None = keyword(
-        None, "Loader processes a rank.", chosen="2 on a GPU, 0 on CPU"
-    )
+    num_workers: CountFromZero | None = keyword(None, "Loader processes a rank.", chosen="2 on a GPU, 0 on CPU")
     reset_attention_mask: Switch = keyword(False, "A token attends only within its own document.")
     reset_position_ids: Switch = keyword(False, "Positions start again at each document.")
     eod_mask_loss: Switch = keyword(False, "Leave out the prediction that follows an end-of-document token.")
@@ -239,9 +231,7 @@ class Distributed:
 class Other:
     """Other"""
 
-    use_mcore_models: Switch = keyword(
-        True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False
-    )
+    use_mcore_models: Switch = keyword(True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False)
     args_defaults: Entries | None = keyword(
         None, "Megatron args, by their `args` names, that fill only what is still unset.", arg=False
     )

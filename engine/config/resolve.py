@@ -47,7 +47,8 @@ def resolve(keywords: Mapping[str, Any], *, own_model: bool = False, own_data: b
     problems = given.problems
     if missing := [name for name in KEYWORDS if name not in values and name not in given.unusable]:
         problems.append(f"These keywords are required: {', '.join(missing)}. Add them.")
-    fields = {name: values[name] for name in KEYWORDS if name in values and name not in given.unusable} | {
+    fields: dict[str, Any] = {name: values[name] for name in KEYWORDS if name in values and name not in given.unusable}
+    fields |= {
         "flags": {name: value for name, value in values.items() if name not in KEYWORDS},
         "explicit": frozenset(given.values),
         "own_model": own_model,
@@ -90,7 +91,5 @@ def _idle_keywords(given: dict[str, Any]) -> Iterator[str]:
         if given.get(name, KEYWORDS[name].default) != KEYWORDS[name].default:
             yield f"{name}={given[name]} has no effect: {instead}."
     if "save" not in given:
-        interval = (
-            f", and save_interval={given['save_interval']} has no effect" if "save_interval" in given else ""
-        )
+        interval = f", and save_interval={given['save_interval']} has no effect" if "save_interval" in given else ""
         yield f"No `save` folder is set: nothing of this run will be kept{interval}."

@@ -20,9 +20,7 @@ _PEAK_TFLOPS = {
 
 
 def peak_tflops(card: str) -> float | None:
-    return (
-        None if "MIG" in card else next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
-    )
+    return None if "MIG" in card else next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
 
 
 @dataclass(frozen=True)

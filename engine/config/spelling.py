@@ -45,9 +45,7 @@ def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given
             given.problems.append(f"{name} is not available in this release. Remove it.")
         return
     spelt = name.lower().replace("-", "_").lstrip("_")
-    nearest = get_close_matches(spelt, KEYWORDS, 1, 0.85) or get_close_matches(
-        spelt, [*KEYWORDS, *megatron_flags()], 1
-    )
+    nearest = get_close_matches(spelt, KEYWORDS, 1, 0.85) or get_close_matches(spelt, [*KEYWORDS, *megatron_flags()], 1)
     hint = f"Did you mean {nearest[0]}?" if nearest else "docs/keywords.md lists the keywords."
     given.problems.append(f"{name} is not a keyword. {hint}")
     if nearest and nearest[0] not in keywords:

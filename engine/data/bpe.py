@@ -20,9 +20,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
     if reason := why_unwritable(folder):
         raise ConfigError(f"--output {folder} cannot be written: {reason}. Choose another folder.")
     if (folder / "tokenizer.json").exists() and not overwrite:
-        raise ConfigError(
-            f"{folder} already holds a tokenizer. Choose another --output, or pass --overwrite."
-        )
+        raise ConfigError(f"{folder} already holds a tokenizer. Choose another --output, or pass --overwrite.")
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

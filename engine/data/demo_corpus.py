@@ -30,9 +30,7 @@ def write_corpus(train: Path, valid: Path) -> tuple[int, int]:
     paths = []
     for folder, folders, names in root.walk():
         folders[:] = [name for name in folders if name not in _LEFT_OUT and not name.startswith("config-")]
-        paths += [
-            folder / name for name in names if name.endswith(".py") and not name.startswith("_sysconfig")
-        ]
+        paths += [folder / name for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
     lines: dict[Path, list[str]] = {train: [], valid: []}
     for number, path in enumerate(sorted(paths), 1):
         with tokenize.open(path) as source:

@@ -27,7 +27,8 @@ class DocumentRules:
 
     def _starts(self, tokens: torch.Tensor) -> torch.Tensor:
         """True at each token that follows an end-of-document token."""
-        starts = (tokens == self.eod).roll(1, -1)
+        assert self.eod is not None
+        starts = tokens.eq(self.eod).roll(1, -1)
         starts[..., 0] = False
         return starts
 

@@ -43,9 +43,7 @@ class Replica:
         """
         batches, done = [], 0
         while done < samples:
-            taken = next(
-                n for n in range(min(samples - done, self.round_size), 0, -1) if self.round_size % n == 0
-            )
+            taken = next(n for n in range(min(samples - done, self.round_size), 0, -1) if self.round_size % n == 0)
             repeats = self.round_size // taken
             batches.append((self.share_of([*range(done, done + taken)] * repeats), 1 / repeats))
             done += taken

@@ -17,15 +17,11 @@ _BATCH_CHARACTERS = 2**22  # enough to keep every core of the tokenizer busy
 
 def check_output(prefix: str, overwrite: bool) -> None:
     if prefix.endswith("/") or Path(prefix).name in ("", ".."):
-        raise ConfigError(
-            f"--output {prefix} is a folder. Add a name for the files, as in {Path(prefix, 'corpus')}."
-        )
+        raise ConfigError(f"--output {prefix} is a folder. Add a name for the files, as in {Path(prefix, 'corpus')}.")
     if reason := why_unwritable(Path(prefix).parent):
         raise ConfigError(f"--output {prefix} cannot be written: {reason}. Choose another place.")
     if Path(prefix + ".json").exists() and read_description(prefix) is None:
-        raise ConfigError(
-            f"{prefix}.json is a file of yours, and would be replaced. Choose another --output."
-        )
+        raise ConfigError(f"{prefix}.json is a file of yours, and would be replaced. Choose another --output.")
     if not overwrite and all(Path(prefix + suffix).exists() for suffix in SUFFIXES[1:]):
         raise ConfigError(f"{prefix}.bin already exists. Choose another --output, or pass --overwrite.")
 

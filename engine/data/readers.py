@@ -33,13 +33,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                     raise ConfigError(f"{path}, line {number}, is not UTF-8 text. Save the file as UTF-8.")
                 yield number, line
     except UnicodeError as error:
-        raise ConfigError(
-            f"{path} is not valid {encoding.upper()} ({error}). Save the file as UTF-8."
-        ) from error
+        raise ConfigError(f"{path} is not valid {encoding.upper()} ({error}). Save the file as UTF-8.") from error
     except OSError as error:
-        raise ConfigError(
-            f"{path} cannot be read: {error.strerror}. Check the file and its permissions."
-        ) from error
+        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the file and its permissions.") from error
 
 
 def _is_unicode(text: str) -> bool:
@@ -76,9 +72,7 @@ def _text_of(record: Any, text_key: str, where: str) -> str | None:
         raise ConfigError(f"{where} has no key {text_key!r}, but {list(record)}. Choose one with --text-key.")
     text = record[keys[0]]
     if text is not None and not isinstance(text, str):
-        raise ConfigError(
-            f"{where} holds {type(text).__name__} under {text_key!r}, not text. Check --text-key."
-        )
+        raise ConfigError(f"{where} holds {type(text).__name__} under {text_key!r}, not text. Check --text-key.")
     if text and not _is_unicode(text):
         raise ConfigError(f"{where} has half of a surrogate pair in its text. Mend or remove that line.")
     return text

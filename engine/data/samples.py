@@ -60,9 +60,7 @@ class TrainingSamples(Dataset[Sample]):
     ) -> None:
         self.stretches = [stretch for stretch, _ in sources]
         self.windows = [(stretch.tokens - 1) // seq_length for stretch in self.stretches]
-        self.blend = Blend(
-            [weight or windows for (_, weight), windows in zip(sources, self.windows, strict=True)]
-        )
+        self.blend = Blend([weight or windows for (_, weight), windows in zip(sources, self.windows, strict=True)])
         self._seq_length, self._seed, self.length, self._rules = seq_length, seed, length, rules
         seen: Counter[str] = Counter()
         self._keys = []

@@ -36,9 +36,7 @@ class FileStream:
         try:
             self._dataset = IndexedDataset(prefix)
             index = self._dataset.index
-            self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(
-                index.sequence_lengths[-1]
-            )
+            self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
         except (AssertionError, ValueError, IndexError, struct.error, OSError) as error:
             raise ConfigError(
                 f"{prefix}.idx and {prefix}.bin are empty, damaged or not Megatron token data ({error}). "

@@ -25,9 +25,7 @@ class TokenWriter:
     def __init__(self, prefix: str, vocab_size: int) -> None:
         self._dtype = np.dtype("uint16" if vocab_size <= 2**16 else "int32")
         self._final = {suffix: Path(prefix + suffix) for suffix in SUFFIXES}
-        self._aside = {
-            suffix: path.with_name(f".{path.name}.partial") for suffix, path in self._final.items()
-        }
+        self._aside = {suffix: path.with_name(f".{path.name}.partial") for suffix, path in self._final.items()}
         self._lengths = array("i")
 
     def __enter__(self) -> "TokenWriter":
@@ -50,9 +48,7 @@ class TokenWriter:
         lengths = np.frombuffer(self._lengths, dtype=np.int32)
         count, ends = len(lengths), lengths.cumsum(dtype=np.int64)
         with self._aside[".idx"].open("wb") as index:
-            index.write(
-                _INDEX_MAGIC + struct.pack("<QBQQ", 1, _TYPE_CODES[self._dtype.name], count, count + 1)
-            )
+            index.write(_INDEX_MAGIC + struct.pack("<QBQQ", 1, _TYPE_CODES[self._dtype.name], count, count + 1))
             lengths.tofile(index)
             ((ends - lengths) * self._dtype.itemsize).tofile(index)  # byte offsets
             np.arange(count + 1, dtype=np.int64).tofile(index)  # each sequence is one document

@@ -34,9 +34,7 @@ class Tokenizer:
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists() and is_meant_as_path(name):
-        raise ConfigError(
-            f"The tokenizer {name} is not a file or a folder here. Check the path, or give a hub id."
-        )
+        raise ConfigError(f"The tokenizer {name} is not a file or a folder here. Check the path, or give a hub id.")
     folder = path.parent if path.is_file() and path.name == "tokenizer.json" else path
     is_described = any((folder / file).is_file() for file in ("tokenizer_config.json", "config.json"))
     bare_file = path if path.is_file() else folder / "tokenizer.json"
@@ -72,9 +70,7 @@ def explain_failure(kind: str, name: str, error: BaseException) -> str:
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if any(type(cause).__name__ == "GatedRepoError" for cause in causes):
-        return (
-            f"The {kind} {name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
-        )
+        return f"The {kind} {name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
     if statuses & {401, 403, 404}:
         return (
             f"The {kind} {name} is not a folder here, and the Hugging Face hub does not offer it. "

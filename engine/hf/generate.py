@@ -14,9 +14,7 @@ from pretrain_engine.data.tokenizer import explain_failure, is_meant_as_path, lo
 from pretrain_engine.hf.export import export
 
 
-def generate(
-    source: str, prompt: str, *, max_new_tokens: int, temperature: float, top_p: float, seed: int
-) -> str:
+def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: float, top_p: float, seed: int) -> str:
     """The prompt and its continuation. A temperature of 0 takes the likeliest token each time."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -27,29 +25,21 @@ def generate(
         if is_ours:
             checkpoint = folders.require(path)
             if Description.read(checkpoint).tokenizer is None:
-                raise ConfigError(
-                    f"{checkpoint} has no Hugging Face tokenizer. Export it, and add one to that folder."
-                )
+                raise ConfigError(f"{checkpoint} has no Hugging Face tokenizer. Export it, and add one to that folder.")
             name = stack.enter_context(tempfile.TemporaryDirectory())
             export(checkpoint, Path(name))
         try:
             dtype = "auto" if torch.cuda.is_available() else torch.float32
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=False
-            )
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise ConfigError(explain_failure("model", source, error)) from error
         tokenizer = load_tokenizer(name)
 
         # `prepare` adds no start token, so a model trained here has seen none.
-        ids = tokenizer.backend.encode(prompt, add_special_tokens=not is_ours) or [
-            tokenizer.identity["eod"] or 0
-        ]
+        ids = tokenizer.backend.encode(prompt, add_special_tokens=not is_ours) or [tokenizer.identity["eod"] or 0]
         context = getattr(model.config, "max_position_embeddings", None) or len(ids) + max_new_tokens
         if len(ids) >= context:
-            raise ConfigError(
-                f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it."
-            )
+            raise ConfigError(f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it.")
         device = "cuda" if torch.cuda.is_available() else "cpu"
         inputs = torch.tensor([ids], device=device)
         sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}

@@ -42,9 +42,7 @@ _IN_A_LAYER = {  # the start of our key, and the tensors that it holds
 
 
 def _differences(model: dict[str, Any]) -> Iterator[str]:
-    yield from (
-        f"{name}={model[name]!r}" for name, value in _FIXED.items() if model.get(name, value) != value
-    )
+    yield from (f"{name}={model[name]!r}" for name, value in _FIXED.items() if model.get(name, value) != value)
     yield from (f"{name}={model[name]!r}" for name in _ABSENT if model.get(name))
     if model["add_qkv_bias"] and not model["add_bias_linear"]:
         yield "add_qkv_bias=True without the other biases"

@@ -7,6 +7,12 @@ import torch
 from pretrain_engine.runtime.optimizer_parts import parts
 
 
+def start_adam_state(optimizer: Any) -> None:
+    """For the optimizer that Megatron chose. It cannot be saved until a step succeeds, or this is called."""
+    for part in parts(optimizer):
+        part.init_state_fn(part.optimizer)
+
+
 def use_fused_adamw(optimizer: Any) -> None:
     for part in parts(optimizer):
         groups = [group | {"fused": True, "foreach": None} for group in part.optimizer.param_groups]

@@ -95,7 +95,8 @@ class FusedAttention(torch.nn.Module):
                 q, k, v = map(_heads_first, (query, key, value))
                 context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
             else:
-                context = causal_attention(*map(_heads_first, (query, key, value)), 0, documents, **options)
+                q, k, v = map(_heads_first, (query, key, value))
+                context = causal_attention(q, k, v, 0, documents, **options)
         return context.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
     def _across_ranks(
@@ -110,17 +111,12 @@ class FusedAttention(torch.nn.Module):
         assert self.cp_group is not None
         rank, ranks = self.cp_group.rank(), self.cp_group.size()
         both = torch.cat([key, value], -1)
-        pieces = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group).chunk(
-            2 * ranks
-        )
+        pieces = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group).chunk(2 * ranks)
         in_order = _heads_first(torch.cat([*pieces[0::2], *reversed(pieces[1::2])]))
         keys, values = in_order.split([key.size(-1), value.size(-1)], -1)
         halves = zip(_heads_first(query).chunk(2, 2), (rank, 2 * ranks - 1 - rank), strict=True)
         return torch.cat(
-            [
-                causal_attention(q, keys, values, place * q.size(2), documents, **options)
-                for q, place in halves
-            ],
+            [causal_attention(q, keys, values, place * q.size(2), documents, **options) for q, place in halves],
             2,
         )
 

@@ -46,14 +46,10 @@ class LocalBackend(LocalSpecProvider):
         return Norm
 
     def core_attention(self) -> Any:
-        return partial(
-            FusedAttention, flash=self._settings.use_flash_attn, isolate=self._settings.reset_attention_mask
-        )
+        return partial(FusedAttention, flash=self._settings.use_flash_attn, isolate=self._settings.reset_attention_mask)
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        linears = MLPSubmodules(
-            linear_fc1=self.column_parallel_linear(), linear_fc2=self.row_parallel_linear()
-        )
+        linears = MLPSubmodules(linear_fc1=self.column_parallel_linear(), linear_fc2=self.row_parallel_linear())
         grouped = moe_use_grouped_gemm and not self._settings.te_fp8
 
         def experts(count: int, config: Any, pg_collection: Any, **kwargs: Any) -> torch.nn.Module:

@@ -36,15 +36,15 @@ def _has_flash(query: torch.Tensor) -> bool:
     )
 
 
-def _last_queries(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
-) -> torch.Tensor:
+def _last_queries(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
     queries, keys = query.size(2), key.size(2)
     if queries == keys:
         return attend(query, key, value, is_causal=True, **options)
     if query.is_cuda:
-        return attend(query, key, value, causal_lower_right(queries, keys), **options)
+        bias = causal_lower_right(1, 1)  # its constructor reserves host memory for a mask of that size
+        bias.seq_len_q, bias.seq_len_kv = queries, keys
+        return attend(query, key, value, bias, **options)
     # The CPU's kernel has no such mode. With the queries reversed, whether i may see j depends on
     # i + j alone, so overlapping windows on one vector serve as the mask.
     line = query.new_zeros(queries + keys - 1)

@@ -131,6 +131,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if gradients is not None and not torch.equal(token_weights, mask):
                 gradients = None
         gradients = gradients or _sweep(hidden, weight, labels, ctx.shard, token_weights).gradients
+        assert gradients is not None
         of_hidden, of_weight = (gradient.mul_(factor) for gradient in gradients)
         return of_hidden.to(hidden.dtype), of_weight.to(weight.dtype), None, None, None
 

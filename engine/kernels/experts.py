@@ -31,6 +31,16 @@ def grouped_linear(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -
     return F.grouped_mm(widened(x), widened(weights).transpose(1, 2), offs=ends).to(x.dtype)
 
 
+def _still_when_idle(weights: torch.Tensor, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+    """Zeroes the gradient of an expert without tokens, which Blackwell's kernel is reported to leave unwritten."""
+    if tokens_per_expert.all() or not (weights.requires_grad and torch.is_grad_enabled()):
+        return weights
+    is_idle = (tokens_per_expert == 0).to(weights.device).view(-1, 1, 1)
+    view = weights.view_as(weights)
+    view.register_hook(lambda gradient: gradient.masked_fill(is_idle, 0))
+    return view
+
+
 class GroupedExperts(torch.nn.Module):
     def __init__(self, num_local_experts: int, config: Any, pg_collection: Any) -> None:
         super().__init__()
@@ -50,9 +60,7 @@ class GroupedExperts(torch.nn.Module):
 
     def _weights(self, shape: tuple[int, ...], split_axis: int) -> torch.nn.Parameter:
         config = self.config
-        weights = torch.nn.Parameter(
-            torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device())
-        )
+        weights = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
         tensor_parallel.set_tensor_model_parallel_attributes(weights, True, split_axis, 1)
         # False has DDP reduce the gradient over the experts' own data-parallel group.
         vars(weights)["allreduce"] = (
@@ -65,27 +73,24 @@ class GroupedExperts(torch.nn.Module):
     ) -> tuple[torch.Tensor, None]:
         """`tokens` is [tokens, hidden], sorted by expert."""
         ends = tokens_per_expert.cumsum(0).to(tokens.device, torch.int32, non_blocking=True)
-        inner = grouped_linear(tokens, self.fc1, ends)
+        fc1, fc2 = (_still_when_idle(weights, tokens_per_expert) for weights in (self.fc1, self.fc2))
+        inner = grouped_linear(tokens, fc1, ends)
         if self.config.gated_linear_unit:
             gate, linear = inner.chunk(2, -1)
             inner = self.config.activation_func(gate) * linear
         else:
             inner = self.config.activation_func(inner)
-        return grouped_linear((inner * probabilities.unsqueeze(-1)).to(tokens.dtype), self.fc2, ends), None
+        return grouped_linear((inner * probabilities.unsqueeze(-1)).to(tokens.dtype), fc2, ends), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
         return {
-            f"{prefix}fc1": self._sharded(
-                f"{prefix}experts.linear_fc1", self.fc1, 0, self._halves, sharded_offsets
-            ),
+            f"{prefix}fc1": self._sharded(f"{prefix}experts.linear_fc1", self.fc1, 0, self._halves, sharded_offsets),
             f"{prefix}fc2": self._sharded(f"{prefix}experts.linear_fc2", self.fc2, 1, 1, sharded_offsets),
         }
 
-    def _sharded(
-        self, name: str, weights: torch.Tensor, axis: int, halves: int, outer: tuple[Any, ...]
-    ) -> Any:
+    def _sharded(self, name: str, weights: torch.Tensor, axis: int, halves: int, outer: tuple[Any, ...]) -> Any:
         """In a checkpoint, a matrix is [expert, rows, columns], with all gate rows before all linear rows."""
         experts, lead = len(weights), len(outer)
         ep, tp = self.ep_group, self.tp_group

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 
-_DEFAULTS = {torch.ops.aten.normal_.default: (0.0, 1.0), torch.ops.aten.uniform_.default: (0.0, 1.0)}
+_DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 _CPU_BLOCK = 2**16  # numbers at once, to stay in the cache
 _GPU_BLOCK = 2**24
 
@@ -39,8 +39,8 @@ class DrawLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _DEFAULTS and not (kwargs or {}).get("generator") and not result.is_meta:
-            a, b = (*args[1:], *_DEFAULTS[func][len(args) - 1 :])
+        if func in _DRAWS and not (kwargs or {}).get("generator") and not result.is_meta:
+            a, b = list(args[1:]) + [0.0, 1.0][len(args) - 1 :]  # the defaults of both
             draw = _Draw(func is torch.ops.aten.normal_.default, a, b, self._checksum(result))
             # A module may wrap the memory in a new parameter, or keep the parameter and cast its memory.
             self._by_address[result.data_ptr()] = vars(args[0])["_first_draw"] = draw

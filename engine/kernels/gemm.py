@@ -25,9 +25,7 @@ def prefers_onednn() -> bool:
 
     A rule and not a timing, so that a resumed run rounds as the first part did.
     """
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(
-        torch.ops.mkldnn, "_linear_pointwise"
-    ):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
     description = Path("/proc/cpuinfo")
     return description.exists() and "AuthenticAMD" in description.read_text()
@@ -55,7 +53,5 @@ def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bo
         torch.addmm(out, a, b, beta=int(add), out=out)
     else:
         axis = int(out.size(1) > out.size(0))
-        for part, piece in zip(
-            out.split(_ONEDNN_BLOCK, axis), (a, b)[axis].split(_ONEDNN_BLOCK, axis), strict=True
-        ):
+        for part, piece in zip(out.split(_ONEDNN_BLOCK, axis), (a, b)[axis].split(_ONEDNN_BLOCK, axis), strict=True):
             (part.add_ if add else part.copy_)(cpu_product(a, piece) if axis else cpu_product(piece, b))

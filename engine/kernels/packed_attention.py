@@ -18,9 +18,10 @@ def with_isolation(te_attention: type) -> type:
     class IsolatingAttention(te_attention):
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             super().__init__(config, *args, **kwargs)
-            # Under cp, TE wants every document padded and split evenly over the ranks. The `local`
-            # attention takes documents as they fall, and has no weights.
-            self.across_ranks = FusedAttention(config, **kwargs) if config.context_parallel_size > 1 else None
+            # Under cp, TE wants every document padded and split evenly over the ranks. In FP32 it
+            # makes a score matrix for each. The `local` attention does neither, and has no weights.
+            suits_te = config.context_parallel_size == 1 and config.params_dtype != torch.float32
+            self.local = None if suits_te else FusedAttention(config, **kwargs)
 
         def forward(
             self,
@@ -34,14 +35,10 @@ def with_isolation(te_attention: type) -> type:
             if attention_mask is None or not holds_document_ids(attention_mask):
                 require_isolation(None, kwargs.get("packed_seq_params"))
                 return super().forward(query, key, value, attention_mask, attn_mask_type, **kwargs)
-            if self.across_ranks is not None:
-                return self.across_ranks(query, key, value, attention_mask, attn_mask_type, **kwargs)
+            if self.local is not None:
+                return self.local(query, key, value, attention_mask, attn_mask_type, **kwargs)
             length, batch = query.shape[:2]
-            ends = [
-                row * length + end
-                for row, ids in enumerate(attention_mask)
-                for end in document_bounds(ids)[1:]
-            ]
+            ends = [row * length + end for row, ids in enumerate(attention_mask) for end in document_bounds(ids)[1:]]
             bounds = torch.tensor([0, *ends], dtype=torch.int32).to(query.device, non_blocking=True)
             kwargs["packed_seq_params"] = PackedSeqParams(
                 qkv_format="thd",

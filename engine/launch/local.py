@@ -13,17 +13,13 @@ from pretrain_engine.config.errors import ConfigError
 MISTAKE_FILE = "PRETRAIN_ENGINE_MISTAKE_FILE"  # names the file where a rank leaves a user's mistake
 
 
-def train_on_processes(
-    processes: int, assignments: Sequence[str], environment: Mapping[str, str] | None = None
-) -> int:
+def train_on_processes(processes: int, assignments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
     """Runs `pretrain-engine train` on that many processes, and returns the exit status.
 
     Raises the ConfigError of its ranks.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise ConfigError(
-            "--nproc starts torchrun, and this command already runs under it. Remove one of them."
-        )
+        raise ConfigError("--nproc starts torchrun, and this command already runs under it. Remove one of them.")
     command = [
         *(sys.executable, "-m", __name__, "--nproc_per_node", str(processes)),
         *("--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"),
@@ -31,9 +27,7 @@ def train_on_processes(
     ]
     with tempfile.TemporaryDirectory() as folder:
         mistake = Path(folder, "mistake")
-        torchrun = subprocess.Popen(
-            command, env={**os.environ, **(environment or {}), MISTAKE_FILE: str(mistake)}
-        )
+        torchrun = subprocess.Popen(command, env={**os.environ, **(environment or {}), MISTAKE_FILE: str(mistake)})
         # The terminal sends Ctrl-C to torchrun too. A scheduler's SIGTERM reaches only this process.
         handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: torchrun.terminate()}
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}

@@ -3,16 +3,19 @@
 import argparse
 import copy
 import math
+from collections.abc import Iterator
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 from megatron.training.arguments import add_megatron_arguments
+from packaging.version import Version
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.flag_policy import FIXED
 from pretrain_engine.config.keywords import KEYWORDS, Settings, megatron_arg
-from pretrain_engine.runtime.device import Device, installed
+from pretrain_engine.runtime.device import Device
 
 
 @cache
@@ -30,8 +33,7 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
     values |= _data_args(settings) | _kernel_args(settings, device) | _schedule_args(settings) | FIXED
     values |= {
         # Megatron reads False as a request for RoPE, whatever position_embedding_type says.
-        "add_position_embedding": values["add_position_embedding"]
-        or settings.position_embedding_type != "rope",
+        "add_position_embedding": values["add_position_embedding"] or settings.position_embedding_type != "rope",
         "eval_iters": max(settings.eval_iters, 0),
         "create_attention_mask_in_dataloader": False,
         "save_tokenizer_assets": False,  # the checkpoint's description brings the tokenizer
@@ -79,19 +81,40 @@ def _data_args(settings: Settings) -> dict[str, Any]:
 
 
 def _kernel_args(settings: Settings, device: Device) -> dict[str, Any]:
+    values = dict.fromkeys(_unusable_fusions(settings, device), False)
     if settings.transformer_impl == "local":
-        values: dict[str, Any] = {"apply_rope_fusion": False, "no_persist_layer_norm": True}
-        if not device.is_gpu:  # uncompiled, these are slower than the plain operations
-            values |= dict.fromkeys(("bias_swiglu_fusion", "bias_gelu_fusion", "bias_dropout_fusion"), False)
-        return values
-    # flash-attn takes only 16-bit input. Without it, `auto` lets TE choose among what it has.
-    backend = "auto"
-    if settings.bf16 or settings.fp16:
-        if not settings.use_flash_attn:
-            backend = "fused"
-        elif installed("flash_attn"):
-            backend = "flash"
-    return {"attention_backend": backend, "fp8": "hybrid" if settings.te_fp8 else None}
+        return values | {"apply_rope_fusion": False, "no_persist_layer_norm": True}
+    # Current scaling, as in `local`. Megatron's default, `delayed`, has a pickled state that TE will not load.
+    fp8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if settings.te_fp8 else {}
+    return values | fp8 | {"attention_backend": _te_attention_backend(settings)}
+
+
+def _unusable_fusions(s: Settings, device: Device) -> Iterator[str]:
+    """Megatron turns these on for every model, and then fails on those that they do not cover."""
+    if not device.compiles:  # uncompiled, they are slower than the plain operations
+        yield from ("bias_swiglu_fusion", "bias_gelu_fusion", "bias_dropout_fusion")
+    if s.flags.get("glu_linear_offset") or (s.num_experts and not s.disable_bias_linear):
+        yield from ("bias_swiglu_fusion", "bias_gelu_fusion")
+    if s.flags.get("squared_relu") or s.flags.get("quick_geglu"):
+        yield "bias_gelu_fusion"
+
+
+def _te_attention_backend(s: Settings) -> str:
+    """Naming a backend turns the others off, so `auto` stands wherever flash-attn cannot serve."""
+    if not (s.bf16 or s.fp16):
+        return "auto"
+    if not s.use_flash_attn:
+        return "fused"
+    head = s.flags.get("kv_channels", s.hidden_size // s.num_attention_heads)
+    is_plain = s.flags.get("softmax_type", "vanilla") == "vanilla" and not s.flags.get("multi_latent_attention")
+    return "flash" if is_plain and head % 8 == 0 and head <= 128 and _te_takes_flash_attn() else "auto"
+
+
+def _te_takes_flash_attn() -> bool:
+    try:
+        return Version("2.7.3") <= Version(metadata.version("flash-attn")) <= Version("2.8.3")
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def _schedule_args(settings: Settings) -> dict[str, Any]:
@@ -100,8 +123,9 @@ def _schedule_args(settings: Settings) -> dict[str, Any]:
         values["lr_wsd_decay_iters"] = max(1, settings.lr_decay_iters // 5)
     if settings.fp16:
         # A micro-batch's loss is a sum over its tokens here, so its gradients are that much larger
-        # than those of a mean, for which 2**16 is a sound start and 1 the usual floor.
+        # than those of a mean, for which 2**16 is a sound start and 1 the usual floor. With very few
+        # tokens, that start would overflow each token's own gradient.
         tokens = 2 ** math.ceil(math.log2(settings.micro_batch_size * settings.seq_length))
-        start = settings.flags.get("initial_loss_scale", 2**16 / tokens)
+        start = settings.flags.get("initial_loss_scale", 2**16 / max(tokens, 1024))
         values |= {"initial_loss_scale": start, "min_loss_scale": min(start, 1 / tokens)}
     return values

@@ -1,6 +1,8 @@
 """The device that this process trains on, and the defaults that follow from it."""
 
 import os
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +20,7 @@ from pretrain_engine.config.keywords import Settings
 class Device:
     name: str
     capability: tuple[int, int] | None = None  # None on CPU
+    compiles: bool = False  # Megatron's Triton and `torch.compile` fusions can be built, and pay
 
     @property
     def is_gpu(self) -> bool:
@@ -34,8 +37,6 @@ def installed(package: str) -> bool:
 @contextmanager
 def claimed_device() -> Iterator[Device]:
     """Selects this rank's GPU, or its share of the CPU's cores, unless the user has set them."""
-    # Megatron needs this for tp and cp before Blackwell, and CUDA reads it once, when it starts.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     threads = torch.get_num_threads()
     if not _user_set_threads():
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -66,18 +67,46 @@ def _claim_gpu() -> Device:
             "or rehearse on the CPU with CUDA_VISIBLE_DEVICES= set to nothing."
         )
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0"))) % count)
-    return Device(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
+    return Device(torch.cuda.get_device_name(), torch.cuda.get_device_capability(), _has_c_compiler())
+
+
+def _has_c_compiler() -> bool:
+    """Triton builds each kernel's launcher as a Python extension."""
+    has_program = any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang")))
+    return has_program and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def with_device_defaults(settings: Settings, device: Device) -> Settings:
-    has_te = device.is_gpu and installed("transformer_engine")
+    settings = replace(settings, bf16=device.reaches((8, 0)) if settings.bf16 is None else settings.bf16)
+    has_te = device.is_gpu and installed("transformer_engine") and not _has_cp_in_fp32(settings)
     return replace(
         settings,
-        bf16=device.reaches((8, 0)) if settings.bf16 is None else settings.bf16,
         distributed_backend=settings.distributed_backend or ("nccl" if device.is_gpu else "gloo"),
         transformer_impl=settings.transformer_impl or ("transformer_engine" if has_te else "local"),
         num_workers=(2 if device.is_gpu else 0) if settings.num_workers is None else settings.num_workers,
     )
+
+
+def _has_cp_in_fp32(settings: Settings) -> bool:
+    return settings.cp > 1 and not (settings.bf16 or settings.fp16)
+
+
+def _te_problems(s: Settings) -> Iterator[str]:
+    if _has_cp_in_fp32(s):
+        yield f"Transformer Engine has no FP32 attention for cp={s.cp}. Use bf16=True, or transformer_impl='local'."
+    if not s.te_fp8:
+        return
+    sizes = {
+        "hidden_size": (s.hidden_size, 16),
+        "ffn_hidden_size": (s.ffn_hidden_size, 16 * s.tp),
+        "micro_batch_size * seq_length": (s.micro_batch_size * s.seq_length, 8 * s.cp),
+    }
+    for name, (size, multiple) in sizes.items():
+        if size % multiple:
+            yield (
+                f"Transformer Engine's FP8 needs {name} to be a multiple of {multiple} on this layout, and it is "
+                f"{size}. Change it, or use transformer_impl='local', which pads."
+            )
 
 
 def device_problems(settings: Settings, device: Device) -> Iterator[str]:
@@ -90,6 +119,7 @@ def device_problems(settings: Settings, device: Device) -> Iterator[str]:
             yield "transformer_impl='transformer_engine' needs a GPU, and there is none. Remove it, or use 'local'."
         elif not installed("transformer_engine"):
             yield "transformer_impl='transformer_engine' is not installed. Install the `te` extra, or use 'local'."
+        yield from _te_problems(settings)
     if device.is_gpu and settings.bf16 and not device.reaches((8, 0)):
         yield f"bf16=True needs an Ampere GPU or newer, and this is a {device.name}. Use fp16=True."
     if device.is_gpu and settings.te_fp8 and not device.reaches((8, 9)):

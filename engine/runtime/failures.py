@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
@@ -26,7 +27,7 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
         yield
         return
     key = f"pretrain_engine/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
-    store = dist.distributed_c10d._get_default_store()
+    store: Any = dist.distributed_c10d._get_default_store()
     done = threading.Event()
     # On a connection of its own: the main thread may block on the shared one.
     watcher = threading.Thread(target=_watch, args=(store.clone(), key, ranks.rank, done), daemon=True)

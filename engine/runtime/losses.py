@@ -36,8 +36,6 @@ def per_token(
 def _weighed(value: Any, count: torch.Tensor) -> torch.Tensor:
     """A mean, or a (sum, count) that may already be summed over ranks, as this micro-batch's share."""
     parts = value if isinstance(value, tuple | list) else [value]
-    flat = torch.cat(
-        [torch.as_tensor(part, device=count.device).detach().float().reshape(-1) for part in parts]
-    )
+    flat = torch.cat([torch.as_tensor(part, device=count.device).detach().float().reshape(-1) for part in parts])
     scale = count if len(flat) == 1 else torch.where(flat[1] > 0, count / flat[1], 0)
     return torch.stack([flat[0] * scale, count])

@@ -15,9 +15,7 @@ from pretrain_engine.runtime.trainer import Trainer
 def write_checkpoint(trainer: Trainer, iteration: int, root: Path) -> None:
     """Has Megatron write `root/iter_*` and its tracker files. Every rank must call it."""
     trainer.gather_weights()
-    checkpointing.save_checkpoint(
-        iteration, trainer.chunks, trainer.optimizer, trainer.scheduler, 0, save=str(root)
-    )
+    checkpointing.save_checkpoint(iteration, trainer.chunks, trainer.optimizer, trainer.scheduler, 0, save=str(root))
 
 
 def random_state_request() -> Any:

@@ -30,9 +30,7 @@ def owned_pieces(optimizer: Any, models: list[torch.nn.Module]) -> Iterator[Owne
         if isinstance(part, DistributedOptimizer):
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 span = part._get_model_param_range_map(parameter)["param"]
-                yield Owned(
-                    parameter, groups[group]["params"][place], slice(span.start, span.end), part.optimizer
-                )
+                yield Owned(parameter, groups[group]["params"][place], slice(span.start, span.end), part.optimizer)
             continue
         masters = {master for group in groups for master in group["params"]}
         for parameter in (parameter for model in models for parameter in model.parameters()):

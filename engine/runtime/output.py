@@ -13,7 +13,7 @@ _megatron = logging.getLogger("megatron")
 
 
 def hide_optional_package_warnings() -> None:
-    about = "not installed|not available|falling back|is deprecated|is experimental|your version is 0.0.0"
+    about = "not installed|not available|falling back|falls back|is deprecated|is experimental|your version is 0.0.0"
     warnings.filterwarnings("ignore", f"(?s).*({about})", module=r"megatron\.")
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime is found" not in str(record.msg)

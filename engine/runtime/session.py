@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch.distributed as dist
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 from megatron.training import get_run_config, get_tokenizer, global_vars
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
@@ -20,8 +21,8 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.arguments import megatron_args
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.output import MegatronOutput
-from pretrain_engine.runtime.patches.cpu import megatron_on_cpu
-from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.patches.cpu import megatron_on_cpu, megatron_uncompiled
+from pretrain_engine.runtime.ranks import Ranks, SharedConfigError
 
 
 @contextmanager
@@ -36,9 +37,7 @@ def refusals_as_config_errors() -> Iterator[None]:
         while frame and frame.tb_next:
             frame = frame.tb_next
         where = f"{frame.tb_frame.f_globals['__name__']}, line {frame.tb_lineno}" if frame else ""
-        raise ConfigError(
-            f"Megatron refuses these keywords: {str(error) or 'a check failed'} ({where})"
-        ) from error
+        raise ConfigError(f"Megatron refuses these keywords: {str(error) or 'a check failed'} ({where})") from error
 
 
 @contextmanager
@@ -51,8 +50,9 @@ def megatron_started(
         stack.callback(_restore_te_variables, dict(os.environ))
         if not device.is_gpu:
             stack.enter_context(megatron_on_cpu())
-        stack.callback(destroy_moe_metrics_tracker)
-        stack.callback(destroy_global_state)
+        elif not device.compiles:
+            stack.enter_context(megatron_uncompiled())
+        stack.push(lambda _kind, error, _traceback: _take_down(error, ranks))
 
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
             args = megatron_args(settings, device)
@@ -72,6 +72,14 @@ def megatron_started(
         args.test_set_names = list(data_paths.named_prefixes("test", settings.test_data_path))
         yield args
         ranks.barrier()
+
+
+def _take_down(error: BaseException | None, ranks: Ranks) -> None:
+    is_alone = error is not None and not isinstance(error, SharedConfigError) and ranks.world_size > 1
+    if is_alone and dist.get_backend() == "nccl":
+        return  # destroying a group waits for the other ranks, which wait in a collective for this one
+    destroy_global_state()
+    destroy_moe_metrics_tracker()
 
 
 def _settle_vocabulary(args: argparse.Namespace, settings: Settings) -> None:

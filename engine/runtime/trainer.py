@@ -64,9 +64,7 @@ class Trainer:
         if self._args.overlap_param_gather and self._args.align_param_gather:
             config.param_sync_func = of_each_chunk("start_param_sync")
 
-    def forward(
-        self, batches: Iterator[Any] | None, model: torch.nn.Module
-    ) -> tuple[Any, Callable[..., Any]]:
+    def forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
         """The user's forward step, with its loss function in the three-value form."""
         output, loss_func = self._forward_step(batches, model)
         return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
@@ -123,7 +121,8 @@ class Trainer:
         """Lets go of the hooks and tensors that would keep the model and its groups alive."""
         for model in self.models:
             for module in model.modules():
-                if hasattr(dispatcher := getattr(module, "token_dispatcher", None), "local_probs"):
+                dispatcher: Any = getattr(module, "token_dispatcher", None)
+                if hasattr(dispatcher, "local_probs"):
                     dispatcher.local_probs = None
 
     @staticmethod

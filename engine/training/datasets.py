@@ -54,9 +54,7 @@ class RunData:
 
         mine = [{name: self._length(dataset) for name, dataset in sets.items()} for sets in self._chunks]
         everyones = ranks.gather((mine, self._position(0)))
-        self.lengths = {
-            name: size for chunks, _ in everyones for sets in chunks for name, size in sets.items()
-        }
+        self.lengths = {name: size for chunks, _ in everyones for sets in chunks for name, size in sets.items()}
         # `get_batch` reads on the first rank of each tp group, and sends the batch to the others.
         self._readers = everyones[parallel_state.get_tensor_model_parallel_src_rank()][0]
         self._holder = next((rank for rank, (_, position) in enumerate(everyones) if position is not None), 0)
@@ -98,15 +96,8 @@ class RunData:
             )
         sets = {TRAIN: returned[0]}
         for kind, value in zip(("valid", "test"), returned[1:], strict=True):
-            if (
-                isinstance(value, list)
-                and value
-                and hasattr(value[0], "__getitem__")
-                and not _is_item(value[0])
-            ):
-                value = {
-                    f"{kind}{number}" if len(value) > 1 else kind: each for number, each in enumerate(value)
-                }
+            if isinstance(value, list) and value and hasattr(value[0], "__getitem__") and not _is_item(value[0]):
+                value = {f"{kind}{number}" if len(value) > 1 else kind: each for number, each in enumerate(value)}
             named = value if isinstance(value, Mapping) else {kind: value}
             sets |= {(kind, str(name)): each for name, each in named.items() if self._settings.eval_iters}
         sets = {name: dataset for name, dataset in sets.items() if dataset is not None}
@@ -162,9 +153,7 @@ class RunData:
         asked, length = s.eval_iters * s.global_batch_size, self.lengths[name]
         samples = asked if length is None else length if asked < 0 else min(asked, length)
         plan = self._replica.scoring_batches(samples, multiple=s.pp if self.chunk_count > 1 else 1)
-        return HeldOutPass(
-            self._feeds(name, lambda: [batch for batch, _ in plan]), [weight for _, weight in plan]
-        )
+        return HeldOutPass(self._feeds(name, lambda: [batch for batch, _ in plan]), [weight for _, weight in plan])
 
     def _feeds(self, name: Name, batches: Callable[[], Any]) -> list[Feed | None]:
         def feed(dataset: Any) -> Feed:

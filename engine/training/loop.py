@@ -85,9 +85,7 @@ class Loop:
             "tflops_per_device": tflops,
             "mfu": tflops / self.peak_tflops if self.peak_tflops else None,
         }
-        others = {
-            f"reported_{name}" if name in record else name: value for name, value in step.others.items()
-        }
+        others = {f"reported_{name}" if name in record else name: value for name, value in step.others.items()}
         return record | others | ({"skipped": True} if step.skipped else {})
 
 

@@ -64,16 +64,14 @@ def preflight(settings: Settings, device: Device, ranks: Ranks) -> Cleared:
         with collect_into(problems):
             problems += _data_problems(settings, tokenizer)
         if mine[1] != newest:
-            problems.append(
-                f"The newest checkpoint is {mine[1]}, but {newest} on rank 0. Put `save` on a shared disk."
-            )
+            problems.append(f"The newest checkpoint is {mine[1]}, but {newest} on rank 0. Put `save` on a shared disk.")
         elif newest:
             resume = Resume(newest, Description.read(newest))
             problems += compatibility.model_problems(
-                newest, resume.saved, settings, tokenizer and tokenizer.identity
+                newest, resume.saved, settings, tokenizer.identity if tokenizer else None
             )
     return Cleared(
-        replace(settings, save=save and str(save), tensorboard_dir=str(log_folder)), tokenizer, resume
+        replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder)), tokenizer, resume
     )
 
 

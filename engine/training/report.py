@@ -43,7 +43,7 @@ class _FirstRanksReport(Report):
             speed_estimate_period=600,
         )
         self._task = self._progress.add_task("", total=settings.train_iters, completed=iteration)
-        stack.callback(lambda: self._progress.live.is_started and self._progress.stop())
+        stack.callback(lambda: self._progress.stop() if self._progress.live.is_started else None)
 
     def _write(self, text: str) -> None:
         self._log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
@@ -100,8 +100,6 @@ def reporting(settings: Settings, is_first_rank: bool, iteration: int) -> Iterat
         return
     folder = Path(str(settings.tensorboard_dir))
     folder.mkdir(parents=True, exist_ok=True)
-    replace_text(
-        folder / "config.yaml", yaml.safe_dump(settings.as_keywords(), sort_keys=False, allow_unicode=True)
-    )
+    replace_text(folder / "config.yaml", yaml.safe_dump(settings.as_keywords(), sort_keys=False, allow_unicode=True))
     with ExitStack() as stack:
         yield _FirstRanksReport(settings, folder, iteration, stack)

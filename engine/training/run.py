@@ -31,9 +31,7 @@ def execute(settings: Settings, providers: Providers) -> Result:
             cleared = preflight(settings, device, ranks)
             if (resume := cleared.resume) and resume.saved.iteration >= settings.train_iters:
                 if ranks.is_first:
-                    print(
-                        f"{resume.folder} already has {resume.saved.iteration} steps. Raise train_iters to go on."
-                    )
+                    print(f"{resume.folder} already has {resume.saved.iteration} steps. Raise train_iters to go on.")
                 return Result(resume.saved.iteration, resume.saved.loss, resume.folder)
             return _train(cleared, providers, device, ranks, output, stack)
 
@@ -74,12 +72,8 @@ def _train(
 
     saver = None
     if settings.save:
-        saver = Saver(
-            Path(settings.save), settings, device, ranks, output, trainer, data, architecture, tokenizer
-        )
-    flops = ModelShape.of(trainer.config, args.token_id_limit or args.vocab_size).flops_per_token(
-        settings.seq_length
-    )
+        saver = Saver(Path(settings.save), settings, device, ranks, output, trainer, data, architecture, tokenizer)
+    flops = ModelShape.of(trainer.config, args.token_id_limit or args.vocab_size).flops_per_token(settings.seq_length)
     peak = peak_tflops(device.name) if settings.bf16 or settings.fp16 else None
     feeds = data.training_feeds(at.samples, settings.train_iters - at.iteration)
     for feed in filter(None, feeds):
@@ -87,9 +81,7 @@ def _train(
     return Loop(settings, trainer, data, report, saver, flops / ranks.world_size, peak).train(at, list(feeds))
 
 
-def _resume(
-    resume: Resume, trainer: Trainer, tensor_keys: set[str], settings: Settings, ranks: Ranks
-) -> list[str]:
+def _resume(resume: Resume, trainer: Trainer, tensor_keys: set[str], settings: Settings, ranks: Ranks) -> list[str]:
     """Loads the checkpoint. Returns what the log should say of it."""
     with ranks.checked_together() as problems:
         problems += restore.tensor_problems(resume.folder, trainer)

@@ -15,9 +15,7 @@ def summary(s: Settings, device: Device, world_size: int, parameters: int, data:
     replicas = world_size // (s.tp * s.pp * s.cp)
     layout = [f"dp={replicas}", f"tp={s.tp}{' with sp' if s.sp and s.tp > 1 else ''}", f"pp={s.pp}"]
     layout += [
-        f"{name}={size}"
-        for name, size in (("cp", s.cp), ("ep", s.ep), ("chunks", data.chunk_count))
-        if size > 1
+        f"{name}={size}" for name, size in (("cp", s.cp), ("ep", s.ep), ("chunks", data.chunk_count)) if size > 1
     ]
     precision = "BF16" if s.bf16 else "FP16" if s.fp16 else "FP32"
     tokens = s.global_batch_size * s.seq_length

@@ -45,7 +45,16 @@ def test_resume_on_the_same_layout_is_exact(worlds, keywords, processes, more):
 @pytest.mark.parametrize(
     ("model", "layouts"),
     [
-        ({}, [(2, {}), (2, {"tp": 2}), (2, {"pp": 2}), (1, {"use_distributed_optimizer": False}), (1, {"micro_batch_size": 4})]),
+        (
+            {},
+            [
+                (2, {}),
+                (2, {"tp": 2}),
+                (2, {"pp": 2}),
+                (1, {"use_distributed_optimizer": False}),
+                (1, {"micro_batch_size": 4}),
+            ],
+        ),
         ({"vocab_size": 301}, [(2, {"tp": 2}), (1, {}), (2, {"tp": 2})]),
         (MOE, [(1, {}), (2, {"ep": 2}), (1, {"moe_grouped_gemm": False}), (2, {"tp": 2})]),
     ],
@@ -76,7 +85,10 @@ def test_another_global_batch_size_goes_on_with_the_next_sample():
             return super().__getitem__(index)
 
     data = Noting([[1] * 17] * 40)
-    keywords = NO_TOKENIZER | {"train_valid_test_datasets_provider": lambda _: (data, None, None), "dataloader_type": "single"}
+    keywords = NO_TOKENIZER | {
+        "train_valid_test_datasets_provider": lambda _: (data, None, None),
+        "dataloader_type": "single",
+    }
     run(".", keywords, exit_interval=2)
     run(".", keywords, global_batch_size=4)
     assert asked == list(range(24))
@@ -107,7 +119,9 @@ def test_without_the_optimizer_the_weights_and_the_position_go_on(keywords, caps
 def test_another_model_tokenizer_or_data_is_refused_by_name(keywords, corpus):
     run(".", keywords, exit_interval=2)
     train_tokenizer(["other words altogether"], 300, Path("other"))
-    assert "hidden_size=64, but save/iter_0000002 was trained with hidden_size=32" in refusal(".", keywords, hidden_size=64)
+    assert "hidden_size=64, but save/iter_0000002 was trained with hidden_size=32" in refusal(
+        ".", keywords, hidden_size=64
+    )
     assert "linear_qkv.weight is (2, 96, 32) in the model" in refusal(".", keywords, attention_output_gate=True)
     assert "The tokenizer other is not the one" in refusal(".", keywords, tokenizer_model="other")
     assert f"is now {corpus / 'b'}" in refusal(".", keywords, data_path=corpus / "b")
@@ -126,7 +140,14 @@ def test_a_save_that_fails_is_invisible_and_its_steps_stand_once(keywords, monke
         file.write('{"kind": "train", "iter')
     run(".", keywords)
     assert metric(".") == metric("whole")
-    assert [event.step for event in EventAccumulator("logs").Reload().Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
+    assert [event.step for event in EventAccumulator("logs").Reload().Scalars("train/loss")] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    ]
     assert not Path("save/.incomplete").exists()
 
 

@@ -138,7 +138,10 @@ def test_a_misspelt_required_keyword_is_one_mistake():
         ({"seq_length": 32}, "Raise max_position_embeddings"),
         ({"fp16": True, "bf16": True}, "exclude each other"),
         ({"lr": 1e-5, "min_lr": 1e-4}, "min_lr=0.0001 is above"),
-        ({"use_distributed_optimizer": False, "overlap_param_gather": True}, "needs use_distributed_optimizer"),
+        (
+            {"use_distributed_optimizer": False, "overlap_param_gather": True},
+            "needs use_distributed_optimizer",
+        ),
         ({"position_embedding_type": "learned_absolute", "no_position_embedding": True}, "contradicts"),
         ({"position_embedding_type": "none", "rotary_base": 5}, "rotary_base is for RoPE"),
         ({"reset_position_ids": True}, "changes nothing under RoPE"),
@@ -201,9 +204,16 @@ def test_defaults_give_way_and_the_result_repeats_itself(keywords, follows):
 def test_args_defaults_fill_only_what_is_unset_and_losers_are_logged():
     entries = {"tokenizer_type": "GPT2BPETokenizer", "rotary_base": 500, "adam_beta2": 0.9, "seq_length": 8}
     settings = resolve(REQUIRED | {"args_defaults": entries, "save": "s"})
-    assert (settings.tokenizer_type, settings.rotary_base, settings.seq_length) == ("HuggingFaceTokenizer", 500, 16)
+    assert (settings.tokenizer_type, settings.rotary_base, settings.seq_length) == (
+        "HuggingFaceTokenizer",
+        500,
+        16,
+    )
     assert settings.flags == {"adam_beta2": 0.9}
-    assert [warning.split()[1] for warning in settings.warnings] == ["tokenizer_type='GPT2BPETokenizer'", "seq_length=8"]
+    assert [warning.split()[1] for warning in settings.warnings] == [
+        "tokenizer_type='GPT2BPETokenizer'",
+        "seq_length=8",
+    ]
 
 
 def test_keywords_that_choose_nothing_warn():
@@ -218,7 +228,11 @@ def test_keywords_that_choose_nothing_warn():
         ({"tp": 2}, 1, "torchrun --nproc_per_node 2"),
         ({}, 3, "Use global_batch_size=6 or 12"),
         ({"num_experts": 4, "ep": 4}, 2, "need a multiple of 4 processes"),
-        ({"num_layers": 4, "pp": 2, "virtual_pipeline_model_parallel_size": 2, "global_batch_size": 6}, 2, "of 4"),
+        (
+            {"num_layers": 4, "pp": 2, "virtual_pipeline_model_parallel_size": 2, "global_batch_size": 6},
+            2,
+            "of 4",
+        ),
     ],
 )
 def test_layout_that_does_not_fit_the_processes(keywords, processes, words):

@@ -6,7 +6,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import plain_transformers, step_time
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
 
-LAYERS = {"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 128, "num_attention_heads": 4, "num_query_groups": 2}
+LAYERS = {
+    "num_layers": 2,
+    "hidden_size": 64,
+    "ffn_hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_query_groups": 2,
+}
 
 
 def test_flops_are_those_that_torch_counts_with_attention_at_half():
@@ -30,5 +36,11 @@ def test_only_active_experts_count():
 
 
 def test_peak_is_known_only_for_known_cards():
-    cards = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000 Laptop", "CPU")
+    cards = (
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H100 PCIe",
+        "NVIDIA A100-SXM4-80GB",
+        "NVIDIA RTX A1000 Laptop",
+        "CPU",
+    )
     assert [peak_tflops(card) for card in cards] == [989, 756, 312, None, None]

@@ -31,7 +31,15 @@ def logits_after(keywords):
     [
         ({}, {"tp": 2}),
         ({"untie_embeddings_and_output_weights": False, "norm_epsilon": 1e-3, "rotary_base": 500}, {"pp": 2}),
-        ({"disable_bias_linear": False, "kv_channels": 16, "use_rope_scaling": True, "rope_scaling_factor": 32}, {}),
+        (
+            {
+                "disable_bias_linear": False,
+                "kv_channels": 16,
+                "use_rope_scaling": True,
+                "rope_scaling_factor": 32,
+            },
+            {},
+        ),
         ({"rotary_seq_len_interpolation_factor": 2}, {}),
     ],
 )
@@ -59,7 +67,10 @@ def with_own_module(pre_process, post_process):
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [
-        ({"normalization": "LayerNorm", "rotary_percent": 0.5}, "normalization='LayerNorm', rotary_percent=0.5"),
+        (
+            {"normalization": "LayerNorm", "rotary_percent": 0.5},
+            "normalization='LayerNorm', rotary_percent=0.5",
+        ),
         ({"model_provider": with_own_module}, "Doubling"),
     ],
 )

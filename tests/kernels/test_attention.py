@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -90,6 +91,7 @@ class PackedOnly(torch.nn.Module):
         super().__init__()
 
     def forward(self, query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params):
+        self.was_called = True
         assert (attention_mask, packed_seq_params.qkv_format) == (None, "thd")
         assert packed_seq_params.cu_seqlens_q.dtype == torch.int32
         spans = [slice(*ends) for ends in pairwise(packed_seq_params.cu_seqlens_q.tolist())]
@@ -98,8 +100,11 @@ class PackedOnly(torch.nn.Module):
         return torch.cat([by_formula(*piece, CAUSAL[0, 0, : len(piece[0]), : len(piece[0])]) for piece in pieces])[:, 0]
 
 
-def test_te_gets_documents_as_packed_sequences():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_te_gets_documents_as_packed_sequences_except_in_fp32(dtype):
     tensors = inputs()
-    attention = with_isolation(PackedOnly)(config=CONFIG, attn_mask_type=AttnMaskType.causal)
+    config = replace(CONFIG, params_dtype=dtype)
+    attention = with_isolation(PackedOnly)(config=config, attn_mask_type=AttnMaskType.causal)
     result = attention(*tensors, IDS, attn_mask_type=AttnMaskType.causal, attention_bias=None, packed_seq_params=None)
     assert_same(result, by_formula(*tensors, ISOLATED), tensors)
+    assert hasattr(attention, "was_called") == (dtype != torch.float32)

@@ -5,7 +5,13 @@ from pretrain_engine.kernels.first_weights import hashed_uniform
 from pretrain_engine.providers import gpt_model_provider
 from tests.runs import NO_TOKENIZER, run, stored
 
-UNTRAINED = NO_TOKENIZER | {"train_iters": 1, "lr": 0, "min_lr": 0, "hidden_size": 128, "ffn_hidden_size": 256}
+UNTRAINED = NO_TOKENIZER | {
+    "train_iters": 1,
+    "lr": 0,
+    "min_lr": 0,
+    "hidden_size": 128,
+    "ffn_hidden_size": 256,
+}
 
 
 def test_the_hash_is_splitmix64():
@@ -17,7 +23,10 @@ def test_the_hash_is_splitmix64():
 
 def test_weights_have_megatrons_distributions_and_follow_the_seed():
     weights = stored(run("a", UNTRAINED).checkpoint)
-    into, out_of = weights["decoder.layers.mlp.linear_fc1.weight"], weights["decoder.layers.mlp.linear_fc2.weight"]
+    into, out_of = (
+        weights["decoder.layers.mlp.linear_fc1.weight"],
+        weights["decoder.layers.mlp.linear_fc2.weight"],
+    )
     assert into.std() == pytest.approx(0.02, rel=0.02)
     assert out_of.std() == pytest.approx(0.02 / (2 * 2) ** 0.5, rel=0.02)
     assert (into / 0.02).pow(4).mean() == pytest.approx(3, rel=0.05)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pretrain_engine.kernels import fp8, gemm
-from pretrain_engine.kernels.experts import grouped_linear
+from pretrain_engine.kernels.experts import _still_when_idle, grouped_linear
 from pretrain_engine.kernels.linear import cpu_linear
 from tests.kernels.watching import Watch
 
@@ -55,10 +55,21 @@ def test_grouped_gemm_is_one_call_and_equals_a_loop(counts):
     assert watch.calls["_grouped_mm"] == 3 * bool(sum(counts))
 
 
+def test_an_idle_experts_gradient_is_zero_whatever_the_kernel_leaves():
+    (weights,) = operands((3, 2, 2))
+    left = torch.tensor([1, torch.nan, 3]).view(3, 1, 1).expand(3, 2, 2)
+    _still_when_idle(weights, torch.tensor([4, 0, 1])).backward(left)
+    assert weights.grad[:, 0, 0].tolist() == [1, 0, 3]
+
+
 def test_fp8_has_the_error_of_its_formats_at_any_magnitude():
     x, weight = operands((33, 2, 40), (50, 40))
     x = (x * 1e-6).detach().requires_grad_()
-    pairs = zip(with_gradients(fp8.fp8_linear, x, weight), with_gradients(lambda x, w: x @ w.T, x, weight), strict=True)
+    pairs = zip(
+        with_gradients(fp8.fp8_linear, x, weight),
+        with_gradients(lambda x, w: x @ w.T, x, weight),
+        strict=True,
+    )
     forward, *backward = (float((got - exact).detach().norm() / exact.detach().norm()) for got, exact in pairs)
     # Rounding to 3 bits of mantissa errs by about 2.7%, and to 2 bits by 5.3%. Two operands add in squares.
     assert forward == pytest.approx(0.038, rel=0.2)

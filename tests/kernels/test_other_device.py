@@ -36,14 +36,22 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def loss(dtype):
     mask = meta(8, dtype=torch.float32).detach()
-    arguments = (meta(8, 32, dtype=dtype), meta(64, 32, dtype=dtype), meta(8, dtype=torch.long), mask, VocabularyShard(0, 50))
+    arguments = (
+        meta(8, 32, dtype=dtype),
+        meta(64, 32, dtype=dtype),
+        meta(8, dtype=torch.long),
+        mask,
+        VocabularyShard(0, 50),
+    )
     with torch.no_grad():
         assert linear_cross_entropy(*arguments)[2].is_meta
     return linear_cross_entropy(*arguments)[1]
 
 
 def attention(mask=None, **options):
-    return FusedAttention(CONFIG, AttnMaskType.causal)(meta(8, 2, 4, 8), meta(8, 2, 2, 8), meta(8, 2, 2, 8), mask, **options)
+    return FusedAttention(CONFIG, AttnMaskType.causal)(
+        meta(8, 2, 4, 8), meta(8, 2, 2, 8), meta(8, 2, 2, 8), mask, **options
+    )
 
 
 def experts():

@@ -18,6 +18,11 @@ class Watch(TorchDispatchMode):
         self.calls[name] += 1
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.dim()]
         assert len({tensor.device for tensor in tensors}) <= 1, f"{name} mixes devices"
+        if func is torch.ops.aten.addmm.dtype_out:  # CUDA's alone, and torch's meta rule for it is broken
+            added, a, b, dtype = args
+            assert (a @ b).shape == added.shape == kwargs["out"].shape
+            assert added.dtype == dtype == kwargs["out"].dtype
+            return kwargs["out"]
         result = func(*args, **(kwargs or {}))
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self.largest = max(self.largest, tensor.untyped_storage().nbytes() // tensor.element_size())

@@ -23,24 +23,36 @@ def losses_by_label(first_document, keywords):
         return losses, lambda losses: (losses.mean(), {})
 
     sample = [*first_document, EOD, *SECOND, *[EOD] * (5 - len(first_document))]
-    providers = {"train_valid_test_datasets_provider": lambda _: ([sample], None, None), "forward_step": forward_step}
+    providers = {
+        "train_valid_test_datasets_provider": lambda _: ([sample], None, None),
+        "forward_step": forward_step,
+    }
     run(".", NO_TOKENIZER | providers | keywords, train_iters=1, save=None, init_method_std=0.2)
     return seen
 
 
 def second_documents_losses(world, first_document, keywords):
-    seen = {label: loss for rank in world.run(losses_by_label, first_document, keywords) for label, loss in rank.items()}
+    seen = {
+        label: loss for rank in world.run(losses_by_label, first_document, keywords) for label, loss in rank.items()
+    }
     return [seen[label] for label in SECOND[1:]]
 
 
 @pytest.mark.parametrize(
     ("processes", "keywords"),
-    [(1, {}), (1, {"position_embedding_type": "learned_absolute"}), (2, {"cp": 2}), (2, {"pp": 2}), (2, {"tp": 2})],
+    [
+        (1, {}),
+        (1, {"position_embedding_type": "learned_absolute"}),
+        (2, {"cp": 2}),
+        (2, {"pp": 2}),
+        (2, {"tp": 2}),
+    ],
 )
 def test_changing_a_document_leaves_the_next_ones_losses(worlds, processes, keywords):
     isolated = keywords | {"reset_attention_mask": True, "reset_position_ids": True}
     before, after, moved = (
-        second_documents_losses(worlds(processes), first, isolated) for first in ([1, 2, 3, 4, 5], [9, 8, 7, 6, 5], [7, 7])
+        second_documents_losses(worlds(processes), first, isolated)
+        for first in ([1, 2, 3, 4, 5], [9, 8, 7, 6, 5], [7, 7])
     )
     assert after == before
     assert moved == pytest.approx(before, rel=1e-5)
@@ -71,10 +83,27 @@ def test_the_loss_is_a_mean_over_the_global_batchs_unmasked_tokens():
         seen.append(losses.detach())
         return losses, loss_func
 
-    keywords = NO_TOKENIZER | {"train_iters": 1, "dataloader_type": "single", "save": None, "init_method_std": 0.2}
-    run("a", keywords, train_valid_test_datasets_provider=lambda _: (items, None, None), forward_step=forward_step)
+    keywords = NO_TOKENIZER | {
+        "train_iters": 1,
+        "dataloader_type": "single",
+        "save": None,
+        "init_method_std": 0.2,
+    }
+    run(
+        "a",
+        keywords,
+        train_valid_test_datasets_provider=lambda _: (items, None, None),
+        forward_step=forward_step,
+    )
     assert metric("a") == pytest.approx([torch.cat(seen)[torch.stack(masks) > 0].mean().item()])
 
-    as_labels = [{"tokens": item["tokens"], "labels": item["labels"].where(item["loss_mask"] > 0, -100)} for item in items]
-    run("b", keywords, train_valid_test_datasets_provider=lambda _: (as_labels, None, None), micro_batch_size=8)
+    as_labels = [
+        {"tokens": item["tokens"], "labels": item["labels"].where(item["loss_mask"] > 0, -100)} for item in items
+    ]
+    run(
+        "b",
+        keywords,
+        train_valid_test_datasets_provider=lambda _: (as_labels, None, None),
+        micro_batch_size=8,
+    )
     assert metric("b", "grad_norm") == pytest.approx(metric("a", "grad_norm"), rel=1e-5)

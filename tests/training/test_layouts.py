@@ -128,9 +128,7 @@ def train(folder, keywords):
 def first_gradients(folder):
     prefix = "optimizer.state.exp_avg."
     moments = stored(Path(folder, "save/iter_0000001"))
-    gradients = {
-        key.removeprefix(prefix): 10 * value for key, value in moments.items() if key.startswith(prefix)
-    }
+    gradients = {key.removeprefix(prefix): 10 * value for key, value in moments.items() if key.startswith(prefix)}
     for key in {"embedding.word_embeddings.weight", "output_layer.weight"} & gradients.keys():
         assert not gradients[key][VOCABULARY:].any(), "padding must get no gradient"
         gradients[key] = gradients[key][:VOCABULARY]
@@ -151,9 +149,7 @@ def one_process(tmp_path_factory):
 
 
 def name_of(value):
-    return (
-        ",".join(f"{key}={item}" for key, item in value.items()) or "dp" if isinstance(value, dict) else value
-    )
+    return ",".join(f"{key}={item}" for key, item in value.items()) or "dp" if isinstance(value, dict) else value
 
 
 @pytest.mark.parametrize(("processes", "model", "layout"), CASES, ids=name_of)

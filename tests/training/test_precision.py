@@ -3,7 +3,11 @@ import torch
 
 from tests.runs import metric, run, stored
 
-PRECISIONS = {"bf16": ({"bf16": True}, 2e-3), "fp16": ({"fp16": True}, 1e-3), "fp8": ({"te_fp8": True, "bf16": True}, 1e-2)}
+PRECISIONS = {
+    "bf16": ({"bf16": True}, 2e-3),
+    "fp16": ({"fp16": True}, 1e-3),
+    "fp8": ({"te_fp8": True, "bf16": True}, 1e-2),
+}
 MOE = {"num_experts": 4, "moe_aux_loss_coeff": 0.01}
 
 
@@ -21,7 +25,9 @@ def in_fp32(tmp_path_factory, keywords):
 
 
 @pytest.mark.parametrize("name", PRECISIONS)
-@pytest.mark.parametrize(("processes", "layout"), [(1, {}), (2, {"tp": 2}), (2, {"pp": 2}), (2, {"cp": 2}), (2, MOE | {"ep": 2})])
+@pytest.mark.parametrize(
+    ("processes", "layout"), [(1, {}), (2, {"tp": 2}), (2, {"pp": 2}), (2, {"cp": 2}), (2, MOE | {"ep": 2})]
+)
 def test_lower_precision_follows_fp32(worlds, in_fp32, keywords, name, processes, layout):
     precision, tolerance = PRECISIONS[name]
     expected = in_fp32 / ("moe" if "ep" in layout else "dense")
@@ -32,7 +38,10 @@ def test_lower_precision_follows_fp32(worlds, in_fp32, keywords, name, processes
 
     tensors = stored(result.checkpoint)
     weight, master = tensors["output_layer.weight"], tensors["optimizer.state.param.output_layer.weight"]
-    assert (weight.dtype, master.dtype) == (torch.float16 if name == "fp16" else torch.bfloat16, torch.float32)
+    assert (weight.dtype, master.dtype) == (
+        torch.float16 if name == "fp16" else torch.bfloat16,
+        torch.float32,
+    )
     assert torch.equal(master.to(weight.dtype), weight)
     assert not torch.equal(master, weight.float())
 

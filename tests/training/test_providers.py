@@ -116,7 +116,9 @@ def built_in(tmp_path_factory, on_text, corpus):
         (1, {"forward_step": forward_step_on_logits}),
         (1, {"num_workers": 1}),
     ],
-    ids=lambda value: ",".join(getattr(v, "__name__", f"{k}={v}") for k, v in value.items()) if value not in (1, 2) else None,
+    ids=lambda value: (
+        ",".join(getattr(v, "__name__", f"{k}={v}") for k, v in value.items()) if value not in (1, 2) else None
+    ),
 )
 def test_replacing_one_provider_changes_nothing(worlds, built_in, on_text, corpus, processes, keywords):
     worlds(processes).run(run, ".", on_text | keywords, valid_data_path=corpus / "held", save=None)
@@ -178,7 +180,13 @@ def test_cyclic_order_visits_each_item_once_an_epoch():
 def test_external_iterators_are_taken_as_they_are():
     run("a", NO_TOKENIZER | returning(IDS, IDS, None), train_iters=2, dataloader_type="single", eval_iters=1)
     batches = IDS.split(2)
-    run("b", NO_TOKENIZER | returning(iter(batches), batches, None), train_iters=2, dataloader_type="external", eval_iters=1)
+    run(
+        "b",
+        NO_TOKENIZER | returning(iter(batches), batches, None),
+        train_iters=2,
+        dataloader_type="external",
+        eval_iters=1,
+    )
     assert (metric("a"), metric("a", kind="valid")) == (metric("b"), metric("b", kind="valid"))
 
 
@@ -217,11 +225,17 @@ def megatrons_datasets(counts):
         reset_attention_mask=False,
         eod_mask_loss=False,
     )
-    return BlendedMegatronDatasetBuilder(GPTDataset, counts, lambda: mpu.get_tensor_model_parallel_rank() == 0, config).build()
+    return BlendedMegatronDatasetBuilder(
+        GPTDataset, counts, lambda: mpu.get_tensor_model_parallel_rank() == 0, config
+    ).build()
 
 
 def test_megatrons_own_datasets_which_exist_on_one_tp_rank_only(worlds, on_text):
-    keywords = on_text | {"train_valid_test_datasets_provider": megatrons_datasets, "split": "90,5,5", "save": None}
+    keywords = on_text | {
+        "train_valid_test_datasets_provider": megatrons_datasets,
+        "split": "90,5,5",
+        "save": None,
+    }
     run("a", keywords, data_cache_path="cache")
     worlds(2).run(run, "b", keywords, data_cache_path="cache", tp=2)
     for kind in ("train", "valid", "test"):
@@ -265,7 +279,10 @@ def test_a_model_with_its_own_loss_keeps_it():
         (returning([[1, 2], [1, 2, 3]], None, None), "cannot be stacked"),
         (returning([{"input_ids": IDS[0]}], None, None), "a dict with ['input_ids']"),
         (returning(IDS + 50, None, None), "the vocabulary has ids 0 to 99"),
-        (returning(IDS, None, None) | {"dataloader_type": "single"}, "20 samples are fewer than the run's 32"),
+        (
+            returning(IDS, None, None) | {"dataloader_type": "single"},
+            "20 samples are fewer than the run's 32",
+        ),
         ({"model_provider": lambda pre_process, post_process: None}, "returned NoneType"),
         ({"model_provider": provider_with_its_own_config, "bf16": True}, "own config has bf16=False"),
     ],

@@ -34,9 +34,7 @@ def assert_same_training(ours, theirs):
 
 
 def test_losses_are_those_of_stock_pretrain(ours, first_weights):
-    assert_same_training(
-        ours, stock_megatron.train(KEYWORDS | {"pretrained_checkpoint": first_weights}, SAMPLES)
-    )
+    assert_same_training(ours, stock_megatron.train(KEYWORDS | {"pretrained_checkpoint": first_weights}, SAMPLES))
 
 
 def test_losses_are_those_of_transformers_with_adamw(ours, first_weights, tmp_path):

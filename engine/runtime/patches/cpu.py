@@ -1,9 +1,12 @@
-"""Lets Megatron, which assumes CUDA, run on the CPU over gloo. Never entered on a GPU."""
+"""Lets Megatron, which assumes CUDA, run on the CPU over gloo. Never entered on a GPU.
+
+`compiled_functions` alone also serves a GPU machine that has no C compiler.
+"""
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -16,10 +19,18 @@ from megatron.core.transformer.moe import token_dispatcher
 from pretrain_engine.runtime.patches.cpu_torch import torch_without_cuda
 
 
+def megatron_on_cpu() -> AbstractContextManager[None]:
+    return _adapted(ADAPTATIONS)
+
+
+def megatron_uncompiled() -> AbstractContextManager[None]:
+    return _adapted([compiled_functions])
+
+
 @contextmanager
-def megatron_on_cpu() -> Iterator[None]:
+def _adapted(adaptations: Iterable[Callable[[], "Changes"]]) -> Iterator[None]:
     with ExitStack() as stack:
-        for adaptation in ADAPTATIONS:
+        for adaptation in adaptations:
             for owner, name, value in list(adaptation()):
                 stack.enter_context(patch.object(owner, name, value))
         yield
@@ -76,14 +87,14 @@ def compiled_functions() -> Changes:
         classes = [
             item
             for item in vars(module).values()
-            if type(item) is type and item.__module__ == module.__name__
+            if issubclass(type(item), type) and item.__module__ == module.__name__
         ]
         for owner in (module, *classes):
             for name, item in vars(owner).items():
                 is_static = isinstance(item, staticmethod)
                 function = item.__func__ if is_static else item
                 if type(function) is type(compiled_functions) and hasattr(function, "get_compiler_config"):
-                    plain = function._torchdynamo_orig_callable
+                    plain = vars(function)["_torchdynamo_orig_callable"]
                     yield owner, name, staticmethod(plain) if is_static else plain
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from megatron.core.extensions import transformer_engine
 from megatron.core.tensor_parallel import layers
 
 
@@ -23,10 +24,13 @@ def shards_drawn_in_place() -> Iterator[None]:
         partition_dim: int,
         init_method: Callable[..., Any],
         stride: int = 1,
+        skip_set_tensor_parallel_attributes: bool = False,
         **_: Any,
     ) -> None:
-        layers.set_tensor_model_parallel_attributes(weight, True, partition_dim, stride)
+        if not skip_set_tensor_parallel_attributes:
+            layers.set_tensor_model_parallel_attributes(weight, True, partition_dim, stride)
         init_method(weight)
 
-    with patch.object(layers, "_initialize_affine_weight_cpu", initialize):
+    name = "_initialize_affine_weight_cpu"
+    with patch.object(layers, name, initialize), patch.object(transformer_engine, name, initialize):
         yield

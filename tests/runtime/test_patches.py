@@ -1,0 +1,101 @@
+"""Each change to Megatron is needed: a run that works with it fails, or goes wrong, without it."""
+
+from contextlib import nullcontext
+from unittest.mock import patch
+
+import pytest
+import torch
+from megatron.core import tensor_parallel
+from torch.distributed.checkpoint import DefaultLoadPlanner
+
+from pretrain_engine.providers import gpt_forward_step
+from pretrain_engine.runtime.patches import cpu
+from tests.runs import NO_TOKENIZER, metric, run
+
+
+def with_separate_streams(batches, model):
+    before = torch.get_rng_state()
+    with tensor_parallel.get_cuda_rng_tracker().fork():
+        torch.rand(3)
+    assert torch.equal(torch.get_rng_state(), before)
+    return gpt_forward_step(batches, model)
+
+
+MOE = {"num_experts": 4, "train_iters": 1}
+NEEDED_BY = {
+    "cuda_calls": (1, {}),
+    "moves_to_cuda": (1, {}),
+    "parameter_types": (1, {}),
+    "random_state": (1, {"forward_step": with_separate_streams}),
+    "compiled_functions": (1, MOE),
+    "split_sizes": (2, MOE | {"ep": 2}),
+    "uneven_collectives": (4, MOE | {"ep": 2, "tp": 2}),
+}
+
+
+def works(keywords, without=None):
+    torch.compiler.reset()
+    kept = [adaptation for adaptation in cpu.ADAPTATIONS if adaptation.__name__ != without]
+    with patch.object(cpu, "ADAPTATIONS", kept), torch.compiler.set_stance("fail_on_recompile"):
+        try:
+            return run(".", NO_TOKENIZER | keywords, save=None).iteration > 0
+        except Exception:
+            return False
+
+
+@pytest.mark.parametrize("name", [adaptation.__name__ for adaptation in cpu.ADAPTATIONS])
+def test_cpu_adaptation_is_needed(worlds, name):
+    processes, keywords = NEEDED_BY[name]
+    assert all(worlds(processes).run(works, keywords))
+    assert not any(worlds(processes).run(works, keywords, without=name))
+
+
+def test_torch_is_as_before_after_a_run():
+    def state():
+        return [vars(owner).get(name) for adaptation in cpu.ADAPTATIONS for owner, name, _ in adaptation()]
+
+    run(".", NO_TOKENIZER, save=None)  # Megatron imports some of its modules late
+    before = state()
+    run(".", NO_TOKENIZER, save=None)
+    assert state() == before
+    with pytest.raises((AssertionError, RuntimeError)):
+        torch.zeros(1).cuda()
+
+
+def test_without_our_backend_documents_are_not_isolated():
+    keywords = NO_TOKENIZER | {"reset_attention_mask": True, "save": None}
+    run(".", keywords)
+    with (
+        patch("pretrain_engine.training.model.kernel_set", lambda *_: nullcontext()),
+        pytest.raises(RuntimeError),
+    ):
+        run(".", keywords)
+
+
+def test_without_the_output_processor_padding_enters_the_softmax():
+    run("with", NO_TOKENIZER, save=None)
+    with patch("pretrain_engine.kernels.head.use_when_labelled"):
+        run("without", NO_TOKENIZER, save=None)
+    first_losses = torch.tensor([metric("with")[0], metric("without")[0]])
+    assert first_losses.exp().tolist() == pytest.approx([100, 128], rel=0.05)
+
+
+def test_without_shards_drawn_in_place_cpu_initialization_gives_other_weights():
+    keywords = NO_TOKENIZER | {"train_iters": 1, "save": None}
+    usual = run(".", keywords).loss
+    assert run(".", keywords, use_cpu_initialization=True).loss == usual
+    with patch("pretrain_engine.training.model.shards_drawn_in_place", nullcontext):
+        assert run(".", keywords, use_cpu_initialization=True).loss != usual
+
+
+def test_resume_unpickles_no_common_state():
+    def unpickled_on_resume():
+        load_bytes = DefaultLoadPlanner.load_bytes
+        with patch.object(DefaultLoadPlanner, "load_bytes", autospec=True, side_effect=load_bytes) as calls:
+            run(".", NO_TOKENIZER, exit_interval=1)
+        return " ".join(call.args[1].dest_index.fqn for call in calls.call_args_list)
+
+    run(".", NO_TOKENIZER, exit_interval=1)
+    assert "common" not in unpickled_on_resume()
+    with patch("pretrain_engine.checkpoints.restore.without_common_state", nullcontext):
+        assert "common" in unpickled_on_resume()
