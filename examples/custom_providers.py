@@ -42,7 +42,9 @@ def datasets_provider(train_val_test_num_samples: Sequence[int]) -> tuple[ByteWi
     return ByteWindows(text[held_out:], seq_length), ByteWindows(text[:held_out], seq_length), None
 
 
-def model_provider(pre_process: bool, post_process: bool, vp_stage: int | None = None) -> GPTModel:
+def model_provider(
+    pre_process: bool, post_process: bool, vp_stage: int | None = None, pg_collection: Any = None
+) -> GPTModel:
     """Normalizes queries and keys, and rotates only half of each head."""
     args = get_args()
     config = core_transformer_config_from_args(args)
@@ -58,6 +60,7 @@ def model_provider(pre_process: bool, post_process: bool, vp_stage: int | None =
         position_embedding_type="rope",
         rotary_percent=0.5,
         vp_stage=vp_stage,
+        pg_collection=pg_collection,
     )
 
 

@@ -11,6 +11,7 @@ from megatron.training import get_args, get_tokenizer
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.loader import Feed
 
 _KEYS = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
 _ITEM = "A dataset item is seq_length + 1 token ids, or a dict with `tokens` and shifted `labels` of seq_length each."
@@ -50,6 +51,8 @@ def get_batch(data_iterator: Iterator[Any] | None, vp_stage: int | None = None) 
         batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
     if rules.reset_attention_mask:
         batch["attention_mask"] = rules.document_ids(packed[0] if tp_group.rank() == 0 else tokens.cpu())
+    if isinstance(data_iterator, Feed):
+        data_iterator.last = batch  # validation's accuracy reads the mask there
     return {key: batch.get(key) for key in _KEYS}
 
 

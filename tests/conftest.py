@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import random
@@ -10,7 +9,7 @@ GPU_ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-from tests.worlds import World  # noqa: E402
+from tests.worlds import World, set_imports_aside  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -27,10 +26,8 @@ def worlds():
         world.stop()
 
 
-@pytest.fixture(autouse=True)
-def quick_garbage_collection():
-    """Each run and save collects garbage, which takes half a second with torch's own objects in view."""
-    gc.freeze()
+def pytest_collection_finish():
+    set_imports_aside()
 
 
 @pytest.fixture(autouse=True)

@@ -29,13 +29,23 @@ def rank_variables(rank, size, port):
     return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": "127.0.0.1"}
 
 
+def set_imports_aside():
+    """Each run and save collects garbage, which takes half a second with the libraries' objects in view.
+
+    Only before any run: one whose objects were set aside would keep its threads for ever.
+    """
+    import pretrain_engine.training.run  # noqa: F401
+
+    gc.freeze()
+
+
 def _serve(variables, connection):
     os.environ.update(variables)
+    set_imports_aside()
     while request := connection.recv_bytes():
         try:
             folder, function, args, kwargs = pickle.loads(request)
             os.chdir(folder)
-            gc.freeze()  # see conftest.py
             reply = (True, function(*args, **kwargs))
         except BaseException:
             reply = (False, traceback.format_exc())

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,12 +30,18 @@ def fingerprint(stream: Stream) -> str:
     return digest.hexdigest()[:16]
 
 
+class _Indexed(IndexedDataset):
+    def __del__(self) -> None:
+        with suppress(AttributeError):  # after a failed start, Megatron's would print a traceback
+            super().__del__()
+
+
 class FileStream:
     def __init__(self, prefix: str) -> None:
         raise_if_any(missing_files("The run", prefix))
         self.name = prefix
         try:
-            self._dataset = IndexedDataset(prefix)
+            self._dataset = _Indexed(prefix)
             index = self._dataset.index
             self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
         except (AssertionError, ValueError, IndexError, struct.error, OSError) as error:

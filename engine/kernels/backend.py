@@ -56,6 +56,10 @@ class LocalBackend(LocalSpecProvider):
             if grouped and can_group(config, pg_collection.expt_tp.size()):
                 return GroupedExperts(count, config, pg_collection)
             one_by_one: torch.nn.Module = SequentialMLP(count, config, linears, pg_collection, **kwargs)
+            for name, module in one_by_one.named_modules():
+                if config.add_bias_linear and name.endswith("linear_fc2"):
+                    # An expert adds its bias in place, which autograd forbids on the view that this returns.
+                    module.register_forward_hook(lambda _layer, _inputs, output: (output[0].clone(), output[1]))
             return one_by_one
 
         return experts

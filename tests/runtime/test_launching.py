@@ -161,3 +161,12 @@ def test_ranks_share_the_cores_unless_the_user_set_threads(monkeypatch, variable
     with claimed_device():
         assert torch.get_num_threads() == before + is_shared_out
     assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize("keywords", [{}, {"num_experts": 4, "moe_token_dispatcher_type": "allgather"}])
+def test_one_run_after_another_gathers_no_threads_or_files(keywords):
+    held = []
+    for number in range(4):
+        run(str(number), NO_TOKENIZER | keywords, train_iters=1)
+        held.append(len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd")))
+    assert held[-1] <= held[1] + 4

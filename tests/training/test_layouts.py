@@ -142,7 +142,8 @@ def one_process(tmp_path_factory):
     def folder_of(model):
         if model not in folders:
             folders[model] = tmp_path_factory.mktemp(model)
-            run(folders[model], BASE | MODELS[model], save_interval=1)
+            run(folders[model], BASE | MODELS[model], exit_interval=1)
+            run(folders[model], BASE | MODELS[model], save=None)  # unbroken, from the start
         return folders[model]
 
     return folder_of

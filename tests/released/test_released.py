@@ -1,0 +1,26 @@
+"""Files that a release wrote stay usable. The folders here are never made again.
+
+Each holds token data, a checkpoint of step 3 of 12 on tp=2, and the later losses of the unbroken run. They
+pass an epoch's end in both sources, so they hold the order of samples too.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from pretrain_engine.hf.export import export
+from tests.runs import metric, run
+
+
+@pytest.mark.parametrize("name", ["format_1"])
+def test_a_released_run_goes_on_and_exports(name):
+    shutil.copytree(Path(__file__).with_name(name), ".", dirs_exist_ok=True)
+    checkpoint = Path("save/iter_0000003")
+    keywords = json.loads((checkpoint / "pretrain_engine.json").read_text())["keywords"]
+    run(".", keywords, tp=1, exit_interval=None, tokenizer_model=checkpoint / "tokenizer")
+    assert metric(".") == pytest.approx(json.loads(Path("later_losses.json").read_text()), rel=1e-4)
+    export(checkpoint, Path("model"))
+    assert AutoModelForCausalLM.from_pretrained("model").config.vocab_size == 270
