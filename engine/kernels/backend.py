@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.attention import FusedAttention
+from pretrain_engine.kernels.elementwise import SwigluMLP, rope
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.gemm import prefers_onednn
@@ -21,12 +22,13 @@ from pretrain_engine.kernels.norm import Norm
 from pretrain_engine.kernels.packed_attention import with_isolation
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.patches import layer_backend
+from pretrain_engine.runtime.patches.cpu_speed import cpu_shortcuts
 
 
 class LocalBackend(LocalSpecProvider):
     def __init__(self, settings: Settings, device: Device, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._settings = settings
+        self._settings, self._device = settings, device
         self._gemm: Gemm | None = None
         if settings.te_fp8:
             self._gemm = fp8_linear
@@ -44,6 +46,9 @@ class LocalBackend(LocalSpecProvider):
 
     def layer_norm(self, *_: Any, **__: Any) -> type:
         return Norm
+
+    def mlp_module(self, *args: Any, **kwargs: Any) -> Any:
+        return super().mlp_module(*args, **kwargs) if self._device.is_gpu else SwigluMLP
 
     def core_attention(self) -> Any:
         return partial(FusedAttention, flash=self._settings.use_flash_attn, isolate=self._settings.reset_attention_mask)
@@ -70,6 +75,11 @@ def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[Non
     if settings.transformer_impl == "local":
         return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
     return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()
+
+
+def shortcuts(device: Device) -> AbstractContextManager[None]:
+    """For the whole of a run, not only while its model is built."""
+    return nullcontext() if device.is_gpu else cpu_shortcuts(rope)
 
 
 def use_te_checkpoint_keys(model: torch.nn.Module) -> None:

@@ -1,6 +1,7 @@
 """The output layer and the cross-entropy as one function, which holds only a chunk of the logits."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -36,6 +37,13 @@ class _Sweep:
     gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
 
 
+@lru_cache(maxsize=1)
+def _cpu_buffer(*shape: int) -> torch.Tensor:
+    """Kept, since the system takes back a block this large at once, and faults it in again page by page."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
 def _sweep(
     hidden: torch.Tensor,  # [tokens, h]
     weight: torch.Tensor,  # [rows, h]
@@ -57,7 +65,7 @@ def _sweep(
     def fp32(*shape: int) -> torch.Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
 
-    buffer = fp32(chunk, rows)
+    buffer = _cpu_buffer(chunk, rows) if hidden.device.type == "cpu" else fp32(chunk, rows)
     result = _Sweep(
         fp32(tokens),
         torch.empty_like(labels, dtype=torch.bool) if count_hits else None,
@@ -84,10 +92,15 @@ def _sweep(
             # The logits' gradient is softmax minus one-hot, made in the same buffer.
             odds.scatter_add_(1, local[span], -total * is_here[span])
             scale = token_weights[span].unsqueeze(1) * lift / total
-            slopes = odds if hidden.dtype == odds.dtype else torch.empty_like(odds, dtype=hidden.dtype)
-            torch.mul(odds, scale, out=slopes)
-            product_into(result.gradients[0][span], slopes, weight)
-            product_into(result.gradients[1], slopes.T, hidden[span], add=start > 0)
+            of_hidden, of_weight = result.gradients[0][span], result.gradients[1]
+            if hidden.dtype == odds.dtype:  # scaling the narrow matrices saves a pass over the wide one
+                product_into(of_hidden, odds, weight)
+                of_hidden *= scale
+                product_into(of_weight, odds.T, hidden[span] * scale, add=start > 0)
+            else:
+                slopes = torch.mul(odds, scale, out=torch.empty_like(odds, dtype=hidden.dtype))
+                product_into(of_hidden, slopes, weight)
+                product_into(of_weight, slopes.T, hidden[span], add=start > 0)
     if result.gradients is not None and lift != 1:
         for gradient in result.gradients:
             gradient /= lift

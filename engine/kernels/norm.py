@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from pretrain_engine.kernels.elementwise import rms_norm
+
 
 class Norm(torch.nn.Module):
     returns_residual = False
@@ -25,6 +27,8 @@ class Norm(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gain = self.weight + 1 if self.zero_centered else self.weight
         x = x.to(gain.dtype)  # an FP32 residual stream enters a 16-bit layer here
+        if self.is_rms and x.device.type == "cpu":
+            return rms_norm(x, gain, self.eps)
         if self.is_rms:
             return F.rms_norm(x, gain.shape, gain, self.eps)
         return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)

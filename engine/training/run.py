@@ -7,6 +7,7 @@ from pathlib import Path
 from pretrain_engine.checkpoints import compatibility, restore
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
+from pretrain_engine.kernels.backend import shortcuts
 from pretrain_engine.runtime.device import Device, claimed_device
 from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.output import MegatronOutput
@@ -50,6 +51,7 @@ def _train(
         tokenizer_folder = stack.enter_context(tempfile.TemporaryDirectory())
         tokenizer.backend.save_pretrained(tokenizer_folder)
     args = stack.enter_context(megatron_started(settings, device, ranks, output, tokenizer_folder))
+    stack.enter_context(shortcuts(device))
 
     at = Position()
     if resume:

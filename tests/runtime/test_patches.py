@@ -7,9 +7,11 @@ import pytest
 import torch
 from megatron.core import tensor_parallel
 from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pretrain_engine.providers import gpt_forward_step
-from pretrain_engine.runtime.patches import cpu
+from pretrain_engine.runtime.patches import cpu, cpu_speed
 from tests.runs import NO_TOKENIZER, metric, run
 
 
@@ -99,3 +101,30 @@ def test_resume_unpickles_no_common_state():
     assert "common" not in unpickled_on_resume()
     with patch("pretrain_engine.checkpoints.restore.without_common_state", nullcontext):
         assert "common" in unpickled_on_resume()
+
+
+def elements_written(keywords):
+    """Also returns the last loss."""
+
+    class Counting(TorchDispatchMode):
+        written = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            outputs = args[1] if func.namespace == "c10d" and "coalesced" in func.__name__ and len(args) > 2 else result
+            if not func.is_view:
+                self.written += sum(t.numel() for t in tree_leaves(outputs) if torch.is_tensor(t) and not t.is_sparse)
+            return result
+
+    with Counting() as counting:
+        return run(".", keywords, save=None).loss, counting.written
+
+
+@pytest.mark.parametrize("name", ["lone_replica", "clipping_in_place", "sparse_embedding_gradient", "plain_rope"])
+def test_a_cpu_shortcut_saves_work_and_changes_nothing(name):
+    keywords = NO_TOKENIZER | {"clip_grad": 0.1, "train_iters": 3}
+    loss, written = elements_written(keywords)
+    with patch.object(cpu_speed, name, lambda *_: ()):
+        usual_loss, usually_written = elements_written(keywords)
+    assert loss == pytest.approx(usual_loss, rel=1e-6)
+    assert written < usually_written - 10_000

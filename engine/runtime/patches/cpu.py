@@ -18,25 +18,24 @@ from megatron.core.transformer.moe import token_dispatcher
 
 from pretrain_engine.runtime.patches.cpu_torch import torch_without_cuda
 
+type Changes = Iterator[tuple[Any, str, Any]]  # an owner, the name of its attribute, and the new value
+
 
 def megatron_on_cpu() -> AbstractContextManager[None]:
-    return _adapted(ADAPTATIONS)
+    return adapted(ADAPTATIONS)
 
 
 def megatron_uncompiled() -> AbstractContextManager[None]:
-    return _adapted([compiled_functions])
+    return adapted([compiled_functions])
 
 
 @contextmanager
-def _adapted(adaptations: Iterable[Callable[[], "Changes"]]) -> Iterator[None]:
+def adapted(adaptations: Iterable[Callable[[], Changes]]) -> Iterator[None]:
     with ExitStack() as stack:
         for adaptation in adaptations:
             for owner, name, value in list(adaptation()):
                 stack.enter_context(patch.object(owner, name, value))
         yield
-
-
-type Changes = Iterator[tuple[Any, str, Any]]
 
 
 def _megatron_modules() -> list[ModuleType]:

@@ -1,0 +1,108 @@
+"""RMSNorm, SwiGLU and RoPE for a CPU, with their gradients written out.
+
+Autograd would take two to three times as many passes over memory, and keep more for the backward pass.
+16-bit input is computed in FP32 and rounded once.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.mlp import MLP
+from torch.autograd.function import once_differentiable
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+        wide = x.float()
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, gain, scale)
+        return (wide * scale).mul_(gain).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        x, gain, scale = ctx.saved_tensors
+        width = x.size(-1)
+        wide, gradient, scale = x.float().reshape(-1, width), gradient.float().reshape(-1, width), scale.reshape(-1, 1)
+        both = gradient * wide
+        of_gain = scale.T @ both
+        along = (both @ gain.float()).unsqueeze(1) * scale.square() / width
+        of_x = torch.mul(gradient, gain, out=both).addcmul_(wide, along, value=-1).mul_(scale)
+        return of_x.view(x.shape).to(x.dtype), of_gain.view_as(gain).to(gain.dtype), None
+
+
+def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+    result: torch.Tensor = _RmsNorm.apply(x, gain, eps)
+    return result
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(both)
+        gate, linear = both.float().chunk(2, -1)
+        return F.silu(gate).mul_(linear).to(both.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        (both,) = ctx.saved_tensors
+        gate, linear = both.float().chunk(2, -1)
+        of_both = torch.empty_like(both, dtype=torch.float32)
+        of_gate, of_linear = of_both.chunk(2, -1)
+        torch.ops.aten.silu.out(gate, out=of_linear).mul_(gradient)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(linear, gradient, out=of_gate), gate, grad_input=of_gate)
+        return of_both.to(both.dtype)
+
+
+def swiglu(both: torch.Tensor) -> torch.Tensor:
+    """The last axis holds the gates, then the linear parts."""
+    result: torch.Tensor = _Swiglu.apply(both)
+    return result
+
+
+class SwigluMLP(MLP):
+    def forward(self, hidden_states: torch.Tensor, per_token_scale: torch.Tensor | None = None, **kwargs: Any) -> Any:
+        config = self.config
+        is_altered = (
+            config.add_bias_linear
+            or config.glu_linear_offset
+            or config.activation_func_clamp_value is not None
+            or config.activation_func_tanh_clamp_scale is not None
+        )
+        if (
+            is_altered
+            or per_token_scale is not None
+            or not (config.gated_linear_unit and self.activation_func is F.silu)
+        ):
+            return super().forward(hidden_states, per_token_scale, **kwargs)
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden_states)[0]))
+
+
+def _turned(x: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor) -> torch.Tensor:
+    result = x * cos
+    (first, second), (new_first, new_second) = x.chunk(2, -1), result.chunk(2, -1)
+    new_first.addcmul_(second, into_first)
+    new_second.addcmul_(first, into_second)
+    return result.to(x.dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
+        cos, (early, late) = angles.cos() * scale, (angles.sin() * scale).chunk(2, -1)
+        ctx.factors = cos, late, -early
+        return _turned(x, cos, -early, late)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _turned(gradient, *ctx.factors), None, None
+
+
+def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
+    """Turns each pair of `x[..., i]` and `x[..., i + half]`. `angles` has an entry for both, and no gradient."""
+    result: torch.Tensor = _Rope.apply(x, angles, scale)
+    return result
