@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,12 @@ def new_model(keywords: dict[str, Any]) -> Any:
 
 
 def train(
-    model: Any, keywords: dict[str, Any], samples: Sequence[torch.Tensor], *, compiled: bool = False
+    model: Any,
+    keywords: dict[str, Any],
+    samples: Sequence[torch.Tensor],
+    *,
+    compiled: bool = False,
+    before_step: Callable[[], None] = lambda: None,
 ) -> list[dict[str, float]]:
     """Trains on the samples in order, with fused AdamW and a cosine decay. Returns each step's measurements."""
     device = model.device
@@ -41,6 +46,7 @@ def train(
     model.train()
     steps = []
     for step in range(keywords["train_iters"]):
+        before_step()
         started = time.perf_counter()
         share = (1 + math.cos(math.pi * step / keywords["lr_decay_iters"])) / 2
         for group in optimizer.param_groups:
