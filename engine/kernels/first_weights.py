@@ -38,13 +38,18 @@ class DrawLog(TorchDispatchMode):
         self._by_address: dict[int, _Draw] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in _DRAWS and not (kwargs or {}).get("generator") and not result.is_meta:
-            a, b = list(args[1:]) + [0.0, 1.0][len(args) - 1 :]  # the defaults of both
-            draw = _Draw(func is torch.ops.aten.normal_.default, a, b, self._checksum(result))
-            # A module may wrap the memory in a new parameter, or keep the parameter and cast its memory.
-            self._by_address[result.data_ptr()] = vars(args[0])["_first_draw"] = draw
-        return result
+        if func not in _DRAWS or (kwargs or {}).get("generator") or args[0].is_meta:
+            return func(*args, **(kwargs or {}))
+        target, *bounds = args
+        if target.device.type == "cpu" and target.element_size() == 2:  # FP32 is drawn several times faster there
+            target.copy_(func(torch.empty_like(target, dtype=torch.float32), *bounds))
+        else:
+            func(target, *bounds)
+        a, b = bounds + [0.0, 1.0][len(bounds) :]  # the defaults of both
+        draw = _Draw(func is torch.ops.aten.normal_.default, a, b, self._checksum(target))
+        # A module may wrap the memory in a new parameter, or keep the parameter and cast its memory.
+        self._by_address[target.data_ptr()] = vars(target)["_first_draw"] = draw
+        return target
 
     def _checksum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Exact, so the same on any device, and blind to a cast to the run's precision."""
