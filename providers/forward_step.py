@@ -28,5 +28,5 @@ def _loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, 
             f"Given labels, the model returned the shape {list(losses.shape)}. The built-in forward step "
             f"needs each token's loss, {list(loss_mask.shape)}. Return that, or bring a forward_step."
         )
-    total, tokens = masked_sum(losses, loss_mask), loss_mask.sum()
-    return total, tokens.round().int(), {"lm loss": torch.stack([total.detach(), tokens])}
+    total, tokens = masked_sum(losses, loss_mask), loss_mask.count_nonzero()
+    return total, tokens.int(), {"lm loss": torch.stack([total.detach(), tokens])}

@@ -30,7 +30,8 @@ def model_problems(
     folder: Path, saved: Description, settings: Settings, tokenizer: dict[str, Any] | None
 ) -> Iterator[str]:
     for name, (before, now) in _changed(saved, settings).items():
-        if name in _SHAPE and (before or now):
+        spells_out = before is None and now == saved.model.get(name)  # what the default was anyway
+        if name in _SHAPE and (before or now) and not spells_out:
             yield f"{name}={now!r}, but {folder} was trained with {name}={before!r}. Change it back, {_FRESH_START}."
     if saved.tokenizer and tokenizer and saved.tokenizer["fingerprint"] != tokenizer["fingerprint"]:
         yield (

@@ -1,5 +1,6 @@
 """The `pretrain-engine` command."""
 
+import io
 import os
 import sys
 import time
@@ -27,6 +28,8 @@ app.command()(generate.generate)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     try:
         app(prog_name="pretrain-engine")
     except ConfigError as error:

@@ -5,13 +5,14 @@ from math import gcd
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import one_of
+from pretrain_engine.config.flag_checks import flags_are_in_range, flags_have_their_switch
 from pretrain_engine.config.flag_policy import Reach, reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
 
 type Check = Callable[[Settings], Iterator[str]]
 
-CHECKS: list[Check] = []
+CHECKS: list[Check] = [flags_are_in_range, flags_have_their_switch]
 
 _UNEVEN_STAGES = (
     "decoder_first_pipeline_num_layers",

@@ -23,6 +23,10 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     if given.get("attention_backend", "flash") != "flash":
         found["use_flash_attn"] = False
 
+    has_softmax = given.get("moe_router_score_function", "softmax") == "softmax"
+    if given.get("moe_router_topk") == 1 and has_softmax and given.get("moe_router_load_balancing_type") != "sinkhorn":
+        found["moe_router_pre_softmax"] = True  # a softmax over the one chosen expert has no gradient
+
     if given.get("fp16"):
         found["bf16"] = False
     if "fp8" in given:

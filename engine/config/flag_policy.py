@@ -18,7 +18,7 @@ class Reach(Enum):
 PATTERNS = {
     Reach.ALWAYS: """
         kv_channels layernorm_epsilon layernorm_zero_centered_gamma add_qkv_bias qk_layernorm qk_l2_norm
-        attention_output_gate apply_residual_connection_post_layernorm fp32_residual_connection
+        attention_output_gate fp32_residual_connection
         rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
         rope_scaling_factor no_rope_freq use_rotary_position_embeddings yarn_* rotary_scaling_factor mscale*
         squared_relu quick_geglu glu_linear_offset activation_func_* embedding_init_method_std use_mup mup_*
@@ -96,17 +96,17 @@ _ADVICE = {
 }
 
 
-def _matches(arg: str, patterns: str) -> bool:
+def matches(arg: str, patterns: str) -> bool:
     return any(fnmatchcase(arg, pattern) for pattern in patterns.split())
 
 
 def reach_of(arg: str) -> Reach | None:
-    return next((reach for reach, patterns in PATTERNS.items() if _matches(arg, patterns)), None)
+    return next((reach for reach, patterns in PATTERNS.items() if matches(arg, patterns)), None)
 
 
 def refusal(name: str, arg: str) -> str:
     """Why the flag given as `name` is refused, and what to do."""
     if arg in FIXED:
         return f"{name} cannot be changed: the engine always runs with {arg}={FIXED[arg]!r}. Remove it."
-    advice = next((text for patterns, text in _ADVICE.items() if _matches(arg, patterns)), "Remove it.")
+    advice = next((text for patterns, text in _ADVICE.items() if matches(arg, patterns)), "Remove it.")
     return f"{name} is a Megatron flag that this engine does not carry out. {advice}"

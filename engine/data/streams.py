@@ -43,6 +43,7 @@ class FileStream:
         try:
             self._dataset = _Indexed(prefix)
             index = self._dataset.index
+            self.sequences = len(self._dataset)
             self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
         except (AssertionError, ValueError, IndexError, struct.error, OSError) as error:
             raise ConfigError(

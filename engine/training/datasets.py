@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core import parallel_state
+from megatron.core.datasets.blended_dataset import BlendedDataset
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
@@ -42,6 +43,7 @@ class RunData:
     ) -> None:
         self._settings, self._ranks = settings, ranks
         self._pin_memory = device.is_gpu and settings.flags.get("pin_memory", True)
+        self._scores = settings.eval_iters > 0 or (settings.eval_iters < 0 and not settings.mock_data)
         self._is_external = settings.dataloader_type == "external"
         self._replica = Replica(
             parallel_state.get_data_parallel_rank(),
@@ -99,7 +101,7 @@ class RunData:
             if isinstance(value, list) and value and hasattr(value[0], "__getitem__") and not _is_item(value[0]):
                 value = {f"{kind}{number}" if len(value) > 1 else kind: each for number, each in enumerate(value)}
             named = value if isinstance(value, Mapping) else {kind: value}
-            sets |= {(kind, str(name)): each for name, each in named.items() if self._settings.eval_iters}
+            sets |= {(kind, str(name)): each for name, each in named.items() if self._scores}
         sets = {name: dataset for name, dataset in sets.items() if dataset is not None}
         for (kind, _), dataset in sets.items():
             is_indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
@@ -137,6 +139,18 @@ class RunData:
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
         return self._ranks.from_rank(self._holder, self._position(consumed)) or {}
+
+    def warnings(self) -> Iterator[str]:
+        blends = [
+            name
+            for (kind, name), each in self._chunks[0].items()
+            if isinstance(each, BlendedDataset) and kind != "train"
+        ]
+        if blends and self._settings.eval_iters < 0:
+            yield (
+                f"A blend of Megatron's has no end, so eval_iters=-1 scores about one batch of {', '.join(blends)}. "
+                "Set eval_iters to a number of batches."
+            )
 
     def held_out(self, kind: str) -> list[Name]:
         return [name for name, length in self.lengths.items() if name[0] == kind and length != 0]

@@ -1,7 +1,9 @@
 """Calls the model provider, and gives what it returns our kernels, first weights and output head."""
 
 import argparse
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +17,7 @@ from pretrain_engine.kernels.adamw import start_adam_state, use_fused_adamw
 from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
 from pretrain_engine.kernels.first_weights import DrawLog, redraw
 from pretrain_engine.kernels.head import install_head, predicted_ids
-from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.device import Device, installed
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.patches.shard_initialization import shards_drawn_in_place
 from pretrain_engine.runtime.provider_calls import Providers, call
@@ -31,7 +33,7 @@ def build_trainer(
     providers: Providers, settings: Settings, args: argparse.Namespace, device: Device, output: MegatronOutput
 ) -> Trainer:
     def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
-        with output.released(), kernel_set(settings, device), shards_drawn_in_place():
+        with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named():
             return call(providers.model, pre_process, post_process, **offered)
 
     with output.captured():
@@ -41,6 +43,21 @@ def build_trainer(
     elif settings.optimizer == "adam" and settings.fp16:  # the first steps may all overflow
         start_adam_state(trainer.optimizer)
     return trainer
+
+
+@contextmanager
+def _missing_te_named() -> Iterator[None]:
+    """Without TE, Megatron's TE layers are mocks, which fail in ways that say nothing."""
+    try:
+        yield
+    except Exception as error:
+        *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals["__name__"] != "unittest.mock" or installed("transformer_engine"):
+            raise
+        raise ConfigError(
+            "The model provider builds Transformer Engine's layers, and that is not installed. Use "
+            "get_gpt_layer_local_spec, or choose the spec by get_args().transformer_impl."
+        ) from error
 
 
 def _build_chunk(provide: Callable[..., Any], args: argparse.Namespace, **offered: Any) -> torch.nn.Module:

@@ -13,6 +13,7 @@ from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import collect_into
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.sources import open_sources
+from pretrain_engine.data.streams import FileStream
 from pretrain_engine.data.token_files import read_description
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
@@ -56,6 +57,8 @@ def preflight(settings: Settings, device: Device, ranks: Ranks) -> Cleared:
         for name, folder in (("save", save), ("tensorboard_dir", log_folder if ranks.is_first else None)):
             if folder and (reason := why_unwritable(folder)):
                 problems.append(f"{name}={str(folder)!r} cannot be written: {reason}. Choose another folder.")
+        if save and folders.find(save) == save:
+            problems.append(f"save={str(save)!r} is one checkpoint. Give the folder that holds it, {save.parent}.")
         if settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
             with collect_into(problems):
                 trusted = settings.flags.get("trust_remote_code", False)
@@ -92,8 +95,27 @@ def _needs_for_an_end_token(settings: Settings, tokenizer: Tokenizer) -> Iterato
             yield f"{name}=True needs an end-of-text token, and {tokenizer.name} has none. Use a tokenizer with one."
 
 
+def _parts_without_a_document(settings: Settings) -> Iterator[str]:
+    """A user's provider may call Megatron's builder, which splits by documents and hangs on a part that has none."""
+    shares = data_paths.split_shares(settings.split)
+    for prefix, _ in data_paths.weighted_prefixes(settings.data_path) if settings.data_path else ():
+        if any(data_paths.missing_files("", prefix)):  # the provider may read files of another kind
+            continue
+        documents = FileStream(prefix).sequences
+        cuts = [round(documents * sum(shares[:count])) for count in range(4)]
+        for place, kind in enumerate(("train", "valid", "test")):
+            if shares[place] and cuts[place] == cuts[place + 1]:
+                yield (
+                    f"split={settings.split!r} leaves the {kind} part of {prefix} none of its {documents:,} documents. "
+                    "Give it a larger share, or use more data."
+                )
+
+
 def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
-    if settings.own_data or settings.mock_data:
+    if settings.mock_data:
+        return
+    if settings.own_data:
+        yield from _parts_without_a_document(settings)
         return
     yield from missing_data(settings)
 

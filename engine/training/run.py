@@ -33,6 +33,8 @@ def execute(settings: Settings, providers: Providers) -> Result:
             if (resume := cleared.resume) and resume.saved.iteration >= settings.train_iters:
                 if ranks.is_first:
                     print(f"{resume.folder} already has {resume.saved.iteration} steps. Raise train_iters to go on.")
+                    if changes := compatibility.changes(resume.saved, settings):
+                        print(f"Nothing was trained with {', '.join(changes)}. For a new run, change `save`.")
                 return Result(resume.saved.iteration, resume.saved.loss, resume.folder)
             return _train(cleared, providers, device, ranks, output, stack)
 
@@ -69,7 +71,7 @@ def _train(
     output.write_to(Path(str(settings.tensorboard_dir), "megatron.log") if ranks.is_first else None)
     for line in (*summary(settings, device, ranks.world_size, architecture.parameters, data), *notes):
         report.say(line)
-    for warning in (*settings.warnings, *unfinished_decay(settings, trainer)):
+    for warning in (*settings.warnings, *data.warnings(), *unfinished_decay(settings, trainer)):
         report.say(f"Warning: {warning}")
 
     saver = None

@@ -126,7 +126,8 @@ def test_another_model_tokenizer_or_data_is_refused_by_name(keywords, corpus):
     assert "The tokenizer other is not the one" in refusal(".", keywords, tokenizer_model="other")
     assert f"is now {corpus / 'b'}" in refusal(".", keywords, data_path=corpus / "b")
     assert "seed=7 gives other samples" in refusal(".", keywords, seed=7)
-    assert run(".", keywords, data_path=corpus / "b", allow_data_change=True).iteration == 6
+    assert "Give the folder that holds it" in refusal(".", keywords, save="save/iter_0000002")
+    assert run(".", keywords, data_path=corpus / "b", allow_data_change=True, kv_channels=8).iteration == 6
 
 
 def test_a_save_that_fails_is_invisible_and_its_steps_stand_once(keywords, monkeypatch):

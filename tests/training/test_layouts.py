@@ -77,7 +77,7 @@ CASES = [
     (1, "dense", {"micro_batch_size": 1}),
     (1, "dense", {"use_distributed_optimizer": False}),
     (1, "isolated", FULL),
-    (1, "isolated", SELECTIVE),
+    (1, "isolated", SELECTIVE | {"recompute_modules": ["core_attn", "mlp", "layernorm"]}),
     (1, "moe", {"moe_grouped_gemm": False}),
     (1, "moe-sigmoid", FULL),
     (2, "dense", {}),

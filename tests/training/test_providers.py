@@ -10,7 +10,10 @@ from megatron.core import mpu, tensor_parallel
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.training import get_args, get_tokenizer, print_rank_0
 from megatron.training.arguments import core_transformer_config_from_args
@@ -242,6 +245,31 @@ def test_megatrons_own_datasets_which_exist_on_one_tp_rank_only(worlds, on_text)
         assert metric("b", kind=kind) == pytest.approx(metric("a", kind=kind), rel=1e-5) != []
 
 
+def test_megatrons_own_datasets_neither_hang_nor_mislead(on_text, corpus, capsys):
+    keywords = on_text | {"train_valid_test_datasets_provider": megatrons_datasets, "data_cache_path": "cache"}
+    assert "none of its 23 documents" in refusal(".", keywords, data_path=corpus / "held", split="99,1")
+    run(".", keywords, data_path=[1, corpus / "a", 1, corpus / "b"], split="9,1", save=None)
+    assert "scores about one batch of valid" in capsys.readouterr().out
+
+
+def test_a_providers_mock_data_is_not_validated_whole():
+    run(".", NO_TOKENIZER | returning(IDS, IDS, IDS), mock_data=True)
+    assert metric(".", kind="valid") == metric(".", kind="test") == []
+
+
+def test_weights_in_the_mask_do_not_depend_on_the_micro_batch():
+    items = [{"tokens": row[:-1], "labels": row[1:], "loss_mask": torch.full((16,), 0.01)} for row in IDS]
+    run("plain", NO_TOKENIZER | returning(IDS, None, None), train_iters=1)
+    for size in (1, 4):
+        run(".", NO_TOKENIZER | returning(items, None, None), train_iters=1, micro_batch_size=size)
+        for key in ("loss", "grad_norm"):
+            assert metric(".", key) == pytest.approx([metric("plain", key)[0] / 100], rel=1e-5)
+
+
+def with_tes_spec(pre_process, post_process, config):
+    return GPTModel(config, get_gpt_layer_with_transformer_engine_spec(), 128, 16)
+
+
 class Bigram(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -283,6 +311,7 @@ def test_a_model_with_its_own_loss_keeps_it():
             returning(IDS, None, None) | {"dataloader_type": "single"},
             "20 samples are fewer than the run's 32",
         ),
+        ({"model_provider": with_tes_spec}, "builds Transformer Engine's layers, and that is not installed"),
         ({"model_provider": lambda pre_process, post_process: None}, "returned NoneType"),
         ({"model_provider": provider_with_its_own_config, "bf16": True}, "own config has bf16=False"),
     ],

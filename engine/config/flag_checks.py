@@ -1,0 +1,54 @@
+"""Checks of Megatron's further flags, which it would ignore, or fail on only once the model is built."""
+
+from collections.abc import Iterator
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.flag_policy import matches
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.keywords import Settings
+
+_SWITCHES = {  # flags, and the keyword and value without which nothing reads them
+    "rope_scaling_factor": ("use_rope_scaling", True),
+    "yarn_* rotary_scaling_factor mscale*": ("position_embedding_type", "yarn"),
+    "mup_*": ("use_mup", True),
+    "lr_wsd_*": ("lr_decay_style", "WSD"),
+    "sgd_*": ("optimizer", "sgd"),
+    "adam_*": ("optimizer", "adam"),
+    "recompute_method recompute_num_layers": ("recompute_granularity", "full"),
+    "recompute_modules": ("recompute_granularity", "selective"),
+    "moe_router_bias_update_rate": ("moe_router_enable_expert_bias", True),
+    "loss_scale initial_loss_scale min_loss_scale loss_scale_window hysteresis": ("fp16", True),
+}
+_RANGES = {
+    "adam_beta* sgd_momentum": value_types.Probability,
+    "adam_eps layernorm_epsilon rope_scaling_factor": value_types.Positive,
+    "rotary_percent": value_types.Share,
+    "kv_channels vocab_size make_vocab_size_divisible_by moe_ffn_hidden_size": value_types.Count,
+}
+
+
+def flags_have_their_switch(s: Settings) -> Iterator[str]:
+    given = dict(s.flags)
+    if given.get("recompute_activations"):  # the older spelling
+        given.setdefault("recompute_granularity", "selective")
+    for name, value in s.flags.items():
+        for patterns, (switch, needed) in _SWITCHES.items():
+            if not matches(name, patterns) or value == megatron_flags()[name].default:
+                continue
+            if needed == "yarn" and given.get("multi_latent_attention"):  # which has a YaRN of its own
+                continue
+            if (getattr(s, switch) if hasattr(Settings, switch) else given.get(switch)) != needed:
+                yield f"{name} has no effect without {switch}={needed!r}. Add that, or remove {name}."
+    if ("start_weight_decay" in given or "end_weight_decay" in given) and "weight_decay_incr_style" not in given:
+        yield "A changing weight decay needs all of start_weight_decay, end_weight_decay and weight_decay_incr_style."
+
+
+def flags_are_in_range(s: Settings) -> Iterator[str]:
+    for name, value in s.flags.items():
+        for annotation in (annotation for patterns, annotation in _RANGES.items() if matches(name, patterns)):
+            try:
+                value_types.convert(annotation, value)
+            except ValueError:
+                yield f"{name}={value!r} is not valid. Give {value_types.describe(annotation)}."
+    if isinstance(pattern := s.flags.get("moe_layer_freq"), list) and len(pattern) != s.num_layers:
+        yield f"moe_layer_freq has {len(pattern)} entries for num_layers={s.num_layers}. Give one a layer."
