@@ -2,11 +2,13 @@
 
 import json
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import checkpoint as dcp
 
 from pretrain_engine import PretrainEngine
 
@@ -20,6 +22,15 @@ def random_samples(keywords: dict[str, Any], ids: int | None = None) -> list[tor
 def records(folder: str | Path, kind: str = "train") -> list[dict[str, Any]]:
     lines = Path(folder, "metrics.jsonl").read_text(encoding="utf-8").splitlines()
     return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+
+def stored(checkpoint: Path) -> dict[str, torch.Tensor]:
+    """Every tensor of a checkpoint, whole, read by torch alone."""
+    entries: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    tensors = {key: torch.zeros(e.size, dtype=e.properties.dtype) for key, e in entries.items() if hasattr(e, "size")}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
+    return tensors
 
 
 def train(keywords: dict[str, Any], samples: Sequence[torch.Tensor]) -> list[dict[str, Any]]:

@@ -1,15 +1,17 @@
 """`PretrainEngine`: keywords in, result out."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
+from pretrain_engine.callbacks.base import Callback, checked_callbacks
 from pretrain_engine.config.errors import collect_into, raise_if_any
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.runtime.provider_calls import Providers
 
 if TYPE_CHECKING:
-    from pretrain_engine.training.loop import Result
+    from pretrain_engine.training.position import Result
 
 
 class ModelType(Enum):
@@ -32,6 +34,8 @@ class PretrainEngine:
         model_provider: Callable[..., Any] | None = None,
         model_type: Enum | None = ModelType.encoder_or_decoder,
         forward_step: Callable[..., Any] | None = None,
+        *,
+        callbacks: Sequence[Callback] | Callback | None = None,
         **keywords: Any,
     ) -> None:
         self._datasets = train_valid_test_datasets_provider
@@ -49,16 +53,20 @@ class PretrainEngine:
         if model_type is not None and getattr(model_type, "name", None) != "encoder_or_decoder":
             problems.append(f"model_type={model_type!r} is not valid. Use ModelType.encoder_or_decoder.")
         with collect_into(problems):
+            self._callbacks = checked_callbacks(callbacks)
+        with collect_into(problems):
             self._settings = resolve(keywords, own_model=_is_own(self._model), own_data=_is_own(self._datasets))
         raise_if_any(problems)
 
     def run(self) -> "Result":
         """Trains, from the newest checkpoint in `save` if there is one.
 
-        Call it on every rank. It returns on every rank, with `.iteration`, `.loss` and `.checkpoint`.
-        Mistakes that only show with the job's processes, data and checkpoints raise `ConfigError`
-        before any weight is allocated.
+        Call it on every rank. It returns on every rank, with `.iteration`, `.loss`, `.checkpoint` and
+        `.stopped_by`. Mistakes that only show with the job's processes, data and checkpoints raise
+        `ConfigError` before any weight is allocated. A full disk and repeated NaNs raise `TrainingError`.
         """
+        started = time.monotonic()
+
         from pretrain_engine import providers
         from pretrain_engine.training.run import execute
 
@@ -69,6 +77,8 @@ class PretrainEngine:
                 model=self._model or providers.gpt_model_provider,
                 forward_step=self._forward_step or providers.gpt_forward_step,
             ),
+            self._callbacks,
+            started,
         )
 
 

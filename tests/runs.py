@@ -2,14 +2,10 @@
 
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
-import torch
-from torch.distributed import checkpoint as dcp
-
 from benchmarks.engine_runs import records
-from pretrain_engine import ConfigError, PretrainEngine
+from pretrain_engine import ConfigError, PretrainEngine, TrainingError
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,13 +45,18 @@ def metric(folder, key="loss", kind="train"):
     return [record[key] for record in records(Path(folder, "logs"), kind)]
 
 
-def stored(checkpoint):
-    """Every tensor of a checkpoint, whole, read by torch alone."""
-    entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    tensors = {key: torch.empty(e.size, dtype=e.properties.dtype) for key, e in entries.items() if hasattr(e, "size")}
-    with warnings.catch_warnings(action="ignore"):
-        dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
-    return tensors
+def failure(folder, keywords, **more):
+    """The message of the TrainingError that the run must raise."""
+    try:
+        run(folder, keywords, **more)
+    except TrainingError as error:
+        return str(error)
+    raise AssertionError("the run did not fail")
+
+
+def names(folder="save"):
+    """The steps of the checkpoints in a folder."""
+    return sorted(int(path.name[5:]) for path in Path(folder).glob("iter_*"))
 
 
 def python(*arguments, timeout=240, **options):

@@ -1,32 +1,15 @@
 """Ranks that stay alive between tests, because starting them costs more than a tiny run."""
 
 import gc
-import multiprocessing
 import os
 import pickle
-import socket
 import time
 import traceback
 from multiprocessing.connection import wait
 
 import pytest
 
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-def rank_variables(rank, size, port):
-    numbers = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": size,
-        "MASTER_PORT": port,
-    }
-    return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": "127.0.0.1"}
+from benchmarks.forked_ranks import forking, free_port, rank_variables
 
 
 def set_imports_aside():
@@ -58,7 +41,7 @@ class World:
         self._ranks = {}
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context, port = forking(), free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank_variables(rank, self.size, port), theirs))

@@ -1,1 +1,1 @@
-"""Finding, describing, publishing and restoring checkpoints."""
+"""Writing, publishing, finding, verifying, restoring and retaining checkpoints."""

@@ -1,11 +1,12 @@
 """Whether a run may continue from a checkpoint, and what has changed since."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints.description import Description
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.checkpoints.origin import Origin
+from pretrain_engine.config.flag_policy import matches
+from pretrain_engine.config.keywords import KEYWORDS, Settings
 
 # What decides the model's tensors. Other keywords may change between the parts of a run.
 _SHAPE = """
@@ -14,11 +15,23 @@ _SHAPE = """
     layernorm_zero_centered_gamma num_experts moe_ffn_hidden_size moe_layer_freq
     moe_shared_expert_intermediate_size vocab_size
 """.split()
-_FRESH_START = "or give `save` a new folder to start afresh"
+# What changes the model's maths and none of its tensors.
+_MATHS = """
+    rotary_* use_rope_scaling rope_scaling_factor no_rope_freq yarn_* mscale* layernorm_epsilon qk_l2_norm
+    squared_relu quick_geglu glu_linear_offset activation_func_* use_mup mup_* window_* attn_logit_softcapping
+    moe_router_topk* moe_router_score_function moe_router_pre_softmax moe_router_num_groups moe_router_group_topk
+"""
+_OR_ELSE = {
+    "save": "or give `save` a new folder to start afresh",
+    "load": "or remove `load` to start afresh",
+    "pretrained_checkpoint": "or remove pretrained_checkpoint",
+}
 
 
 def _changed(saved: Description, settings: Settings) -> dict[str, tuple[Any, Any]]:
-    before, now = saved.keywords, settings.as_keywords()
+    now = settings.as_keywords()
+    # A keyword that is newer than the checkpoint has not changed.
+    before = {name: value for name, value in now.items() if name in KEYWORDS} | saved.keywords
     return {name: (before.get(name), now.get(name)) for name in before | now if before.get(name) != now.get(name)}
 
 
@@ -26,27 +39,38 @@ def changes(saved: Description, settings: Settings) -> list[str]:
     return [f"{name} {before!r} -> {now!r}" for name, (before, now) in _changed(saved, settings).items()]
 
 
-def model_problems(
-    folder: Path, saved: Description, settings: Settings, tokenizer: dict[str, Any] | None
-) -> Iterator[str]:
+def model_problems(origin: Origin, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[str]:
+    folder, saved, or_else = origin.folder, origin.saved, _OR_ELSE[origin.keyword]
+    if saved is None:
+        return
     for name, (before, now) in _changed(saved, settings).items():
         spells_out = before is None and now == saved.model.get(name)  # what the default was anyway
         if name in _SHAPE and (before or now) and not spells_out:
-            yield f"{name}={now!r}, but {folder} was trained with {name}={before!r}. Change it back, {_FRESH_START}."
+            yield f"{name}={now!r}, but {folder} was trained with {name}={before!r}. Change it back, {or_else}."
+        elif origin.keyword != "save" and before and name not in settings.explicit and matches(name, _MATHS):
+            yield f"{folder} was trained with {name}={before!r}. Pass that too, or the value that you mean instead."
     if saved.tokenizer and tokenizer and saved.tokenizer["fingerprint"] != tokenizer["fingerprint"]:
         yield (
             f"The tokenizer {tokenizer['name']} is not the one that {folder} was trained with. "
-            f"Use the copy in {folder / 'tokenizer'}, {_FRESH_START}."
+            f"Use the copy in {folder / 'tokenizer'}, {or_else}."
+        )
+    elif settings.tokenizer_type != (kind := saved.keywords["tokenizer_type"]):
+        yield f"tokenizer_type={settings.tokenizer_type!r}, but {folder} has {kind!r}. Change it back, {or_else}."
+    if origin.keyword == "load" and saved.iteration >= settings.train_iters:
+        yield (
+            f"train_iters={settings.train_iters} counts the {saved.iteration} steps of {folder} too, so none is left. "
+            "Raise it, or pass the checkpoint as pretrained_checkpoint to count from zero."
         )
 
 
-def data_problems(folder: Path, saved: Description, settings: Settings, data: dict[str, Any]) -> Iterator[str]:
+def data_problems(origin: Origin, settings: Settings, data: dict[str, Any]) -> Iterator[str]:
     """`data` is the present training data, in the form of `Description.data`."""
-    if settings.allow_data_change:
+    folder, saved = origin.folder, origin.continued
+    if saved is None or settings.allow_data_change:
         return
-    fix = f"Change it back, pass allow_data_change=True, {_FRESH_START}."
+    fix = f"Change it back, pass allow_data_change=True, {_OR_ELSE[origin.keyword]}."
     changed = _changed(saved, settings)
-    for name in ("seed", "seq_length"):
+    for name in ("seed", "seq_length", *(["dataloader_type"] if "length" in data else [])):
         if name in changed:
             yield f"{name}={changed[name][1]} gives other samples than {name}={changed[name][0]} in {folder}. {fix}"
     if data_identity(saved.data) != data_identity(data):

@@ -1,13 +1,13 @@
 """What a checkpoint says of itself, in `pretrain_engine.json`. Imports no torch."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "pretrain_engine.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -23,18 +23,22 @@ class Description:
     model: dict[str, Any]  # the architecture, read from the model that was built
     tokenizer: dict[str, Any] | None  # None unless it is a Hugging Face one
     data: dict[str, Any]  # each source's cursor, or the length of the user's own dataset
-    counters: dict[str, Any]  # the steps of the schedule and of the optimizer, and the loss scale
+    counters: dict[str, Any]  # the steps of the schedule and of the optimizer, the loss scale, and skipped steps
+    # Format 1 has none of these.
+    run_id: str | None = None
+    callbacks: dict[str, Any] = field(default_factory=dict)  # each one's state, by its class's name
+    seconds: dict[str, float] = field(default_factory=dict)  # the run's time so far, by what it went to
+    format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION} | asdict(self)
-        (folder / FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        (folder / FILE).write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
         try:
             content = json.loads((folder / FILE).read_text(encoding="utf-8"))
-            version = content.pop("format_version")
-            if version == FORMAT_VERSION:
+            version = content["format_version"]
+            if 1 <= version <= FORMAT_VERSION:
                 return cls(**content)
         except FileNotFoundError:
             raise ConfigError(
@@ -45,6 +49,6 @@ class Description:
                 f"{folder / FILE} is damaged ({error}). Move {folder.name} away to use the checkpoint before it."
             ) from error
         raise ConfigError(
-            f"{folder} is in checkpoint format {version}, and this release reads format {FORMAT_VERSION}. "
+            f"{folder} is in checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade pretrain-engine."
         )

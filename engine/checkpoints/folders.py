@@ -1,14 +1,15 @@
-"""The layout of a save folder: finding checkpoints, and publishing a finished one. Imports no torch."""
+"""The layout of a save folder: finding checkpoints, publishing one, and taking one away. Imports no torch."""
 
 import re
 import shutil
+from itertools import count
 from pathlib import Path
 
-from pretrain_engine.checkpoints import description
+from pretrain_engine.checkpoints import checksums, description
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime import files
 
-_TRACKERS = ("latest_train_state.pt", "latest_checkpointed_iteration.txt")  # Megatron's
+TRACKER = "latest_checkpointed_iteration.txt"  # Megatron's
 
 
 def folder_of(save: Path, iteration: int) -> Path:
@@ -19,36 +20,67 @@ def staging_of(save: Path) -> Path:
     return save / ".incomplete"
 
 
+def by_iteration(save: Path) -> dict[int, Path]:
+    """The newest first. A checkpoint gets its name only once it is whole."""
+    matches = ((re.fullmatch(r"iter_(\d+)", path.name), path) for path in save.glob("iter_*"))
+    return dict(sorted(((int(match[1]), path) for match, path in matches if match and path.is_dir()), reverse=True))
+
+
 def newest(save: Path) -> Path | None:
-    """A checkpoint gets its name only once it is whole, so the names are all that need be read."""
-    found = {int(match[1]): path for path in save.glob("iter_*") if (match := re.fullmatch(r"iter_(\d+)", path.name))}
-    return found[max(found)] if found else None
+    return next(iter(by_iteration(save).values()), None)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Ours or Megatron's."""
+    return any((path / name).is_file() for name in (description.FILE, checksums.FILE, ".metadata"))
 
 
 def find(path: Path) -> Path | None:
     """The checkpoint that a save folder or an `iter_*` folder stands for."""
-    return path if (path / description.FILE).is_file() else newest(path)
+    return path if is_checkpoint(path) else newest(path)
 
 
 def require(path: Path) -> Path:
-    if found := find(path):
-        return found
-    problem = "holds no checkpoint" if path.exists() else "does not exist"
-    raise ConfigError(f"{path} {problem}. Give a run's `save` folder, or one of the iter_* folders in it.")
+    """The same, checked against its checksums."""
+    if not (found := find(path)):
+        problem = "holds no checkpoint" if path.exists() else "does not exist"
+        raise ConfigError(f"{path} {problem}. Give a run's `save` folder, or one of the iter_* folders in it.")
+    if damage := next(checksums.damage(found), None):
+        raise ConfigError(f"{found} is damaged: {damage}. Copy it again, or give an earlier iter_* folder.")
+    return found
 
 
 def clear_staging(save: Path) -> None:
-    """Removes what a save that was killed has left."""
+    """Removes what a save or a deletion that was killed has left."""
     shutil.rmtree(staging_of(save), ignore_errors=True)
 
 
 def publish(save: Path, iteration: int) -> None:
-    """Moves the staged checkpoint into place, and then Megatron's tracker files."""
-    staging = staging_of(save)
-    staged = folder_of(staging, iteration)
+    """Moves the staged checkpoint into place."""
+    staged = folder_of(staging_of(save), iteration)
     for path in staged.rglob("*"):
         files.sync(path)
     files.publish(staged, folder_of(save, iteration))
-    for tracker in _TRACKERS:
-        files.publish(staging / tracker, save / tracker)
+    point_trackers_at(save, iteration)
     clear_staging(save)
+
+
+def point_trackers_at(save: Path, iteration: int) -> None:
+    """Stock Megatron finds the newest checkpoint by these files. The engine goes by the folders' names."""
+    if (state := folder_of(save, iteration) / "train_state.pt").exists():
+        files.replace_bytes(save / "latest_train_state.pt", state.read_bytes())
+    files.replace_text(save / TRACKER, str(iteration))
+
+
+def set_aside(folder: Path) -> Path:
+    names = (folder.with_name(f"damaged_{folder.name}{f'_{n}' if n else ''}") for n in count())
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def delete(folder: Path) -> None:
+    """It loses its name first, so that a kill leaves no half of a checkpoint in view."""
+    staging = staging_of(folder.parent)
+    staging.mkdir(exist_ok=True)
+    folder.rename(staging / folder.name)
+    files.sync(folder.parent)
+    clear_staging(folder.parent)

@@ -1,5 +1,7 @@
 """Reads whole tensors from a checkpoint of any layout, in one process and without a model."""
 
+import pickle
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +12,22 @@ import torch
 from torch.distributed import checkpoint as dcp
 
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.patches.checkpoint_reading import plain_data_only
 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
     try:
-        yield
-    except (dcp.CheckpointException, OSError, EOFError) as error:
-        causes = [failure for failure, _ in getattr(error, "failures", {}).values()] or [error]
-        raise ConfigError(
-            f"{folder} cannot be read ({causes[0]}). Move it away to use the checkpoint before it."
-        ) from None
+        with plain_data_only():
+            yield
+    except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
+        cause = next((failure for failure, _ in getattr(error, "failures", {}).values()), error)
+        if found := re.search(r"(?:GLOBAL|disallowed class) '?([\w.]+)", str(cause)):
+            raise ConfigError(
+                f"{folder} holds a pickled {found[1]}, and only tensors and plain data are loaded, since anything "
+                "else could run code. Use a checkpoint that holds no such objects."
+            ) from None
+        raise ConfigError(f"{folder} cannot be read ({cause}). Move it away to use the checkpoint before it.") from None
 
 
 def stored_entries(folder: Path) -> dict[str, Any]:

@@ -4,13 +4,12 @@ import io
 import os
 import sys
 import time
-from pathlib import Path
 
 import typer
 
 from pretrain_engine.cli import demo, export, generate, prepare, tokenizer, train
-from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.launch.local import MISTAKE_FILE
+from pretrain_engine.config.errors import ConfigError, TrainingError
+from pretrain_engine.launch.local import hand_over, register_rank
 
 app = typer.Typer(
     help="Pretrain language models on Megatron Core. Start with `demo`.",
@@ -30,15 +29,14 @@ app.command()(generate.generate)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
+    register_rank()
     try:
         app(prog_name="pretrain-engine")
-    except ConfigError as error:
-        if mistake := os.environ.get(MISTAKE_FILE):  # the command that started this rank reports it
-            aside = Path(f"{mistake}.{os.getpid()}")
-            aside.write_text(str(error), encoding="utf-8")
-            aside.replace(mistake)
-            sys.exit(2)
+    except (ConfigError, TrainingError) as error:
+        status = 2 if isinstance(error, ConfigError) else 1
+        if hand_over(error):
+            sys.exit(status)
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)  # the node's first rank says the same, and torchrun then ends this one
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(status)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from pretrain_engine.checkpoints import folders
 from pretrain_engine.cli.export import export
 from pretrain_engine.cli.generate import generate
 from pretrain_engine.cli.prepare import prepare
@@ -16,10 +17,11 @@ from pretrain_engine.runtime.files import why_unwritable
 
 _VOCABULARY = 2048
 _MARK = ".pretrain-engine-demo"
-_KEYWORDS = """
+_STEPS = 560
+_KEYWORDS = f"""
     num_layers=3 hidden_size=128 ffn_hidden_size=384 num_attention_heads=4 num_query_groups=2
     seq_length=128 max_position_embeddings=128 untie_embeddings_and_output_weights=False
-    micro_batch_size=8 global_batch_size=16 train_iters=560 log_interval=20 eval_interval=280
+    micro_batch_size=8 global_batch_size=16 train_iters={_STEPS} log_interval=20 eval_interval=280
     lr=4e-3 min_lr=2e-4 lr_warmup_iters=40 lr_decay_style=WSD lr_wsd_decay_style=linear adam_beta2=0.95
 """.split()
 
@@ -55,6 +57,8 @@ def demo(
     assignments = [*_KEYWORDS, *(f"{name}={path.absolute()}" for name, path in places.items())]
     if status := train_on_processes(2, assignments, {"CUDA_VISIBLE_DEVICES": ""}):
         raise typer.Exit(status)
+    if not folders.folder_of(save, _STEPS).exists():  # it was stopped early
+        raise typer.Exit(1)
 
     print("\n5/6 Exporting to Hugging Face's format", flush=True)
     export(save, model, overwrite=True)

@@ -55,5 +55,6 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     if given.get("distribute_saved_activations"):
         found["sp"] = False
 
+    found["profile_step_end"] = given.get("profile_step_start", KEYWORDS["profile_step_start"].default) + 2
     found["mock_data"] = not own_data and not any(name in given for name in _DATA_KEYWORDS)
     return found

@@ -1,4 +1,4 @@
-"""The error that every user's mistake becomes."""
+"""The errors that reach a user: a mistake, and a run that cannot go on."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +15,10 @@ class ConfigError(ValueError):
         if len(self.problems) == 1:
             return self.problems[0]
         return f"{len(self.problems)} mistakes:" + "".join(f"\n  - {text}" for text in self.problems)
+
+
+class TrainingError(RuntimeError):
+    """A run that had started cannot go on, and its checkpoints are unharmed. The message has the cause and the fix."""
 
 
 def raise_if_any(problems: Iterable[str]) -> None:

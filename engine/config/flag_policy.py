@@ -42,7 +42,7 @@ PATTERNS = {
         lr_wsd_decay_style lr_wsd_decay_iters lr_warmup_fraction lr_warmup_init start_weight_decay
         end_weight_decay weight_decay_incr_style override_opt_param_scheduler loss_scale initial_loss_scale
         min_loss_scale loss_scale_window hysteresis grad_reduce_in_bf16 accumulate_allreduce_grads_in_fp32
-        check_for_nan_in_loss_and_grad empty_unused_memory_level
+        empty_unused_memory_level
 
         ddp_num_buckets ddp_bucket_size ddp_pad_buckets_for_high_nccl_busbw
         ddp_reduce_scatter_with_fp32_accumulation align_grad_reduce align_param_gather
@@ -51,7 +51,6 @@ PATTERNS = {
         vocab_size padded_vocab_size make_vocab_size_divisible_by vocab_file merge_file metadata_path
         special_tokens tiktoken_* tokenizer_sentencepiece_* tokenizer_hf_* trust_remote_code
         null_tokenizer_* chat_template create_attention_mask_in_dataloader pin_memory no_save_rng
-        distrib_optim_fully_reshardable_mem_efficient
     """,
     Reach.TE: """
         attention_backend flash_attention_version softmax_type attn_logit_softcapping window_size
@@ -82,7 +81,13 @@ FIXED = {
     "dist_ckpt_optim_fully_reshardable": True,
     "rerun_mode": "disabled",
     "enable_one_logger": False,
+    "check_for_nan_in_loss_and_grad": False,  # Megatron's check ends the run, where the engine's skips the step
 }
+# Switches for what the engine's own loop always does. True is no mistake, and Megatron is not told.
+IMPLIED = """
+    check_for_nan_in_loss_and_grad exit_signal_handler* exit_on_missing_checkpoint use_pytorch_profiler
+    distrib_optim_fully_reshardable_mem_efficient verify_integrity
+"""
 
 _ADVICE = {
     "train_data_path": "Use data_path.",
@@ -91,7 +96,10 @@ _ADVICE = {
     "full_validation multiple_validation_sets validation_set_names": (
         "Use eval_iters=-1 for whole sets, and valid_data_path={name: prefix} for several."
     ),
-    "load ckpt_step": "A run resumes from the newest checkpoint in `save` by itself. Remove it.",
+    "ckpt_step": "Give `load` that step's iter_* folder.",
+    "finetune": "Use pretrained_checkpoint in place of `load`.",
+    "save_retain_interval": "Use keep_last or keep_best.",
+    "exit_signal": "SIGTERM, SIGUSR1 and SIGINT always save and stop. Remove it.",
     "use_*_fsdp* *fsdp_*": "Data parallelism here is the distributed optimizer. Remove it.",
 }
 

@@ -14,6 +14,7 @@ from pretrain_engine.config.value_types import (
     Names,
     Positive,
     Probability,
+    RankNumbers,
     Seed,
     Shares,
     Sources,
@@ -189,7 +190,7 @@ class Precision:
 
 @dataclass(frozen=True, kw_only=True)
 class Records:
-    """Logs and checkpoints"""
+    """Logs and validation"""
 
     tensorboard_dir: Location | None = keyword(
         None, "Folder for events, metrics and logs.", chosen="`<save>-logs`, else a new folder under `runs/`"
@@ -200,15 +201,58 @@ class Records:
     eval_iters: CountOrAll = keyword(
         -1, "Global batches in a validation. -1 is the whole set (none on mock data); 0 is none."
     )
+    log_params_norm: Switch = keyword(
+        False, "Log parameter and gradient norms, overall and by layer, every `log_interval` steps.", arg=False
+    )
+    profile: Switch = keyword(False, "Write a trace of PyTorch's profiler.", arg=False)
+    profile_step_start: CountFromZero = keyword(10, "The trace starts after this step.", arg=False)
+    profile_step_end: Count = keyword(12, "The trace ends with this step.", arg=False, chosen="2 after the start")
+    profile_ranks: RankNumbers | None = keyword(None, "The ranks that are traced. Unset means rank 0.", arg=False)
+    wandb_project: Text | None = keyword(None, "Also log to this Weights & Biases project.", arg=False)
+    wandb_exp_name: Text | None = keyword(None, "The run's name there.", arg=False)
+    wandb_entity: Text | None = keyword(None, "The team or user that owns the project.", arg=False)
+    wandb_save_dir: Location | None = keyword(None, "Folder for W&B's files. Unset means the logs'.", arg=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """Checkpoints"""
+
     save: Location | None = keyword(None, "Checkpoint folder. A run resumes from it by itself.")
     save_interval: Count = keyword(5000, "Steps between checkpoints. The last step is always saved.")
-    exit_interval: Count | None = keyword(None, "Save and return at each multiple of this step.")
+    async_save: Switch = keyword(True, "Write in the background, from a copy in host memory.", arg=False)
+    keep_last: Count | None = keyword(None, "Keep this many of the newest checkpoints.", arg=False)
+    keep_best: Count | None = keyword(
+        None, "Keep this many by loss on the first validation set, scored at every save.", arg=False
+    )
+    load: Location | None = keyword(
+        None, "A checkpoint to branch from, with its optimizer, step and data position.", arg=False
+    )
+    pretrained_checkpoint: Location | None = keyword(
+        None, "A checkpoint, ours or Megatron's, that gives the first weights alone.", arg=False
+    )
     allow_data_change: Switch = keyword(
-        False, "Resume on other data: kept sources continue, new ones start at zero.", arg=False
+        False, "Resume or branch on other data: kept sources continue, new ones start at zero.", arg=False
     )
     no_save_optim: Switch = keyword(False, "Leave the optimizer out of checkpoints; resume is then inexact.")
     no_load_optim: Switch | None = keyword(None, "Resume with a fresh optimizer.")
     no_load_rng: Switch | None = keyword(None, "Resume without the saved random state.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interruptions:
+    """Interruptions"""
+
+    exit_interval: Count | None = keyword(None, "Save and return at each multiple of this step.")
+    exit_duration_in_mins: Positive | None = keyword(
+        None, "Save and return after the first step that ends this long after `run()` was called.", arg=False
+    )
+    max_skipped_steps: Count = keyword(
+        10, "Stop with an error once this many steps in a row were skipped for NaN or infinity.", arg=False
+    )
+    watchdog_minutes: Amount = keyword(
+        10.0, "End the job when a rank starts no micro-batch for this long. 0 turns it off.", arg=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +291,8 @@ GROUPS = (
     Data,
     Precision,
     Records,
+    Checkpoints,
+    Interruptions,
     Distributed,
     Other,
 )
@@ -269,6 +315,8 @@ class Settings(
     Data,
     Precision,
     Records,
+    Checkpoints,
+    Interruptions,
     Distributed,
     Other,
 ):
@@ -284,6 +332,10 @@ class Settings(
     def chunks(self) -> int:
         """Model chunks on each pipeline stage."""
         return self.virtual_pipeline_model_parallel_size or 1
+
+    @property
+    def profiled_ranks(self) -> list[int]:
+        return self.profile_ranks if isinstance(self.profile_ranks, list) else [self.profile_ranks or 0]
 
     def as_keywords(self) -> dict[str, Any]:
         """Keywords that repeat this run. What `args_defaults` filled stands under its own name."""

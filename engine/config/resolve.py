@@ -8,6 +8,7 @@ from pretrain_engine.config.checks import CHECKS, Check, missing_data
 from pretrain_engine.config.defaults import dependent_defaults
 from pretrain_engine.config.errors import ConfigError, collect_into
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
+from pretrain_engine.config.run_checks import RUN_CHECKS
 from pretrain_engine.config.spelling import Given, read_keywords
 
 _WITHOUT_EFFECT = {
@@ -56,7 +57,7 @@ def resolve(keywords: Mapping[str, Any], *, own_model: bool = False, own_data: b
         "warnings": tuple(warnings),
     }
     draft = cast(Settings, _Draft(fields))
-    for check in CHECKS:
+    for check in (*CHECKS, *RUN_CHECKS):
         _run(check, draft, problems)
     if problems:
         _run(missing_data, draft, problems)  # saves the user a round, now that there is an error anyway

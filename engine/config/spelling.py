@@ -10,7 +10,7 @@ from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
 
 _KEYWORD_OF_ARG = {arg: name for name in KEYWORDS if (arg := megatron_arg(name))}
-_NOT_IN_THIS_RELEASE = ("callbacks", "keep_best", "keep_last", "preset")
+_NOT_IN_THIS_RELEASE = ("preset",)
 
 
 @dataclass
@@ -45,7 +45,9 @@ def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given
             given.problems.append(f"{name} is not available in this release. Remove it.")
         return
     spelt = name.lower().replace("-", "_").lstrip("_")
-    nearest = get_close_matches(spelt, KEYWORDS, 1, 0.85) or get_close_matches(spelt, [*KEYWORDS, *megatron_flags()], 1)
+    nearest = get_close_matches(spelt, [*KEYWORDS, "callbacks"], 1, 0.85) or get_close_matches(
+        spelt, [*KEYWORDS, *megatron_flags()], 1
+    )
     hint = f"Did you mean {nearest[0]}?" if nearest else "docs/keywords.md lists the keywords."
     given.problems.append(f"{name} is not a keyword. {hint}")
     if nearest and nearest[0] not in keywords:
@@ -65,9 +67,10 @@ def _read_one(name: str, raw: Any, given: Given) -> tuple[str, Any] | None:
         if true_name not in KEYWORDS:
             if flag_policy.reach_of(flag.arg):
                 return true_name, value
-            # Asking for what happens anyway, such as async_save=False, is no mistake.
+            # Asking for what happens anyway, such as finetune=False, is no mistake.
             anyway = flag_policy.FIXED.get(flag.arg, flag.default)
-            if value != (bool(anyway) if flag.type == "bool" else anyway):
+            is_implied = value is True and flag_policy.matches(flag.arg, flag_policy.IMPLIED)
+            if not is_implied and value != (bool(anyway) if flag.type == "bool" else anyway):
                 given.problems.append(flag_policy.refusal(name, flag.arg))
             return None
         if KEYWORDS[true_name].metadata["negated"]:

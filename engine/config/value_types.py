@@ -58,6 +58,7 @@ Sources = Annotated[Text | list[Any] | dict[Text, Any], Reads("a prefix, a list 
 Shares = Annotated[Text | list[Number], Reads('shares such as "98,1,1"')]
 Entries = Annotated[dict[Text, Any], Reads("a dict")]
 Amounts = Annotated[Amount | list[Amount], Reads("a number from 0, or a list of them")]
+RankNumbers = Annotated[CountFromZero | list[CountFromZero], Reads("a rank, or a list of them")]
 Names = Annotated[Text | list[Text], Reads("a name, or a list of them")]
 
 

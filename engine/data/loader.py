@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.order import keyed_number, permuted
+from pretrain_engine.runtime.signals import children_spared, hold_back_signals
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,16 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
+@contextmanager
+def seeded_on_device(seed: int) -> Iterator[None]:
+    """The same, for this rank's GPU too."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    with seeded(seed), torch.random.fork_rng(gpus, enabled=bool(gpus)):
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
 class ByPosition(Dataset[Any]):
     """A user's dataset, indexed by position in the run.
 
@@ -75,12 +86,14 @@ class ByPosition(Dataset[Any]):
     def __init__(self, dataset: Any, seed: int, *, shuffle: bool) -> None:
         self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
 
+    def index_at(self, position: int) -> int:
+        size = len(self._dataset)
+        epoch, index = divmod(position, size)
+        return permuted(index, size, keyed_number(self._seed, "epoch", epoch)) if self._shuffle else index
+
     def __getitem__(self, position: int) -> Any:
-        epoch, index = divmod(position, len(self._dataset))
-        if self._shuffle:
-            index = permuted(index, len(self._dataset), keyed_number(self._seed, "epoch", epoch))
         with seeded(keyed_number(self._seed, "sample", position)):
-            return self._dataset[index]
+            return self._dataset[self.index_at(position)]
 
 
 def _with_tensors(item: Any) -> Any:
@@ -114,7 +127,8 @@ class Feed:
 
     def __next__(self) -> Any:
         if self._iterator is None:
-            self._iterator = iter(self._batches)
+            with children_spared():
+                self._iterator = iter(self._batches)
         try:
             self.last = next(self._iterator)
         except StopIteration:
@@ -125,6 +139,11 @@ class Feed:
         return self.last
 
     def close(self) -> None:
+        iterator: Any = self._iterator
+        if iterator is not self._batches and (workers := getattr(iterator, "_workers", None)):
+            iterator._shutdown_workers()
+            for worker in workers:  # one that is stuck is deaf to the SIGTERM that torch sends it
+                worker.kill()
         self._batches, self._iterator = (), None
 
 
@@ -135,6 +154,7 @@ def feed_of(dataset: Dataset[Any], batches: Iterable[list[int]], workers: int, p
             batch_sampler=batches,
             collate_fn=_collate,
             num_workers=workers,
+            worker_init_fn=hold_back_signals,  # for workers that are not forked from this process
             pin_memory=pin_memory,
             generator=torch.Generator(),  # or starting the loader would move dropout's random numbers
         )

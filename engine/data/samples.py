@@ -77,14 +77,18 @@ class TrainingSamples(Dataset[Sample]):
     def __getitem__(self, position: int) -> Sample:
         if not self._blend_start <= position < self.length:
             raise IndexError(position)
+        stream, start = self.locate(position)
+        return _sample(stream.read(start, self._seq_length + 1), self._seq_length, self._rules)
+
+    def locate(self, position: int) -> tuple[Stream, int]:
+        """The sample's source, and its first token there."""
         source, count = self.blend.locate(position - self._blend_start)
         stretch, windows = self.stretches[source], self.windows[source]
         epoch, place = divmod(self._origins[source] + count, windows)
         key = keyed_number(self._seed, self._keys[source], epoch)
         # The tokens that fill no window lie partly at the start, differently in each epoch.
         offset = key % (stretch.tokens - windows * self._seq_length)
-        start = stretch.start + offset + permuted(place, windows, key) * self._seq_length
-        return _sample(stretch.stream.read(start, self._seq_length + 1), self._seq_length, self._rules)
+        return stretch.stream, stretch.start + offset + permuted(place, windows, key) * self._seq_length
 
     def position_after(self, consumed: int) -> dict[str, Any]:
         """Where each source stands after this many samples, as a checkpoint keeps it."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.runtime.ranks import Ranks, SharedConfigError, leave
+from pretrain_engine.runtime.ranks import Ranks, Shared, leave
 
 _POLL_SECONDS = 2
 _GRACE_SECONDS = 5  # for a rank to fail by itself, or for torchrun to end it
@@ -26,7 +26,7 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
     if ranks.world_size == 1:
         yield
         return
-    key = f"pretrain_engine/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+    key = f"pretrain_engine/failure/{next(_runs)}"
     store: Any = dist.distributed_c10d._get_default_store()
     done = threading.Event()
     # On a connection of its own: the main thread may block on the shared one.
@@ -34,7 +34,7 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
     watcher.start()
     try:
         yield
-    except SharedConfigError:
+    except Shared:
         raise
     except Exception as error:
         if dist.get_backend() == "nccl":  # it would wait at exit for collectives that never finish
@@ -46,7 +46,7 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
             if isinstance(error, ConfigError):
                 raise
             raise RuntimeError(first) from None  # this rank's own error is a lost connection, or the same
-        _announce(mine)
+        announce(mine)
         get_error_handler().record_exception(error)  # torchrun's closing report quotes it
         raise
     finally:
@@ -63,9 +63,9 @@ def _watch(store: dist.Store, key: str, rank: int, done: threading.Event) -> Non
             cause = "The process that coordinates the job is gone"
     if not done.wait(_GRACE_SECONDS):
         # The main thread waits in a collective for a rank that will never come, and cannot be woken.
-        _announce(f"Rank {rank} stops. {cause}")
+        announce(f"Rank {rank} stops. {cause}")
         os._exit(1)
 
 
-def _announce(text: str) -> None:
+def announce(text: str) -> None:
     print(f"\n{'=' * 80}\n{text}\n{'=' * 80}\n", file=sys.stderr, flush=True)

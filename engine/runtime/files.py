@@ -20,9 +20,20 @@ def publish(finished: Path, path: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode())
+
+
+def replace_bytes(path: Path, content: bytes) -> None:
     aside = path.with_name(f".{path.name}.partial")
-    aside.write_text(text, encoding="utf-8")
+    aside.write_bytes(content)
     publish(aside, path)
+
+
+def os_error_behind(error: BaseException | None) -> OSError | None:
+    """The system's own error, where a library has raised another over it."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def why_unwritable(folder: Path) -> str | None:

@@ -3,19 +3,39 @@
 import random
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.training import checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+from megatron.training import checkpointing, get_run_config
 
 from pretrain_engine.runtime.trainer import Trainer
 
 
-def write_checkpoint(trainer: Trainer, iteration: int, root: Path) -> None:
-    """Has Megatron write `root/iter_*` and its tracker files. Every rank must call it."""
-    trainer.gather_weights()
-    checkpointing.save_checkpoint(iteration, trainer.chunks, trainer.optimizer, trainer.scheduler, 0, save=str(root))
+class _Intercept(TorchDistSaveShardedStrategy):
+    """Takes what Megatron would write, so that the engine can write it later."""
+
+    entries: list[Any]
+
+    def save(self, sharded_state_dict: Any, _folder: Any) -> None:
+        self.entries = list(nested_values(sharded_state_dict))
+
+
+def begin_checkpoint(trainer: Trainer, iteration: int, root: Path) -> list[Any]:
+    """Has Megatron write the small files of `root/iter_*`. Every rank must call it.
+
+    Returns the rest, unwritten: this rank's tensors of the model, and Megatron's pickled objects.
+    """
+    strategy = _Intercept()
+    # The optimizer is ours to save, and the writer checks that the shards fit together.
+    with patch.multiple(get_run_config().checkpoint, save_optim=False, ckpt_assume_constant_structure=True):
+        checkpointing.save_checkpoint(
+            iteration, trainer.chunks, None, None, 0, {"save_strategy": strategy}, save=str(root)
+        )
+    return strategy.entries
 
 
 def random_state_request() -> Any:

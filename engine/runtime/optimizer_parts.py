@@ -16,6 +16,16 @@ class Owned:
     master: torch.Tensor  # in FP32; the key of the inner optimizer's state
     span: slice  # of the flattened parameter
     inner: torch.optim.Optimizer
+    replica: int | None = None  # of a distributed optimizer: which of its copies this is
+
+    def is_original(self, entry: Any) -> bool:
+        """True on one of the ranks that hold these same numbers. `entry` is the parameter's, for checkpoints."""
+        copies = entry.replica_id if isinstance(entry.replica_id, tuple) else (entry.replica_id,)
+        return not any(copies if self.replica is None else (*copies[:-1], self.replica))
+
+
+def loss_scalers(optimizer: Any) -> list[Any]:
+    return [part.grad_scaler for part in parts(optimizer) if getattr(part, "grad_scaler", None)]
 
 
 def parts(optimizer: Any) -> list[Any]:
@@ -30,9 +40,10 @@ def owned_pieces(optimizer: Any, models: list[torch.nn.Module]) -> Iterator[Owne
         if isinstance(part, DistributedOptimizer):
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 span = part._get_model_param_range_map(parameter)["param"]
-                yield Owned(parameter, groups[group]["params"][place], slice(span.start, span.end), part.optimizer)
+                master, replica = groups[group]["params"][place], part.distributed_optimizer_instance_id
+                yield Owned(parameter, master, slice(span.start, span.end), part.optimizer, replica)
             continue
         masters = {master for group in groups for master in group["params"]}
         for parameter in (parameter for model in models for parameter in model.parameters()):
             if (master := getattr(parameter, "main_param", parameter)) in masters:
-                yield Owned(parameter, master, slice(None), part.optimizer)
+                yield Owned(parameter, master, slice(0, parameter.numel()), part.optimizer)

@@ -9,16 +9,24 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.errors import ConfigError, TrainingError, collect_into
+from pretrain_engine.runtime.attempts import of_this_attempt
 from pretrain_engine.runtime.device import Device
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class SharedConfigError(ConfigError):
+class Shared(Exception):
     """Raised on every rank at the same point, so the processes stay usable."""
+
+
+class SharedConfigError(ConfigError, Shared): ...
+
+
+class SharedTrainingError(TrainingError, Shared): ...
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,16 @@ class Ranks:
         values = [value]
         dist.broadcast_object_list(values, src=source, group=self.group)
         return values[0]
+
+    def any_has(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any rank raises it. Cheap enough for every step."""
+        raised = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(raised, op=dist.ReduceOp.MAX, group=self.group)
+        return list(map(bool, raised.tolist()))
+
+    def for_thread(self, timeout_minutes: int) -> "Ranks":
+        """The same ranks on a group of their own, for the one thread that works beside the main one."""
+        return Ranks(self.rank, self.world_size, _host_group(dist.group.WORLD, timeout_minutes, "thread"))
 
     def barrier(self) -> None:
         dist.barrier(group=self.group)
@@ -76,9 +94,12 @@ def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         else:
             _check_launch_variables()
-            dist.init_process_group(backend, timeout=timeout)
+            store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+            store.set_timeout(timeout)
+            store = of_this_attempt(store, rank, world_size)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(leave)
-    return Ranks(dist.get_rank(), dist.get_world_size(), _host_group(dist.group.WORLD, timeout_minutes))
+    return Ranks(dist.get_rank(), dist.get_world_size(), _host_group(dist.group.WORLD, timeout_minutes, "main"))
 
 
 def _check_launch_variables() -> None:
@@ -91,7 +112,7 @@ def _check_launch_variables() -> None:
 
 
 @cache
-def _host_group(_world: Any, timeout_minutes: int) -> Any:
+def _host_group(_world: Any, timeout_minutes: int, _user: str) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
 
 

@@ -22,7 +22,7 @@ from pretrain_engine.runtime.arguments import megatron_args
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.patches.cpu import megatron_on_cpu, megatron_uncompiled
-from pretrain_engine.runtime.ranks import Ranks, SharedConfigError
+from pretrain_engine.runtime.ranks import Ranks, Shared
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def megatron_started(
 
 
 def _take_down(error: BaseException | None, ranks: Ranks) -> None:
-    is_alone = error is not None and not isinstance(error, SharedConfigError) and ranks.world_size > 1
+    is_alone = error is not None and not isinstance(error, Shared) and ranks.world_size > 1
     if is_alone and dist.get_backend() == "nccl":
         return  # destroying a group waits for the other ranks, which wait in a collective for this one
     destroy_global_state()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -20,6 +21,10 @@ def tensor_entries(model: Any) -> list[Any]:
         for entry in nested_values(sharded_state(model))
         if isinstance(entry, ShardedTensor | ShardedTensorFactory) and "_extra_state" not in entry.key
     ]
+
+
+def entries_by_tensor(models: list[Any]) -> dict[torch.Tensor, Any]:
+    return {entry.data: entry for model in models for entry in tensor_entries(model)}
 
 
 def shards_of(entry: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,19 +19,22 @@ from megatron.training.training import force_param_sync, setup_model_and_optimiz
 
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
 from pretrain_engine.runtime.losses import LM_LOSS, per_token
+from pretrain_engine.runtime.patches.step_guard import StepGuard
 
 type Batches = list[Iterator[Any] | None]  # one iterator a model chunk
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one optimizer step measured. The same on every rank."""
+    """What one optimizer step measured. The same on every rank, but for the last field."""
 
     loss: float
     grad_norm: float | None
     lr: float
     skipped: bool
+    lowers_loss_scale: bool  # an overflow of the kind that FP16's scaling looks for, and then mends
     others: dict[str, Any]  # auxiliary losses, and what the user's loss function reports
+    faulty_micro_batches: list[int]  # of a skipped step: where this rank's loss is not finite
 
 
 class Trainer:
@@ -43,6 +47,8 @@ class Trainer:
         # Not the run's config: an older provider builds its own, and the schedules read that one.
         self.config = get_model_config(self.chunks[0])
         self._forward_step = forward_step
+        self.on_micro_batch: Callable[[], None] = lambda: None
+        self._guard = StepGuard(self.optimizer, self.models)
         self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
         self._tokens = args.micro_batch_size * args.seq_length // args.context_parallel_size
         for chunk in self.chunks:
@@ -66,15 +72,21 @@ class Trainer:
 
     def forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
         """The user's forward step, with its loss function in the three-value form."""
+        self.on_micro_batch()
         output, loss_func = self._forward_step(batches, model)
         return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
+
+    def _guarded_forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+        output, loss_func = self.forward(batches, model)
+        return output, lambda output: self._guard.noting(*loss_func(output))
 
     def step(self, batches: Batches) -> Step:
         state = get_train_state()
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
+        can_lower = self._guard.begin()
         report, skipped, _, _, _, grad_norm, *_ = train_step(
-            self.forward,
+            self._guarded_forward,
             batches if len(batches) > 1 else batches[0],
             self.chunks,
             self.optimizer,
@@ -90,7 +102,10 @@ class Trainer:
             means |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
         if self._args.fp16:
             means["loss_scale"] = self.optimizer.get_loss_scale().item()
-        return Step(loss, grad_norm, self.scheduler.get_lr({}) if lr is None else lr, bool(skipped), means)
+        lr = self.scheduler.get_lr({}) if lr is None else lr
+        lowers_scale = bool(skipped) and can_lower and math.isfinite(loss)
+        faulty = self._guard.faulty_micro_batches() if skipped else []
+        return Step(loss, grad_norm, lr, bool(skipped), lowers_scale, means, faulty)
 
     def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int) -> list[Any]:
         """Runs `count` micro-batches without gradients. Returns their reports on the last stage."""

@@ -10,18 +10,20 @@ from megatron.core.datasets.blended_dataset import BlendedDataset
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
+from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.run_checks import NO_VALIDATION
 from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.ranks import Ranks
-from pretrain_engine.training.preflight import Resume
 
 type Name = tuple[str, str]  # "train", "valid" or "test", and the set's name
 
 TRAIN = ("train", "train")
+_SAMPLES_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,10 @@ class RunData:
         settings: Settings,
         device: Device,
         ranks: Ranks,
-        resume: Resume | None,
+        origin: Origin | None,
     ) -> None:
         self._settings, self._ranks = settings, ranks
+        self._open: dict[Name, list[Feed | None]] = {}
         self._pin_memory = device.is_gpu and settings.flags.get("pin_memory", True)
         self._scores = settings.eval_iters > 0 or (settings.eval_iters < 0 and not settings.mock_data)
         self._is_external = settings.dataloader_type == "external"
@@ -63,11 +66,11 @@ class RunData:
         position = everyones[self._holder][1] or {}
         with ranks.checked_together() as problems:
             problems += self._problems(position)
-            if resume:
-                problems += compatibility.data_problems(resume.folder, resume.saved, settings, position)
+            if origin:
+                problems += compatibility.data_problems(origin, settings, position)
         for sets in self._chunks:
-            if resume and isinstance(train := sets.get(TRAIN), TrainingSamples):
-                train.continue_from(resume.saved.data, resume.saved.consumed_samples)
+            if origin and (saved := origin.continued) and isinstance(train := sets.get(TRAIN), TrainingSamples):
+                train.continue_from(saved.data, saved.consumed_samples)
 
     def _call(self, provider: Callable[..., Any]) -> list[dict[Name, Any]]:
         s = self._settings
@@ -128,6 +131,8 @@ class RunData:
                 f"dataloader_type='single' reads the dataset once, and its {length:,} samples are fewer than the "
                 f"run's {needed:,}. Use dataloader_type='cyclic', or fewer train_iters."
             )
+        if s.keep_best and not self.held_out("valid"):
+            yield NO_VALIDATION
         if self._is_external and s.eval_iters < 0 and len(self.lengths) > 1:
             yield "An external held-out iterator has no known end. Set eval_iters to a number of batches, or to 0."
 
@@ -139,6 +144,26 @@ class RunData:
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
         return self._ranks.from_rank(self._holder, self._position(consumed)) or {}
+
+    def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
+        """The positions in the micro-batches that each rank names, of the step from sample `first` on."""
+        starts = (first + number * self._replica.round_size for number in micro_batches)
+        mine = [at for start in starts for at in self._replica.share_of(range(start, start + self._replica.round_size))]
+        return sorted({position for theirs in self._ranks.gather(mine) for position in theirs})
+
+    def in_words(self, positions: list[int]) -> str:
+        """Where a user finds these training samples. Every rank must call it."""
+
+        def place(position: int) -> str:
+            if isinstance(self.train, TrainingSamples):
+                stream, start = self.train.locate(position)
+                return f"{position} ({stream.name} from token {start})"
+            if self.train is None or self._is_external:
+                return str(position)
+            return f"{position} (item {self._by_position(self.train, TRAIN).index_at(position)})"
+
+        more = f" and {len(positions) - _SAMPLES_NAMED} more" if len(positions) > _SAMPLES_NAMED else ""
+        return self._ranks.from_rank(self._holder, f"samples {', '.join(map(place, positions[:_SAMPLES_NAMED]))}{more}")
 
     def warnings(self) -> Iterator[str]:
         blends = [
@@ -177,11 +202,21 @@ class RunData:
                 return Feed(dataset)
             s = self._settings
             if not isinstance(dataset, TrainingSamples | HeldOutSamples):
-                dataset = ByPosition(dataset, s.seed, shuffle=name == TRAIN and s.dataloader_type == "cyclic")
+                dataset = self._by_position(dataset, name)
             return feed_of(dataset, batches(), s.num_workers or 0, self._pin_memory)
 
         chunks = zip(self._chunks, self._readers, strict=True)
-        return [feed(sets.get(name)) if name in readable else None for sets, readable in chunks]
+        self._open[name] = [feed(sets.get(name)) if name in readable else None for sets, readable in chunks]
+        return self._open[name]
+
+    def _by_position(self, dataset: Any, name: Name) -> ByPosition:
+        s = self._settings
+        return ByPosition(dataset, s.seed, shuffle=name == TRAIN and s.dataloader_type == "cyclic")
+
+    def close(self) -> None:
+        for feeds in self._open.values():
+            for feed in filter(None, feeds):
+                feed.close()
 
 
 def _is_item(value: Any) -> bool:

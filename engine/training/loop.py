@@ -1,93 +1,127 @@
 """The training loop."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.runtime.trainer import Batches, Step, Trainer
+from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.trainer import Batches, Trainer
+from pretrain_engine.runtime.watchdog import Watchdog
 from pretrain_engine.training.datasets import RunData
-from pretrain_engine.training.metrics import Record
+from pretrain_engine.training.goodput import Goodput
+from pretrain_engine.training.hooks import Hooks
+from pretrain_engine.training.metrics import Record, TrainRecords
+from pretrain_engine.training.position import Position, Result
 from pretrain_engine.training.report import Report
-from pretrain_engine.training.saving import Position, Saver
+from pretrain_engine.training.saving import Saver
+from pretrain_engine.training.skipping import judge_step
+from pretrain_engine.training.stopping import Stops
 from pretrain_engine.training.validation import score
 
-
-@dataclass(frozen=True)
-class Result:
-    """How a run ended. The same on every rank."""
-
-    iteration: int  # steps done, those before a resume included
-    loss: float | None  # of the last step
-    checkpoint: Path | None  # the newest `iter_*` folder; None without `save`
+_FIRST_STEP_ALLOWANCE = 3  # times the watchdog's usual one: it compiles, connects and starts the loaders
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loop:
     settings: Settings
+    at: Position
+    ranks: Ranks
     trainer: Trainer
     data: RunData
+    records: TrainRecords
     report: Report
     saver: Saver | None
-    flops_per_token_and_device: float
-    peak_tflops: float | None
+    hooks: Hooks
+    stops: Stops
+    goodput: Goodput
+    watchdog: Watchdog
 
-    def train(self, at: Position, batches: Batches) -> Result:
-        s = self.settings
-        while True:
+    def train(self, batches: Batches) -> Result:
+        s, at, first = self.settings, self.at, self.at.iteration
+        with self._patiently("start_up"):
+            self.hooks.call("on_train_start", at.iteration)
+            stopped_by = self.stops.agreed(has_stepped=False)
+        while not stopped_by and at.iteration < s.train_iters:
+            unlogged = self._step(batches, is_first=at.iteration == first)
+            finished = at.iteration == s.train_iters
+            saves = finished or at.is_at(s.save_interval) or at.is_at(s.exit_interval)
+            validates = finished or at.is_at(s.eval_interval) or (saves and s.keep_best)
+            validation = self._score("valid") if validates else None
+            if finished:
+                self._score("test")
+            else:
+                stopped_by = self.stops.agreed() or ("exit_interval" if at.is_at(s.exit_interval) else None)
+            if stopped_by and unlogged:
+                self.report.record(unlogged)
+            self._save(validation, begins=saves or bool(stopped_by), waits=finished or bool(stopped_by))
+            # Who stops a job seldom waits long, so there the checkpoint comes before its score.
+            if stopped_by and self.saver and s.keep_best and not validates and (validation := self._score("valid")):
+                self.saver.rank_newest(validation)
+        return self._end(stopped_by)
+
+    def _step(self, batches: Batches, *, is_first: bool) -> Record | None:
+        """Returns the step's record if it was not one to log."""
+        s, at = self.settings, self.at
+        allowance = self.watchdog.seconds * (_FIRST_STEP_ALLOWANCE if is_first else 1)
+        with self.goodput.during("training"), self.watchdog.during(f"step {at.iteration + 1}", allowance):
             started = time.perf_counter()
             step = self.trainer.step(batches)
             at.iteration += 1
             at.samples += s.global_batch_size
             at.tokens += s.global_batch_size * s.seq_length
             at.loss = step.loss
-            record = self._train_record(at, step, time.perf_counter() - started)
-
-            finished = at.iteration == s.train_iters
-            stopping = finished or _is_due(at, s.exit_interval)
+            record = self.records.of(at, step, time.perf_counter() - started)
             self.report.advance(record)
-            if stopping or _is_due(at, s.log_interval):
+            logs = (
+                at.iteration == s.train_iters or at.is_at(s.log_interval) or at.is_at(s.exit_interval) or step.skipped
+            )
+            if logs:
                 self.report.record(record)
-            if finished or _is_due(at, s.eval_interval):
-                self._score("valid", at)
-            if finished:
-                self._score("test", at)
-            checkpoint = self._save(at) if stopping or _is_due(at, s.save_interval) else None
-            if stopping:
-                return Result(at.iteration, at.loss, checkpoint)
+            judge_step(step, at, s, self.data, self.report)
+            self.hooks.call("on_step_end", at.iteration, record)
+        return None if logs else record
 
-    def _score(self, kind: str, at: Position) -> None:
-        for name in self.data.held_out(kind):
-            measured = score(self.trainer, self.data.held_out_pass(name))
-            self.report.record({"kind": kind, "iteration": at.iteration, "dataset": name[1]} | measured)
+    def _score(self, kind: str) -> Record | None:
+        """Scores every set of the kind. Returns the first one's record."""
+        records, iteration = [], self.at.iteration
+        with self.goodput.during("validation"), self.watchdog.during(f"the validation after step {iteration}"):
+            for name in self.data.held_out(kind):
+                measured = score(self.trainer, self.data.held_out_pass(name))
+                records.append({"kind": kind, "iteration": iteration, "dataset": name[1]} | measured)
+                self.report.record(records[-1])
+                self.hooks.call("on_validation_end", iteration, records[-1])
+        return next(iter(records), None)
 
-    def _save(self, at: Position) -> Path | None:
-        if self.saver is None:
-            return None
-        self.report.flush()  # a resumed run will not write these steps again
-        checkpoint = self.saver.save(at)
-        self.report.say(f"step {at.iteration}/{self.settings.train_iters}  saved {checkpoint}")
-        return checkpoint
+    def _save(self, validation: Record | None, *, begins: bool, waits: bool) -> None:
+        if not (saver := self.saver) or not (begins or saver.is_written()):
+            return
+        with self._patiently("saving"):
+            self._finish_save(saver)
+            if begins:
+                saver.begin(self.at, self.hooks.states(), self.goodput.seconds(), validation)
+            if waits or not self.settings.async_save:
+                self._finish_save(saver)
 
-    def _train_record(self, at: Position, step: Step, seconds: float) -> Record:
-        tokens_per_second = self.settings.global_batch_size * self.settings.seq_length / seconds
-        tflops = tokens_per_second * self.flops_per_token_and_device / 1e12
-        record = {
-            "kind": "train",
-            "iteration": at.iteration,
-            "loss": step.loss,
-            "grad_norm": step.grad_norm,
-            "lr": step.lr,
-            "consumed_samples": at.samples,
-            "consumed_tokens": at.tokens,
-            "step_seconds": seconds,
-            "tokens_per_second": tokens_per_second,
-            "tflops_per_device": tflops,
-            "mfu": tflops / self.peak_tflops if self.peak_tflops else None,
-        }
-        others = {f"reported_{name}" if name in record else name: value for name, value in step.others.items()}
-        return record | others | ({"skipped": True} if step.skipped else {})
+    def _finish_save(self, saver: Saver) -> None:
+        if checkpoint := saver.finish():
+            self.hooks.call("on_checkpoint_saved", self.at.iteration, checkpoint)
 
+    def _end(self, stopped_by: str | None) -> Result:
+        at = self.at
+        with self._patiently("saving"):
+            self.hooks.call("on_train_end", at.iteration)
+        if stopped_by:
+            then = "Run the same command again to go on." if self.saver else "Without `save`, nothing is kept."
+            self.report.say(f"Stopped by {stopped_by} after step {at.iteration}. {then}")
+        self.report.record(self.goodput.record(at.iteration))
+        return Result(at.iteration, at.loss, self.saver.newest if self.saver else None, stopped_by)
 
-def _is_due(at: Position, interval: int | None) -> bool:
-    return interval is not None and at.iteration % interval == 0
+    @contextmanager
+    def _patiently(self, phase: str) -> Iterator[None]:
+        """Around disks and users' hooks, which may take far longer than a step, and on one rank alone."""
+        doing = f"{phase.replace('_', '-')} after step {self.at.iteration}"
+        with self.goodput.during(phase), self.watchdog.during(doing, self.settings.distributed_timeout_minutes * 60):
+            yield
+            self.ranks.barrier()

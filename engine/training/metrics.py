@@ -1,24 +1,67 @@
-"""A run's records, as `metrics.jsonl` and as TensorBoard events."""
+"""A run's records: making a step's, and writing them as `metrics.jsonl` and as TensorBoard events."""
 
 import json
 import math
+import os
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.files import replace_text
+from pretrain_engine.runtime.trainer import Step
+from pretrain_engine.training.position import Position
 
 type Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TrainRecords:
+    settings: Settings
+    flops_per_token_and_device: float
+    peak_tflops: float | None
+
+    def of(self, at: Position, step: Step, seconds: float) -> Record:
+        tokens_per_second = self.settings.global_batch_size * self.settings.seq_length / seconds
+        tflops = tokens_per_second * self.flops_per_token_and_device / 1e12
+        record = {
+            "kind": "train",
+            "iteration": at.iteration,
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "lr": step.lr,
+            "consumed_samples": at.samples,
+            "consumed_tokens": at.tokens,
+            "step_seconds": seconds,
+            "tokens_per_second": tokens_per_second,
+            "tflops_per_device": tflops,
+            "mfu": tflops / self.peak_tflops if self.peak_tflops else None,
+        }
+        others = {f"reported_{name}" if name in record else name: value for name, value in step.others.items()}
+        return record | others | ({"skipped": True} if step.skipped else {})
+
+
+def scalars(record: Record) -> dict[str, float]:
+    """The record's numbers, by the names of their curves."""
+    kind = record["kind"]
+    name = record["dataset"] if kind in ("valid", "test") else kind
+    section = kind if name == kind else f"{kind}/{name}"
+    return {
+        key if kind == "callback" and "/" in key else f"{section}/{key}": float(value)
+        for key, value in record.items()
+        if key != "iteration" and isinstance(value, int | float)
+    }
 
 
 class MetricsFiles:
     """Continues the files from `iteration`. Records of later steps, lost with a killed run, are dropped."""
 
-    def __init__(self, folder: Path, iteration: int) -> None:
+    def __init__(self, folder: Path, iteration: int, *, resumes: bool) -> None:
         path = folder / "metrics.jsonl"
-        if path.exists() and iteration == 0:  # another run's, which stay readable under another name
+        if path.exists() and not resumes:  # another run's, which stay readable under another name
             path.rename(next(kept for n in count(1) if not (kept := folder / f"metrics.{n}.jsonl").exists()))
         elif path.exists():
             lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
@@ -28,14 +71,14 @@ class MetricsFiles:
 
     def write(self, record: Record) -> None:
         self._lines.write(json.dumps({key: _for_json(value) for key, value in record.items()}) + "\n")
-        kind, name = record["kind"], record.get("dataset", record["kind"])
-        section = kind if name == kind else f"{kind}/{name}"
-        for key, value in record.items():
-            if key != "iteration" and isinstance(value, int | float):
-                self._events.add_scalar(f"{section}/{key}", value, record["iteration"])
+        for name, value in scalars(record).items():
+            self._events.add_scalar(name, value, record["iteration"])
 
     def flush(self) -> None:
         self._events.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._lines.fileno())
 
     def close(self) -> None:
         self._lines.close()

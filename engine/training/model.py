@@ -13,7 +13,7 @@ from megatron.core.transformer.module import MegatronModule
 
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.kernels.adamw import start_adam_state, use_fused_adamw
+from pretrain_engine.kernels.adamw import use_fused_adamw
 from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
 from pretrain_engine.kernels.first_weights import DrawLog, redraw
 from pretrain_engine.kernels.head import install_head, predicted_ids
@@ -40,8 +40,6 @@ def build_trainer(
         trainer = Trainer(partial(_build_chunk, provide, args), providers.forward_step)
     if settings.optimizer == "adam" and settings.transformer_impl == "local":
         use_fused_adamw(trainer.optimizer)
-    elif settings.optimizer == "adam" and settings.fp16:  # the first steps may all overflow
-        start_adam_state(trainer.optimizer)
     return trainer
 
 

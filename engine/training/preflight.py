@@ -6,8 +6,10 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints import compatibility, folders
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.lock import SaveLock
+from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import collect_into
@@ -16,15 +18,10 @@ from pretrain_engine.data.sources import open_sources
 from pretrain_engine.data.streams import FileStream
 from pretrain_engine.data.token_files import read_description
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
-from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
+from pretrain_engine.runtime.device import Device, device_problems, installed, with_device_defaults
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Resume:
-    folder: Path
-    saved: Description
+from pretrain_engine.training.hooks import state_problems
 
 
 @dataclass(frozen=True)
@@ -33,31 +30,33 @@ class Cleared:
 
     settings: Settings  # with the defaults that follow from the device, and a log folder
     tokenizer: Tokenizer | None  # None for Megatron's other tokenizer types
-    resume: Resume | None
+    origin: Origin | None
 
 
-def preflight(settings: Settings, device: Device, ranks: Ranks) -> Cleared:
+def preflight(settings: Settings, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock) -> Cleared:
     """Raises one ConfigError, the same on every rank, with all that any rank finds."""
     settings = with_device_defaults(settings, device)
     save = Path(settings.save).expanduser() if settings.save else None
-    mine = (settings.as_keywords(), folders.newest(save) if save else None)
-    first_keywords, newest = ranks.from_rank(0, mine)
+    mine = settings.as_keywords()
+    first_keywords = ranks.from_rank(0, mine)
     log_folder = ranks.from_rank(0, _log_folder(settings, save))
-    tokenizer = resume = None
+    tokenizer = origin = None
 
     with ranks.checked_together() as problems:
+        with collect_into(problems):
+            origin = _locked_origin(settings, save, ranks, lock)
         problems += [
-            f"{name} is {mine[0].get(name)!r}, but {first_keywords.get(name)!r} on rank 0. "
+            f"{name} is {mine.get(name)!r}, but {first_keywords.get(name)!r} on rank 0. "
             "Give every rank the same keywords."
-            for name in mine[0] | first_keywords
-            if mine[0].get(name) != first_keywords.get(name)
+            for name in mine | first_keywords
+            if mine.get(name) != first_keywords.get(name)
         ]
         problems += layout_problems(settings, ranks.world_size)
         problems += device_problems(settings, device)
         for name, folder in (("save", save), ("tensorboard_dir", log_folder if ranks.is_first else None)):
             if folder and (reason := why_unwritable(folder)):
                 problems.append(f"{name}={str(folder)!r} cannot be written: {reason}. Choose another folder.")
-        if save and folders.find(save) == save:
+        if save and folders.is_checkpoint(save):
             problems.append(f"save={str(save)!r} is one checkpoint. Give the folder that holds it, {save.parent}.")
         if settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
             with collect_into(problems):
@@ -66,16 +65,32 @@ def preflight(settings: Settings, device: Device, ranks: Ranks) -> Cleared:
                 problems += _needs_for_an_end_token(settings, tokenizer)
         with collect_into(problems):
             problems += _data_problems(settings, tokenizer)
-        if mine[1] != newest:
-            problems.append(f"The newest checkpoint is {mine[1]}, but {newest} on rank 0. Put `save` on a shared disk.")
-        elif newest:
-            resume = Resume(newest, Description.read(newest))
-            problems += compatibility.model_problems(
-                newest, resume.saved, settings, tokenizer.identity if tokenizer else None
-            )
-    return Cleared(
-        replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder)), tokenizer, resume
-    )
+        problems += _logger_problems(settings, ranks)
+        problems += state_problems(callbacks)
+        if origin:
+            problems += compatibility.model_problems(origin, settings, tokenizer.identity if tokenizer else None)
+    with ranks.checked_together() as problems:  # a new folder is made only for a run without mistakes
+        if save and ranks.is_first:
+            lock.take(save)
+            if folders.newest(save) and not (origin and origin.keyword == "save"):
+                problems.append(f"Another job has just saved in {save}. Start again, or choose another folder.")
+    warnings = (*settings.warnings, *lock.warnings)
+    settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
+    return Cleared(settings, tokenizer, origin)
+
+
+def _locked_origin(settings: Settings, save: Path | None, ranks: Ranks, lock: SaveLock) -> Origin | None:
+    with ranks.checked_together():
+        if save and ranks.is_first and save.is_dir() and not why_unwritable(save) and not folders.is_checkpoint(save):
+            lock.take(save)
+    return find_origin(settings, ranks)
+
+
+def _logger_problems(s: Settings, ranks: Ranks) -> Iterator[str]:
+    if s.wandb_project and ranks.is_first and not installed("wandb"):
+        yield "wandb_project needs the package wandb. Install it with `pip install wandb`, or remove the keyword."
+    if s.profile and max(s.profiled_ranks, default=0) >= ranks.world_size:
+        yield f"profile_ranks={s.profile_ranks} names a rank that this job lacks. Use 0 to {ranks.world_size - 1}."
 
 
 def _log_folder(settings: Settings, save: Path | None) -> Path:

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.training.metrics import MetricsFiles, Record
+from pretrain_engine.training.wandb_log import WandbLog
 
 
 class Report:
@@ -25,12 +26,18 @@ class Report:
 
     def flush(self) -> None: ...
 
+    def sync(self) -> None:
+        """Waits until the flushed records are on the disk. Any thread may call it."""
+
 
 class _FirstRanksReport(Report):
-    def __init__(self, settings: Settings, folder: Path, iteration: int, stack: ExitStack) -> None:
+    def __init__(
+        self, settings: Settings, folder: Path, iteration: int, run_id: str, resumes: bool, stack: ExitStack
+    ) -> None:
         self._settings = settings
+        self._wandb = stack.enter_context(WandbLog(settings, run_id)) if settings.wandb_project else None
         self._log = stack.enter_context((folder / "train.log").open("a", encoding="utf-8", buffering=1))
-        self._metrics = stack.enter_context(closing(MetricsFiles(folder, iteration)))
+        self._metrics = stack.enter_context(closing(MetricsFiles(folder, iteration, resumes=resumes)))
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._progress = Progress(
             MofNCompleteColumn(),
@@ -54,7 +61,11 @@ class _FirstRanksReport(Report):
 
     def record(self, record: Record) -> None:
         self._metrics.write(record)
-        line = self._line(record)
+        if self._wandb:
+            self._wandb.write(record)
+        if record["kind"] == "callback":
+            return
+        line = _goodput_line(record) if record["kind"] == "summary" else self._line(record)
         if record["kind"] == "train" and self._console.is_interactive:
             self._write(line)  # the progress display stands for these lines
         else:
@@ -69,6 +80,9 @@ class _FirstRanksReport(Report):
     def flush(self) -> None:
         self._metrics.flush()
 
+    def sync(self) -> None:
+        self._metrics.sync()
+
     def _line(self, record: Record) -> str:
         parts = [f"step {record['iteration']}/{self._settings.train_iters}"]
         if record["kind"] != "train":
@@ -80,7 +94,7 @@ class _FirstRanksReport(Report):
             return "  ".join([*parts, f"{record['tokens']:,} tokens"])
         parts += [f"loss {record['loss']:.4f}", f"lr {record['lr']:.2e}"]
         if record.get("skipped"):
-            parts.append("skipped: the gradients overflowed")
+            parts.append("skipped")
         elif record["grad_norm"] is not None:
             parts.append(f"grad norm {record['grad_norm']:.3f}")
         if self._settings.log_throughput:
@@ -93,8 +107,23 @@ class _FirstRanksReport(Report):
         return "  ".join(parts)
 
 
+def _goodput_line(record: Record) -> str:
+    names = {"start_up": "start-up", "lost": "lost work"}
+    phases = {key.removesuffix("_seconds"): value for key, value in record.items() if key.endswith("_seconds")}
+    times = ", ".join(f"{names.get(phase, phase)} {_duration(seconds)}" for phase, seconds in phases.items())
+    return f"{'goodput':<12}{record['goodput']:.1%}: {times}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 @contextmanager
-def reporting(settings: Settings, is_first_rank: bool, iteration: int) -> Iterator[Report]:
+def reporting(
+    settings: Settings, is_first_rank: bool, iteration: int, run_id: str, *, resumes: bool
+) -> Iterator[Report]:
     if not is_first_rank:
         yield Report()
         return
@@ -102,4 +131,4 @@ def reporting(settings: Settings, is_first_rank: bool, iteration: int) -> Iterat
     folder.mkdir(parents=True, exist_ok=True)
     replace_text(folder / "config.yaml", yaml.safe_dump(settings.as_keywords(), sort_keys=False, allow_unicode=True))
     with ExitStack() as stack:
-        yield _FirstRanksReport(settings, folder, iteration, stack)
+        yield _FirstRanksReport(settings, folder, iteration, run_id, resumes, stack)

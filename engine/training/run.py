@@ -1,10 +1,16 @@
 """One run from start to end: check, start Megatron, build, resume, train, and take it all down."""
 
+import errno
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from pretrain_engine.checkpoints import compatibility, restore
+from pretrain_engine.callbacks.base import Callback
+from pretrain_engine.checkpoints.lock import SaveLock
+from pretrain_engine.checkpoints.writer import not_written
+from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
 from pretrain_engine.kernels.backend import shortcuts
@@ -14,86 +20,133 @@ from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.runtime.ranks import Ranks, join
 from pretrain_engine.runtime.session import megatron_started
+from pretrain_engine.runtime.signals import Signals
 from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.runtime.watchdog import Watchdog
+from pretrain_engine.training import resuming
 from pretrain_engine.training.architecture import read_architecture
 from pretrain_engine.training.datasets import RunData
-from pretrain_engine.training.loop import Loop, Result
+from pretrain_engine.training.goodput import Goodput
+from pretrain_engine.training.hooks import Hooks, built_in_callbacks
+from pretrain_engine.training.loop import Loop
+from pretrain_engine.training.metrics import TrainRecords
 from pretrain_engine.training.model import build_trainer
-from pretrain_engine.training.preflight import Cleared, Resume, preflight
+from pretrain_engine.training.position import Position, Result
+from pretrain_engine.training.preflight import Cleared, preflight
 from pretrain_engine.training.report import reporting
-from pretrain_engine.training.saving import Position, Saver
+from pretrain_engine.training.saving import Saver
+from pretrain_engine.training.stopping import Stops
 from pretrain_engine.training.summary import summary, unfinished_decay
 
 
-def execute(settings: Settings, providers: Providers) -> Result:
+@dataclass(frozen=True)
+class _Job:
+    providers: Providers
+    callbacks: list[Callback]
+    started: float  # on the monotonic clock
+    device: Device
+    ranks: Ranks
+    signals: Signals
+    output: MegatronOutput
+
+
+def execute(settings: Settings, providers: Providers, callbacks: list[Callback], started: float) -> Result:
     with claimed_device() as device:
         ranks = join(device, settings.distributed_backend, settings.distributed_timeout_minutes)
-        with failing_together(ranks), MegatronOutput() as output, ExitStack() as stack:
-            cleared = preflight(settings, device, ranks)
-            if (resume := cleared.resume) and resume.saved.iteration >= settings.train_iters:
-                if ranks.is_first:
-                    print(f"{resume.folder} already has {resume.saved.iteration} steps. Raise train_iters to go on.")
-                    if changes := compatibility.changes(resume.saved, settings):
-                        print(f"Nothing was trained with {', '.join(changes)}. For a new run, change `save`.")
-                return Result(resume.saved.iteration, resume.saved.loss, resume.folder)
-            return _train(cleared, providers, device, ranks, output, stack)
+        with (
+            Signals() as signals,
+            failing_together(ranks),
+            _full_disk_named(),
+            MegatronOutput() as output,
+            SaveLock() as lock,
+            ExitStack() as stack,
+        ):
+            cleared = preflight(settings, callbacks, device, ranks, lock)
+            if finished := resuming.result_if_finished(cleared, ranks):
+                return finished
+            return _train(_Job(providers, callbacks, started, device, ranks, signals, output), cleared, stack)
 
 
-def _train(
-    cleared: Cleared,
-    providers: Providers,
-    device: Device,
-    ranks: Ranks,
-    output: MegatronOutput,
-    stack: ExitStack,
-) -> Result:
-    settings, tokenizer, resume = cleared.settings, cleared.tokenizer, cleared.resume
+def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
+    s, tokenizer, origin = cleared.settings, cleared.tokenizer, cleared.origin
+    device, ranks, output = job.device, job.ranks, job.output
+    save, logs = Path(s.save) if s.save else None, Path(str(s.tensorboard_dir))
     tokenizer_folder = None
     if tokenizer and not tokenizer.loads_by_name:  # Megatron takes only a folder or a hub id
         tokenizer_folder = stack.enter_context(tempfile.TemporaryDirectory())
         tokenizer.backend.save_pretrained(tokenizer_folder)
-    args = stack.enter_context(megatron_started(settings, device, ranks, output, tokenizer_folder))
+    args = stack.enter_context(megatron_started(s, device, ranks, output, tokenizer_folder))
     stack.enter_context(shortcuts(device))
 
-    at = Position()
-    if resume:
-        saved = resume.saved
-        at = Position(saved.iteration, saved.consumed_samples, saved.consumed_tokens, saved.loss)
+    continued = origin.continued if origin else None
+    own = origin if origin and origin.keyword == "save" else None
+    at = Position.after(continued)
     Trainer.set_position(at.iteration, at.samples)
-    data = RunData(providers.datasets, settings, device, ranks, resume)
-    trainer = build_trainer(providers, settings, args, device, output)
+    data = RunData(job.providers.datasets, s, device, ranks, origin)
+    stack.callback(data.close)
+    trainer = build_trainer(job.providers, s, args, device, output)
     stack.callback(trainer.close)
     architecture = read_architecture(trainer, args, ranks)
     with output.captured():
-        notes = _resume(resume, trainer, architecture.tensor_keys, settings, ranks) if resume else []
+        notes = resuming.load(origin, trainer, architecture, s, ranks) if origin else []
+    ledger, warnings = resuming.take_over(save, origin, ranks)
 
-    report = stack.enter_context(reporting(settings, ranks.is_first, at.iteration))
-    output.write_to(Path(str(settings.tensorboard_dir), "megatron.log") if ranks.is_first else None)
-    for line in (*summary(settings, device, ranks.world_size, architecture.parameters, data), *notes):
+    with ranks.checked_together():
+        report = stack.enter_context(reporting(s, ranks.is_first, at.iteration, ledger.id, resumes=own is not None))
+    output.write_to(logs / "megatron.log" if ranks.is_first else None)
+    for line in (*summary(s, device, ranks.world_size, architecture.parameters, data), *notes):
         report.say(line)
-    for warning in (*settings.warnings, *data.warnings(), *unfinished_decay(settings, trainer)):
+    for warning in (*warnings, *s.warnings, *data.warnings(), *unfinished_decay(s, trainer)):
         report.say(f"Warning: {warning}")
 
+    stops = Stops(s, ranks, job.signals, job.started)
+    hooks = Hooks([*built_in_callbacks(s, ranks, stack), *job.callbacks], s, ranks, trainer, report, stops)
+    if continued:
+        hooks.load_states(continued.callbacks)
     saver = None
-    if settings.save:
-        saver = Saver(Path(settings.save), settings, device, ranks, output, trainer, data, architecture, tokenizer)
-    flops = ModelShape.of(trainer.config, args.token_id_limit or args.vocab_size).flops_per_token(settings.seq_length)
-    peak = peak_tflops(device.name) if settings.bf16 or settings.fp16 else None
-    feeds = data.training_feeds(at.samples, settings.train_iters - at.iteration)
-    for feed in filter(None, feeds):
-        stack.callback(feed.close)
-    return Loop(settings, trainer, data, report, saver, flops / ranks.world_size, peak).train(at, list(feeds))
+    if save:
+        with ranks.checked_together():
+            newest = own.folder if own else None
+            saver = Saver(
+                save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest
+            )
+    earlier = continued.seconds if own and continued else {}
+    goodput = Goodput(save if ranks.is_first else None, ledger.id, earlier, job.started)
+    stack.callback(goodput.note)
+
+    def last_words(cause: str) -> None:
+        goodput.note()
+        report.say(cause)
+
+    watchdog = stack.enter_context(Watchdog(s.watchdog_minutes, ranks, logs, last_words))
+    trainer.on_micro_batch = watchdog.beat
+    if saver:
+        stack.callback(saver.close)
+    flops = ModelShape.of(trainer.config, args.token_id_limit or args.vocab_size).flops_per_token(s.seq_length)
+    records = TrainRecords(s, flops / ranks.world_size, peak_tflops(device.name) if s.bf16 or s.fp16 else None)
+    return Loop(
+        settings=s,
+        at=at,
+        ranks=ranks,
+        trainer=trainer,
+        data=data,
+        records=records,
+        report=report,
+        saver=saver,
+        hooks=hooks,
+        stops=stops,
+        goodput=goodput,
+        watchdog=watchdog,
+    ).train(list(data.training_feeds(at.samples, s.train_iters - at.iteration)))
 
 
-def _resume(resume: Resume, trainer: Trainer, tensor_keys: set[str], settings: Settings, ranks: Ranks) -> list[str]:
-    """Loads the checkpoint. Returns what the log should say of it."""
-    with ranks.checked_together() as problems:
-        problems += restore.tensor_problems(resume.folder, trainer)
-        problems += restore.unused_tensors(resume.folder, tensor_keys)
-    notes = [
-        f"Resuming from {resume.folder}.",
-        *restore.restore(resume.folder, resume.saved, trainer, settings),
-    ]
-    if changes := compatibility.changes(resume.saved, settings):
-        notes.append(f"Changed since then: {', '.join(changes)}.")
-    return notes
+@contextmanager
+def _full_disk_named() -> Iterator[None]:
+    """The logs often lie on the checkpoints' disk, and may be the first to find it full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = Path(error.filename).parent if isinstance(error.filename, str) else "the run's folders"
+        raise TrainingError(not_written("A file", place, str(error.strerror))) from error

@@ -1,11 +1,18 @@
-"""Saves the run: Megatron writes its files aside, we add the description, and one rename publishes."""
+"""Saves the run. Training waits for a copy in host memory; a thread writes, publishes and prunes."""
 
-from dataclasses import dataclass
+import math
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from pretrain_engine.checkpoints import folders
+from pretrain_engine.checkpoints import folders, retention, writer
 from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
-from pretrain_engine.checkpoints.restore import counters
+from pretrain_engine.checkpoints.retention import Ledger
+from pretrain_engine.checkpoints.snapshot import Snapshots
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime import megatron_files
@@ -15,20 +22,15 @@ from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.datasets import RunData
+from pretrain_engine.training.metrics import Record
+from pretrain_engine.training.position import Position
+from pretrain_engine.training.report import Report
 
 
 @dataclass
-class Position:
-    """How far the run has come."""
-
-    iteration: int = 0
-    samples: int = 0
-    tokens: int = 0
-    loss: float | None = None
-
-
-@dataclass(frozen=True)
 class Saver:
+    """Every rank must call its methods at the same points."""
+
     folder: Path
     settings: Settings
     device: Device
@@ -38,20 +40,29 @@ class Saver:
     data: RunData
     architecture: Architecture
     tokenizer: Tokenizer | None
+    ledger: Ledger
+    report: Report
+    newest: Path | None
+    _pending: tuple[int, Future[list[str]]] | None = None  # an iteration, and what pruning will have to say
+    _tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
-    def save(self, at: Position) -> Path:
-        """Every rank must call it."""
-        staged = folders.folder_of(folders.staging_of(self.folder), at.iteration)
-        if self.ranks.is_first:
-            folders.clear_staging(self.folder)
-            staged.mkdir(parents=True)
-        self.ranks.barrier()
-        with self.output.captured():
-            megatron_files.write_checkpoint(self.trainer, at.iteration, staged.parent)
-        everyones = self.ranks.gather(counters(self.trainer, self.settings.global_batch_size))
+    def __post_init__(self) -> None:
+        self._snapshots = Snapshots(self.trainer, self.settings)
+        self._writers = self.ranks.for_thread(self.settings.distributed_timeout_minutes)
+        if self.tokenizer and self.ranks.is_first:
+            with tempfile.TemporaryDirectory() as aside:
+                self.tokenizer.backend.save_pretrained(Path(aside, TOKENIZER_FOLDER))
+                self._tokenizer_files = _files_in(Path(aside))
+
+    def begin(self, at: Position, callbacks: dict[str, Any], seconds: dict[str, float], score: Record | None) -> None:
+        """The save before must have been finished."""
+        self.report.flush()  # a resumed run will not write these steps again
+        with tempfile.TemporaryDirectory() as aside, self.output.captured():
+            snapshot = self._snapshots.take(megatron_files.begin_checkpoint(self.trainer, at.iteration, Path(aside)))
+            small_files = _files_in(folders.folder_of(Path(aside), at.iteration)) | self._tokenizer_files
         description = Description(
             iteration=at.iteration,
-            loss=at.loss,
+            loss=at.loss if at.loss is not None and math.isfinite(at.loss) else None,
             consumed_samples=at.samples,
             consumed_tokens=at.tokens,
             keywords=self.settings.as_keywords(),
@@ -59,12 +70,83 @@ class Saver:
             model=self.architecture.facts,
             tokenizer=self.tokenizer.identity if self.tokenizer else None,
             data=self.data.position_after(at.samples),
-            counters=max(everyones, key=lambda theirs: theirs["optimizer_steps"]),
+            counters={"skipped_in_a_row": at.skipped_in_a_row},
+            run_id=self.ledger.id,
+            callbacks=callbacks,
+            seconds=seconds,
         )
+
+        def before_publishing() -> None:
+            self.report.sync()
+            self._note(score)
+
+        def write() -> list[str]:
+            writer.write(snapshot, description, small_files, self.folder, self._writers, before_publishing)
+            return self._prune()
+
+        self._pending = at.iteration, _started(write, in_background=self.settings.async_save)
+
+    def is_written(self) -> bool:
+        """Whether a save awaits `finish`, which would not have to wait for it."""
+        return self._pending is not None and not self.ranks.any_has([not self._pending[1].done()])[0]
+
+    def finish(self) -> Path | None:
+        """Waits for the save under way, and returns its checkpoint. Raises what went wrong with it."""
+        if self._pending is None:
+            return None
+        iteration, outcome = self._pending
+        wait([outcome])
+        self._pending, notes = None, outcome.result()
+        self.ranks.barrier()  # rank 0 has pruned
+        self.newest = folders.folder_of(self.folder, iteration)
+        for line in (f"step {iteration}/{self.settings.train_iters}  saved {self.newest}", *notes):
+            self.report.say(line)
+        return self.newest
+
+    def rank_newest(self, score: Record) -> None:
+        """For a checkpoint that was validated only after it was saved."""
         if self.ranks.is_first:
-            if self.tokenizer:
-                self.tokenizer.backend.save_pretrained(staged / TOKENIZER_FOLDER)
-            description.write(staged)
-            folders.publish(self.folder, at.iteration)
-        self.ranks.barrier()
-        return folders.folder_of(self.folder, at.iteration)
+            self._note(score)
+        for line in self._prune():
+            self.report.say(line)
+
+    def close(self) -> None:
+        """After an error in the training, a save that is under way is still worth having."""
+        if self._pending:
+            wait([self._pending[1]])
+
+    def _note(self, score: Record | None) -> None:
+        if score:
+            self.ledger.note(score)
+            self.ledger.write(self.folder)
+
+    def _prune(self) -> list[str]:
+        s, notes = self.settings, []
+        if self.ranks.is_first:
+            for folder in list(retention.expendable(self.folder, self.ledger, s.keep_last, s.keep_best)):
+                try:
+                    folders.delete(folder)
+                    notes.append(f"Deleted {folder}.")
+                except OSError as error:
+                    notes.append(f"Warning: {folder} could not be deleted: {error.strerror}.")
+        return notes
+
+
+def _files_in(folder: Path) -> dict[str, bytes]:
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _started[T](work: Callable[[], T], *, in_background: bool) -> Future[T]:
+    outcome: Future[T] = Future()
+
+    def carry_out() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    if in_background:  # not an executor's thread, for which a failing process would wait at exit
+        threading.Thread(target=carry_out, name="checkpoint writer", daemon=True).start()
+    else:
+        outcome.set_result(work())
+    return outcome

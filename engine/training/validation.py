@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from pretrain_engine.data.loader import Feed, seeded
+from pretrain_engine.data.loader import Feed, seeded_on_device
 from pretrain_engine.kernels.head import LossHead
 from pretrain_engine.runtime.losses import LM_LOSS
 from pretrain_engine.runtime.trainer import Trainer, from_last_stage
@@ -33,8 +33,10 @@ def score(trainer: Trainer, held_out: HeldOutPass) -> dict[str, Any]:
 
         return output, with_hits
 
-    with seeded(0):  # whatever a forward step draws here must not move the training's random numbers
+    with seeded_on_device(0):  # what a forward step draws here must not move the training's random numbers
         reports = trainer.evaluate(forward_step, list(held_out.feeds), len(held_out.weights))
+    for feed in filter(None, held_out.feeds):
+        feed.close()
     sums = [0.0] * 4
     if reports:  # the last stage
         rows = torch.stack(reports).double()  # [micro-batches, 4]

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pretrain_engine.checkpoints import folders
+from benchmarks.engine_runs import stored
 from pretrain_engine.data.bpe import train_tokenizer
-from tests.runs import NO_TOKENIZER, metric, refusal, run, stored
+from pretrain_engine.providers import gpt_model_provider
+from tests.runs import NO_TOKENIZER, metric, refusal, run
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 MOE = {"num_experts": 4, "moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
@@ -29,13 +29,14 @@ def keywords(on_text, corpus):
         (2, {"tp": 2, "fp16": True, "loss_scale_window": 2}),
         (2, {"pp": 2, "untie_embeddings_and_output_weights": False}),
         (2, MOE | {"ep": 2, "bf16": True}),
+        (4, MOE | {"ep": 2, "fp16": True, "num_distributed_optimizer_instances": 2, "async_save": False}),
     ],
 )
 def test_resume_on_the_same_layout_is_exact(worlds, keywords, processes, more):
     keywords |= DROPOUT | more
     world = worlds(processes)
     whole = world.run(run, "whole", keywords)[0]
-    assert world.run(run, "broken", keywords, exit_interval=3)[0].iteration == 3
+    assert world.run(run, "broken", keywords, exit_interval=3)[0].stopped_by == "exit_interval"
     broken = world.run(run, "broken", keywords)[0]
     for key in ("iteration", "loss", "grad_norm", "lr", "consumed_tokens"):
         assert metric("broken", key) == metric("whole", key)
@@ -130,35 +131,68 @@ def test_another_model_tokenizer_or_data_is_refused_by_name(keywords, corpus):
     assert run(".", keywords, data_path=corpus / "b", allow_data_change=True, kv_channels=8).iteration == 6
 
 
-def test_a_save_that_fails_is_invisible_and_its_steps_stand_once(keywords, monkeypatch):
-    run("whole", keywords, save=None)
-    run(".", keywords, exit_interval=2)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(folders, "publish", lambda *_: 1 / 0)
-        run(".", keywords, save_interval=4)
-    assert (metric(".", "iteration"), folders.newest(Path("save")).name) == ([1, 2, 3, 4], "iter_0000002")
-    with open("logs/metrics.jsonl", "a") as file:
-        file.write('{"kind": "train", "iter')
-    run(".", keywords)
-    assert metric(".") == metric("whole")
-    assert [event.step for event in EventAccumulator("logs").Reload().Scalars("train/loss")] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-        6,
-    ]
-    assert not Path("save/.incomplete").exists()
+def test_load_branches_with_the_optimizer_step_and_data_and_leaves_its_parent(keywords, capsys):
+    keywords |= DROPOUT
+    run("parent", keywords, save_interval=2)
+    before = {path: path.read_bytes() for path in Path("parent").rglob("*") if path.is_file()}
+    branch = keywords | {"load": "parent/save/iter_0000002", "keep_last": 1}
+    run("branch", branch, exit_interval=4)
+    assert run("branch", branch).checkpoint == Path("branch/save/iter_0000006")
+    assert (metric("branch"), metric("branch", "iteration")) == (metric("parent")[2:], [3, 4, 5, 6])
+    shown = capsys.readouterr().out
+    assert "Branching from parent/save/iter_0000002" in shown
+    assert "parent/save/iter_0000002 is not read, since `save` holds a checkpoint" in shown
+    assert {path: path.read_bytes() for path in Path("parent").rglob("*") if path.is_file()} == before
+
+    assert "counts the 6 steps" in refusal("newest", keywords, load="parent/save")
+    run("parent", keywords, load="parent/save/iter_0000004", save=None, train_iters=5)
+    assert metric("parent", "iteration") == [5]
+    assert Path("parent/logs/metrics.1.jsonl").read_bytes() == before[Path("parent/logs/metrics.jsonl")]
 
 
-def test_a_checkpoint_that_cannot_be_used_is_an_error_and_is_left_alone(keywords):
-    folder = run(".", keywords, exit_interval=2).checkpoint
-    next(folder.glob("*.distcp")).write_bytes(b"")
-    assert "cannot be read" in refusal(".", keywords)
-    description = folder / "pretrain_engine.json"
-    description.write_text(json.dumps(json.loads(description.read_text()) | {"format_version": 99}))
-    assert "Upgrade pretrain-engine" in refusal(".", keywords)
-    description.unlink()
-    assert "this engine did not write it" in refusal(".", keywords)
-    assert (folder / ".metadata").exists()
+def test_pretrained_checkpoint_gives_the_weights_alone(keywords, corpus):
+    parent = run("parent", keywords, rotary_base=500, train_iters=2).checkpoint
+    child = keywords | {"pretrained_checkpoint": "parent/save", "data_path": corpus / "b", "train_iters": 1}
+    assert "was trained with rotary_base=500" in refusal("child", child)
+    assert "num_layers=3, but" in refusal("child", child, num_layers=3)
+    result = run("child", child, rotary_base=500, bf16=True, lr=0, min_lr=0)
+    ours, theirs = stored(result.checkpoint), stored(parent)
+    for key in (key for key in theirs if not key.startswith("optimizer")):
+        assert torch.equal(ours[f"optimizer.state.param.{key}"], theirs[key]), "the masters were rounded to BF16"
+    assert json.loads((result.checkpoint / "pretrain_engine.json").read_text())["counters"]["optimizer_steps"] == 1
+    assert metric("child", "consumed_samples") == [8]
+
+
+@pytest.mark.parametrize("keyword", ["load", "pretrained_checkpoint"])
+def test_a_starting_point_that_holds_nothing_is_an_error(keyword):
+    Path("empty").mkdir()
+    Path("hollow/iter_0000005").mkdir(parents=True)
+    assert f"{keyword}='nowhere' does not exist" in refusal(".", NO_TOKENIZER | {keyword: "nowhere"})
+    assert f"{keyword}='empty' holds no checkpoint" in refusal(".", NO_TOKENIZER | {keyword: "empty"})
+    assert "no sound checkpoint. In iter_0000005, it is empty" in refusal(".", NO_TOKENIZER | {keyword: "hollow"})
+    assert not Path("save").exists()
+
+
+def test_a_dataset_of_another_length_is_refused():
+    def with_items(count):
+        return NO_TOKENIZER | {"train_valid_test_datasets_provider": lambda _: ([[1] * 17] * count, None, None)}
+
+    run(".", with_items(40), exit_interval=2)
+    assert "was a dataset of 40 samples, and is now a dataset of 41 samples" in refusal(".", with_items(41))
+    assert run(".", with_items(41), allow_data_change=True).iteration == 4
+
+
+def with_a_frozen_layer(pre_process, post_process, config):
+    model = gpt_model_provider(pre_process, post_process, config=config)
+    model.decoder.layers[0].requires_grad_(False)
+    return model
+
+
+def test_a_frozen_layer_is_saved_beside_the_trained_ones(worlds, keywords):
+    keywords |= {"model_provider": with_a_frozen_layer, "bf16": True}
+    whole = worlds(2).run(run, "whole", keywords, save_interval=3)[0]
+    branch = worlds(2).run(run, "branch", keywords, load="whole/save/iter_0000003")[0]
+    torch.testing.assert_close(stored(branch.checkpoint), stored(whole.checkpoint), rtol=0, atol=0)
+    key = "decoder.layers.mlp.linear_fc2.weight"
+    early, late = stored(Path("whole/save/iter_0000003"))[key], stored(whole.checkpoint)[key]
+    assert (early[0].any(), torch.equal(early[0], late[0]), torch.equal(early[1], late[1])) == (True, True, False)

@@ -153,7 +153,13 @@ def test_a_misspelt_required_keyword_is_one_mistake():
         ({"cuda_graph_impl": "full_iteration"}, "does not carry out"),
         ({"train_samples": 100}, "Count in steps"),
         ({"ckpt_format": "torch"}, "cannot be changed"),
-        ({"keep_last": 2}, "not available in this release"),
+        ({"preset": "gpt2"}, "not available in this release"),
+        ({"keep_last": 2}, "Add save, or remove keep_last"),
+        ({"keep_best": 2, "save": "s"}, "this run has no validation"),
+        ({"load": "a", "pretrained_checkpoint": "b"}, "both name where the run starts"),
+        ({"wandb_exp_name": "a"}, "no effect without wandb_project"),
+        ({"profile": True, "profile_step_start": 10**6}, "Lower profile_step_start"),
+        ({"callback": []}, "Did you mean callbacks?"),
         ({"window_size": "8,0", "transformer_impl": "local"}, "Transformer Engine alone"),
         ({"mamba_state_dim": 8}, "bring a model_provider"),
         ({"data_cache_path": "cache"}, "built-in dataset provider"),
@@ -200,7 +206,7 @@ def test_mistake_is_named_with_its_fix(keywords, words):
         ({"tensor_model_parallel_size": 2, "add_bias_linear": True}, {"tp": 2, "disable_bias_linear": False}),
         ({"no_rope_fusion": True}, {"disable_te_fused_rope": True}),
         ({"norm_epsilon": 1e-6, "no_pin_memory": 1}, {"layernorm_epsilon": 1e-6, "pin_memory": False}),
-        ({"async_save": False, "ckpt_format": "torch_dist"}, {}),
+        ({"finetune": False, "ckpt_format": "torch_dist", "exit_signal_handler": True}, {}),
     ],
 )
 def test_defaults_give_way_and_the_result_repeats_itself(keywords, follows):

@@ -15,12 +15,13 @@ from megatron.training import get_args
 from megatron.training.argument_utils import core_transformer_config_from_args
 from megatron.training.arguments import validate_args
 
+from benchmarks.engine_runs import stored
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime import arguments, device
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
 from pretrain_engine.runtime.patches.cpu import megatron_on_cpu
-from tests.runs import NO_TOKENIZER, run, stored
+from tests.runs import NO_TOKENIZER, run
 
 H100, A100, V100 = (Device(*card, compiles=True) for card in (("H100", (9, 0)), ("A100", (8, 0)), ("V100", (7, 0))))
 

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.training.training import destroy_global_state
 
+from benchmarks.forked_ranks import free_port, rank_variables
 from pretrain_engine.runtime.device import claimed_device
 from tests.runs import NO_TOKENIZER, assignments, metric, python, refusal, run, torchrun_options
-from tests.worlds import free_port, rank_variables
 
 
 def together(*jobs):

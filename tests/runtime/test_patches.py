@@ -6,7 +6,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from megatron.core import tensor_parallel
-from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -88,19 +87,6 @@ def test_without_shards_drawn_in_place_cpu_initialization_gives_other_weights():
     assert run(".", keywords, use_cpu_initialization=True).loss == usual
     with patch("pretrain_engine.training.model.shards_drawn_in_place", nullcontext):
         assert run(".", keywords, use_cpu_initialization=True).loss != usual
-
-
-def test_resume_unpickles_no_common_state():
-    def unpickled_on_resume():
-        load_bytes = DefaultLoadPlanner.load_bytes
-        with patch.object(DefaultLoadPlanner, "load_bytes", autospec=True, side_effect=load_bytes) as calls:
-            run(".", NO_TOKENIZER, exit_interval=1)
-        return " ".join(call.args[1].dest_index.fqn for call in calls.call_args_list)
-
-    run(".", NO_TOKENIZER, exit_interval=1)
-    assert "common" not in unpickled_on_resume()
-    with patch("pretrain_engine.checkpoints.restore.without_common_state", nullcontext):
-        assert "common" in unpickled_on_resume()
 
 
 def elements_written(keywords):

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.runs import NO_TOKENIZER, metric, run, stored
+from benchmarks.engine_runs import stored
+from tests.runs import NO_TOKENIZER, metric, run
 
 VOCABULARY = 131  # tp divides it in no way, and pads it differently: 256 rows, or 512 under tp=4
 EOD = VOCABULARY - 1

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.runs import metric, run, stored
+from benchmarks.engine_runs import stored
+from tests.runs import metric, run
 
 PRECISIONS = {
     "bf16": ({"bf16": True}, 2e-3),

@@ -5,18 +5,13 @@ import math
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import LlamaForCausalLM
 
 from benchmarks.engine_runs import records
 from pretrain_engine import PretrainEngine
 from pretrain_engine.data.bpe import train_tokenizer
-from pretrain_engine.hf.export import export
 from tests.runs import NO_TOKENIZER, metric, refusal, run
 
 
@@ -45,43 +40,13 @@ def test_files_and_summary_of_a_run(on_text, corpus, capsys):
 
     shown = capsys.readouterr().out.splitlines()
     labels = ["device", "layout", "kernels", "parameters", "steps", "data", "data", "valid", "test", "logs"]
-    assert [line.split()[0] for line in shown] == labels + ["step"] * 8
+    assert [line.split()[0] for line in shown] == labels + ["step"] * 8 + ["goodput"]
     assert shown[3].split()[1] == f"{2 * 300 * 32 + 2 * (32 * 96 + 3 * 32 * 64 + 64) + 32:,}"
     assert "75.0% of the samples" in shown[5]
     assert [line[21:] for line in Path("logs/train.log").read_text().splitlines()] == shown
 
     run("again", yaml.safe_load(Path("logs/config.yaml").read_text()), save=None, tensorboard_dir="again/logs")
     assert metric("again") == metric(".")
-
-
-def test_validation_is_transformers_loss_on_every_token(on_text, corpus):
-    sets = {"first": corpus / "held", "second": corpus / "b"}
-    result = run(".", on_text, valid_data_path=sets, train_iters=10, lr=2e-2, micro_batch_size=8)
-    export(result.checkpoint, Path("model"))
-    model = LlamaForCausalLM.from_pretrained("model")
-    for record, (name, prefix) in zip(records("logs", "valid"), sets.items(), strict=True):
-        ids = torch.from_numpy(np.fromfile(f"{prefix}.bin", np.uint16).astype(np.int64))
-        with torch.no_grad():
-            logits = torch.cat([model(window[None]).logits[0] for window in ids[:-1].split(16)])
-        loss = F.cross_entropy(logits, ids[1:]).item()
-        assert record == {
-            "kind": "valid",
-            "iteration": 10,
-            "dataset": name,
-            "loss": pytest.approx(loss, rel=1e-5),
-            "perplexity": pytest.approx(math.exp(loss), rel=1e-4),
-            "accuracy": pytest.approx((logits.argmax(1) == ids[1:]).double().mean().item()),
-            "tokens": len(ids) - 1,
-        }
-        assert record["accuracy"] > 0
-
-
-def test_validating_does_not_change_the_training(on_text):
-    keywords = on_text | {"split": "9,1", "hidden_dropout": 0.1, "save": None}
-    run("often", keywords, eval_interval=1, eval_iters=1)
-    run("never", keywords, eval_iters=0)
-    assert metric("often") == metric("never")
-    assert (metric("often", "tokens", "valid"), metric("never", kind="valid")) == ([128] * 4, [])
 
 
 def test_a_run_with_nothing_set_says_so_and_keeps_earlier_metrics(capsys, monkeypatch):
@@ -96,7 +61,7 @@ def test_a_run_with_nothing_set_says_so_and_keeps_earlier_metrics(capsys, monkey
     (folder,) = Path("runs").iterdir()
     PretrainEngine(**NO_TOKENIZER, tensorboard_dir=folder, log_interval=3).run()
     assert [record["iteration"] for record in records(folder)] == [3, 4]
-    assert len((folder / "metrics.1.jsonl").read_text().splitlines()) == 4
+    assert len((folder / "metrics.1.jsonl").read_text().splitlines()) == 5
 
 
 def test_a_terminal_gets_a_progress_display_in_place_of_lines(capsys, monkeypatch):

@@ -1,0 +1,141 @@
+"""Kills a 2-process run with SIGKILL at seeded random moments, and holds its end against an unbroken run's.
+
+python -m benchmarks.fault_drill [--kills 20] [--seed 0]
+"""
+
+import argparse
+import random
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.engine_runs import records, stored
+from benchmarks.forked_ranks import Job
+from pretrain_engine import PretrainEngine
+
+# Everything that has state: dropout, master weights, a loss scale that moves, experts and their bias.
+_KEYWORDS: dict[str, Any] = {
+    "num_layers": 2,
+    "hidden_size": 64,
+    "ffn_hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_query_groups": 2,
+    "seq_length": 32,
+    "max_position_embeddings": 32,
+    "micro_batch_size": 4,
+    "global_batch_size": 8,
+    "tokenizer_type": "NullTokenizer",
+    "vocab_size": 500,
+    "lr": 1e-3,
+    "lr_decay_iters": None,
+    "hidden_dropout": 0.1,
+    "attention_dropout": 0.1,
+    "fp16": True,
+    "loss_scale_window": 4,
+    "num_experts": 4,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "eval_interval": 5,
+    "eval_iters": 1,
+    "save_interval": 3,
+    "keep_last": 2,
+}
+_STEPS_A_KILL = 6
+_LAST_STEPS = 12  # which no moment is aimed at, so that the run does not end before its kill
+
+
+@dataclass(frozen=True)
+class Moment:
+    during: str  # "save", "step" or "start-up"
+    after_step: int
+    delay: float
+    victims: tuple[int, ...]
+
+
+def moments(kills: int, seed: int) -> Iterator[Moment]:
+    choose = random.Random(seed)
+    for number in range(kills):
+        during = ("save", "step", "save", "step", "start-up")[number % 5]
+        longest = {"save": 0.1, "step": 0.1, "start-up": 2.0}[during]
+        step = number * _STEPS_A_KILL + choose.randint(1, _STEPS_A_KILL)
+        # Without torchrun to end it, a rank whose peer dies before they have met would wait for it.
+        victims = (0, 1) if during == "start-up" else choose.choice([(0,), (1,), (0, 1)])
+        yield Moment(during, step, choose.uniform(0, longest), victims)
+
+
+def _train(folder: Path, steps: int) -> None:
+    PretrainEngine(**_KEYWORDS, train_iters=steps, save=folder / "save", tensorboard_dir=folder / "logs").run()
+
+
+def _kill_at(moment: Moment, folder: Path, steps: int) -> bool:
+    """Starts the run, and kills it. Returns whether that left a checkpoint half written or half deleted."""
+    staging, output = folder / "save/.incomplete", folder / "output0"
+
+    def is_due() -> bool:
+        done = max(map(int, re.findall(r"^step (\d+)/", output.read_text(), re.M)), default=0)
+        return done >= moment.after_step and (moment.during != "save" or staging.exists())
+
+    output.write_text("")
+    with Job(2, folder, _train, folder, steps) as job:
+        if moment.during != "start-up":
+            job.until(is_due)
+        time.sleep(moment.delay)
+        for victim in moment.victims:
+            job.ranks[victim].kill()
+        if -9 not in (statuses := job.wait(60)) or None in statuses:
+            raise RuntimeError(f"The ranks' statuses are {statuses} after the kill at {moment}:\n{output.read_text()}")
+    return moment.during != "start-up" and staging.exists()
+
+
+def _finish(folder: Path, steps: int) -> None:
+    with Job(2, folder, _train, folder, steps) as job:
+        if job.wait(600) != [0, 0]:
+            raise RuntimeError("\n".join(output.read_text() for output in job.outputs))
+
+
+def drill(folder: Path, kills: int, seed: int) -> dict[str, Any]:
+    steps, whole, broken = kills * _STEPS_A_KILL + _LAST_STEPS, folder / "whole", folder / "broken"
+    whole.mkdir()
+    broken.mkdir()
+    _finish(whole, steps)
+    in_saves = sum(_kill_at(moment, broken, steps) for moment in moments(kills, seed))
+    _finish(broken, steps)
+
+    def curves(run: Path) -> list[Any]:
+        return [
+            (each["iteration"], each["loss"]) for kind in ("train", "valid") for each in records(run / "logs", kind)
+        ]
+
+    ours, theirs = (stored(run / f"save/iter_{steps:07d}") for run in (broken, whole))
+    return {
+        "steps": steps,
+        "kills": kills,
+        "kills during a save": in_saves,
+        "tensors": len(theirs),
+        "tensors that differ": sum(key not in ours or not torch.equal(ours[key], theirs[key]) for key in theirs),
+        "the curves are equal": curves(broken) == curves(whole),
+        "checkpoints left": len(list(broken.glob("save/*iter_*"))),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        outcome = drill(Path(folder), options.kills, options.seed)
+    for name, value in outcome.items():
+        print(f"{name:<22}{value}")
+    sys.exit(bool(outcome["tensors that differ"] or not outcome["the curves are equal"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `Callback` interface, and the built-in callbacks that keywords turn on."""

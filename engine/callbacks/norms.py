@@ -1,0 +1,62 @@
+"""`log_params_norm`: the norms of the weights and of their gradients, overall and by layer."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core.transformer.transformer_layer import BaseTransformerLayer
+
+from pretrain_engine.callbacks.base import Callback, Run
+from pretrain_engine.runtime.optimizer_parts import owned_pieces
+from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.shards import entries_by_tensor
+
+_CLIP_EPSILON = 1e-6  # what Megatron adds to the norm that it divides by
+
+
+class Norms(Callback):
+    reads_weights = False  # each rank measures the optimizer's own share
+
+    def __init__(self, interval: int, ranks: Ranks) -> None:
+        self._interval, self._ranks = interval, ranks
+
+    def on_train_start(self, run: Run) -> None:
+        entries = entries_by_tensor(run.models)
+        layers = {
+            parameter: f"layer_{module.layer_number - 1:03d}"
+            for model in run.models
+            for module in model.modules()
+            if isinstance(module, BaseTransformerLayer)
+            for parameter in module.parameters()
+        }
+        self._masters = [
+            (layers.get(piece.parameter) or _module_of(entries[piece.parameter].key), piece.master)
+            for piece in owned_pieces(run.optimizer, run.models)
+            if piece.is_original(entries[piece.parameter])
+        ]
+        names = self._ranks.gather({name for name, _ in self._masters})
+        self._names = sorted(set().union(*names))
+
+    @torch.no_grad()
+    def on_step_end(self, run: Run, record: Mapping[str, Any]) -> None:
+        if run.iteration % self._interval and run.iteration != run.keywords["train_iters"]:
+            return
+        squares = torch.zeros(2, len(self._names), dtype=torch.float64, device=torch.cuda.current_device())
+        for name, master in self._masters:
+            for row, tensor in enumerate((master, master.grad)):
+                if tensor is not None:
+                    squares[row, self._names.index(name)] += torch.linalg.vector_norm(tensor).double() ** 2
+        torch.distributed.all_reduce(squares)
+        limit, norm = run.keywords["clip_grad"], record["grad_norm"]
+        unclip = max(1, (norm + _CLIP_EPSILON) / limit) if limit and norm and math.isfinite(norm) else 1
+        values = {}
+        for kind, row, scale in zip(("param_norm", "grad_norm"), squares.tolist(), (1, unclip), strict=True):
+            parts = zip(("all", *self._names), (sum(row), *row), strict=True)
+            values |= {f"{kind}/{name}": scale * math.sqrt(square) for name, square in parts}
+        run.log(values)
+
+
+def _module_of(key: str) -> str:
+    """`output_layer` for `output_layer.weight`."""
+    return key.rpartition(".")[0].rpartition(".")[2] or key

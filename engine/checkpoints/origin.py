@@ -1,0 +1,109 @@
+"""Where a run starts: its own newest sound checkpoint, else `load`, else `pretrained_checkpoint`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pretrain_engine.checkpoints import checksums, description, folders
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.ranks import Ranks
+
+type Keyword = Literal["save", "load", "pretrained_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    keyword: Keyword
+    folder: Path
+    saved: Description | None  # None for a checkpoint of Megatron's
+    damaged: dict[Path, str]  # the newer checkpoints that were passed over, and why
+
+    @property
+    def continued(self) -> Description | None:
+        """The checkpoint's description, if its step, optimizer and data position carry over."""
+        return None if self.keyword == "pretrained_checkpoint" else self.saved
+
+
+def find_origin(settings: Settings, ranks: Ranks) -> Origin | None:
+    """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all."""
+    mine: tuple[Keyword, list[Path]] | None = None
+    with ranks.checked_together():
+        mine = _candidates(settings)
+    with ranks.checked_together() as problems:
+        if mine != (first := ranks.from_rank(0, mine)):
+            keyword, here, there = (mine or first or ["save"])[0], *(each and each[1][0] for each in (mine, first))
+            problems.append(
+                f"The newest checkpoint is {here}, but {there} on rank 0. Put `{keyword}` on a shared disk."
+            )
+    if mine is None:
+        return None
+
+    keyword, candidates = mine
+    damaged: dict[Path, str] = {}
+    for folder in candidates:
+        if keyword != "save" and _is_megatrons(folder):
+            return Origin(keyword, _usable_megatrons(folder, keyword), None, damaged)
+        problems, damage = [], None
+        with collect_into(problems):
+            damage = next(checksums.damage(folder, ranks.rank, ranks.world_size), None)
+        with ranks.checked_together() as shared:
+            shared += problems
+        if not (damage := next(filter(None, ranks.gather(damage)), None)):
+            return Origin(keyword, folder, Description.read(folder), damaged)
+        damaged[folder] = damage
+    raise ConfigError(
+        f"{keyword}={getattr(settings, keyword)!r} holds no sound checkpoint. "
+        + "".join(f"In {folder.name}, {damage}. " for folder, damage in damaged.items())
+        + (
+            "Restore one from a copy, or give `save` a new folder to start afresh."
+            if keyword == "save"
+            else "Copy it again."
+        )
+    )
+
+
+def _candidates(s: Settings) -> tuple[Keyword, list[Path]] | None:
+    """The newest first."""
+    if s.save and (own := list(folders.by_iteration(Path(s.save).expanduser()).values())):
+        return "save", own
+    if not (name := s.load or s.pretrained_checkpoint):
+        return None
+    keyword: Keyword = "load" if s.load else "pretrained_checkpoint"
+    path = Path(name).expanduser()
+    if folders.is_checkpoint(path):
+        return keyword, [path]
+    found = list(folders.by_iteration(path).values())
+    if (tracked := _tracked(path)) and _is_megatrons(tracked):  # a newer one of Megatron's may be half written
+        found = [tracked]
+    if found:
+        return keyword, found
+    if (path / "config.json").exists():
+        raise ConfigError(f"{keyword}={name!r} is a Hugging Face model, which this release cannot train from.")
+    problem = "holds no checkpoint" if path.exists() else "does not exist"
+    raise ConfigError(f"{keyword}={name!r} {problem}. Give a run's `save` folder, or one of the iter_* folders in it.")
+
+
+def _tracked(save: Path) -> Path | None:
+    try:
+        text = (save / folders.TRACKER).read_text().strip()
+        folder = save / text if text == "release" else folders.folder_of(save, int(text))
+    except (OSError, ValueError):
+        return None
+    return folder if folder.is_dir() else None
+
+
+def _is_megatrons(folder: Path) -> bool:
+    return any(folder.iterdir()) and not any((folder / name).exists() for name in (description.FILE, checksums.FILE))
+
+
+def _usable_megatrons(folder: Path, keyword: Keyword) -> Path:
+    if not (folder / ".metadata").exists():
+        raise ConfigError(f"{folder} is unfinished, or not in Megatron's torch_dist format. Convert it with Megatron.")
+    if keyword == "load":
+        raise ConfigError(
+            f"This engine did not write {folder}, so it has no data position to go on from. "
+            "Pass it as pretrained_checkpoint to take its weights."
+        )
+    return folder

@@ -1,0 +1,71 @@
+"""Which checkpoints `keep_last` and `keep_best` let go, and the record that this rests on. Imports no torch."""
+
+import json
+import math
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.checkpoints import checksums, folders
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.files import replace_text
+
+FILE = "run.json"
+
+
+@dataclass
+class Ledger:
+    """What a save folder knows of its run. A checkpoint that was copied in has another run's id."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+    scores: dict[str, dict[str, Any]] = field(default_factory=dict)  # by iteration: the first validation set's
+
+    @classmethod
+    def open(cls, save: Path, iteration: int) -> "Ledger":
+        """For a run that goes on after `iteration`. Without a readable record it is a new run, and owns nothing."""
+        try:
+            content = json.loads((save / FILE).read_text(encoding="utf-8"))
+            return cls(str(content["id"]), {at: each for at, each in content["scores"].items() if int(at) <= iteration})
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            return cls()
+
+    def write(self, save: Path) -> None:
+        replace_text(save / FILE, json.dumps(asdict(self), indent=1) + "\n")
+
+    def note(self, record: dict[str, Any]) -> None:
+        loss = record["loss"] if math.isfinite(record["loss"]) else None
+        self.scores[str(record["iteration"])] = {"dataset": record["dataset"], "tokens": record["tokens"], "loss": loss}
+
+
+def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int | None) -> Iterator[Path]:
+    if not (keep_last or keep_best):
+        return
+    everything = folders.by_iteration(save)
+    ours = [at for at, folder in everything.items() if _is_wholly_of(ledger.id, folder)]
+    kept = {*list(everything)[:1], *ours[: keep_last or 0]}
+    if keep_best:
+        rivals = defaultdict(list)  # losses on different data say nothing of each other
+        for at in ours:
+            if score := ledger.scores.get(str(at)):
+                rivals[score["dataset"], score["tokens"]].append(
+                    (math.inf if score["loss"] is None else score["loss"], at)
+                )
+            elif not keep_last:
+                kept.add(at)
+        kept |= {at for group in rivals.values() for _, at in sorted(group)[:keep_best]}
+    yield from (everything[at] for at in ours if at not in kept)
+
+
+def _is_wholly_of(run_id: str, folder: Path) -> bool:
+    """False also where someone has added a file, such as an export."""
+    try:
+        if folder.is_symlink() or Description.read(folder).run_id != run_id:
+            return False
+        visible = (path for path in folder.rglob("[!.]*") if not path.is_dir())
+        return {str(path.relative_to(folder)) for path in visible} <= {*checksums.listed(folder), checksums.FILE}
+    except (ConfigError, OSError, ValueError):
+        return False

@@ -1,0 +1,88 @@
+"""What this rank writes of a checkpoint. Over all ranks, each number stands once."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from megatron.core.dist_checkpointing.strategies import torch as torch_format
+
+from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, place_pieces
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
+from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
+from pretrain_engine.runtime.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    entries: dict[str, Any]  # as torch's checkpoint writer takes them
+    poisoned: str | None  # the key of a weight or a state that is not finite
+    counters: dict[str, Any]  # what resuming needs beside tensors. A rank without optimizer state has 0 steps
+
+
+class Snapshots:
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self._trainer, self._settings = trainer, settings
+        placed = place_pieces(trainer)
+        self._placed = [each for each in placed if each.piece.is_original(each.entry)]
+        trained = (entry for tensor, entry in entries_by_tensor(trainer.models).items() if tensor.requires_grad)
+        self._trained_shards = {_place(shard) for entry in trained for shard in shards_of(entry)}
+        self._buffers: dict[Any, torch.Tensor] = {}  # kept, since fresh pages cost more than the copy
+
+    @torch.no_grad()
+    def take(self, megatrons: list[Any]) -> Snapshot:
+        """`megatrons` are the entries that Megatron would write. With `async_save`, training may then go on."""
+        trained = [shard for entry in self._trained() for shard in shards_of(entry)]
+        originals = (entry for entry in megatrons if is_main_replica(entry.replica_id))
+        rest = [entry for entry in originals if _place(entry) not in self._trained_shards]
+        poisoned = _first_not_finite(trained)
+        entries = [*trained, *rest]
+        if self._settings.async_save:
+            entries = [self._copied(entry) if isinstance(entry, ShardedTensor) else entry for entry in entries]
+        by_key, _, _ = torch_format._replace_state_dict_keys_with_sharded_keys(dict(enumerate(entries)))
+        return Snapshot(torch_format.mcore_to_pyt_state_dict(by_key), poisoned, self._counters())
+
+    def _trained(self) -> Iterator[Any]:
+        for placed in self._placed:
+            piece = placed.piece
+            # A rank's own span of the weights is current even where their gather is still to come.
+            yield from placed.shards(piece.parameter.detach().view(-1)[piece.span])
+            if self._settings.no_save_optim:
+                continue
+            if piece.master.dtype != piece.parameter.dtype:
+                yield from placed.shards(piece.master, MASTER)
+            state = piece.inner.state.get(piece.master, {})  # empty until a step succeeds
+            for kind in STATE_KINDS[self._settings.optimizer]:
+                if state.get(kind) is not None:
+                    yield from placed.shards(state[kind], kind)
+
+    def _copied(self, shard: Any) -> Any:
+        place, data = _place(shard), shard.data
+        buffer = self._buffers.get(place)
+        if buffer is None or (buffer.shape, buffer.dtype) != (data.shape, data.dtype):
+            buffer = self._buffers[place] = torch.empty(data.shape, dtype=data.dtype, device="cpu")
+        return replace(shard, data=buffer.copy_(data))
+
+    def _counters(self) -> dict[str, Any]:
+        inner = [part.optimizer for part in parts(self._trainer.optimizer)]
+        holders = (holder for each in inner for holder in (*each.param_groups, *each.state.values()))
+        scaler = next(iter(loss_scalers(self._trainer.optimizer)), None)
+        return {
+            "schedule_steps": self._trainer.scheduler.num_steps // self._settings.global_batch_size,
+            "optimizer_steps": int(next((each["step"] for each in holders if each.get("step") is not None), 0)),
+            "loss_scale": scaler and {name: float(value) for name, value in scaler.state_dict().items()},
+        }
+
+
+def _place(shard: Any) -> tuple[str, tuple[int, ...]]:
+    return shard.key, tuple(shard.global_offset)
+
+
+def _first_not_finite(shards: list[Any]) -> str | None:
+    # The extremes carry any NaN or infinity, and need no tensor of the same size.
+    extremes = [torch.stack(shard.data.aminmax()).float() for shard in shards]
+    pairs = zip(shards, torch.stack(extremes).tolist() if extremes else [], strict=True)
+    return next((shard.key for shard, ends in pairs if not all(map(math.isfinite, ends))), None)

@@ -1,0 +1,97 @@
+"""Places the optimizer's pieces in the whole tensors that a checkpoint holds.
+
+The distributed optimizer gives a rank a span of each flattened parameter. A span is a few rectangles
+of the whole tensor, so each rank writes and reads its own numbers, and nothing is ever gathered.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.optimizer_parts import Owned, owned_pieces
+from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
+from pretrain_engine.runtime.trainer import Trainer
+
+type Shape = tuple[int, ...]
+
+MASTER = "param"
+STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+
+
+def rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """The corners and sizes of the boxes that the elements from `start` up to `stop` fill, in their order."""
+    if not shape and start < stop:
+        yield (), ()
+    row = math.prod(shape[1:])
+    while shape and start < stop:
+        index, within = divmod(start, row)
+        if within == 0 and (rows := (stop - start) // row):
+            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
+            start += rows * row
+        else:
+            end = min(stop - index * row, row)
+            yield from (((index, *corner), (1, *size)) for corner, size in rectangles(shape[1:], within, end))
+            start = index * row + end
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A piece of the optimizer, and where it lies."""
+
+    piece: Owned
+    entry: Any  # its parameter's, without data
+    boxes: list[tuple[Any, slice]] | None  # shards without data, each with its part of the span; None for the whole
+
+    def state_key(self, kind: str) -> str:
+        return f"optimizer.state.{kind}.{self.entry.key}"
+
+    def shards(self, values: torch.Tensor, kind: str | None = None) -> list[Any]:
+        """Entries for `values`, which are the span's weights or that `kind` of its state."""
+        prefix = f"optimizer.state.{kind}." if kind else ""
+        if self.boxes is None:
+            whole = make_sharded_optimizer_tensor(self.entry, values.detach().view(self.piece.parameter.shape), "")
+            return [replace(whole, key=prefix + self.entry.key)]
+        flat = values.detach().view(-1)
+        return [
+            replace(box, key=prefix + box.key, data=flat[part].view(box.local_shape), dtype=flat.dtype)
+            for box, part in self.boxes
+        ]
+
+
+def place_pieces(trainer: Trainer) -> list[Placed]:
+    entries = entries_by_tensor(trainer.models)
+    return [
+        Placed(piece, entry.without_data(), _boxes(piece, entry))
+        for piece in owned_pieces(trainer.optimizer, trainer.models)
+        for entry in [entries[piece.parameter]]
+    ]
+
+
+def _boxes(piece: Owned, entry: Any) -> list[tuple[Any, slice]] | None:
+    span, shards = piece.span, [(entry, 0)]
+    if isinstance(entry, ShardedTensorFactory):  # such as SwiGLU's, whose halves lie apart in the whole
+        probe = torch.empty(piece.parameter.shape, dtype=piece.parameter.dtype, device="meta")
+        shards = [(shard, shard.data.storage_offset()) for shard in shards_of(replace(entry, data=probe))]
+        if not all(shard.data._base is probe and shard.data.is_contiguous() for shard, _ in shards):
+            if span.stop - span.start == probe.numel():
+                return None
+            raise ConfigError(
+                f"The model's sharded_state_dict rearranges {entry.key}, so the distributed optimizer's share of it "
+                "has no place in a checkpoint. Split it by rows only, or pass use_distributed_optimizer=False."
+            )
+    boxes = []
+    for shard, first in shards:
+        start, stop = max(span.start, first), min(span.stop, first + math.prod(shard.local_shape))
+        for corner, size in rectangles(tuple(shard.local_shape), start - first, stop - first):
+            moved = zip(shard.global_offset, (0,) * shard.prepend_axis_num + corner, strict=True)
+            box: ShardedTensor = replace(
+                shard, data=None, local_shape=size, global_offset=tuple(map(sum, moved)), axis_fragmentations=None
+            )
+            boxes.append((box, slice(start - span.start, (start := start + math.prod(size)) - span.start)))
+    return boxes

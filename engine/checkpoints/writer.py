@@ -1,0 +1,101 @@
+"""Turns every rank's snapshot into one published checkpoint. It may run beside the training."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron.core.dist_checkpointing.strategies.global_plan_validation import validate_global_plan
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+
+from pretrain_engine.checkpoints import checksums, folders
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.snapshot import Snapshot
+from pretrain_engine.runtime.files import os_error_behind
+from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
+
+
+class _Planner(MCoreSavePlanner):
+    def _create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
+        """Checks that the weights' shards fill their tensors. The optimizer's have gaps at frozen layers."""
+        plans, metadata = create_default_global_save_plan(all_plans)
+        weights = {key: each for key, each in metadata.state_dict_metadata.items() if not key.startswith("optimizer.")}
+        if errors := validate_global_plan(plans, dcp.Metadata(weights)):
+            raise ValueError(f"The model's sharded_state_dict does not cover its tensors exactly once: {errors[0]}")
+        return plans, metadata
+
+
+class _Files(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # all that `torch.save` says of a full disk is "unexpected pos"
+            raise os_error_behind(error) or error from None
+
+
+def write(
+    snapshot: Snapshot,
+    description: Description,
+    small_files: dict[str, bytes],
+    save: Path,
+    ranks: Ranks,
+    before_publishing: Callable[[], None],
+) -> None:
+    """Every rank must call it, and rank 0's `small_files` count. A failure is the same on all."""
+    iteration = description.iteration
+    staged = folders.folder_of(folders.staging_of(save), iteration)
+    everyones = ranks.gather((snapshot.poisoned, snapshot.counters))
+    counters = max((theirs for _, theirs in everyones), key=lambda theirs: theirs["optimizer_steps"])
+    try:
+        if poisoned := next((key for key, _ in everyones if key), None):
+            raise SharedTrainingError(
+                f"Step {iteration} is not saved, because {poisoned} holds NaN or infinity. Earlier checkpoints are "
+                "untouched. Run again from there; if it recurs, lower lr, and check what else changes the weights."
+            )
+        with _failing_alike(ranks, save, iteration):
+            if ranks.is_first:
+                folders.clear_staging(save)
+                for name, content in small_files.items():
+                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                    (staged / name).write_bytes(content)
+        digests: dict[str, str] = {}
+        with _failing_alike(ranks, save, iteration):
+            planner = _Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
+            files = _Files(staged, per_thread_copy_ahead=0)  # above 0, this thread would start CUDA on GPU 0
+            dcp.save(snapshot.entries, storage_writer=files, planner=planner, process_group=ranks.group)
+            digests = {path.name: checksums.digest(path) for path in staged.glob(f"__{ranks.rank}_*")}
+        digests = {name: digest for theirs in ranks.gather(digests) for name, digest in theirs.items()}
+        with _failing_alike(ranks, save, iteration):
+            if ranks.is_first:
+                replace(description, counters=description.counters | counters).write(staged)
+                checksums.write(staged, digests)
+                before_publishing()
+                folders.publish(save, iteration)
+    except SharedTrainingError:
+        if ranks.is_first:
+            folders.clear_staging(save)
+        raise
+
+
+@contextmanager
+def _failing_alike(ranks: Ranks, save: Path, iteration: int) -> Iterator[None]:
+    reason = None
+    try:
+        yield
+    except (OSError, dcp.CheckpointException) as error:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        if not isinstance(cause, OSError):
+            raise RuntimeError(f"The checkpoint of step {iteration} failed: {error}") from None
+        reason = cause.strerror or str(cause)
+    if reason := next(filter(None, ranks.gather(reason)), None):
+        raise SharedTrainingError(not_written(f"The checkpoint of step {iteration}", save, reason))
+
+
+def not_written(what: str, folder: Path | str, reason: str) -> str:
+    return (
+        f"{what} could not be written in {folder}: {reason}. Earlier checkpoints are whole. "
+        "Make room there (keep_last limits their number), and run the same command again."
+    )

@@ -1,0 +1,34 @@
+"""Keeps a restarted job from reading what its earlier attempts left in torchrun's store.
+
+The store outlives the workers, and torch does not tell attempts apart. A rank that is quicker than
+its peer then reads a dead process's address, and the restart fails. torchrun's restart count cannot
+serve: each node has its own, and a node that only follows another's restart does not count it.
+"""
+
+import time
+import uuid
+
+import torch.distributed as dist
+
+_POLL_SECONDS = 0.02
+
+
+def of_this_attempt(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+    """The store under a prefix that rank 0 makes up, and hands to each rank under that rank's own new name."""
+    talk, name = dist.PrefixStore("pretrain_engine/attempts", store), uuid.uuid4().hex
+    if rank > 0:
+        talk.set(f"hello/{rank}", name)
+        name = talk.get(f"answer/{name}").decode()
+        talk.set(f"{name}/{rank}", "")
+        return dist.PrefixStore(name, store)
+
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    waiting = list(range(1, world_size))
+    while waiting:
+        for other in waiting:  # a dead process's hello gets an answer too, which nobody confirms
+            talk.set(f"answer/{talk.get(f'hello/{other}').decode()}", name)
+        time.sleep(_POLL_SECONDS)
+        waiting = [other for other in waiting if not talk.check([f"{name}/{other}"])]
+        if waiting and time.monotonic() > deadline:
+            raise dist.DistStoreError(f"Rank {waiting[0]} has not joined the job. Check that its node is running.")
+    return dist.PrefixStore(name, store)

@@ -1,0 +1,79 @@
+"""Has Megatron's optimizer skip a step whose loss or gradients are not finite on some rank.
+
+Outside FP16, Megatron either ends the run or lets the NaN into every weight. In FP16 it skips, but
+keeps the step's change to the experts' bias, and lets the experts' loss scale part from the rest's.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
+
+
+class StepGuard:
+    def __init__(self, optimizer: Any, models: list[torch.nn.Module]) -> None:
+        self._optimizer, self._scalers = optimizer, loss_scalers(optimizer)
+        self._buffers = [  # by name, since Megatron replaces the experts' bias to change its type
+            (module, name)
+            for model in models
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+        ]
+        self._before: list[torch.Tensor] = []
+        self._losses: list[torch.Tensor] = []
+        self._norms: list[Any] = []
+        for name in ("step", "prepare_grads", "get_grad_norm", "step_with_ready_grads"):
+            setattr(optimizer, name, getattr(self, f"_{name}"))
+
+    def begin(self) -> bool:
+        """Call it before each step. Returns whether an overflow could still lower the loss scale."""
+        self._before = [getattr(module, name).clone() for module, name in self._buffers]
+        self._losses, self._norms = [], []
+        return any(hasattr(each, "min_scale") and bool(each.scale > each.min_scale) for each in self._scalers[:1])
+
+    def noting(self, loss: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
+        self._losses.append(loss.detach().clone())
+        return loss, *rest
+
+    def faulty_micro_batches(self) -> list[int]:
+        """Those of the last step whose loss on this rank is not finite."""
+        return [number for number, loss in enumerate(self._losses) if not loss.isfinite().all()]
+
+    def _megatrons(self, name: str) -> Any:
+        return getattr(type(self._optimizer), name)(self._optimizer)
+
+    @torch.no_grad()
+    def _step(self) -> Any:
+        outcome = self._megatrons("step")
+        if not outcome[0]:
+            for (module, name), before in zip(self._buffers, self._before, strict=True):
+                getattr(module, name).copy_(before)
+        return outcome
+
+    def _prepare_grads(self) -> Any:
+        before = self._scalers[0].state_dict() if len(self._scalers) > 1 else None
+        overflowed = self._megatrons("prepare_grads")
+        if overflowed and before:
+            for scaler in self._scalers:
+                scaler.load_state_dict(before)
+                scaler.update(True)
+        return overflowed
+
+    def _get_grad_norm(self) -> Any:
+        self._norms.append(norm := self._megatrons("get_grad_norm"))
+        return norm
+
+    def _step_with_ready_grads(self) -> Any:
+        for part in parts(self._optimizer):  # the norm leaves out copies, such as a norm's weight under tp
+            counted = set(part.get_grads_for_grad_norm())
+            gradients = (parameter.grad for parameter in part.get_parameters())
+            if copies := [gradient for gradient in gradients if gradient is not None and gradient not in counted]:
+                self._norms.append(torch.nn.utils.get_total_norm(copies))
+        device, watched = torch.cuda.current_device(), (*self._losses, *self._norms)
+        values = torch.cat([torch.as_tensor(value, device=device).float().reshape(-1) for value in watched])
+        faults = values.isfinite().logical_not().sum()
+        dist.all_reduce(faults)
+        return not faults.item() and self._megatrons("step_with_ready_grads")

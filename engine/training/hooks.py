@@ -1,0 +1,105 @@
+"""Calls the run's callbacks, and carries their state to and from checkpoints."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from pretrain_engine.callbacks.base import Callback, Run, overrides
+from pretrain_engine.callbacks.norms import Norms
+from pretrain_engine.callbacks.profiler import Profiler
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.data.loader import seeded_on_device
+from pretrain_engine.data.order import keyed_number
+from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.training.report import Report
+from pretrain_engine.training.stopping import Stops
+
+
+def built_in_callbacks(s: Settings, ranks: Ranks, stack: ExitStack) -> Iterator[Callback]:
+    if s.log_params_norm:
+        yield Norms(s.log_interval, ranks)
+    if s.profile and ranks.rank in s.profiled_ranks:
+        profiler = Profiler(s.profile_step_start, s.profile_step_end)
+        stack.callback(profiler.close)
+        yield profiler
+
+
+def state_problems(callbacks: list[Callback]) -> Iterator[str]:
+    for callback in callbacks:
+        if isinstance(error := _state_of(callback), Exception):
+            yield _not_json(callback, error)
+
+
+def _state_of(callback: Callback) -> Any:
+    """A copy that later steps cannot change, or the reason why JSON cannot hold it."""
+    state = callback.state_dict()
+    try:
+        return json.loads(json.dumps(state))
+    except (TypeError, ValueError) as error:
+        return error
+
+
+def _not_json(callback: Callback, error: Exception) -> str:
+    name = type(callback).__name__
+    return f"{name}.state_dict() cannot be saved ({error}). Return only numbers, text, lists and dicts."
+
+
+class Hooks:
+    def __init__(
+        self, callbacks: list[Callback], s: Settings, ranks: Ranks, trainer: Trainer, report: Report, stops: Stops
+    ) -> None:
+        self._callbacks, self._seed, self._trainer, self._report = callbacks, s.seed, trainer, report
+        seen: Counter[str] = Counter()
+        self._with_state = {}
+        for callback in (each for each in callbacks if overrides(each, "state_dict")):
+            seen[name := type(callback).__name__] += 1
+            self._with_state[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+        self._run = Run(
+            iteration=0,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            keywords=MappingProxyType(s.as_keywords()),
+            log_dir=Path(str(s.tensorboard_dir)),
+            models=trainer.models,
+            optimizer=trainer.optimizer,
+            _record=report.record,
+            _stop=stops.ask,
+        )
+        hooks = ("on_step_end", "on_checkpoint_saved", "on_train_end")  # before the others, the weights are whole
+        self._gathers = {
+            hook: any(ranks.gather(any(each.reads_weights and overrides(each, hook) for each in callbacks)))
+            for hook in hooks
+        }
+
+    def call(self, hook: str, iteration: int, *arguments: Any) -> None:
+        if self._gathers.get(hook):
+            self._trainer.gather_weights()
+        if not (listeners := [each for each in self._callbacks if overrides(each, hook)]):
+            return
+        self._run.iteration = iteration
+        with seeded_on_device(keyed_number(self._seed, hook, iteration)):  # the training's random numbers stay put
+            for callback in listeners:
+                getattr(callback, hook)(
+                    self._run, *(dict(each) if isinstance(each, dict) else each for each in arguments)
+                )
+
+    def states(self) -> dict[str, Any]:
+        states = {name: _state_of(callback) for name, callback in self._with_state.items()}
+        for name in [name for name, state in states.items() if isinstance(state, Exception)]:
+            problem = _not_json(self._with_state[name], states.pop(name))
+            self._report.say(f"Warning: {problem} The checkpoint is saved without it.")
+        return states
+
+    def load_states(self, states: dict[str, Any]) -> None:
+        for name, callback in self._with_state.items():
+            if name in states:
+                callback.load_state_dict(states[name])
+            else:
+                self._report.say(f"The checkpoint has no state for the callback {name}, which starts fresh.")
+        for name in sorted(states.keys() - self._with_state.keys()):
+            self._report.say(f"The checkpoint has state for the callback {name}, which this run does not have.")

@@ -1,0 +1,30 @@
+"""Reports steps that were skipped for NaN or infinity, and ends a run in which they keep coming."""
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.ranks import SharedTrainingError
+from pretrain_engine.runtime.trainer import Step
+from pretrain_engine.training.datasets import RunData
+from pretrain_engine.training.position import Position
+from pretrain_engine.training.report import Report
+
+
+def judge_step(step: Step, at: Position, s: Settings, data: RunData, report: Report) -> None:
+    """Every rank must call it after each step."""
+    if not step.skipped:
+        at.skipped_in_a_row = 0
+    if not step.skipped or step.lowers_loss_scale:
+        return
+    at.skipped_in_a_row += 1
+    first = at.samples - s.global_batch_size
+    if faulty := data.samples_of(first, step.faulty_micro_batches):
+        cause = f"the loss is not finite in the micro-batches of {data.in_words(faulty)}"
+    else:
+        cause = f"the gradients are not finite on {data.in_words(list(range(first, at.samples)))}"
+    report.say(f"Warning: step {at.iteration} is skipped: {cause}.")
+    if (count := at.skipped_in_a_row) >= s.max_skipped_steps:
+        raise SharedTrainingError(
+            f"The run stops at iteration {at.iteration}, after {count} skipped steps in a row from iteration "
+            f"{at.iteration - count + 1} on. In the last, {cause}. They changed no weight, and the checkpoints are "
+            "sound. Check those samples, or branch from an earlier checkpoint with `load` and a lower lr. To pass "
+            "over a stretch of bad data, raise max_skipped_steps."
+        )

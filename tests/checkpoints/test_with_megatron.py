@@ -1,0 +1,41 @@
+"""Weights pass between the engine and stock Megatron, either way."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks import engine_runs, step_time, stock_megatron
+from tests.runs import metric, refusal, run
+
+KEYWORDS = step_time.keywords_of("tiny", 2) | {"lr": 3e-3, "min_lr": 3e-4}
+SAMPLES = engine_runs.random_samples(KEYWORDS, ids=40)
+
+
+def samples(_counts):
+    return SAMPLES, None, None
+
+
+OURS = {"tokenizer_type": "NullTokenizer", "dataloader_type": "single", "train_valid_test_datasets_provider": samples}
+
+
+def losses(steps):
+    return pytest.approx([step["loss"] for step in steps], rel=1e-5)
+
+
+def test_megatron_loads_what_two_replicas_wrote(worlds):
+    worlds(2).run(run, "first", KEYWORDS | OURS, micro_batch_size=1)
+    start = {"pretrained_checkpoint": "first/save"}
+    run(".", KEYWORDS | OURS | start, save=None)
+    assert metric(".") == losses(stock_megatron.train(KEYWORDS | start, SAMPLES))
+    assert metric(".")[0] < metric("first")[0] - 0.1
+
+
+@pytest.mark.parametrize("model", [{}, {"num_experts": 4, "moe_token_dispatcher_type": "alltoall"}])
+def test_we_load_what_megatron_wrote(worlds, model):
+    keywords, start = KEYWORDS | model, {"pretrained_checkpoint": "theirs"}
+    stock_megatron.train(keywords | {"save": "theirs", "save_interval": 2}, SAMPLES)
+    expected = losses(stock_megatron.train(keywords | start, SAMPLES))
+    Path("theirs/iter_0000009").mkdir()  # a save that was killed, which the tracker file does not name
+    worlds(2).run(run, ".", keywords | OURS | start, save=None, pp=2)
+    assert metric(".") == expected
+    assert "Pass it as pretrained_checkpoint" in refusal(".", keywords | OURS, load="theirs")
