@@ -13,7 +13,7 @@ demo: $(READY)
 	$(BIN)/pretrain-engine demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # mypy and import-linter cannot follow setup.py's mapping of two folders, so they get one.
 lint: $(READY)

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+_IMPORTED_LATE = ("megatron.core.tokenizers.text", "megatron.core.tokenizers.text.libraries")
+
 
 def forking() -> Any:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pretrain_engine.training.run", "pretrain_engine.providers"])
+    context.set_forkserver_preload(["pretrain_engine.training.run", "pretrain_engine.providers", *_IMPORTED_LATE])
     return context
 
 

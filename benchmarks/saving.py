@@ -96,16 +96,15 @@ def main() -> None:
     for in_background, measured in runs.items():
         waits[in_background] = [statistics.mean(run["waits"][step] for step in saved) for run in measured]
         after = statistics.median(run["steps"][step] for run in measured for step in saved)
+        label = "background" if in_background else "blocking"
         print(
-            f"{'background' if in_background else 'blocking':<12}waits {statistics.median(waits[in_background]):.2f} s, "
+            f"{label:<12}waits {statistics.median(waits[in_background]):.2f} s, "
             f"next step {after:.2f} s, memory {(max(run['peak'] for run in measured) - bare) / 2**20:+,.0f} MiB"
         )
     print(f"{'loading':<12}memory {(loading - bare) / 2**20:+,.0f} MiB")
     ratios = [ours / theirs for ours, theirs in zip(waits[True], waits[False], strict=True)]
     ratio = statistics.median(ratios)
-    print(
-        f"The wait is {ratio:.2f} of the blocking one ({min(ratios):.2f} to {max(ratios):.2f}). The target is {_TARGET:.2f}."
-    )
+    print(f"The wait is {ratio:.2f} of the blocking one ({min(ratios):.2f} to {max(ratios):.2f}). Target: 1/3.")
     sys.exit(ratio >= _TARGET)
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -8,6 +9,10 @@ import pytest
 GPU_ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# Many ranks share few cores. No thread should spin while it waits, or cut in on the one that woke it.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+with suppress(OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 from tests.worlds import World, set_imports_aside  # noqa: E402
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.engine_runs import records
 from pretrain_engine import ConfigError, PretrainEngine, TrainingError
 
@@ -52,6 +54,10 @@ def failure(folder, keywords, **more):
     except TrainingError as error:
         return str(error)
     raise AssertionError("the run did not fail")
+
+
+def close_to(record):
+    return {key: pytest.approx(value, rel=1e-5) if isinstance(value, float) else value for key, value in record.items()}
 
 
 def names(folder="save"):

@@ -50,7 +50,7 @@ class Norms(Callback):
         torch.distributed.all_reduce(squares)
         limit, norm = run.keywords["clip_grad"], record["grad_norm"]
         unclip = max(1, (norm + _CLIP_EPSILON) / limit) if limit and norm and math.isfinite(norm) else 1
-        values = {}
+        values: dict[str, float] = {}
         for kind, row, scale in zip(("param_norm", "grad_norm"), squares.tolist(), (1, unclip), strict=True):
             parts = zip(("all", *self._names), (sum(row), *row), strict=True)
             values |= {f"{kind}/{name}": scale * math.sqrt(square) for name, square in parts}

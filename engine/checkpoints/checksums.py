@@ -45,6 +45,8 @@ def damage(folder: Path, share: int = 0, shares: int = 1) -> Iterator[str]:
         for name, expected in list(listed(folder).items())[share::shares]:
             if digest(folder / name) != expected:
                 yield f"{name} does not match its checksum"
+    except ConfigError:
+        raise
     except ValueError:
         yield f"{FILE} is garbled"
     except OSError as error:

@@ -7,13 +7,14 @@ serve: each node has its own, and a node that only follows another's restart doe
 
 import time
 import uuid
+from typing import Any
 
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.02
 
 
-def of_this_attempt(store: dist.Store, rank: int, world_size: int) -> dist.Store:
+def of_this_attempt(store: Any, rank: int, world_size: int) -> dist.Store:
     """The store under a prefix that rank 0 makes up, and hands to each rank under that rank's own new name."""
     talk, name = dist.PrefixStore("pretrain_engine/attempts", store), uuid.uuid4().hex
     if rank > 0:

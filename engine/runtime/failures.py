@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.runtime.ranks import Ranks, Shared, leave
+from pretrain_engine.runtime.ranks import Ranks, Shared, leave, own_connection
 
 _POLL_SECONDS = 2
 _GRACE_SECONDS = 5  # for a rank to fail by itself, or for torchrun to end it
@@ -29,8 +29,7 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
     key = f"pretrain_engine/failure/{next(_runs)}"
     store: Any = dist.distributed_c10d._get_default_store()
     done = threading.Event()
-    # On a connection of its own: the main thread may block on the shared one.
-    watcher = threading.Thread(target=_watch, args=(store.clone(), key, ranks.rank, done), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(own_connection(), key, ranks.rank, done), daemon=True)
     watcher.start()
     try:
         yield

@@ -116,6 +116,12 @@ def _host_group(_world: Any, timeout_minutes: int, _user: str) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
 
 
+def own_connection() -> Any:
+    """To the job's store, for a thread: the main one may block on the shared connection."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone()
+
+
 def leave() -> None:
     _host_group.cache_clear()
     if dist.is_initialized():

@@ -45,15 +45,15 @@ class Signals:
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once, without saving.\n")
 
 
-def hold_back_signals(*_: object) -> set[Any]:
-    """For this thread, and for the processes that it starts. Returns what was held back before."""
-    return signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+def hold_back_signals(*_: object) -> None:
+    """For this thread, and for the processes that it starts."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 @contextmanager
 def children_spared() -> Iterator[None]:
     """Processes that start inside outlive the signals, which schedulers and terminals send to a whole job."""
-    before = hold_back_signals()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:

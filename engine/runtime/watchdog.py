@@ -10,12 +10,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
 from pretrain_engine.runtime.failures import announce
-from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.ranks import Ranks, own_connection
 
 _STDERR = 2
 _runs = itertools.count()
@@ -35,7 +34,7 @@ class Watchdog:
 
     def __enter__(self) -> "Watchdog":
         if self.seconds:
-            self._store: Any = dist.distributed_c10d._get_default_store().clone()
+            self._store = own_connection()
             self.beat()
             self._thread.start()
         return self

@@ -2,6 +2,7 @@
 
 import json
 import random
+import struct
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from benchmarks import engine_runs
 from benchmarks.engine_runs import records, stored
 from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.hf.export import export
-from tests.runs import NO_TOKENIZER, metric, names, refusal, run
+from tests.runs import NO_TOKENIZER, close_to, metric, names, refusal, run
 
 
 class Noting(Callback):
@@ -136,10 +137,10 @@ def test_norms_are_those_of_transformers_model_on_any_layout(worlds):
     for name, part in (parts | {f"layer_{number:03d}": layer for number, layer in enumerate(inner.layers)}).items():
         expected[f"param_norm/{name}"] = torch.nn.utils.get_total_norm(part.parameters()).item()
         expected[f"grad_norm/{name}"] = torch.nn.utils.get_total_norm([each.grad for each in part.parameters()]).item()
-    assert records("logs", "callback") == [pytest.approx(expected, rel=1e-5)]
+    assert records("logs", "callback") == [close_to(expected)]
     for layout in ({"tp": 2}, {"pp": 2, "use_distributed_optimizer": False}):
         worlds(4).run(run, "spread", NORMS | layout, save=None)
-        assert records("spread/logs", "callback") == [pytest.approx(expected, rel=1e-5)]
+        assert records("spread/logs", "callback") == [close_to(expected)]
 
 
 def test_the_profiler_traces_the_chosen_steps():
@@ -153,12 +154,16 @@ def test_the_profiler_traces_the_chosen_steps():
 def wandb_history(file):
     """What W&B will upload from an offline run's file."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store, rows = DataStore(), []
-    store.open_for_scan(str(file))
-    while data := store.scan_data():
-        rows.append(Record.FromString(data))
+    # LevelDB's log: blocks of 32 KiB, in which each part has a checksum, a length and a kind (1 and 4 end a record).
+    content, at, parts, rows = file.read_bytes(), 7, b"", []
+    while at < len(content):
+        length, kind = struct.unpack_from("<4xHB", content, at)
+        parts, at = parts + content[at + 7 : at + 7 + length], at + 7 + length
+        at += -at % 2**15 if -at % 2**15 < 7 else 0
+        if kind in (1, 4):
+            rows.append(Record.FromString(parts))
+            parts = b""
     (opened,) = {(row.run.project, row.run.display_name, row.run.run_id) for row in rows if row.HasField("run")}
     logged = (row.history.item for row in rows if row.HasField("history"))
     return opened, [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in logged]

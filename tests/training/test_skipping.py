@@ -49,7 +49,7 @@ def faults(kind, *steps):
 @pytest.mark.parametrize(
     ("processes", "kind", "more"),
     [
-        (1, "loss", {"clip_grad": 0, "optimizer": "sgd"}),
+        (1, "loss", {"clip_grad": 0, "use_distributed_optimizer": False}),
         (1, "activation", {"te_fp8": True, "bf16": True}),
         (2, "loss", {"pp": 2, "fp16": True}),
         (2, "activation", MOE | {"ep": 2, "bf16": True}),

@@ -12,7 +12,7 @@ from transformers import LlamaForCausalLM
 from benchmarks.engine_runs import records, stored
 from pretrain_engine.data.token_files import TokenWriter
 from pretrain_engine.hf.export import export
-from tests.runs import metric, run
+from tests.runs import close_to, metric, run
 
 
 def test_validation_is_transformers_loss_on_every_token(on_text, corpus):
@@ -52,13 +52,13 @@ def scored(on_text, corpus, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("processes", "layout"),
-    [(4, {}), (4, {"pp": 2, "virtual_pipeline_model_parallel_size": 2}), (4, {"tp": 2, "cp": 2})],
+    [(4, {}), (4, {"pp": 2, "virtual_pipeline_model_parallel_size": 2}), (2, {"cp": 2}), (2, {"tp": 2})],
 )
 def test_every_layout_scores_the_same_tokens_each_time(worlds, scored, corpus, processes, layout):
     keywords, expected = scored
     worlds(processes).run(run, ".", keywords | layout, save=None)
     found = records("logs", "valid") + records("logs", "test")
-    assert found == [pytest.approx(record, rel=1e-5) for record in expected]
+    assert found == list(map(close_to, expected))
     held = len(np.fromfile(corpus / "held.bin", np.uint16)) - 1
     assert [record["tokens"] for record in found] == [held, 4, held, 4, held]
     assert found[0]["loss"] == found[2]["loss"] == found[4]["loss"], "at a rate of zero the model stays the same"
