@@ -31,6 +31,7 @@ def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
 
 def _rank(variables: dict[str, str], output: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     os.environ.update(variables)
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as in a script
     os.setsid()  # as under torchrun, a rank and its loader workers are one group
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):

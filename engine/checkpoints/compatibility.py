@@ -1,8 +1,10 @@
 """Whether a run may continue from a checkpoint, and what has changed since."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from pretrain_engine.checkpoints import checksums
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.config.flag_policy import matches
@@ -39,6 +41,13 @@ def changes(saved: Description, settings: Settings) -> list[str]:
     return [f"{name} {before!r} -> {now!r}" for name, (before, now) in _changed(saved, settings).items()]
 
 
+def digest_of_tokenizer_files(s: Settings) -> str | None:
+    if s.tokenizer_type == "HuggingFaceTokenizer":  # known by its vocabulary
+        return None
+    paths = (Path(name) for name in (s.tokenizer_model, s.flags.get("vocab_file"), s.flags.get("merge_file")) if name)
+    return " ".join(checksums.digest(path) for path in paths if path.is_file()) or None
+
+
 def model_problems(origin: Origin, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[str]:
     folder, saved, or_else = origin.folder, origin.saved, _OR_ELSE[origin.keyword]
     if saved is None:
@@ -56,6 +65,8 @@ def model_problems(origin: Origin, settings: Settings, tokenizer: dict[str, Any]
         )
     elif settings.tokenizer_type != (kind := saved.keywords["tokenizer_type"]):
         yield f"tokenizer_type={settings.tokenizer_type!r}, but {folder} has {kind!r}. Change it back, {or_else}."
+    elif saved.tokenizer_files not in (None, digest_of_tokenizer_files(settings)):
+        yield f"The tokenizer's files are not those that {folder} was trained with. Change them back, {or_else}."
     if origin.keyword == "load" and saved.iteration >= settings.train_iters:
         yield (
             f"train_iters={settings.train_iters} counts the {saved.iteration} steps of {folder} too, so none is left. "

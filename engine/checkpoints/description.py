@@ -25,6 +25,7 @@ class Description:
     data: dict[str, Any]  # each source's cursor, or the length of the user's own dataset
     counters: dict[str, Any]  # the steps of the schedule and of the optimizer, the loss scale, and skipped steps
     # Format 1 has none of these.
+    tokenizer_files: str | None = None  # a digest, for Megatron's other kinds of tokenizer
     run_id: str | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)  # each one's state, by its class's name
     seconds: dict[str, float] = field(default_factory=dict)  # the run's time so far, by what it went to

@@ -66,7 +66,7 @@ def find_origin(settings: Settings, ranks: Ranks) -> Origin | None:
 
 def _candidates(s: Settings) -> tuple[Keyword, list[Path]] | None:
     """The newest first."""
-    if s.save and (own := list(folders.by_iteration(Path(s.save).expanduser()).values())):
+    if s.save and (own := _own_checkpoints(Path(s.save).expanduser())):
         return "save", own
     if not (name := s.load or s.pretrained_checkpoint):
         return None
@@ -83,6 +83,22 @@ def _candidates(s: Settings) -> tuple[Keyword, list[Path]] | None:
         raise ConfigError(f"{keyword}={name!r} is a Hugging Face model, which this release cannot train from.")
     problem = "holds no checkpoint" if path.exists() else "does not exist"
     raise ConfigError(f"{keyword}={name!r} {problem}. Give a run's `save` folder, or one of the iter_* folders in it.")
+
+
+def _own_checkpoints(save: Path) -> list[Path]:
+    """One that is out of reach must not pass for one that never was."""
+    try:
+        paths = list(save.iterdir()) if save.is_dir() else []
+    except OSError as error:
+        raise ConfigError(f"save={str(save)!r} cannot be read: {error.strerror}. Check its permissions.") from error
+    if lost := next((path for path in paths if path.name.startswith("iter_") and not path.exists()), None):
+        raise ConfigError(f"{lost} is a link to something that is not there. Bring that back, or remove the link.")
+    if not (found := list(folders.by_iteration(save).values())) and save / folders.TRACKER in paths:
+        raise ConfigError(
+            f"{save} has had checkpoints, and they are gone. Bring one back, or start afresh by deleting "
+            f"{folders.TRACKER} in it or by giving `save` a new folder."
+        )
+    return found
 
 
 def _tracked(save: Path) -> Path | None:

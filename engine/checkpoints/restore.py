@@ -6,6 +6,7 @@ learning rate or beta, fails when the number of optimizers changes with ep, and 
 of a torch optimizer one shared step counter, which each of them then advances.
 """
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,6 +28,7 @@ from pretrain_engine.runtime.shards import sharded_state, shards_of, tensor_entr
 from pretrain_engine.runtime.trainer import Trainer
 
 _MASTER_KINDS = (MASTER, "fp32_param")  # the second is from Megatron's plain optimizer
+_MOST_PADDING = 128 * 16  # rows, by Megatron's rule at tp=16
 _TE_UNPICKLES = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 # The norm before experts, as TE and we name it, and as Megatron's local spec does.
 _EXPERTS_NORM = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
@@ -36,9 +38,10 @@ def _stored_as(key: str, stored: dict[str, Any]) -> str:
     return key if key in stored else key.replace(*_EXPERTS_NORM)
 
 
-def mismatches(folder: Path, trainer: Trainer, model_keys: set[str], vocab_size: int | None) -> Iterator[str]:
+def mismatches(origin: Origin, trainer: Trainer, model_keys: set[str], vocab_size: int | None) -> Iterator[str]:
     """Where this rank's part of the model and the checkpoint differ. `model_keys` are the whole model's."""
-    stored, fix = stored_entries(folder), "Use the model that it was trained with."
+    folder, stored, fix = origin.folder, stored_entries(origin.folder), "Use the model that it was trained with."
+    most_padding = math.inf if origin.saved else _MOST_PADDING  # ours name their tokenizer
     for model in trainer.models:
         for shard in (shard for entry in tensor_entries(model) for shard in shards_of(entry)):
             skipped = int(shard.allow_shape_mismatch)  # vocabulary padding follows the layout
@@ -46,8 +49,11 @@ def mismatches(folder: Path, trainer: Trainer, model_keys: set[str], vocab_size:
                 yield f"The model has {shard.key}, which {folder} lacks. {fix}"
             elif (size := tuple(stored[key].size))[skipped:] != tuple(shard.global_shape)[skipped:]:
                 yield f"{shard.key} is {tuple(shard.global_shape)} in the model, but {size} in {folder}. {fix}"
-            elif skipped and size[0] < (vocab_size or 0):
-                yield f"{folder} knows {size[0]:,} tokens, and the run has {vocab_size:,}. Use its tokenizer."
+            elif skipped and vocab_size and not 0 <= size[0] - vocab_size <= most_padding:
+                yield (
+                    f"{folder} has rows for {size[0]:,} tokens, and the run has {vocab_size:,}. "
+                    "Use the tokenizer and the vocab_size that it was trained with."
+                )
     used = {_stored_as(key, stored) for key in model_keys}
     for key, entry in stored.items():
         if is_weight(key, entry) and key not in used:

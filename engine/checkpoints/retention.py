@@ -15,6 +15,7 @@ from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.files import replace_text
 
 FILE = "run.json"
+_LITTER = (".DS_Store", "._", ".nfs")
 
 
 @dataclass
@@ -36,9 +37,10 @@ class Ledger:
     def write(self, save: Path) -> None:
         replace_text(save / FILE, json.dumps(asdict(self), indent=1) + "\n")
 
-    def note(self, record: dict[str, Any]) -> None:
+    def note(self, record: dict[str, Any], data: str) -> None:
+        """`data` tells the validation set from any other."""
         loss = record["loss"] if math.isfinite(record["loss"]) else None
-        self.scores[str(record["iteration"])] = {"dataset": record["dataset"], "tokens": record["tokens"], "loss": loss}
+        self.scores[str(record["iteration"])] = {"data": data, "tokens": record["tokens"], "loss": loss}
 
 
 def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int | None) -> Iterator[Path]:
@@ -51,7 +53,7 @@ def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int
         rivals = defaultdict(list)  # losses on different data say nothing of each other
         for at in ours:
             if score := ledger.scores.get(str(at)):
-                rivals[score["dataset"], score["tokens"]].append(
+                rivals[score["data"], score["tokens"]].append(
                     (math.inf if score["loss"] is None else score["loss"], at)
                 )
             elif not keep_last:
@@ -65,7 +67,7 @@ def _is_wholly_of(run_id: str, folder: Path) -> bool:
     try:
         if folder.is_symlink() or Description.read(folder).run_id != run_id:
             return False
-        visible = (path for path in folder.rglob("[!.]*") if not path.is_dir())
+        visible = (path for path in folder.rglob("*") if not path.is_dir() and not path.name.startswith(_LITTER))
         return {str(path.relative_to(folder)) for path in visible} <= {*checksums.listed(folder), checksums.FILE}
     except (ConfigError, OSError, ValueError):
         return False

@@ -1,7 +1,7 @@
 """What this rank writes of a checkpoint. Over all ranks, each number stands once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +38,8 @@ class Snapshots:
         trained = [shard for entry in self._trained() for shard in shards_of(entry)]
         originals = (entry for entry in megatrons if is_main_replica(entry.replica_id))
         rest = [entry for entry in originals if _place(entry) not in self._trained_shards]
-        poisoned = _first_not_finite(trained)
+        fixed = [entry for entry in rest if isinstance(entry, ShardedTensor) and entry.data.is_floating_point()]
+        poisoned = _first_poisoned(trained, math.isfinite) or _first_poisoned(fixed, _is_a_number)
         entries = [*trained, *rest]
         if self._settings.async_save:
             entries = [self._copied(entry) if isinstance(entry, ShardedTensor) else entry for entry in entries]
@@ -81,8 +82,14 @@ def _place(shard: Any) -> tuple[str, tuple[int, ...]]:
     return shard.key, tuple(shard.global_offset)
 
 
-def _first_not_finite(shards: list[Any]) -> str | None:
+def _is_a_number(value: float) -> bool:
+    """Enough for a buffer or a frozen weight: a mask may well hold infinity."""
+    return not math.isnan(value)
+
+
+def _first_poisoned(shards: list[Any], is_sound: Callable[[float], bool]) -> str | None:
+    shards = [shard for shard in shards if shard.data.numel()]
     # The extremes carry any NaN or infinity, and need no tensor of the same size.
     extremes = [torch.stack(shard.data.aminmax()).float() for shard in shards]
     pairs = zip(shards, torch.stack(extremes).tolist() if extremes else [], strict=True)
-    return next((shard.key for shard, ends in pairs if not all(map(math.isfinite, ends))), None)
+    return next((shard.key for shard, ends in pairs if not all(map(is_sound, ends))), None)

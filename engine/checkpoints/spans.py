@@ -78,7 +78,8 @@ def _boxes(piece: Owned, entry: Any) -> list[tuple[Any, slice]] | None:
     if isinstance(entry, ShardedTensorFactory):  # such as SwiGLU's, whose halves lie apart in the whole
         probe = torch.empty(piece.parameter.shape, dtype=piece.parameter.dtype, device="meta")
         shards = [(shard, shard.data.storage_offset()) for shard in shards_of(replace(entry, data=probe))]
-        if not all(shard.data._base is probe and shard.data.is_contiguous() for shard, _ in shards):
+        views = [shard.data for shard, _ in shards]
+        if not all(view.untyped_storage() is probe.untyped_storage() and view.is_contiguous() for view in views):
             if span.stop - span.start == probe.numel():
                 return None
             raise ConfigError(

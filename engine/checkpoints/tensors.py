@@ -37,7 +37,7 @@ def stored_entries(folder: Path) -> dict[str, Any]:
 
 
 def is_weight(key: str, entry: Any) -> bool:
-    return hasattr(entry, "size") and not key.startswith("optimizer.") and "_extra_state" not in key
+    return hasattr(entry, "size") and not re.match(r"(chained_\d+\.)*optimizer\.", key) and "_extra_state" not in key
 
 
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:

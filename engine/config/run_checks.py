@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import Check
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.keywords import KEYWORDS, Settings
 
 
 def one_starting_point(s: Settings) -> Iterator[str]:
@@ -33,7 +33,7 @@ def the_best_can_be_told(s: Settings) -> Iterator[str]:
 def options_have_their_switch(s: Settings) -> Iterator[str]:
     for prefix, switch, example in (("profile_", "profile", "profile=True"), ("wandb_", "wandb_project", "it")):
         for name in sorted(s.explicit):
-            if name.startswith(prefix) and name != switch and not getattr(s, switch):
+            if name.startswith(prefix) and getattr(s, name) != KEYWORDS[name].default and not getattr(s, switch):
                 yield f"{name} has no effect without {switch}. Add {example}, or remove {name}."
 
 

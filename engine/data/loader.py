@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from megatron.core import tensor_parallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from pretrain_engine.config.errors import ConfigError
@@ -68,12 +69,17 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def seeded_on_device(seed: int) -> Iterator[None]:
-    """The same, for this rank's GPU too."""
+    """The same for this rank's GPU, and Megatron's own streams go on as before too."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     with seeded(seed), torch.random.fork_rng(gpus, enabled=bool(gpus)):
         if gpus:
             torch.cuda.manual_seed(seed)
-        yield
+        tracker = tensor_parallel.get_cuda_rng_tracker()
+        streams = tracker.get_states()
+        try:
+            yield
+        finally:
+            tracker.set_states(streams)
 
 
 class ByPosition(Dataset[Any]):

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -125,6 +126,10 @@ class HeldOutSamples(Dataset[Sample]):
     def __init__(self, stretches: list[Stretch], seq_length: int, rules: DocumentRules) -> None:
         self.stretches, self._seq_length, self._rules = stretches, seq_length, rules
         self._firsts = [0, *accumulate(-(-(stretch.tokens - 1) // seq_length) for stretch in stretches)]
+
+    @cached_property
+    def identity(self) -> str:
+        return " ".join(f"{fingerprint(each.stream)}:{each.start}:{each.stop}" for each in self.stretches)
 
     def __len__(self) -> int:
         return self._firsts[-1]

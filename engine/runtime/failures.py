@@ -35,14 +35,14 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
         yield
     except Shared:
         raise
-    except Exception as error:
+    except BaseException as error:
         if dist.get_backend() == "nccl":  # it would wait at exit for collectives that never finish
             atexit.unregister(leave)
         mine = first = f"Rank {ranks.rank} failed: {type(error).__name__}: {error}"
         with suppress(dist.DistError):
             first = store.compare_set(key, "", mine).decode()
         if first != mine:
-            if isinstance(error, ConfigError):
+            if isinstance(error, ConfigError) or not isinstance(error, Exception):
                 raise
             raise RuntimeError(first) from None  # this rank's own error is a lost connection, or the same
         announce(mine)

@@ -42,7 +42,7 @@ class Signals:
             raise KeyboardInterrupt
         if is_new and os.environ.get("LOCAL_RANK", "0") == "0":
             with suppress(OSError):  # not `print`, which the signal may have interrupted
-                os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once, without saving.\n")
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop without saving it.\n")
 
 
 def hold_back_signals(*_: object) -> None:

@@ -1,6 +1,5 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -84,7 +83,7 @@ class Trainer:
         state = get_train_state()
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
-        can_lower = self._guard.begin()
+        self._guard.begin()
         report, skipped, _, _, _, grad_norm, *_ = train_step(
             self._guarded_forward,
             batches if len(batches) > 1 else batches[0],
@@ -103,7 +102,7 @@ class Trainer:
         if self._args.fp16:
             means["loss_scale"] = self.optimizer.get_loss_scale().item()
         lr = self.scheduler.get_lr({}) if lr is None else lr
-        lowers_scale = bool(skipped) and can_lower and math.isfinite(loss)
+        lowers_scale = bool(skipped) and self._guard.lowered_the_scale()
         faulty = self._guard.faulty_micro_batches() if skipped else []
         return Step(loss, grad_norm, lr, bool(skipped), lowers_scale, means, faulty)
 

@@ -21,9 +21,9 @@ _runs = itertools.count()
 
 
 class Watchdog:
-    """Watches while it is entered. `last_words` gets the cause, on the watchdog's thread."""
+    """Watches while it is entered. `last_words` gets the cause and its length in seconds, on the watchdog's thread."""
 
-    def __init__(self, minutes: float, ranks: Ranks, folder: Path, last_words: Callable[[str], None]) -> None:
+    def __init__(self, minutes: float, ranks: Ranks, folder: Path, last_words: Callable[[str, float], None]) -> None:
         self._ranks, self._folder, self._last_words = ranks, folder, last_words
         self.seconds = minutes * 60
         self._poll = min(2.0, self.seconds / 4)
@@ -85,7 +85,7 @@ class Watchdog:
         with suppress(OSError):
             (self._folder / f"stalled_rank{rank}.txt").write_text(text, encoding="utf-8")
         with suppress(Exception):
-            self._last_words(cause)
+            self._last_words(cause, time.monotonic() - self._last_beat)
         time.sleep(2 * self._poll)  # for the others to show where they are, before they see this rank go
         os._exit(1)
 

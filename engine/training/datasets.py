@@ -44,6 +44,10 @@ class RunData:
         origin: Origin | None,
     ) -> None:
         self._settings, self._ranks = settings, ranks
+        saved = origin.continued if origin else None
+        done, consumed = (saved.iteration, saved.consumed_samples) if saved else (0, 0)
+        # At the run's end. Earlier steps may have had another global batch size.
+        self.samples = consumed + (settings.train_iters - done) * settings.global_batch_size
         self._open: dict[Name, list[Feed | None]] = {}
         self._pin_memory = device.is_gpu and settings.flags.get("pin_memory", True)
         self._scores = settings.eval_iters > 0 or (settings.eval_iters < 0 and not settings.mock_data)
@@ -69,13 +73,13 @@ class RunData:
             if origin:
                 problems += compatibility.data_problems(origin, settings, position)
         for sets in self._chunks:
-            if origin and (saved := origin.continued) and isinstance(train := sets.get(TRAIN), TrainingSamples):
+            if saved and isinstance(train := sets.get(TRAIN), TrainingSamples):
                 train.continue_from(saved.data, saved.consumed_samples)
 
     def _call(self, provider: Callable[..., Any]) -> list[dict[Name, Any]]:
         s = self._settings
         held_out = max(s.eval_iters, 1) * s.global_batch_size
-        counts = [s.train_iters * s.global_batch_size, held_out, held_out]
+        counts = [self.samples, held_out, held_out]
 
         def once(vp_stage: int | None) -> dict[Name, Any]:
             with seeded(s.seed):  # Megatron's own seed differs between pipeline stages
@@ -125,7 +129,7 @@ class RunData:
             return
         if compatibility.data_identity(self._position(0) or common) != compatibility.data_identity(common):
             yield f"The training data differs from rank {self._holder}'s. Give every node the same data."
-        needed = s.train_iters * s.global_batch_size
+        needed = self.samples
         if s.dataloader_type == "single" and (length := self.lengths[TRAIN] or 0) < needed:
             yield (
                 f"dataloader_type='single' reads the dataset once, and its {length:,} samples are fewer than the "
@@ -180,12 +184,16 @@ class RunData:
     def held_out(self, kind: str) -> list[Name]:
         return [name for name, length in self.lengths.items() if name[0] == kind and length != 0]
 
-    def training_feeds(self, consumed: int, steps: int) -> list[Feed | None]:
-        stop = consumed + steps * self._settings.global_batch_size
+    def identity_of(self, name: Name) -> str:
+        """Of a held-out set: its content where that is known, else its name and length."""
+        dataset = next((sets[name] for sets in self._chunks if name in sets), None)
+        return dataset.identity if isinstance(dataset, HeldOutSamples) else f"{name[1]}, {self.lengths[name]} samples"
+
+    def training_feeds(self, consumed: int) -> list[Feed | None]:
         for sets in self._chunks:
             if isinstance(train := sets.get(TRAIN), TrainingSamples):
-                train.length = stop  # earlier steps may have had another global batch size
-        return self._feeds(TRAIN, lambda: self._replica.training_batches(consumed, stop))
+                train.length = self.samples  # a provider that wraps ours may have asked for another number
+        return self._feeds(TRAIN, lambda: self._replica.training_batches(consumed, self.samples))
 
     def held_out_pass(self, name: Name) -> HeldOutPass:
         s = self._settings

@@ -48,6 +48,14 @@ class Goodput:
             totals[running[0]] += time.monotonic() - running[1]
         return totals
 
+    def lose(self, seconds: float) -> None:
+        """The last that many seconds were a stall, whatever the run was doing."""
+        totals = self.seconds()
+        if running := self._running:
+            totals[running[0]] -= min(seconds, time.monotonic() - running[1])
+        self._totals, self._running = totals | {"lost": totals["lost"] + seconds}, None
+        self.note()
+
     def note(self) -> None:
         self._noted = time.monotonic()
         if self._file:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints import compatibility, folders
-from pretrain_engine.checkpoints.lock import SaveLock
+from pretrain_engine.checkpoints.lock import SaveLock, shows_here
 from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import layout_problems, missing_data
@@ -74,6 +74,11 @@ def preflight(settings: Settings, callbacks: list[Callback], device: Device, ran
             lock.take(save)
             if folders.newest(save) and not (origin and origin.keyword == "save"):
                 problems.append(f"Another job has just saved in {save}. Start again, or choose another folder.")
+    with ranks.checked_together() as problems:
+        if save and not shows_here(save):
+            problems.append(
+                f"save={str(save)!r} is not the folder that rank 0 has. Put it on a disk that all nodes share."
+            )
     warnings = (*settings.warnings, *lock.warnings)
     settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
     return Cleared(settings, tokenizer, origin)

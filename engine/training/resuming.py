@@ -40,7 +40,7 @@ def load(origin: Origin, trainer: Trainer, architecture: Architecture, s: Settin
     notes = [_STARTS[origin.keyword].format(origin.folder)]
     with ranks.checked_together() as problems:
         vocab_size = architecture.facts.get("vocab_size")
-        problems += restore.mismatches(origin.folder, trainer, architecture.tensor_keys, vocab_size)
+        problems += restore.mismatches(origin, trainer, architecture.tensor_keys, vocab_size)
     with ranks.checked_together():
         notes += restore.restore(origin, trainer, s)
     trainer.gather_weights()

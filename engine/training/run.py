@@ -114,8 +114,8 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     goodput = Goodput(save if ranks.is_first else None, ledger.id, earlier, job.started)
     stack.callback(goodput.note)
 
-    def last_words(cause: str) -> None:
-        goodput.note()
+    def last_words(cause: str, quiet_seconds: float) -> None:
+        goodput.lose(quiet_seconds)
         report.say(cause)
 
     watchdog = stack.enter_context(Watchdog(s.watchdog_minutes, ranks, logs, last_words))
@@ -137,7 +137,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
         stops=stops,
         goodput=goodput,
         watchdog=watchdog,
-    ).train(list(data.training_feeds(at.samples, s.train_iters - at.iteration)))
+    ).train(list(data.training_feeds(at.samples)))
 
 
 @contextmanager

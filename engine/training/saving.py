@@ -5,11 +5,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.checkpoints import folders, retention, writer
+from pretrain_engine.checkpoints import compatibility, folders, retention, writer
 from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.snapshot import Snapshots
@@ -47,6 +48,7 @@ class Saver:
     _tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._tokenizer_digest = compatibility.digest_of_tokenizer_files(self.settings)
         self._snapshots = Snapshots(self.trainer, self.settings)
         self._writers = self.ranks.for_thread(self.settings.distributed_timeout_minutes)
         if self.tokenizer and self.ranks.is_first:
@@ -69,6 +71,7 @@ class Saver:
             device="cuda" if self.device.is_gpu else "cpu",
             model=self.architecture.facts,
             tokenizer=self.tokenizer.identity if self.tokenizer else None,
+            tokenizer_files=self._tokenizer_digest,
             data=self.data.position_after(at.samples),
             counters={"skipped_in_a_row": at.skipped_in_a_row},
             run_id=self.ledger.id,
@@ -112,12 +115,14 @@ class Saver:
 
     def close(self) -> None:
         """After an error in the training, a save that is under way is still worth having."""
-        if self._pending:
+        if self._pending and not self._pending[1].done():
+            with suppress(OSError):
+                self.report.say(f"Waiting for the checkpoint of step {self._pending[0]}, which is being written.")
             wait([self._pending[1]])
 
     def _note(self, score: Record | None) -> None:
         if score:
-            self.ledger.note(score)
+            self.ledger.note(score, self.data.identity_of(("valid", score["dataset"])))
             self.ledger.write(self.folder)
 
     def _prune(self) -> list[str]:

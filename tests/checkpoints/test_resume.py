@@ -57,7 +57,7 @@ def test_resume_on_the_same_layout_is_exact(worlds, keywords, processes, more):
             ],
         ),
         ({"vocab_size": 301}, [(2, {"tp": 2}), (1, {}), (2, {"tp": 2})]),
-        (MOE, [(1, {}), (2, {"ep": 2}), (1, {"moe_grouped_gemm": False}), (2, {"tp": 2})]),
+        (MOE, [(2, {}), (2, {"ep": 2}), (1, {"moe_grouped_gemm": False}), (2, {"tp": 2})]),
     ],
 )
 def test_each_part_of_a_run_may_have_another_layout(worlds, keywords, model, layouts):
@@ -91,6 +91,7 @@ def test_another_global_batch_size_goes_on_with_the_next_sample():
         "dataloader_type": "single",
     }
     run(".", keywords, exit_interval=2)
+    assert "fewer than the run's 48" in refusal(".", keywords, global_batch_size=4, train_iters=10)
     run(".", keywords, global_batch_size=4)
     assert asked == list(range(24))
 
@@ -180,6 +181,18 @@ def test_a_dataset_of_another_length_is_refused():
     run(".", with_items(40), exit_interval=2)
     assert "was a dataset of 40 samples, and is now a dataset of 41 samples" in refusal(".", with_items(41))
     assert run(".", with_items(41), allow_data_change=True).iteration == 4
+
+
+def test_other_files_of_one_of_megatrons_tokenizers_are_refused(on_text):
+    model = json.loads(Path(on_text["tokenizer_model"], "tokenizer.json").read_text())["model"]
+    merges = ["#version: 0.2", *map(" ".join, model["merges"])]
+    Path("vocab.json").write_text(json.dumps(model["vocab"]))
+    Path("merges.txt").write_text("\n".join(merges))
+    files = {"tokenizer_type": "GPT2BPETokenizer", "vocab_file": "vocab.json", "merge_file": "merges.txt"}
+    keywords = on_text | files | {"tokenizer_model": None}
+    run(".", keywords, exit_interval=1)
+    Path("merges.txt").write_text("\n".join(merges[:-1]))
+    assert "The tokenizer's files are not those" in refusal(".", keywords)
 
 
 def with_a_frozen_layer(pre_process, post_process, config):

@@ -19,7 +19,7 @@ def test_keep_last_deletes_only_what_this_run_wrote_and_only_once_the_next_is_th
     shutil.copytree("other/save/iter_0000001", "save/iter_0000001")
     run(".", KEYWORDS, train_iters=4)
     Path("save/notes.txt").touch()
-    Path("save/iter_0000002/model.safetensors").touch()
+    Path("save/iter_0000002/.keep").touch()
     Path("save/iter_0000003/.DS_Store").touch()
 
     seen, delete = [], folders.delete
@@ -42,6 +42,14 @@ def test_keep_best_goes_by_validation_across_a_resume_and_spares_the_newest(more
         run(".", keywords, exit_interval=4)
         run(".", keywords)
     assert names() == kept
+
+
+def test_scores_on_other_validation_data_do_not_compete(on_text, corpus):
+    keywords = on_text | {"keep_best": 1, "save_interval": 1, "eval_iters": 1, "train_iters": 5}
+    with scoring(2, 1, 7, 8, 9):
+        run(".", keywords, valid_data_path=corpus / "held", exit_interval=2)
+        run(".", keywords, valid_data_path=corpus / "b")
+    assert names() == [2, 3, 5]
 
 
 def test_a_stop_saves_first_and_is_ranked_afterwards():

@@ -23,7 +23,7 @@ from torch.distributed import checkpoint as dcp
 from benchmarks.engine_runs import stored
 from benchmarks.forked_ranks import Job
 from pretrain_engine import Callback, ConfigError
-from pretrain_engine.checkpoints import checksums, folders, writer
+from pretrain_engine.checkpoints import checksums, folders, lock, writer
 from pretrain_engine.hf.export import export
 from tests.runs import NO_TOKENIZER, failure, metric, names, refusal, run
 
@@ -102,6 +102,32 @@ def test_a_newer_format_and_a_strangers_folder_are_errors_and_are_left_alone(new
     assert names() == [2, 4, 6]
 
 
+def test_checkpoints_that_are_out_of_reach_are_no_fresh_start(newest):
+    for folder in Path("save").glob("iter_*"):
+        shutil.rmtree(folder)
+    assert "has had checkpoints, and they are gone" in refusal(".", KEYWORDS)
+    newest.symlink_to("unmounted")
+    assert "is a link to something that is not there" in refusal(".", KEYWORDS)
+
+
+def on_a_disk_of_its_own():
+    os.chdir(f"node{dist.get_rank()}")
+    with patch.object(lock, "_SHOWS_WITHIN_SECONDS", 0):
+        before_the_start = refusal(".", KEYWORDS)
+    Path("save").mkdir(exist_ok=True)
+    Path("save/.lock").touch()  # as an earlier job on this node would have left it
+    return before_the_start, failure(".", KEYWORDS), names()
+
+
+def test_a_save_folder_that_the_ranks_do_not_share_is_an_error(worlds):
+    worlds(2).run(run, ".", KEYWORDS, save=None, train_iters=1)
+    for node in ("node0", "node1"):
+        Path(node).mkdir()
+    for before_the_start, at_the_save, published in worlds(2).run(on_a_disk_of_its_own):
+        assert "Put it on a disk that all nodes share" in before_the_start
+        assert ("the disk is not shared" in at_the_save, published) == (True, [])
+
+
 def test_a_save_that_fails_is_invisible_and_its_steps_stand_once(unbroken):
     run(".", KEYWORDS, exit_interval=2)
     with patch.object(folders, "publish", lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
@@ -142,6 +168,7 @@ def test_a_full_disk_under_the_logs_is_a_clear_error_too():
 class Lingering(Callback):
     def on_step_end(self, run, record):
         if run.iteration == 3:
+            shutil.copytree("save", "backup")  # opening and closing the lock's file must not lift the lock
             Path("running").touch()
             time.sleep(100)
 
@@ -160,7 +187,7 @@ def test_a_second_job_is_refused_and_a_dead_jobs_lock_blocks_nothing(unbroken):
 
 
 def test_a_file_system_without_locks_gets_a_warning(capsys):
-    with patch.object(fcntl, "lockf", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
+    with patch.object(fcntl, "flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
         run(".", KEYWORDS, train_iters=1)
     assert "has no locks (Function not implemented)" in capsys.readouterr().out
 
@@ -234,6 +261,9 @@ def test_loading_unpickles_only_plain_data(newest, plant, refused):
     assert not Path("ran").exists()
 
     if refused != "index":  # which Megatron guards itself
-        with patch("pretrain_engine.checkpoints.tensors.plain_data_only", nullcontext), pytest.raises(TypeError):
+        with (
+            patch("pretrain_engine.checkpoints.tensors.plain_data_only", nullcontext),
+            pytest.raises((TypeError, ValueError)),
+        ):
             run("unguarded", longer)
         assert Path("ran").exists(), "without the patch the pickle should have run"

@@ -39,3 +39,17 @@ def test_we_load_what_megatron_wrote(worlds, model):
     worlds(2).run(run, ".", keywords | OURS | start, save=None, pp=2)
     assert metric(".") == expected
     assert "Pass it as pretrained_checkpoint" in refusal(".", keywords | OURS, load="theirs")
+    assert "has rows for" in refusal(".", keywords | OURS | start, vocab_size=4096)
+
+
+def stock_run_on_two_expert_ranks(keywords):
+    run("joined", keywords | OURS, save=None, train_iters=1)  # so that the ranks have met
+    return stock_megatron.train(keywords | {"save": "theirs", "save_interval": 2}, SAMPLES)
+
+
+def test_we_load_what_megatron_wrote_with_expert_parallelism(worlds):
+    keywords = KEYWORDS | {"num_experts": 4, "moe_token_dispatcher_type": "alltoall", "micro_batch_size": 1}
+    worlds(2).run(stock_run_on_two_expert_ranks, keywords | {"expert_model_parallel_size": 2})
+    start = {"pretrained_checkpoint": "theirs"}
+    run(".", keywords | OURS | start, save=None)
+    assert metric(".") == losses(stock_megatron.train(keywords | start, SAMPLES))

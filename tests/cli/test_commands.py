@@ -93,7 +93,7 @@ def test_under_torchrun_one_rank_speaks_and_nothing_warns(on_text, monkeypatch):
     keywords = on_text | {"tp": 2, "save": "save", "lr_decay_iters": None}
     done = python(*torchrun_options(2), "-m", "pretrain_engine", "train", *assignments(keywords))
     assert (done.returncode, done.stderr) == (0, "")
-    labels = ["device", "layout", "kernels", "parameters", "steps", "data", "logs"] + ["step"] * 5
+    labels = ["device", "layout", "kernels", "parameters", "steps", "data", "logs"] + ["step"] * 5 + ["goodput"]
     assert [line.split()[0] for line in done.stdout.splitlines()] == labels
 
 
@@ -101,6 +101,7 @@ def test_demo_does_the_whole_job(command, monkeypatch):
     """On fewer steps. `make demo` runs it whole."""
     shorter = {"train_iters=560": "train_iters=20", "lr_warmup_iters=40": "lr_warmup_iters=5"}
     assert shorter.keys() <= set(demo._KEYWORDS)
+    monkeypatch.setattr(demo, "_STEPS", 20)
     monkeypatch.setattr(demo, "_KEYWORDS", [shorter.get(word, word) for word in demo._KEYWORDS])
     status, output, _ = command("demo", "--output", "my demo")
     assert status == 0

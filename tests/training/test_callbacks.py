@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from megatron.core import tensor_parallel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import LlamaForCausalLM
 
@@ -25,6 +26,8 @@ class Noting(Callback):
         self.calls.append(("start", run.iteration, len(self.losses)))
 
     def on_step_end(self, run, record):
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            torch.rand(())
         self.losses.append(record["loss"] + 0 * random.random() + 0 * torch.rand(()).item())
         run.log({"mine/count": len(self.losses)}, double=torch.tensor(2 * record["loss"]))
 
@@ -45,7 +48,7 @@ class Noting(Callback):
 
 
 def test_hooks_come_in_order_log_values_keep_state_and_leave_the_training_alone():
-    keywords = NO_TOKENIZER | {"eval_iters": 1, "eval_interval": 2, "hidden_dropout": 0.1}
+    keywords = NO_TOKENIZER | {"eval_iters": 1, "eval_interval": 2, "hidden_dropout": 0.1, "attention_dropout": 0.1}
     first, second = Noting(), Noting()
     run(".", keywords, callbacks=[first], exit_interval=2)
     run(".", keywords, callbacks=second)

@@ -25,14 +25,14 @@ class StepGuard:
         self._before: list[torch.Tensor] = []
         self._losses: list[torch.Tensor] = []
         self._norms: list[Any] = []
+        self._may_mend = False
         for name in ("step", "prepare_grads", "get_grad_norm", "step_with_ready_grads"):
             setattr(optimizer, name, getattr(self, f"_{name}"))
 
-    def begin(self) -> bool:
-        """Call it before each step. Returns whether an overflow could still lower the loss scale."""
+    def begin(self) -> None:
+        """Call it before each step."""
         self._before = [getattr(module, name).clone() for module, name in self._buffers]
         self._losses, self._norms = [], []
-        return any(hasattr(each, "min_scale") and bool(each.scale > each.min_scale) for each in self._scalers[:1])
 
     def noting(self, loss: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
         self._losses.append(loss.detach().clone())
@@ -41,6 +41,14 @@ class StepGuard:
     def faulty_micro_batches(self) -> list[int]:
         """Those of the last step whose loss on this rank is not finite."""
         return [number for number, loss in enumerate(self._losses) if not loss.isfinite().all()]
+
+    def lowered_the_scale(self) -> bool:
+        """Whether a skipped step was a plain overflow, which a lower loss scale may mend. Every rank must call it."""
+        faults = torch.tensor(
+            len(self.faulty_micro_batches()) + (not self._may_mend), device=torch.cuda.current_device()
+        )
+        dist.all_reduce(faults)
+        return not faults.item()
 
     def _megatrons(self, name: str) -> Any:
         return getattr(type(self._optimizer), name)(self._optimizer)
@@ -55,7 +63,9 @@ class StepGuard:
 
     def _prepare_grads(self) -> Any:
         before = self._scalers[0].state_dict() if len(self._scalers) > 1 else None
+        can_fall = all(hasattr(each, "min_scale") and bool(each.scale > each.min_scale) for each in self._scalers[:1])
         overflowed = self._megatrons("prepare_grads")
+        self._may_mend = overflowed and can_fall
         if overflowed and before:
             for scaler in self._scalers:
                 scaler.load_state_dict(before)
