@@ -18,8 +18,8 @@ from benchmarks.engine_runs import records
 from pretrain_engine import PretrainEngine
 from pretrain_engine.data.bpe import train_tokenizer
 from pretrain_engine.data.demo_corpus import write_corpus
-from pretrain_engine.data.prepare import prepare
-from pretrain_engine.data.readers import Corpus
+from pretrain_engine.data.preparing.prepare import prepare
+from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.tokenizer import load_tokenizer
 
 STEPS, TURN = 300, 50

@@ -1,22 +1,26 @@
 """The built-in dataset provider."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from megatron.training import get_args, get_tokenizer
 
 from pretrain_engine.config.data_paths import weighted_prefixes
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data import text_cache
 from pretrain_engine.data.documents import DocumentRules
-from pretrain_engine.data.samples import HeldOutSamples, Stretch, TrainingSamples
-from pretrain_engine.data.sources import open_sources
+from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
+from pretrain_engine.data.sources import open_source, open_sources
 from pretrain_engine.data.streams import MockStream
+from pretrain_engine.data.stretches import Share
+from pretrain_engine.data.tokenizer import load_tokenizer
 
 
 def gpt_dataset_provider(
     train_val_test_num_samples: Sequence[int], vp_stage: int | None = None
 ) -> tuple[Any, Any, Any]:
-    """(train, valid, test), from the token files that the keywords name, or from mock data.
+    """(train, valid, test), from the data that the keywords name, or from mock data.
 
     A held-out part is None, a dataset, or a dict of datasets where the keywords name them.
     """
@@ -27,14 +31,26 @@ def gpt_dataset_provider(
     elif blend := args.data_path or args.train_data_path:
         valid = dict(zip(args.validation_set_names, args.valid_data_path or [], strict=True))
         test = dict(zip(args.test_set_names, args.test_data_path or [], strict=True))
-        sources = open_sources(weighted_prefixes(blend), args.split, valid, test, args.seq_length)
+        open_one = partial(open_source, prepared=_prepared)
+        sources = open_sources(weighted_prefixes(blend), args.split, valid, test, args.seq_length, open_one)
     else:
         raise ConfigError("gpt_dataset_provider has no data. Pass data_path, or mock_data=True.")
     rules = DocumentRules.from_args(args, get_tokenizer())
 
-    def held_out(kind: str, sets: dict[str, list[Stretch]]) -> Any:
+    def held_out(kind: str, sets: dict[str, list[Share]]) -> Any:
         datasets = {name: HeldOutSamples(stretches, args.seq_length, rules) for name, stretches in sets.items()}
         return datasets[kind] if list(datasets) == [kind] else datasets or None
 
     train = TrainingSamples(sources.train, args.seq_length, args.seed, train_val_test_num_samples[0], rules)
     return train, held_out("valid", sources.valid), held_out("test", sources.test)
+
+
+def _prepared(text: str) -> str:
+    args = get_args()
+    if args.tokenizer_type != "HuggingFaceTokenizer":
+        raise ConfigError(
+            f"{text} is text, which tokenizer_type={args.tokenizer_type!r} cannot prepare. "
+            "Remove tokenizer_type, and give the tokenizer's file or folder as tokenizer_model."
+        )
+    tokenizer = load_tokenizer(args.tokenizer_source, trust_remote_code=args.trust_remote_code)
+    return text_cache.prepared(text, tokenizer, text_cache.cache_folder(args.data_cache_path))

@@ -44,8 +44,8 @@ def in_own_folder(tmp_path, monkeypatch):
 def corpus(tmp_path_factory):
     """A folder with a tokenizer of 300 tokens, and the token data `a`, `b` and `held`."""
     from pretrain_engine.data.bpe import train_tokenizer
-    from pretrain_engine.data.prepare import prepare
-    from pretrain_engine.data.readers import Corpus
+    from pretrain_engine.data.preparing.prepare import prepare
+    from pretrain_engine.data.text.corpus import Corpus
     from pretrain_engine.data.tokenizer import load_tokenizer
 
     folder = tmp_path_factory.mktemp("corpus")

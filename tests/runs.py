@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from benchmarks.engine_runs import records
 from pretrain_engine import ConfigError, PretrainEngine, TrainingError
@@ -54,6 +56,13 @@ def failure(folder, keywords, **more):
     except TrainingError as error:
         return str(error)
     raise AssertionError("the run did not fail")
+
+
+def write_as_megatron(prefix, documents, dtype=np.uint16):
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
+    for document in documents:
+        builder.add_document(document, [len(document)])
+    builder.finalize(f"{prefix}.idx")
 
 
 def close_to(record):

@@ -30,6 +30,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     register_rank()
+    if sys.argv[1:2] == ["prepare"] and "torch" not in sys.modules:
+        # transformers imports torch wherever it finds it, which would be most of this command's start-up.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         app(prog_name="pretrain-engine")
     except (ConfigError, TrainingError) as error:

@@ -1,18 +1,31 @@
 """Options that several commands share."""
 
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from pretrain_engine.data.readers import Corpus
+from pretrain_engine.data.text.corpus import Corpus
+from pretrain_engine.data.text.reading import ReadOptions
 
-Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files (.txt, .raw, .jsonl), folders or globs.")]
-TextKey = Annotated[str, typer.Option(help="The key that holds the text in JSONL.")]
+
+class Splits(StrEnum):
+    blank_lines = "blank-lines"
+    lines = "lines"
+
+
+Inputs = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="INPUT...",
+        help="Files (text, JSON, CSV, Parquet; compressed or in a tar), folders, globs or Hugging Face datasets.",
+    ),
+]
+TextKey = Annotated[str, typer.Option(help="The key or the column that holds the text.")]
+SplitAt = Annotated[Splits | None, typer.Option(help="Where documents end in a .txt file. Unset, a file is one.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count what cannot be read.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier call wrote.")]
 
 
-def find_corpus(inputs: list[str], text_key: str) -> Corpus:
-    corpus = Corpus.find(inputs, text_key)
-    if others := corpus.passed_over:
-        print(f"Warning: {len(others)} files of other formats are left out, such as {others[0]}.")
-    return corpus
+def find_corpus(inputs: list[str], text_key: str, split_at: Splits | None, skip_bad: bool) -> Corpus:
+    return Corpus.find(inputs, ReadOptions(text_key, split_at.value if split_at else None, skip_bad))

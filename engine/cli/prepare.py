@@ -1,31 +1,58 @@
+import os
+import re
 from typing import Annotated
 
 import typer
 
-from pretrain_engine.cli.options import Inputs, Overwrite, TextKey, find_corpus
+from pretrain_engine.cli.options import Inputs, Overwrite, SkipBad, SplitAt, TextKey, find_corpus
+from pretrain_engine.config.errors import ConfigError
 
 
 def prepare(
     inputs: Inputs,
-    tokenizer: Annotated[str, typer.Option(help="A hub id, a folder or a tokenizer.json.")],
+    tokenizer: Annotated[str, typer.Option(help="A hub id, a folder, a tokenizer.json, a .model or a vocab.json.")],
     output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin, PREFIX.idx and PREFIX.json.")],
     text_key: TextKey = "text",
+    split_at: SplitAt = None,
+    skip_bad: SkipBad = False,
+    bos: Annotated[bool, typer.Option(help="Begin each document with the tokenizer's start token.")] = False,
+    parse_special_tokens: Annotated[
+        bool, typer.Option("--parse-special-tokens", help="Read text that spells a special token as that token.")
+    ] = False,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Cores to use. Unset means all.")] = None,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do part I, from 0, of N parts.")] = None,
+    gigatoken: Annotated[bool, typer.Option(help="Use gigatoken where it is installed and gives the same ids.")] = True,
     overwrite: Overwrite = False,
 ) -> None:
     """Turn text into token data for training."""
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    from pretrain_engine.data import prepare as preparation
+    from pretrain_engine.data import token_files
+    from pretrain_engine.data.preparing import prepare as preparation
+    from pretrain_engine.data.preparing.progress import shown_progress
     from pretrain_engine.data.tokenizer import load_tokenizer
 
-    prefix = output.removesuffix(".bin").removesuffix(".idx")
-    corpus = find_corpus(inputs, text_key)
-    preparation.check_output(prefix, overwrite)
+    part = _shard(shard) if shard is not None else None
+    prefix = os.path.expanduser(output).removesuffix(".bin").removesuffix(".idx")
+    corpus = find_corpus(inputs, text_key, split_at, skip_bad)
+    preparation.check_output(prefix, overwrite=overwrite or part is not None)
+    if part:
+        preparation.check_output(prefix := token_files.shard_prefix(prefix, *part), overwrite=overwrite)
+    if workers:
+        os.environ["RAYON_NUM_THREADS"] = str(workers)  # the tokenizers' own threads
     loaded = load_tokenizer(tokenizer)
-    columns = (SpinnerColumn(), TextColumn("{task.completed:,.0f} tokens"), TimeElapsedColumn())
-    with Progress(*columns, transient=True, disable=not Console().is_interactive) as progress:
-        task = progress.add_task("", total=None)
-        written = preparation.prepare(corpus, loaded, prefix, lambda tokens: progress.advance(task, tokens))
-    empty = f" Skipped {corpus.empty:,} without text." if corpus.empty else ""
-    print(f"Wrote {written['tokens']:,} tokens of {written['documents']:,} documents to {prefix}.bin.{empty}")
+    choices = preparation.Choices(
+        bos=bos, parses_special=parse_special_tokens, shard=part, workers=workers, gigatoken=gigatoken, may_spawn=True
+    )
+    with shown_progress() as on_start:
+        prepared = preparation.prepare(corpus, loaded, prefix, choices, on_start)
+    written = prepared.description
+    print(f"Wrote {written['tokens']:,} tokens of {written['documents']:,} documents to {prefix}.bin.")
+    for remark in prepared.remarks:
+        print(remark)
+    if not bos and loaded.adds_a_start_token:
+        print("No start tokens were written, although this tokenizer adds one to a prompt. --bos writes them.")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (numbers := re.fullmatch(r"(\d+)/(\d+)", text)) or int(numbers[1]) >= int(numbers[2]):
+        raise ConfigError(f"--shard {text} is not valid. Give I/N with I counted from 0, such as 0/4 to 3/4.")
+    return int(numbers[1]), int(numbers[2])

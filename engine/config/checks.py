@@ -280,10 +280,10 @@ def missing_data(s: Settings) -> Iterator[str]:
         return
     if s.data_path is not None:
         for prefix, _ in data_paths.weighted_prefixes(s.data_path):
-            yield from data_paths.missing_files("data_path", prefix)
+            yield from data_paths.missing_source("data_path", prefix)
     for kind, value in (("valid", s.valid_data_path), ("test", s.test_data_path)):
         for prefix in data_paths.named_prefixes(kind, value).values():
-            yield from data_paths.missing_files(f"{kind}_data_path", prefix)
+            yield from data_paths.missing_source(f"{kind}_data_path", prefix)
 
 
 def layout_problems(s: Settings, world_size: int) -> Iterator[str]:

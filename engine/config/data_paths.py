@@ -1,5 +1,6 @@
 """The spellings of `data_path`, `valid_data_path` and `split`."""
 
+import glob
 import math
 import re
 from collections.abc import Iterator
@@ -68,13 +69,31 @@ def split_shares(value: Any) -> tuple[float, float, float]:
     return train, valid, test
 
 
+def shards_of(prefix: str) -> list[str]:
+    """The indices that `prepare --shard` wrote for this prefix."""
+    return sorted(glob.glob(f"{glob.escape(prefix)}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.idx"))
+
+
+def matches_of(name: str) -> list[str]:
+    """The file or folder, or else what the name matches as a glob, also of prefixes."""
+    if Path(name).exists():
+        return [name]
+    return sorted({match for suffix in ("", ".idx") for match in glob.glob(name + suffix, recursive=True)})
+
+
+def missing_source(keyword: str, name: str) -> Iterator[str]:
+    is_dataset = name.startswith("hf:") or ("@" in name and Path(name.rpartition("@")[0], "dataset_dict.json").exists())
+    if not (is_dataset or Path(name).exists() or shards_of(name) or (glob.has_magic(name) and matches_of(name))):
+        yield from missing_files(keyword, name)
+
+
 def missing_files(keyword: str, prefix: str) -> Iterator[str]:
     missing = [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]
     if not missing:
         return
-    folder = Path(prefix) if Path(prefix).is_dir() else Path(prefix).parent
+    folder = Path(prefix).parent
     nearby = sorted(str(path.with_suffix("")) for path in folder.glob("*.idx"))[:5]
-    fix = "Make token data with `pretrain-engine prepare INPUT --tokenizer T --output PREFIX`"
+    fix = "Give the prefix of token data from `pretrain-engine prepare`, a text file, a folder, a glob or hf:DATASET"
     if nearby and prefix not in nearby:
         fix += f", or use what is there: {', '.join(nearby)}"
     yield f"{keyword} names {prefix}, but there is no {' and no '.join(missing)}. {fix}."

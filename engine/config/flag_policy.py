@@ -68,7 +68,7 @@ PATTERNS = {
         enable_experimental
     """,
     Reach.OWN_DATA: """
-        data_cache_path mmap_bin_files num_dataset_builder_threads object_storage_cache_path
+        mmap_bin_files num_dataset_builder_threads object_storage_cache_path
         mid_level_dataset_surplus allow_ambiguous_pad_tokens dataloader_fast_cache_load
         dataloader_defer_npy_index_mmap fim_* mask_prob short_seq_prob vocab_extra_ids
     """,

@@ -154,11 +154,14 @@ class Data:
     )
     tokenizer_type: Text = keyword("HuggingFaceTokenizer", "One of Megatron's tokenizer types.")
     data_path: Sources | None = keyword(
-        None, "Training data: a prefix, a list of them, `[weight, prefix, ...]` or `{prefix: weight}`."
+        None, "Training data: a [source](data.md#sources), a list, `[weight, source, ...]` or `{source: weight}`."
     )
     split: Shares | None = keyword(None, "Shares of `data_path`'s tokens for training, validation and test.")
-    valid_data_path: Sources | None = keyword(None, "Validation sets: a prefix, a list or `{name: prefix}`.")
+    valid_data_path: Sources | None = keyword(None, "Validation sets: a source, a list or `{name: source}`.")
     test_data_path: Sources | None = keyword(None, "Test sets, scored after the last step; spelt the same.")
+    data_cache_path: Location | None = keyword(
+        None, "Where text that is named as data is prepared.", chosen="`~/.cache/pretrain-engine/tokens`"
+    )
     dataloader_type: Literal["cyclic", "single", "external"] = keyword(
         "cyclic",
         "For your own dataset: `cyclic` shuffles each epoch, `single` reads once in order, "

@@ -1,20 +1,39 @@
 """Opens the data that keywords name, and cuts it into training and held-out stretches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
-from pretrain_engine.data.samples import Stretch
-from pretrain_engine.data.streams import FileStream, Stream
+from pretrain_engine.data import hdf5, streams
+from pretrain_engine.data.hdf5 import SampleFiles
+from pretrain_engine.data.locating import locate
+from pretrain_engine.data.streams import FileStream, JoinedStream, Stream
+from pretrain_engine.data.stretches import Rows, Share, Stretch
+
+type Source = Stream | SampleFiles
 
 
 @dataclass
 class Sources:
-    train: list[tuple[Stretch, float | None]] = field(default_factory=list)  # with their weights
-    valid: dict[str, list[Stretch]] = field(default_factory=dict)
-    test: dict[str, list[Stretch]] = field(default_factory=dict)
+    train: list[tuple[Share, float | None]] = field(default_factory=list)  # with their weights
+    valid: dict[str, list[Share]] = field(default_factory=dict)
+    test: dict[str, list[Share]] = field(default_factory=dict)
+
+
+def open_source(name: str, prepared: Callable[[str], str] = str) -> Source:
+    """`prepared` gives the prefix of a text's tokens."""
+    located = locate(name)
+    if located.kind == "hdf5":
+        return hdf5.open_hdf5(name, located.paths)
+    return JoinedStream(name, [FileStream(prefix) for prefix in located.paths or [prepared(name)]])
+
+
+def close_files() -> None:
+    streams.close_files()
+    hdf5.close_files()
 
 
 def open_sources(
@@ -23,44 +42,55 @@ def open_sources(
     valid: dict[str, str],
     test: dict[str, str],
     seq_length: int,
-    open_stream: Callable[[str], Stream] = FileStream,
+    open_one: Callable[[str], Source] = open_source,
 ) -> Sources:
     """Raises one ConfigError for all that is damaged or too small."""
-    sources = Sources()
+    sources, open_one = Sources(), cache(open_one)
     problems: list[str] = []
-    for prefix, weight in blend:
+    for name, weight in blend:
         with collect_into(problems):
-            parts = _split(open_stream(prefix), split, seq_length)
+            parts = _split(_whole(open_one(name), seq_length), split, seq_length)
             sources.train.append((parts.pop("train"), weight))
-            for kind, stretch in parts.items():
-                getattr(sources, kind).setdefault(kind, []).append(stretch)
-    for sets, prefixes in ((sources.valid, valid), (sources.test, test)):
-        for name, prefix in prefixes.items():
+            for kind, part in parts.items():
+                if part not in (held_out := getattr(sources, kind).setdefault(kind, [])):  # a source named twice
+                    held_out.append(part)
+    for sets, names in ((sources.valid, valid), (sources.test, test)):
+        for label, name in names.items():
             with collect_into(problems):
-                stream = open_stream(prefix)
-                if stream.tokens < 2:
-                    raise ConfigError(f"{prefix} has no token to predict. Use more held-out data.")
-                sets[name] = [Stretch(stream, 0, stream.tokens)]
+                if not (whole := _whole(open_one(name), seq_length)).scoring_starts(seq_length):
+                    raise ConfigError(f"{name} has no token to predict. Use more held-out data.")
+                sets[label] = [whole]
     raise_if_any(problems)
     return sources
 
 
-def _split(stream: Stream, split: Any, seq_length: int) -> dict[str, Stretch]:
+def _whole(source: Source, seq_length: int) -> Share:
+    if not isinstance(source, SampleFiles):
+        return Stretch(source, 0, source.tokens)
+    if source.seq_length != seq_length:
+        raise ConfigError(
+            f"The samples of {source.name} have {source.seq_length} tokens, and seq_length is {seq_length}. "
+            f"Use seq_length={source.seq_length}."
+        )
+    return Rows(source, 0, source.samples)
+
+
+def _split(whole: Share, split: Any, seq_length: int) -> dict[str, Share]:
     """By tokens, not by documents, so that one long text can be split too."""
-    shares = data_paths.split_shares(split)
-    cuts = [round(stream.tokens * sum(shares[:count])) for count in range(4)]
+    shares, name = data_paths.split_shares(split), whole.stream.name
+    cuts = [round(whole.stop * sum(shares[:count])) for count in range(4)]
     parts = {
-        kind: Stretch(stream, cuts[place], cuts[place + 1])
+        kind: replace(whole, start=cuts[place], stop=cuts[place + 1])
         for place, kind in enumerate(("train", "valid", "test"))
         if shares[place]
     }
-    needed = f"One sample needs seq_length + 1 = {seq_length + 1}."
-    if stream.tokens <= seq_length:
-        raise ConfigError(f"{stream.name} has only {stream.tokens:,} tokens. {needed} Use more data.")
+    needed = f" One sample needs seq_length + 1 = {seq_length + 1}." if isinstance(whole, Stretch) else ""
+    if whole.windows(seq_length) < 1:
+        raise ConfigError(f"{name} has only {whole.tokens:,} tokens.{needed} Use more data.")
     raise_if_any(
-        f"split={split!r} leaves the {kind} part of {stream.name} {part.tokens:,} of its {stream.tokens:,} tokens. "
-        f"{needed} Give it a larger share, or use more data."
+        f"split={split!r} leaves the {kind} part of {name} {part.tokens:,} of its {whole.tokens:,} tokens.{needed} "
+        "Give it a larger share, or use more data."
         for kind, part in parts.items()
-        if part.tokens <= seq_length
+        if part.windows(seq_length) < 1
     )
     return parts

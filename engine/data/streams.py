@@ -2,7 +2,11 @@
 
 import hashlib
 import struct
+from bisect import bisect_right
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +16,8 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from pretrain_engine.config.data_paths import missing_files
 from pretrain_engine.config.errors import ConfigError, raise_if_any
+
+OPEN_FILES = 200  # of each kind: a source may have more files than a process may open
 
 
 class Stream(Protocol):
@@ -36,14 +42,22 @@ class _Indexed(IndexedDataset):
             super().__del__()
 
 
+@lru_cache(OPEN_FILES)
+def _dataset_of(stream: "FileStream") -> Any:
+    return _Indexed(stream.name)
+
+
+def close_files() -> None:
+    _dataset_of.cache_clear()
+
+
 class FileStream:
     def __init__(self, prefix: str) -> None:
         raise_if_any(missing_files("The run", prefix))
         self.name = prefix
         try:
-            self._dataset = _Indexed(prefix)
-            index = self._dataset.index
-            self.sequences = len(self._dataset)
+            index = _dataset_of(self).index
+            self.sequences = len(index)
             self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
         except (AssertionError, ValueError, IndexError, struct.error, OSError) as error:
             raise ConfigError(
@@ -58,8 +72,25 @@ class FileStream:
 
     def read(self, start: int, count: int) -> np.ndarray:
         # Documents lie end to end, so a read that starts in the first can reach any of them.
-        tokens: np.ndarray = self._dataset.get(0, offset=start, length=count).astype(np.int64)
+        tokens: np.ndarray = _dataset_of(self).get(0, offset=start, length=count).astype(np.int64)
         return tokens
+
+
+class JoinedStream:
+    """Streams end to end. It cannot be told from one that holds the same tokens."""
+
+    def __init__(self, name: str, parts: Sequence[Stream]) -> None:
+        self.name, self.parts = name, parts
+        self._firsts = [0, *accumulate(part.tokens for part in parts)]
+        self.tokens = self._firsts[-1]
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        pieces, place = [], bisect_right(self._firsts, start) - 1
+        while count:
+            taken = min(count, self._firsts[place + 1] - start)
+            pieces.append(self.parts[place].read(start - self._firsts[place], taken))
+            start, count, place = start + taken, count - taken, place + 1
+        return np.concatenate(pieces)
 
 
 class MockStream:

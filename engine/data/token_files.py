@@ -1,68 +1,98 @@
 """Token data on disk: Megatron's `PREFIX.bin` and `PREFIX.idx`, and our `PREFIX.json`."""
 
 import json
+import shutil
 import struct
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.runtime.files import publish
+from pretrain_engine.runtime.files import publish, sync
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FORMAT_VERSION = 1
 SUFFIXES = (".json", ".bin", ".idx")  # in the order of publishing: without .idx, the data is absent
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
-_TYPE_CODES = {"uint16": 8, "int32": 4}
+_TYPES = {"uint16": (8, 2), "int32": (4, 4)}  # Megatron's code, and the bytes of one
+_LONGEST_SEQUENCE = 2**31 - 1  # the index has 32 bits for a length, so a longer document is several sequences
+_BLOCK = 2**22  # bytes
 
 
-class TokenWriter:
-    """Writes aside. Nothing appears under the prefix until `finish`."""
+def id_type(vocab_size: int) -> str:
+    return "uint16" if vocab_size <= 2**16 else "int32"
 
-    def __init__(self, prefix: str, vocab_size: int) -> None:
-        self._dtype = np.dtype("uint16" if vocab_size <= 2**16 else "int32")
-        self._final = {suffix: Path(prefix + suffix) for suffix in SUFFIXES}
-        self._aside = {suffix: path.with_name(f".{path.name}.partial") for suffix, path in self._final.items()}
-        self._lengths = array("i")
 
-    def __enter__(self) -> "TokenWriter":
-        self._final[".bin"].parent.mkdir(parents=True, exist_ok=True)
-        self._tokens = self._aside[".bin"].open("wb")
-        return self
+def shard_prefix(prefix: str, index: int, count: int) -> str:
+    return f"{prefix}-{index:05d}-of-{count:05d}"
 
-    def __exit__(self, *_: object) -> None:
-        self._tokens.close()
-        for path in self._aside.values():
-            path.unlink(missing_ok=True)
 
-    def add(self, document: Sequence[int]) -> None:
-        self._tokens.write(np.array(document, dtype=self._dtype).tobytes())
-        self._lengths.append(len(document))
+def publish_joined(
+    parts: list[tuple[Path, Path]], prefix: str, vocab_size: int, facts: dict[str, Any], aside: Path
+) -> dict[str, Any]:
+    """Joins files of ids, and of their documents' 64-bit lengths. Returns the content of `PREFIX.json`."""
+    dtype, staged = id_type(vocab_size), {suffix: aside / f"joined{suffix}.partial" for suffix in SUFFIXES}
+    staged[".bin"].unlink(missing_ok=True)
+    with suppress(OSError):
+        if len(parts) == 1:
+            staged[".bin"].hardlink_to(parts[0][0])
+    if not staged[".bin"].exists():
+        with staged[".bin"].open("wb") as joined:
+            for ids, _ in parts:
+                with ids.open("rb") as part:
+                    shutil.copyfileobj(part, joined, _BLOCK)
+    documents = _write_index(staged[".idx"], [lengths for _, lengths in parts], dtype)
+    tokens = staged[".bin"].stat().st_size // _TYPES[dtype][1]
+    description = {"format_version": FORMAT_VERSION, "documents": documents, "tokens": tokens, "dtype": dtype} | facts
+    staged[".json"].write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+    for path in staged.values():
+        sync(path)
+    Path(prefix + ".idx").unlink(missing_ok=True)  # an older index must never meet the new tokens
+    for suffix in SUFFIXES:
+        publish(staged[suffix], Path(prefix + suffix))
+    return description
 
-    def finish(self, facts: dict[str, Any]) -> dict[str, Any]:
-        """Publishes the files. Returns the content of `PREFIX.json`."""
-        self._tokens.close()
-        lengths = np.frombuffer(self._lengths, dtype=np.int32)
-        count, ends = len(lengths), lengths.cumsum(dtype=np.int64)
-        with self._aside[".idx"].open("wb") as index:
-            index.write(_INDEX_MAGIC + struct.pack("<QBQQ", 1, _TYPE_CODES[self._dtype.name], count, count + 1))
-            lengths.tofile(index)
-            ((ends - lengths) * self._dtype.itemsize).tofile(index)  # byte offsets
-            np.arange(count + 1, dtype=np.int64).tofile(index)  # each sequence is one document
-        description = {
-            "format_version": FORMAT_VERSION,
-            "documents": count,
-            "tokens": int(ends[-1]),
-            "dtype": self._dtype.name,
-        } | facts
-        self._aside[".json"].write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
-        self._final[".idx"].unlink(missing_ok=True)  # an older index must never meet the new tokens
-        for suffix in SUFFIXES:
-            publish(self._aside[suffix], self._final[suffix])
-        return description
+
+def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:
+    """In several passes over the lengths, so that none is held. Returns the number of documents."""
+    import numpy as np
+
+    def blocks() -> Iterator[tuple["np.ndarray", "np.ndarray"]]:
+        """The lengths of sequences, and how many of them each document has."""
+        for name in length_files:
+            with name.open("rb") as file:
+                while len(lengths := np.frombuffer(file.read(_BLOCK), np.int64)):
+                    counts = -(-lengths // _LONGEST_SEQUENCE)
+                    sequences = np.full(counts.sum(), _LONGEST_SEQUENCE, np.int64)
+                    sequences[counts.cumsum() - 1] = lengths - (counts - 1) * _LONGEST_SEQUENCE
+                    yield sequences, counts
+
+    code, width = _TYPES[dtype]
+    sizes = [(len(sequences), len(counts)) for sequences, counts in blocks()]
+    in_all, documents = sum(each for each, _ in sizes), sum(each for _, each in sizes)
+    with path.open("wb") as index:
+        index.write(_INDEX_MAGIC + struct.pack("<QBQQ", 1, code, in_all, documents + 1))
+        for sequences, _ in blocks():
+            index.write(sequences.astype(np.int32).data)
+        before = 0
+        for sequences, _ in blocks():  # each sequence's first byte
+            index.write(((before + sequences.cumsum() - sequences) * width).data)
+            before += int(sequences.sum())
+        index.write(struct.pack("<q", before := 0))
+        for _, counts in blocks():  # each document's first sequence, and the end
+            index.write((before + counts.cumsum()).data)
+            before += int(counts.sum())
+    return documents
+
+
+def is_description(path: Path) -> bool:
+    """Whether this is the `PREFIX.json` of token data, and so no text."""
+    prefix = str(path.with_suffix(""))
+    return path.suffix == ".json" and Path(prefix + ".bin").exists() and read_description(prefix) is not None
 
 
 def read_description(prefix: str) -> dict[str, Any] | None:

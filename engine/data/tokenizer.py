@@ -1,4 +1,4 @@
-"""Loads a Hugging Face tokenizer from a hub id, a folder or a file, with errors that say what to do."""
+"""Loads a tokenizer from a hub id, a folder or a file, with errors that say what to do."""
 
 import hashlib
 import json
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data import tokenizer_files
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
+_START_TOKENS = ("<|begin_of_text|>", "<s>", "<bos>", "<BOS>", "[BOS]", "[CLS]", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Tokenizer:
     name: str
     backend: Any  # transformers' own
     loads_by_name: bool  # `AutoTokenizer.from_pretrained(name)` gives the same
+    sentencepiece: bytes | None = None  # the model that `backend` was converted from
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -30,11 +33,24 @@ class Tokenizer:
             "eod": self.backend.sep_token_id if end is None else end,
         }
 
+    @property
+    def adds_a_start_token(self) -> bool:
+        return self.backend.bos_token_id is not None and self.backend.encode("a")[:1] == [self.backend.bos_token_id]
+
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists() and is_meant_as_path(name):
         raise ConfigError(f"The tokenizer {name} is not a file or a folder here. Check the path, or give a hub id.")
+    try:
+        if model := tokenizer_files.sentencepiece_model(path):
+            return Tokenizer(name, tokenizer_files.from_sentencepiece(model), False, model.read_bytes())
+        if pair := tokenizer_files.vocabulary_and_merges(path):
+            return Tokenizer(name, _with_end_token(tokenizer_files.from_vocabulary_and_merges(*pair)), False)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(explain_failure("tokenizer", name, error)) from error
     folder = path.parent if path.is_file() and path.name == "tokenizer.json" else path
     is_described = any((folder / file).is_file() for file in ("tokenizer_config.json", "config.json"))
     bare_file = path if path.is_file() else folder / "tokenizer.json"
@@ -44,8 +60,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
 
     try:
         if bare_file.is_file() and not is_described:
-            backend = PreTrainedTokenizerFast(tokenizer_file=str(bare_file))
-            backend.eos_token = next((token for token in _END_TOKENS if token in backend.get_vocab()), None)
+            backend = _with_end_token(PreTrainedTokenizerFast(tokenizer_file=str(bare_file)))
             return Tokenizer(name, backend, loads_by_name=False)
         backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # the libraries raise anything from OSError to a bare Exception
@@ -53,6 +68,14 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
         raise ConfigError(f"{name} holds no tokenizer. Give a folder with a tokenizer.json, or a hub id.")
     return Tokenizer(name, backend, loads_by_name=source == name)
+
+
+def _with_end_token(backend: Any) -> Any:
+    """For files that do not say which tokens these are."""
+    vocabulary = backend.get_vocab()
+    backend.eos_token = next((token for token in _END_TOKENS if token in vocabulary), None)
+    backend.bos_token = next((token for token in _START_TOKENS if token in vocabulary), None)
+    return backend
 
 
 def is_meant_as_path(name: str) -> bool:

@@ -68,6 +68,7 @@ def megatron_started(
             _settle_vocabulary(args, settings)
         # What providers read, and Megatron's validation or start-up would have acted on.
         args.tensorboard_dir = settings.tensorboard_dir
+        args.tokenizer_source = settings.tokenizer_model  # `tokenizer_model` may be a converted copy
         args.validation_set_names = list(data_paths.named_prefixes("valid", settings.valid_data_path))
         args.test_set_names = list(data_paths.named_prefixes("test", settings.test_data_path))
         yield args

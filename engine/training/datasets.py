@@ -16,6 +16,8 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.run_checks import NO_VALIDATION
 from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
+from pretrain_engine.data.sources import close_files
+from pretrain_engine.data.stretches import Rows
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.ranks import Ranks
@@ -160,8 +162,8 @@ class RunData:
 
         def place(position: int) -> str:
             if isinstance(self.train, TrainingSamples):
-                stream, start = self.train.locate(position)
-                return f"{position} ({stream.name} from token {start})"
+                stretch, start = self.train.locate(position)
+                return f"{position} ({stretch.stream.name} from {stretch.unit} {start})"
             if self.train is None or self._is_external:
                 return str(position)
             return f"{position} (item {self._by_position(self.train, TRAIN).index_at(position)})"
@@ -170,6 +172,13 @@ class RunData:
         return self._ranks.from_rank(self._holder, f"samples {', '.join(map(place, positions[:_SAMPLES_NAMED]))}{more}")
 
     def warnings(self) -> Iterator[str]:
+        ours = (each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples))
+        for files in {part.stream: 0 for each in ours for part in each.stretches if isinstance(part, Rows)}:
+            if files.unread:
+                yield (
+                    f"The rows {', '.join(files.unread)} of {files.name} are not read. "
+                    "To keep documents apart, use reset_attention_mask."
+                )
         blends = [
             name
             for (kind, name), each in self._chunks[0].items()
@@ -225,6 +234,7 @@ class RunData:
         for feeds in self._open.values():
             for feed in filter(None, feeds):
                 feed.close()
+        close_files()
 
 
 def _is_item(value: Any) -> bool:

@@ -14,7 +14,8 @@ from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import collect_into
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.data.sources import open_sources
+from pretrain_engine.data.locating import locate
+from pretrain_engine.data.sources import close_files, open_sources
 from pretrain_engine.data.streams import FileStream
 from pretrain_engine.data.token_files import read_description
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
@@ -139,19 +140,32 @@ def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[
         return
     yield from missing_data(settings)
 
-    def is_there(prefix: str) -> bool:
-        return not any(data_paths.missing_files("", prefix))
-
-    blend = [pair for pair in data_paths.weighted_prefixes(settings.data_path) if is_there(pair[0])]
+    weighted = data_paths.weighted_prefixes(settings.data_path)
     valid, test = (
-        {name: prefix for name, prefix in data_paths.named_prefixes(kind, value).items() if is_there(prefix)}
-        for kind, value in (("valid", settings.valid_data_path), ("test", settings.test_data_path))
+        data_paths.named_prefixes(kind, getattr(settings, f"{kind}_data_path")) for kind in ("valid", "test")
     )
-    for prefix in [*(prefix for prefix, _ in blend), *valid.values(), *test.values()]:
-        made_with = (read_description(prefix) or {}).get("tokenizer")
-        if tokenizer and made_with and made_with["fingerprint"] != tokenizer.identity["fingerprint"]:
-            yield (
-                f"{prefix} was made with the tokenizer {made_with['name']}, and tokenizer_model={tokenizer.name!r} "
-                "has another vocabulary. Use that tokenizer, or prepare the data again with this one."
-            )
-    open_sources(blend, settings.split, valid, test, settings.seq_length)
+    ready, problems = set(), list[str]()  # text is prepared only for a run without mistakes
+    for name in dict.fromkeys([*(name for name, _ in weighted), *valid.values(), *test.values()]):
+        with collect_into(problems):
+            if not any(data_paths.missing_source("", name)) and (located := locate(name)).kind != "text":
+                ready.add(name)
+                for prefix in located.paths if located.kind == "tokens" else ():
+                    problems += _tokenizer_problems(prefix, settings, tokenizer)
+    yield from problems
+    valid, test = ({label: name for label, name in sets.items() if name in ready} for sets in (valid, test))
+    try:
+        open_sources([pair for pair in weighted if pair[0] in ready], settings.split, valid, test, settings.seq_length)
+    finally:
+        close_files()
+
+
+def _tokenizer_problems(prefix: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
+    if not (made_with := (read_description(prefix) or {}).get("tokenizer")):
+        return
+    if tokenizer and made_with["fingerprint"] != tokenizer.identity["fingerprint"]:
+        yield (
+            f"{prefix} was made with the tokenizer {made_with['name']}, and tokenizer_model={tokenizer.name!r} "
+            "has another vocabulary. Use that tokenizer, or prepare the data again with this one."
+        )
+    elif settings.tokenizer_type == "NullTokenizer" and made_with["vocab_size"] > settings.flags["vocab_size"]:
+        yield f"{prefix} has ids beyond vocab_size={settings.flags['vocab_size']}. Use {made_with['vocab_size']}."

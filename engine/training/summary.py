@@ -8,8 +8,6 @@ from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.datasets import TRAIN, RunData
 
-_SOURCES_SHOWN = 8
-
 
 def summary(s: Settings, device: Device, world_size: int, parameters: int, data: RunData) -> Iterator[str]:
     replicas = world_size // (s.tp * s.pp * s.cp)
@@ -41,19 +39,18 @@ def _samples(length: int | None) -> str:
 
 
 def _training_data(s: Settings, data: RunData) -> Iterator[str]:
-    samples = s.train_iters * s.global_batch_size
     if s.mock_data and not s.own_data:
         yield "mock data: made-up tokens, from which the model learns nothing of use. Set data_path."
     elif isinstance(train := data.train, TrainingSamples):
-        sources = list(zip(train.stretches, train.blend.shares, train.windows, strict=True))
-        for stretch, share, windows in sources[:_SOURCES_SHOWN]:
-            part = f"{share:.1%} of the samples, " if len(sources) > 1 else ""
-            yield f"{stretch.stream.name}: {stretch.tokens:,} tokens, {part}{samples * share / windows:.3g} epochs"
-        if len(sources) > _SOURCES_SHOWN:
-            yield f"and {len(sources) - _SOURCES_SHOWN} more sources"
+        at_the_end = train.position_after(data.samples)["sources"]
+        for stretch, windows, source in zip(train.stretches, train.windows, at_the_end, strict=True):
+            files = len(getattr(stretch.stream, "parts", ()))
+            size = f"{stretch.tokens:,} tokens{f' in {files} files' if files > 1 else ''}"
+            use = f"{source['share']:.1%} of the samples, {source['cursor'] / windows:.3g} epochs"
+            yield f"{source['name']}: {size}, {use}"
     else:
         length = data.lengths[TRAIN]
-        yield f"your provider's: {_samples(length)}" + (f", {samples / length:.3g} epochs" if length else "")
+        yield f"your provider's: {_samples(length)}" + (f", {data.samples / length:.3g} epochs" if length else "")
 
 
 def unfinished_decay(s: Settings, trainer: Trainer) -> Iterator[str]:

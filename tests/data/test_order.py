@@ -1,4 +1,6 @@
+import json
 import random
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -7,7 +9,8 @@ import pytest
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.loader import Replica
 from pretrain_engine.data.order import Blend, permuted
-from pretrain_engine.data.samples import HeldOutSamples, Stretch, TrainingSamples
+from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
+from pretrain_engine.data.stretches import Stretch
 
 
 class Counting:
@@ -86,6 +89,31 @@ def test_a_changed_blend_neither_skips_nor_repeats_a_sources_samples():
     for number, stretch in enumerate((a, b, new)):
         its_own = [start for start in seen if start // 1000 == number]
         assert its_own == starts(samples([(stretch, None)]), range(len(its_own)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_the_blends_of_a_runs_parts_each_source_goes_on_where_it_was(seed):
+    choose = random.Random(seed)
+    pool = [whole(1000 * number, choose.randint(5, 300)) for number in range(4)]
+    seen, position = [], {}
+    for _ in range(8):  # sources also leave, and come back
+        part = samples([(each, choose.random() + 0.01) for each in choose.sample(pool, choose.randint(1, 4))])
+        part.continue_from(json.loads(json.dumps(position)), len(seen))
+        seen += starts(part, range(len(seen), len(seen) + choose.randint(0, 60)))
+        position = part.position_after(len(seen))
+    for number, stretch in enumerate(pool):
+        its_own = [start for start in seen if start // 1000 == number]
+        assert its_own == starts(samples([(stretch, None)]), range(len(its_own)))
+
+
+def test_the_order_of_a_trillion_tokens_takes_no_memory():
+    tracemalloc.start()
+    sources = [(whole(10**11 * number, 10**10), number + 1) for number in range(100)]
+    dataset = TrainingSamples(sources, 4096, 1, 10**12 // 4096, DocumentRules())
+    last = starts(dataset, range(len(dataset) - 50, len(dataset)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(set(last)), peak < 2**21) == (50, True)
 
 
 def test_held_out_windows_predict_every_token_but_the_first_once():

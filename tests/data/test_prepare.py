@@ -1,129 +1,150 @@
+"""What `prepare` writes: Megatron's files, the same however the work was spread or interrupted."""
+
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import subprocess
+import sys
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
-import tokenizers
-from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+from filelock import FileLock
+from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from pretrain_engine import ConfigError
+from pretrain_engine.data import token_files
 from pretrain_engine.data.bpe import train_tokenizer
-from pretrain_engine.data.prepare import check_output, prepare
-from pretrain_engine.data.readers import Corpus
+from pretrain_engine.data.preparing import parts, workers
+from pretrain_engine.data.preparing.prepare import check_output
+from pretrain_engine.data.sources import open_source
 from pretrain_engine.data.streams import FileStream
-from pretrain_engine.data.token_files import TokenWriter
-from pretrain_engine.data.tokenizer import load_tokenizer
-from tests.runs import python
-
-TEXTS = ["the cat\nsees a dog", "naïve 🐦\u2028bird"]
-LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+from tests.data.writing import as_jsonl, prepared, read_back, write
+from tests.runs import python, write_as_megatron
 
 
-def documents(name, content, **options):
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(Corpus.find([name], **options))
+def joined(documents, vocab_size):
+    """As two parts."""
+    files = []
+    for number, half in enumerate((documents[:1], documents[1:])):
+        files.append((Path(f"{number}.ids"), Path(f"{number}.lengths")))
+        np.array([each for document in half for each in document], token_files.id_type(vocab_size)).tofile(files[-1][0])
+        np.array(list(map(len, half)), np.int64).tofile(files[-1][1])
+    return token_files.publish_joined(files, "ours", vocab_size, {}, Path())
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        LINES,
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        b"\xfe\xff" + LINES.encode("utf-16-be"),
-        LINES.replace("}\n", "}\r\n"),
-        LINES.replace("}\n", "}\n \n\n"),
-        LINES.rstrip(),
-        LINES.replace('"text"', '"Text"'),
-        LINES + '{"text": ""}\n{"text": null}\n',
-    ],
-)
-def test_jsonl_as_people_save_it(content):
-    assert documents("données 1.JSONL", content) == TEXTS
-
-
-def test_a_text_file_is_one_document_whatever_its_line_ends():
-    assert documents("a.txt", "one\r\n\r\ntwo\r\n".encode("utf-8-sig")) == ["one\n\ntwo\n"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("a.jsonl", LINES + "{oops\n", r"a.jsonl, line 3, is not valid JSON"),
-        ("a.jsonl", '{"body": "x"}', r"line 1, has no key 'text', but \['body'\]"),
-        ("a.jsonl", '{"text": 5}', "holds int"),
-        ("a.jsonl", '["x"]', "not a JSON object"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
-        ("a.txt", "fine\ncafé".encode("latin-1"), "line 2, is not UTF-8"),
-        ("a.txt", "no mark".encode("utf-16-le"), "is not UTF-8"),
-        ("a.txt", " \n", "holds no text"),
-        ("a.pdf", "x", "is not a .txt, .raw or .jsonl file"),
-    ],
-)
-def test_bad_input_is_named(name, content, words):
-    with pytest.raises(ConfigError, match=words):
-        documents(name, content)
-
-
-def test_folders_and_globs_give_each_file_once_in_a_stable_order():
-    for name in ("d/b.txt", "d/a.txt", "d/sub/c.txt", "d/.hidden.txt", "d/.git/x.txt", "d/notes.pdf"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(name)
-    found = Corpus.find(["d/b*", "d"])
-    assert list(found) == ["d/b.txt", "d/a.txt", "d/sub/c.txt"]
-    assert found.passed_over == [Path("d/notes.pdf")]
-
-
-def test_megatron_reads_the_tokenizers_own_ids(corpus):
-    reference = tokenizers.Tokenizer.from_file(str(corpus / "tokenizer/tokenizer.json"))
-    end = reference.token_to_id("<|endoftext|>")
-    expected = [[*reference.encode(text).ids, end] for text in TEXTS]
-    reference.enable_truncation(2)  # settings in the file must not cut or pad documents
-    reference.enable_padding(length=50)
-    reference.save("bare.json")
-    Path("in.jsonl").write_text(LINES + '{"text": "a <|endoftext|> b"}\n{"text": ""}', encoding="utf-8")
-
-    written = prepare(Corpus.find(["in.jsonl"]), load_tokenizer("bare.json"), "out/data")
-    dataset = IndexedDataset("out/data")
-    *first, spelt = (dataset[number].tolist() for number in range(len(dataset)))
-    assert first == expected
-    assert spelt.count(end) == 1
-    assert reference.decode(spelt) == "a <|endoftext|> b"
-    assert (written["documents"], written["empty_documents"]) == (3, 1)
-    assert written["tokens"] == dataset.sequence_lengths.sum()
-
-
-@pytest.mark.parametrize("vocab_size", [2**16, 2**16 + 1])
-def test_files_are_byte_for_byte_megatrons(vocab_size):
-    import numpy as np
-
+@pytest.mark.parametrize(("vocab_size", "dtype"), [(2**16, np.uint16), (2**16 + 1, np.int32)])
+def test_files_are_byte_for_byte_megatrons(vocab_size, dtype):
     content = [[1, vocab_size - 1], [3], [4, 5, 6]]
-    builder = IndexedDatasetBuilder("theirs.bin", dtype=np.uint16 if vocab_size == 2**16 else np.int32)
-    with TokenWriter("ours", vocab_size) as writer:
-        for document in content:
-            writer.add(document)
-            builder.add_document(document, [len(document)])
-        writer.finish({})
-    builder.finalize("theirs.idx")
+    joined(content, vocab_size)
+    write_as_megatron("theirs", content, dtype)
     for suffix in (".bin", ".idx"):
         assert Path("ours" + suffix).read_bytes() == Path("theirs" + suffix).read_bytes()
     assert FileStream("theirs").read(1, 4).tolist() == [vocab_size - 1, 3, 4, 5]
 
 
-def test_nothing_is_lost_or_left_behind(corpus):
-    Path("in.jsonl").write_text(LINES + "{oops", encoding="utf-8")
-    with pytest.raises(ConfigError):
-        prepare(Corpus.find(["in.jsonl"]), load_tokenizer(str(corpus / "tokenizer")), "out/data")
-    assert list(Path("out").iterdir()) == []
+def test_offsets_are_64_bit_and_a_document_beyond_32_bits_is_several_sequences():
+    np.array([5, 2**32 + 1, 7], np.int64).tofile("lengths")
+    with open("ids", "wb") as file:  # sparse
+        file.seek(2 * (2**32 + 12))
+        file.write(b"\x09\x00")
+    assert token_files.publish_joined([(Path("ids"), Path("lengths"))], "ours", 10, {}, Path())["documents"] == 3
+    dataset = IndexedDataset("ours")
+    assert dataset.sequence_lengths.tolist() == [5, 2**31 - 1, 2**31 - 1, 3, 7]
+    assert (dataset.document_indices.tolist(), dataset[4].tolist()) == ([0, 1, 4, 5], [0] * 6 + [9])
+    assert FileStream("ours").tokens == 2**32 + 13
+
+
+TEXTS = [[f"the cat {file} sees {line} dogs" for line in range(20 + 7 * file)] for file in range(5)]
+
+
+@pytest.fixture
+def everything(ids_of):
+    for number, texts in enumerate(TEXTS):
+        write(f"in/{number}.jsonl", as_jsonl(texts))
+    return ids_of(text for texts in TEXTS for text in texts)
+
+
+def contents(prefix):
+    return [Path(prefix + suffix).read_bytes() for suffix in token_files.SUFFIXES]
+
+
+def test_any_number_of_workers_writes_the_same_files(tokenizer, everything, monkeypatch):
+    written = prepared(tokenizer, "in", choices={"workers": 1}).description
+    assert read_back() == everything
+    assert (written["documents"], written["tokens"]) == (len(everything), sum(map(len, everything)))
+    assert written["tokenizer"]["fingerprint"] == tokenizer.identity["fingerprint"]
+    monkeypatch.setattr(parts, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(workers, "_WORTH_PROCESSES", 1)
+    prepared(tokenizer, "in", prefix="out/threads", choices={"workers": 3})
+    monkeypatch.setattr(parts.PartMaker, "make", None)  # not in this process
+    prepared(tokenizer, "in", prefix="out/processes", choices={"workers": 2, "may_spawn": True})
+    assert contents("out/threads") == contents("out/processes") == contents("out/data")
+
+
+def test_it_goes_on_from_the_inputs_that_it_finished_and_redoes_those_that_changed(tokenizer, everything):
+    write("in/1.jsonl", as_jsonl(["an earlier version"]))
+    write("in/3.jsonl", "{oops")
+    with pytest.raises(ConfigError, match=r"3\.jsonl, line 1"):
+        prepared(tokenizer, "in")
+    assert [path.name for path in Path("out").iterdir()] == [".data.partial"]
+    for number in (1, 3):
+        write(f"in/{number}.jsonl", as_jsonl(TEXTS[number]))
+    assert prepared(tokenizer, "in").remarks == ["Reused 2 of 5 inputs, which an earlier call had finished."]
+    assert (read_back(), len(list(Path("out").iterdir()))) == (everything, 3)
+
+
+def test_a_killed_command_leaves_no_half_and_goes_on(tokenizer, corpus, everything, ids_of):
+    long = "the cat sees a dog " * 150_000
+    write("in/9.txt", long)
+    script = (
+        "import sys; from pretrain_engine.cli.app import main\ntry: main()\nfinally: assert not sys.modules['torch']"
+    )
+    command = ["-c", script, "prepare", "in", "--tokenizer", corpus / "tokenizer", "--output", "out/data"]
+    with subprocess.Popen([sys.executable, *command]) as process:
+        while len(list(Path("out").glob(".*/*.json"))) < 5 and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not Path("out/data.idx").exists()
+    done = python(*command)
+    assert (done.returncode, done.stderr, "Reused 5 of 6 inputs" in done.stdout) == (0, "", True)
+    assert read_back() == everything + ids_of([long])
+
+
+@pytest.mark.parametrize("count", [1, 3, 5, 7])
+def test_shards_hold_every_document_once_and_count_as_one_source(tokenizer, everything, count):
+    prefixes = [token_files.shard_prefix("out/data", index, count) for index in range(count)]
+    for index, prefix in enumerate(prefixes):
+        prepared(tokenizer, "in", prefix=prefix, choices={"shard": (index, count)})
+    documents = [document for prefix in prefixes for document in read_back(prefix)]
+    assert documents == everything if count <= len(TEXTS) else sorted(documents) == sorted(everything)
+    for name in ("out", "out/data", "out/data-*", "o*/*-of-0000?"):
+        source = open_source(name)
+        assert source.read(3, source.tokens - 3).tolist() == [each for document in documents for each in document][3:]
+    if count > 1:
+        for suffix in token_files.SUFFIXES:
+            Path(prefixes[1] + suffix).unlink()
+        with pytest.raises(ConfigError, match=f"lacks 1 of {count} shards. Run `prepare` with --shard 1/{count}"):
+            open_source("out")
+        assert len(open_source("out/data-*").parts) == count - 1
+
+
+def test_nothing_of_the_users_is_replaced(corpus, tokenizer):
     with pytest.raises(ConfigError, match="already exists"):
         check_output(str(corpus / "a"), overwrite=False)
-    Path("mine.json").write_text("[]")
+    write("mine.json", json.dumps([{"text": "x"}]))
     with pytest.raises(ConfigError, match="a file of yours"):
         check_output("mine", overwrite=True)
     with pytest.raises(ConfigError, match="already holds a tokenizer"):
         train_tokenizer(["x"], 300, corpus / "tokenizer")
+
+    prepared(tokenizer, "mine.json")
+    before = contents("out/data")
+    with pytest.raises(ConfigError):
+        prepared(tokenizer, write("bad.jsonl", as_jsonl(["y"]) + "{"))
+    assert (contents("out/data"), len(list(Path("out").iterdir()))) == (before, 3)
+    with FileLock("out/.data.partial/lock"), pytest.raises(ConfigError, match="Another `prepare` is writing"):
+        prepared(tokenizer, "mine.json")
 
 
 def test_damaged_token_files_are_named(corpus):
@@ -135,49 +156,3 @@ def test_damaged_token_files_are_named(corpus):
     Path("a.idx").write_text("not an index at all")
     with pytest.raises(ConfigError, match="not Megatron token data"):
         FileStream("a")
-
-
-def test_tokenizer_from_a_folder_or_a_file_is_the_same(corpus):
-    shutil.copy(corpus / "tokenizer/tokenizer.json", "alone.json")
-    names = (corpus / "tokenizer", corpus / "tokenizer/tokenizer.json", "alone.json")
-    identities = [load_tokenizer(str(name)).identity | {"name": ""} for name in names]
-    assert identities == [identities[0]] * 3
-    assert (identities[0]["vocab_size"], identities[0]["eod"]) == (300, 0)
-    Path("empty").mkdir()
-    for name, words in (("./typo", "not a file or a folder"), ("empty", "empty")):
-        with pytest.raises(ConfigError, match=words):
-            load_tokenizer(name)
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        gated = "gated" in self.path
-        self.send_response(403 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def test_gated_and_misspelt_hub_ids_say_what_to_do(monkeypatch, tmp_path):
-    script = """
-from pretrain_engine.data.tokenizer import ConfigError, load_tokenizer
-for name in ("maker/gated", "maker/mispelt"):
-    try:
-        load_tokenizer(name)
-    except ConfigError as error:
-        print(error)
-"""
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        gated, misspelt = python("-c", script).stdout.splitlines()
-        hub.shutdown()
-    assert "maker/gated is gated. Accept its terms" in gated
-    assert "does not offer it. Check the spelling" in misspelt

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from transformers import LlamaForCausalLM
 
 from benchmarks.engine_runs import records, stored
-from pretrain_engine.data.token_files import TokenWriter
 from pretrain_engine.hf.export import export
-from tests.runs import close_to, metric, run
+from tests.runs import close_to, metric, run, write_as_megatron
 
 
 def test_validation_is_transformers_loss_on_every_token(on_text, corpus):
@@ -41,9 +40,7 @@ def test_validation_is_transformers_loss_on_every_token(on_text, corpus):
 def scored(on_text, corpus, tmp_path_factory):
     """Keywords with a set of less than one window, so that most ranks have no batch, and one process's records."""
     folder = tmp_path_factory.mktemp("scored")
-    with TokenWriter(str(folder / "few"), 300) as writer:
-        writer.add([5, 6, 7, 8, 9])
-        writer.finish({})
+    write_as_megatron(folder / "few", [[5, 6, 7, 8, 9]])
     sets = {"valid_data_path": {"held": corpus / "held", "few": folder / "few"}, "test_data_path": corpus / "held"}
     keywords = on_text | sets | {"num_layers": 4, "lr": 0, "min_lr": 0, "train_iters": 2, "eval_interval": 1}
     run(folder, keywords, save=None)

@@ -1,0 +1,1 @@
+"""From documents to token files. Imports no torch."""

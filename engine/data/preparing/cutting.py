@@ -1,0 +1,64 @@
+"""Cuts long documents into segments whose ids, end to end, are those of the whole document.
+
+A tokenizer needs some hundred bytes a character, and one thread a text. A segment is encoded behind
+some of the text before it, whose ids are then dropped, since many tokenizers mark a text's start.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data.preparing.encoders import Encode, rows_of
+from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece
+
+SIZE = 2**17  # characters
+_CONTEXTS = (256, 193)  # that both give the same ids after the cut shows that these do not depend on the start
+_SEARCHED = 2048
+_WORD_END, _BEFORE_A_SIGN = re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W")
+
+
+class Segment(NamedTuple):
+    text: str
+    dropped: int  # ids at its start, which the segment before has given
+    is_last: bool
+
+
+def segments(pieces: Iterable[Piece], encode: Encode) -> Iterator[Segment]:
+    held, dropped, aim = "", 0, SIZE
+    for text, is_last in pieces:
+        held, start = held + text, 0
+        while len(held) - start > aim + 2 * _SEARCHED:
+            if cut := _cut_near(held, start + aim, encode):
+                yield Segment(held[start : cut[0]], dropped, False)
+                start, dropped, aim = cut[0] - _CONTEXTS[0], cut[1], SIZE
+            elif (aim := aim + SIZE) > RECORD_LIMIT:
+                raise ConfigError(
+                    f"A text runs for {RECORD_LIMIT:,} characters without a place where this tokenizer lets it be "
+                    f"cut, from {held[start : start + 40]!r} on. Break it into lines or documents."
+                )
+        held = held[start:]
+        if is_last:
+            yield Segment(held, dropped, True)
+            held, dropped, aim = "", 0, SIZE
+
+
+def _cut_near(text: str, aim: int, encode: Encode) -> tuple[int, int] | None:
+    """A place at which a token ends whatever follows, and the number of ids in the context before it."""
+    matches = (islice(kind.finditer(text, aim, aim + _SEARCHED), 4) for kind in (_WORD_END, _BEFORE_A_SIGN))
+    for place in chain((match.start() for match in chain(*matches)), range(aim, aim + 12)):
+        ends = (place, place + _CONTEXTS[0])
+        rows = rows_of(encode([text[place - context : end] for context in _CONTEXTS for end in ends]))
+        (before, across), (other_before, other_across) = rows[:2], rows[2:]
+        count, other_count = len(before), len(other_before)
+        if (
+            np.array_equal(across[:count], before)
+            and np.array_equal(other_across[:other_count], other_before)
+            and np.array_equal(across[count:], other_across[other_count:])
+            and np.array_equal(before[-4:], other_before[-4:])
+        ):
+            return place, count
+    return None

@@ -1,0 +1,88 @@
+"""Many texts to their ids at once, by the library that defines the tokenizer."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data.tokenizer import Tokenizer
+
+type Encoded = tuple[np.ndarray, np.ndarray]  # all ids end to end, and how many each text has
+type Encode = Callable[[list[str]], Encoded]
+
+_NEVER_IN_TEXT = "\ufdd0\ufdef"  # code points that Unicode keeps for a program's own use
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A tokenizer as `prepare` applies it. Another process can build it, without transformers."""
+
+    json: str
+    sentencepiece: bytes | None
+    parses_special: bool
+    bos: int | None
+    eod: int
+    unknown: int | None
+    vocab_size: int
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, *, bos: bool = False, parses_special: bool = False) -> "Definition":
+        backend, name, eod = tokenizer.backend, tokenizer.name, tokenizer.identity["eod"]
+        if eod is None:
+            raise ConfigError(
+                f"The tokenizer {name} has no end-of-text token to end documents with. "
+                "Set `eos_token` in a tokenizer_config.json beside it."
+            )
+        if bos and backend.bos_token_id is None:
+            raise ConfigError(f"--bos needs a start token, and the tokenizer {name} has none. Remove --bos.")
+        if not hasattr(backend, "backend_tokenizer"):
+            raise ConfigError(f"The tokenizer {name} has no tokenizer.json form. Use one that has.")
+        config = json.loads(backend.backend_tokenizer.to_str()) | dict.fromkeys(
+            ("truncation", "padding", "post_processor")
+        )
+        model = config["model"]
+        unknown = model.get("unk_id") if model["type"] == "Unigram" else model["vocab"].get(model.get("unk_token"))
+        if model.get("dropout"):
+            model["dropout"] = None
+        if not parses_special:
+            _disarm_special_tokens(config, {eod, backend.bos_token_id})
+        own = None if parses_special else tokenizer.sentencepiece  # which has no way to parse them
+        start = backend.bos_token_id if bos else None
+        return cls(json.dumps(config), own, parses_special, start, eod, unknown, tokenizer.identity["vocab_size"])
+
+
+def _disarm_special_tokens(config: dict[str, Any], also: set[int | None]) -> None:
+    """`encode_special_tokens` stops only the search for them. Two kinds of model would still find them as words."""
+    model = config["model"]
+    for token in (token for token in config["added_tokens"] if token["special"] or token["id"] in also):
+        token["special"], spelt, hidden = True, token["content"], f"{_NEVER_IN_TEXT}{token['id']}"
+        if model["type"] == "Unigram" and token["id"] < len(model["vocab"]):
+            token["content"] = model["vocab"][token["id"]][0] = hidden
+        elif model["type"] == "WordLevel" and spelt in model["vocab"] and spelt != model["unk_token"]:
+            token["content"], model["vocab"][hidden] = hidden, model["vocab"].pop(spelt)
+
+
+def _joined(rows: list[list[int]]) -> Encoded:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum())), lengths
+
+
+def reference_encoder(definition: Definition, threads: int) -> Encode:
+    if definition.sentencepiece:
+        import sentencepiece
+
+        processor = sentencepiece.SentencePieceProcessor(model_proto=definition.sentencepiece)
+        return lambda texts: _joined(processor.encode(texts, num_threads=threads))
+    encoder = tokenizers.Tokenizer.from_str(definition.json)
+    encoder.encode_special_tokens = not definition.parses_special
+    return lambda texts: _joined([each.ids for each in encoder.encode_batch_fast(texts, add_special_tokens=False)])
+
+
+def rows_of(encoded: Encoded) -> list[np.ndarray]:
+    ids, lengths = encoded
+    return np.split(ids, lengths.cumsum()[:-1])

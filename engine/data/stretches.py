@@ -1,0 +1,101 @@
+"""The part of a source that one purpose gets, and how it is cut into samples.
+
+Checkpoints hold positions among these samples, so the cuts must never change.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.hdf5 import SampleFiles
+from pretrain_engine.data.order import permuted
+from pretrain_engine.data.streams import Stream, fingerprint
+
+type Sample = dict[str, torch.Tensor]
+
+
+def _sample(fields: dict[str, np.ndarray], rules: DocumentRules) -> Sample:
+    given = {key: torch.tensor(values) for key, values in fields.items()}
+    tokens = given["tokens"]
+    sample = {
+        "tokens": tokens,
+        "labels": given["labels"],
+        "loss_mask": rules.loss_mask(tokens, given.get("loss_mask", torch.ones_like(tokens)).float()),
+        "position_ids": rules.position_ids(tokens, given.get("position_ids")),
+    }
+    return sample | {"attention_mask": rules.attention_mask(tokens)} if rules.dense_mask else sample
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The tokens of a stream from `start` up to `stop`."""
+
+    stream: Stream
+    start: int
+    stop: int
+    unit = "token"
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+    @cached_property
+    def key(self) -> str:
+        return f"{fingerprint(self.stream)}:{self.start}:{self.stop}"
+
+    def windows(self, seq_length: int) -> int:
+        """Training samples in an epoch. Neighbours share one token."""
+        return (self.tokens - 1) // seq_length
+
+    def training_start(self, place: int, key: int, seq_length: int) -> int:
+        """Of the sample at that place in the epoch that has that key."""
+        windows = self.windows(seq_length)
+        # The tokens that fill no window lie partly at the start, differently in each epoch.
+        offset = key % (self.tokens - windows * seq_length)
+        return self.start + offset + permuted(place, windows, key) * seq_length
+
+    def scoring_starts(self, seq_length: int) -> range:
+        """Of the samples that predict every token but the first, once."""
+        return range(self.start, self.stop - 1, seq_length)
+
+    def sample(self, start: int, seq_length: int, rules: DocumentRules) -> Sample:
+        """A window that is cut short by the end is padded, and the padding is masked."""
+        window = self.stream.read(start, min(seq_length + 1, self.stop - start))
+        ids, mask = np.pad(window, (0, seq_length + 1 - len(window))), np.arange(seq_length) < len(window) - 1
+        return _sample({"tokens": ids[:-1], "labels": ids[1:], "loss_mask": mask}, rules)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The same, for finished samples from `start` up to `stop`."""
+
+    stream: SampleFiles
+    start: int
+    stop: int
+    unit = "sample"
+
+    @property
+    def tokens(self) -> int:
+        return (self.stop - self.start) * self.stream.seq_length
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.stream.fingerprint()}:{self.start}:{self.stop}"
+
+    def windows(self, _seq_length: int) -> int:
+        return self.stop - self.start
+
+    def training_start(self, place: int, key: int, _seq_length: int) -> int:
+        return self.start + permuted(place, self.stop - self.start, key)
+
+    def scoring_starts(self, _seq_length: int) -> range:
+        return range(self.start, self.stop)
+
+    def sample(self, start: int, _seq_length: int, rules: DocumentRules) -> Sample:
+        return _sample(self.stream.sample(start), rules)
+
+
+type Share = Stretch | Rows

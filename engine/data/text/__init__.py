@@ -1,0 +1,1 @@
+"""Documents from users' files and datasets: finding, decoding and reading them. Imports no torch."""

@@ -1,0 +1,126 @@
+"""Finds the inputs that files, folders, globs and dataset names stand for, and reads them in a stable order."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.data.text import formats, hub
+from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
+from pretrain_engine.data.token_files import is_description
+
+NO_TEXT = "The input holds no text. Check the files, and --text-key."
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: Path) -> "TextFile":
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the file, or the link.") from error
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+    @property
+    def identity(self) -> list[Any]:
+        """Changes when the file does."""
+        return [str(self.path.resolve()), self.size, self.modified]
+
+    def read(self, reading: Reading) -> Iterator[Piece]:
+        return formats.read_file(self.path, reading)
+
+
+type Input = TextFile | hub.HubShard
+
+
+@dataclass
+class Corpus:
+    inputs: list[Input]
+    options: ReadOptions
+    counts: Counts  # of the finding, and of iterating
+
+    @classmethod
+    def find(cls, names: Sequence[str], options: ReadOptions | None = None) -> "Corpus":
+        options, counts, problems = options or ReadOptions(), Counts(), list[str]()
+        inputs: dict[str, Input] = {}  # by identity, so that none is read twice
+        for name in names:
+            with collect_into(problems):
+                for each in _inputs_of(name, counts):
+                    inputs.setdefault(str(each.identity), each)
+        raise_if_any(problems)
+        kinds = {
+            (formats.format_of(each.path.name) or "?")[0] for each in inputs.values() if isinstance(each, TextFile)
+        }
+        if options.split_at and not kinds & {*formats.PLAIN, ".tar"}:
+            raise ConfigError("--split-at is for .txt and .raw files, and the input has none. Remove it.")
+        return cls(list(inputs.values()), options, counts)
+
+    def __iter__(self) -> Iterator[str]:
+        """Documents, and the very long ones in pieces."""
+        reading, any_text = Reading(self.options, self.counts), False
+        for each in self.inputs:
+            for text, _ in with_text(each.read(reading), self.counts):
+                any_text = True
+                yield text
+        if not any_text:
+            raise ConfigError(NO_TEXT)
+
+
+def with_text(pieces: Iterable[Piece], counts: Counts) -> Iterator[Piece]:
+    """Leaves out documents of nothing but space, and counts them."""
+    blank: list[str] = []
+    has_text = False
+    for text, is_last in pieces:
+        if has_text or (text and not text.isspace()):
+            yield from ((earlier, False) for earlier in blank)
+            yield text, is_last
+            blank, has_text = [], not is_last
+        elif is_last:
+            blank, counts.empty = [], counts.empty + 1
+        else:
+            blank.append(text)
+
+
+def _inputs_of(name: str, counts: Counts) -> Sequence[Input]:
+    path = Path(name).expanduser()
+    folder, at, split = name.rpartition("@")
+    if at and not path.exists() and (saved := hub.saved_files(Path(folder).expanduser(), split)):
+        return list(map(TextFile.at, saved))
+    if path.is_file():
+        found = [path]
+    else:
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        found = [file for match in matches for file in files_under(match) if not is_description(file)]
+        if not matches and not formats.format_of(name) and hub.could_be_on_the_hub(name):
+            return hub.HubShard.all_of(name)
+        if not matches:
+            raise ConfigError(f"{name} does not exist, and matches no file. Check the path.")
+    if not (known := [file for file in found if formats.format_of(file.name)]):
+        verb = "is not a" if path.is_file() else "holds no"
+        raise ConfigError(f"{name} {verb} {formats.KNOWN}. Convert or rename your text to one of those.")
+    counts.left_out += [str(file) for file in found if not formats.format_of(file.name)]
+    return list(map(TextFile.at, known))
+
+
+def files_under(path: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """A folder's own files by name, and then those of its folders."""
+    if not path.is_dir():
+        return [path]
+    if (saved := hub.saved_files(path)) is not None:
+        return saved
+    if (real := path.resolve()) in above:  # a link that leads back
+        return []
+    try:
+        names = sorted(name for name in os.listdir(path) if not formats.is_hidden(name))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    children = sorted((path / name for name in names), key=Path.is_dir)
+    return [file for child in children for file in files_under(child, above | {real})]

@@ -1,0 +1,78 @@
+"""A file's bytes as lines of text, whatever its encoding and line ends."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from pretrain_engine.data.text.reading import RECORD_LIMIT, Reading, is_unicode
+
+_FRAGMENT = 2**16
+_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_MARKING = "pretrain_engine.mark"
+codecs.register_error(_MARKING, lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def _encoding_of(head: bytes) -> str:
+    if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
+        return marked
+    # UTF-16 without a mark: in mostly Latin text, every second byte is zero, which UTF-8 text never has.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 100:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"
+
+
+class Lines:
+    """Every kind of line end becomes `\\n`. U+2028 and its kin end no line."""
+
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self._reading = name, reading
+        self.number = 1  # of the line at hand
+
+    def where(self) -> str:
+        return f"{self.name}, line {self.number},"
+
+    def start(self, stream: Any) -> None:
+        self.number, self._encoding = 1, _encoding_of(stream.peek(4096)[:4096])
+        self._text = io.TextIOWrapper(stream, self._encoding, _MARKING)
+
+    def release(self) -> None:
+        """Leaves the stream open."""
+        self._text.detach()
+
+    def is_text(self, text: str) -> bool:
+        """Else it is a fault of the line at hand."""
+        if "\0" not in text and is_unicode(text):
+            return True
+        encoding = self._encoding.upper()[:6].rstrip("-")
+        self._reading.fault(f"{self.where()} is not {encoding} text", "Save the file as UTF-8")
+        return False
+
+    def fragments(self) -> Iterator[str]:
+        """Lines, and the long ones in parts, of which the last alone ends in `\\n`. Unchecked."""
+        read = self._text.readline
+        while fragment := read(_FRAGMENT):
+            yield fragment
+            self.number += fragment[-1] == "\n"
+
+    def whole(self) -> Iterator[str]:
+        """Whole lines, up to the limit on a record. Unchecked."""
+        read = self._text.readline
+        while line := read(RECORD_LIMIT + 1):
+            if len(line) <= RECORD_LIMIT or line[-1] == "\n":
+                yield line
+            else:
+                self._reading.too_long(self.where())
+                while line and line[-1] != "\n":
+                    line = read(_FRAGMENT)
+            self.number += 1
+
+    def block(self, size: int) -> str:
+        """Unchecked, and `number` is the caller's to keep."""
+        return self._text.read(size)

@@ -1,0 +1,107 @@
+"""Tells a file's format by its name, and reads it."""
+
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.data.text import compression
+from pretrain_engine.data.text.columnar import read_columnar
+from pretrain_engine.data.text.decoding import Lines
+from pretrain_engine.data.text.delimited import read_csv, read_tsv
+from pretrain_engine.data.text.json_records import is_one_record_a_line, read_json_lines, read_json_values
+from pretrain_engine.data.text.plain import read_plain
+from pretrain_engine.data.text.reading import Piece, Reading, Unreadable
+
+PLAIN = (".txt", ".raw")
+_TEXT = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_BINARY = (".parquet", ".arrow", ".tar")
+KNOWN = f"{one_of((*_TEXT, *_BINARY))} file (text may be under {one_of(compression.SUFFIXES)})"
+
+
+def format_of(name: str) -> tuple[str, str | None] | None:
+    """The format's suffix and the compression's, or None for an unknown format."""
+    path = PurePosixPath(name.lower())
+    if path.suffix in compression.SUFFIXES:
+        inner = path.with_suffix("").suffix
+        return (inner, path.suffix) if inner in _TEXT else None
+    return (path.suffix, None) if path.suffix in (*_TEXT, *_BINARY) else None
+
+
+def is_hidden(name: str) -> bool:
+    return (name.startswith((".", "~$")) and name not in (".", "..")) or name in (
+        "__MACOSX",
+        "Thumbs.db",
+        "desktop.ini",
+    )
+
+
+def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
+    try:
+        with path.open("rb") as file:
+            reading.position = lambda: 0 if file.closed else file.tell()
+            yield from _read(file, str(path), reading)
+    except OSError as error:
+        reason = error.strerror or error
+        raise ConfigError(f"{path} cannot be read: {reason}. Check the file and its permissions.") from error
+
+
+def _read(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:
+    kind, packing = format_of(name) or ("", None)
+    if kind == ".tar":
+        return _read_tar(file, name, reading)
+    if kind in _BINARY:
+        return read_columnar(file, name, kind, reading)
+    return _read_text(file, name, kind, packing, reading)
+
+
+def _read_text(file: IO[bytes], name: str, kind: str, packing: str | None, reading: Reading) -> Iterator[Piece]:
+    lines, is_open = Lines(name, reading), False
+
+    def rewind() -> None:
+        lines.release()
+        file.seek(0)
+        lines.start(compression.unpacked(file, packing))
+
+    try:
+        lines.start(compression.unpacked(file, packing))
+        if kind in PLAIN:
+            pieces = read_plain(lines, reading)
+        elif kind == ".json":
+            by_lines = is_one_record_a_line(lines)
+            rewind()
+            pieces = (read_json_lines if by_lines else read_json_values)(lines, reading)
+        elif kind == ".tsv":
+            pieces = read_tsv(lines, reading, rewind)
+        else:
+            pieces = (read_csv if kind == ".csv" else read_json_lines)(lines, reading)
+        for piece in pieces:
+            is_open = not piece[1]
+            yield piece
+        lines.release()
+    except Unreadable as error:
+        reading.fault(f"{lines.where()} {error}, so the rest of the file is lost", "Mend it or copy it again")
+        if is_open:
+            yield "", True
+
+
+def _read_tar(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:
+    """Members are read where they lie, in the archive's order."""
+    place = name
+    try:
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                place = f"{name}/{member.name}"
+                if member.isdir() or any(map(is_hidden, member.name.split("/"))):
+                    continue
+                known = format_of(member.name)
+                if member.isfile() and known and known[0] in _TEXT and (content := archive.extractfile(member)):
+                    yield from _read(content, place, reading)
+                else:
+                    reading.counts.left_out.append(place)
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes any damage for the end
+                raise tarfile.ReadError("the archive does not end as it should")
+    except tarfile.TarError as error:
+        reading.fault(f"{place} is cut short or not a plain tar ({error})", "Copy the archive again")

@@ -1,0 +1,30 @@
+"""Plain text: a file, a paragraph or a line is a document."""
+
+from collections.abc import Iterator
+
+from pretrain_engine.data.text.decoding import Lines
+from pretrain_engine.data.text.reading import Piece, Reading
+
+_PIECE = 2**16
+
+
+def read_plain(lines: Lines, reading: Reading) -> Iterator[Piece]:
+    """A whole file is taken as it is. A paragraph or a line loses the line end after it."""
+    split_at = reading.options.split_at
+    held: list[str] = []
+    size, is_open, starts_line = 0, split_at is None, True
+    for fragment in lines.fragments():
+        ends_line = fragment[-1] == "\n"
+        is_blank = starts_line and fragment.isspace() and (ends_line or len(fragment) < _PIECE)
+        starts_line = ends_line
+        if not (split_at and is_blank) and lines.is_text(fragment):
+            if size >= _PIECE:
+                yield "".join(held), False
+                held, size = [], 0
+            held.append(fragment)
+            size, is_open = size + len(fragment), True
+        if is_open and ((split_at == "lines" and ends_line) or (split_at and is_blank)):
+            yield "".join(held).removesuffix("\n"), True
+            held, size, is_open = [], 0, False
+    if is_open:
+        yield "".join(held).removesuffix("\n" if split_at else ""), True

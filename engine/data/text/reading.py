@@ -1,0 +1,122 @@
+"""What all readers share: their options, what they count, and what becomes of a fault."""
+
+import importlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pretrain_engine.config.errors import ConfigError
+
+# A piece of a document, and whether it is the last. A document of any length passes in bounded pieces.
+type Piece = tuple[str, bool]
+
+RECORD_LIMIT = 2**26  # characters in one JSON record or CSV row. A long novel has 2**22
+_EXAMPLES_KEPT = 5
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    text_key: str = "text"
+    split_at: Literal["blank-lines", "lines"] | None = None  # of plain text; None makes a file one document
+    skip_bad: bool = False
+
+
+@dataclass
+class Counts:
+    empty: int = 0  # documents without text
+    skipped: int = 0  # faults that `skip_bad` passed over
+    examples: list[str] = field(default_factory=list)  # of those
+    left_out: list[str] = field(default_factory=list)  # files of no known format
+
+    def add(self, other: "Counts") -> None:
+        self.empty, self.skipped = self.empty + other.empty, self.skipped + other.skipped
+        self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
+        self.left_out += other.left_out
+
+    def remarks(self) -> Iterator[str]:
+        if self.empty:
+            yield f"Skipped {self.empty:,} without text."
+        if self.skipped:
+            yield f"Warning: skipped {self.skipped:,} that could not be read, such as:"
+            yield from (f"  {example}" for example in self.examples)
+        if self.left_out:
+            yield f"Warning: {len(self.left_out):,} files of other formats are left out, such as {self.left_out[0]}."
+
+
+class Unreadable(Exception):
+    """The rest of a file cannot be read. The message continues a sentence that names the place."""
+
+
+@dataclass
+class Reading:
+    options: ReadOptions
+    counts: Counts = field(default_factory=Counts)
+    position: Callable[[], int] = lambda: 0  # bytes read of the present input
+
+    def fault(self, problem: str, fix: str) -> None:
+        """Raises, or counts it and returns, and then the reader leaves that part out."""
+        if not self.options.skip_bad:
+            raise ConfigError(f"{problem}. {fix}, or pass --skip-bad to leave it out.")
+        self.counts.add(Counts(skipped=1, examples=[problem]))
+
+    def key_among(self, keys: Iterable[str]) -> str | None:
+        wanted, keys = self.options.text_key, list(keys)
+        alike = [wanted] if keys.count(wanted) == 1 else [k for k in keys if k.strip().lower() == wanted.lower()]
+        return alike[0] if len(alike) == 1 else None
+
+    def column_among(self, names: list[str], where: str) -> str:
+        """Without it a table has no text at all, so this is an error even under `skip_bad`."""
+        if (name := self.key_among(names)) is None:
+            raise ConfigError(
+                f"{where} has no single column {self.options.text_key!r}, but {_listed(names)}. "
+                "Choose one with --text-key."
+            )
+        return name
+
+    def of_record(self, record: Any, where: Callable[[], str]) -> Iterator[Piece]:
+        wanted = self.options.text_key
+        if not isinstance(record, dict):
+            self.fault(f"{where()} is not a JSON object", f'Write each record as {{"{wanted}": "..."}}')
+        elif (key := wanted if wanted in record else self.key_among(record)) is None:
+            self.fault(f"{where()} has no key {wanted!r}, but {_listed(record)}", "Choose one with --text-key")
+        else:
+            yield from self.of_value(record[key], where)
+
+    def of_value(self, value: Any, where: Callable[[], str]) -> Iterator[Piece]:
+        text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else "" if value is None else value
+        if not isinstance(text, str):
+            kind = type(value).__name__
+            self.fault(f"{where()} holds {kind} under {self.options.text_key!r}, not text", "Check --text-key")
+        elif not is_unicode(text):
+            self.fault(f"{where()} has undecodable bytes or half of a surrogate pair in its text", "Mend it")
+        else:
+            yield text, True
+
+    def too_long(self, where: str) -> None:
+        self.fault(
+            f"{where} begins a record of more than {RECORD_LIMIT:,} characters",
+            "Check that the file is of the format that its name says. Save so long a text as a .txt file",
+        )
+
+
+def is_unicode(text: str) -> bool:
+    """Decoding marks bytes that are no text as lone surrogates, so that an error can name their line."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _listed(names: Iterable[str]) -> str:
+    return str([name[:60] for name in list(names)[:30]])
+
+
+def package(name: str, purpose: str) -> Any:
+    """One of the `data` extra."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        missing = (error.name or name).partition(".")[0]
+        raise ConfigError(
+            f"{purpose} needs the package {missing}. Install it, or pretrain-engine's `data` extra."
+        ) from error

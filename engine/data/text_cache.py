@@ -1,0 +1,55 @@
+"""Text that a run names as its data is prepared once, into a cache."""
+
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+
+from filelock import FileLock
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data.preparing.encoders import Definition
+from pretrain_engine.data.preparing.prepare import prepare
+from pretrain_engine.data.preparing.progress import shown_progress
+from pretrain_engine.data.text.corpus import Corpus
+from pretrain_engine.data.tokenizer import Tokenizer
+from pretrain_engine.runtime.files import why_unwritable
+
+
+def cache_folder(chosen: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pretrain-engine", "tokens")
+    return Path(chosen or default).expanduser()
+
+
+def prepared(name: str, tokenizer: Tokenizer, cache: Path) -> str:
+    """The prefix of the text's tokens. Of the ranks that share the cache, one prepares and the others wait."""
+    try:
+        corpus = None if name.startswith("hf:") else Corpus.find([name])  # a cached dataset needs no network
+        definition = Definition.of(tokenizer)
+        content = [each.identity for each in corpus.inputs] if corpus else name
+        key = hashlib.sha256(json.dumps([content, repr(definition)]).encode()).hexdigest()[:32]
+        prefix = str(cache / key)
+        if Path(prefix + ".idx").exists():
+            return prefix
+        if reason := why_unwritable(cache):
+            raise ConfigError(f"The cache {cache} cannot be written: {reason}. Choose another with data_cache_path.")
+        cache.mkdir(parents=True, exist_ok=True)
+        waiting_since, failure = time.time(), Path(prefix + ".failed")
+        with FileLock(prefix + ".lock"):
+            if failure.exists() and failure.stat().st_mtime > waiting_since:  # or each rank would try in its turn
+                raise ConfigError(failure.read_text(encoding="utf-8"))
+            if not Path(prefix + ".idx").exists():
+                print(f"Preparing {name} into {cache}.", flush=True)
+                try:
+                    with shown_progress() as on_start:
+                        outcome = prepare(corpus or Corpus.find([name]), tokenizer, prefix, on_start=on_start)
+                except ConfigError as error:
+                    failure.write_text(str(error), encoding="utf-8")
+                    raise
+                for remark in outcome.remarks:
+                    print(remark, flush=True)
+        return prefix
+    except ConfigError as error:
+        hint = " Those are options of `pretrain-engine prepare`, whose output a run takes."
+        raise ConfigError(*(each + hint if " --" in each else each for each in error.problems)) from error

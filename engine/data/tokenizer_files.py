@@ -1,0 +1,68 @@
+"""Tokenizers that come as bare files: a SentencePiece model, or GPT-2's vocabulary and merges."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data.text.reading import package
+
+_PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"), ("vocab.json", "vocab.bpe"))
+
+
+def _bare_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder that does not describe its tokenizer."""
+    if path.is_dir() and not any((path / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        return sorted(each for each in path.iterdir() if not each.name.startswith("."))
+    return [path] if path.is_file() else []
+
+
+def sentencepiece_model(path: Path) -> Path | None:
+    models = [file for file in _bare_files(path) if file.suffix.lower() == ".model"]
+    if len(models) > 1:
+        raise ConfigError(f"{path} holds several SentencePiece models. Give the file of one, such as {models[0]}.")
+    return models[0] if models else None
+
+
+def vocabulary_and_merges(path: Path) -> tuple[Path, Path] | None:
+    """Their names may share a start, as in Megatron's gpt2-vocab.json and gpt2-merges.txt."""
+    halves = [
+        (file, pair, end) for file in _bare_files(path) for pair in _PAIRS for end in pair if file.name.endswith(end)
+    ]
+    for file, pair, end in halves:
+        vocabulary, merges = (file.with_name(file.name.removesuffix(end) + each) for each in pair)
+        if vocabulary.is_file() and merges.is_file():
+            return vocabulary, merges
+    if halves:
+        file, pair, end = halves[0]
+        raise ConfigError(f"{file} is half of a tokenizer. Put its {pair[pair[0] == end]} beside it.")
+    return None
+
+
+def from_sentencepiece(model: Path) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        processor = package("sentencepiece", f"The tokenizer {model}").SentencePieceProcessor(model_file=str(model))
+    except (OSError, RuntimeError) as error:
+        raise ConfigError(
+            f"{model} is not a SentencePiece model. Give the tokenizer.json that came with it."
+        ) from error
+    ids = {"bos_token": processor.bos_id(), "eos_token": processor.eos_id(), "unk_token": processor.unk_id()}
+    named = {role: processor.id_to_piece(number) if number >= 0 else None for role, number in ids.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(model, Path(folder, "tokenizer.model"))
+        converted = PreTrainedTokenizerFast.from_pretrained(folder, **named)
+    return PreTrainedTokenizerFast(tokenizer_object=converted.backend_tokenizer, **named)
+
+
+def from_vocabulary_and_merges(vocabulary: Path, merges: Path) -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([each for each in ("<|endoftext|>", "<s>", "</s>") if each in tokenizer.get_vocab()])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
