@@ -89,10 +89,10 @@ def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:
     return documents
 
 
-def is_description(path: Path) -> bool:
-    """Whether this is the `PREFIX.json` of token data, and so no text."""
+def is_prepared(path: Path) -> bool:
+    """Whether this is one of the files that `prepare` writes, and so no text."""
     prefix = str(path.with_suffix(""))
-    return path.suffix == ".json" and Path(prefix + ".bin").exists() and read_description(prefix) is not None
+    return path.suffix in SUFFIXES and Path(prefix + ".bin").exists() and read_description(prefix) is not None
 
 
 def read_description(prefix: str) -> dict[str, Any] | None:

@@ -55,7 +55,8 @@ def _cut_near(text: str, aim: int, encode: Encode) -> tuple[int, int] | None:
         (before, across), (other_before, other_across) = rows[:2], rows[2:]
         count, other_count = len(before), len(other_before)
         if (
-            np.array_equal(across[:count], before)
+            0 < other_count < len(other_across)  # a tokenizer may strip a context of nothing but space
+            and np.array_equal(across[:count], before)
             and np.array_equal(other_across[:other_count], other_before)
             and np.array_equal(across[count:], other_across[other_count:])
             and np.array_equal(before[-4:], other_before[-4:])

@@ -10,7 +10,7 @@ from typing import Any
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
 from pretrain_engine.data.text import formats, hub
 from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
-from pretrain_engine.data.token_files import is_description
+from pretrain_engine.data.token_files import is_prepared
 
 NO_TEXT = "The input holds no text. Check the files, and --text-key."
 
@@ -98,7 +98,7 @@ def _inputs_of(name: str, counts: Counts) -> Sequence[Input]:
         found = [path]
     else:
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        found = [file for match in matches for file in files_under(match) if not is_description(file)]
+        found = [file for match in matches for file in files_under(match) if not is_prepared(file)]
         if not matches and not formats.format_of(name) and hub.could_be_on_the_hub(name):
             return hub.HubShard.all_of(name)
         if not matches:
