@@ -92,7 +92,9 @@ def _memory(folder: Path, tokenizer: str, encoders: list[str], size: int) -> boo
         texts = [_write(folder / f"{each}{suffix}", each) for each in (size // 10, size)]
         for encoder in encoders:
             small, large = (_prepare(text, tokenizer, encoder)[1] for text in texts)
-            print(f"one {suffix} with {encoder}: {small:.0f} MiB, and {large:.0f} MiB on ten times the text", flush=True)
+            print(
+                f"one {suffix} with {encoder}: {small:.0f} MiB, and {large:.0f} MiB on ten times the text", flush=True
+            )
             is_met &= large <= _FLAT * small
         for text in texts:
             text.unlink()
@@ -109,7 +111,9 @@ def main() -> None:
     encoders = [name for name in _TARGETS if find_spec(name)]
     with tempfile.TemporaryDirectory() as name:
         folder, tokenizer = Path(name), f"{name}/tokenizer"
-        copy = "import sys, transformers as t; t.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+        copy = (
+            "import sys, transformers as t; t.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+        )
         # In another process, since a child's peak memory starts at its parent's.
         subprocess.run([sys.executable, "-c", copy, options.tokenizer, tokenizer], check=True)
         if options.what == "speed":

@@ -1,7 +1,7 @@
 """Files that a release wrote stay usable. The folders here are never made again.
 
-Each holds token data, a checkpoint of step 3 of 12 on tp=2, and the later losses of the unbroken run. They
-pass an epoch's end in both sources, so they hold the order of samples too.
+Each holds a checkpoint of step 3 of 12 on tp=2, and the later losses of the unbroken run. The first also
+holds the token data. The runs pass an epoch's end in both sources, so they hold the order of samples too.
 """
 
 import json
@@ -15,8 +15,10 @@ from pretrain_engine.hf.export import export
 from tests.runs import metric, run
 
 
-@pytest.mark.parametrize("name", ["format_1"])
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
 def test_a_released_run_goes_on_and_exports(name):
+    for tokens in Path(__file__).with_name("format_1").glob("[ab].*"):
+        shutil.copy(tokens, ".")
     shutil.copytree(Path(__file__).with_name(name), ".", dirs_exist_ok=True)
     checkpoint = Path("save/iter_0000003")
     keywords = json.loads((checkpoint / "pretrain_engine.json").read_text())["keywords"]
