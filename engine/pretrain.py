@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.callbacks.base import Callback, checked_callbacks
 from pretrain_engine.config.errors import collect_into, raise_if_any
-from pretrain_engine.config.resolve import resolve
+from pretrain_engine.config.resolve import Request
 from pretrain_engine.runtime.provider_calls import Providers
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class PretrainEngine:
         with collect_into(problems):
             self._callbacks = checked_callbacks(callbacks)
         with collect_into(problems):
-            self._settings = resolve(keywords, own_model=_is_own(self._model), own_data=_is_own(self._datasets))
+            self._request = Request(keywords, own_model=_is_own(self._model), own_data=_is_own(self._datasets))
         raise_if_any(problems)
 
     def run(self) -> "Result":
@@ -67,19 +67,25 @@ class PretrainEngine:
         """
         started = time.monotonic()
 
-        from pretrain_engine import providers
         from pretrain_engine.training.run import execute
 
-        return execute(
-            self._settings,
-            Providers(
-                datasets=self._datasets or providers.gpt_dataset_provider,
-                model=self._model or providers.gpt_model_provider,
-                forward_step=self._forward_step or providers.gpt_forward_step,
-            ),
-            self._callbacks,
-            started,
+        usual = built_in_providers()
+        providers = Providers(
+            datasets=self._datasets or usual.datasets,
+            model=self._model or usual.model,
+            forward_step=self._forward_step or usual.forward_step,
         )
+        return execute(self._request, providers, self._callbacks, started)
+
+
+def built_in_providers() -> Providers:
+    from pretrain_engine import providers
+
+    return Providers(
+        datasets=providers.gpt_dataset_provider,
+        model=providers.gpt_model_provider,
+        forward_step=providers.gpt_forward_step,
+    )
 
 
 def _is_own(provider: object) -> bool:

@@ -20,6 +20,8 @@ _INTRODUCTION = """\
 These are the keywords of `PretrainEngine` and of `pretrain-engine train`. They include all of
 `LLMBoostPretrain`'s, so a script for it runs with its imports and the class name changed.
 
+- A keyword that you give comes first, then what a checkpoint gives, then the preset, then the default. So the
+  shape is required only without a preset, `pretrained_checkpoint` or `load`.
 - Switches take `True` and `False`, or `1` and `0`. `None` means unset, except for `lr_decay_iters`.
 - A default gives way to a keyword that contradicts it: `use_distributed_optimizer=False` alone also
   turns off `overlap_param_gather`. Two keywords that contradict each other are an error.

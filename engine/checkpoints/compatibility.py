@@ -7,22 +7,9 @@ from typing import Any
 from pretrain_engine.checkpoints import checksums
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.checkpoints.origin import Origin
-from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.model_keywords import changes_a_tensor
 
-# What decides the model's tensors. Other keywords may change between the parts of a run.
-_SHAPE = """
-    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels swiglu normalization
-    untie_embeddings_and_output_weights disable_bias_linear add_qkv_bias qk_layernorm position_embedding_type
-    layernorm_zero_centered_gamma num_experts moe_ffn_hidden_size moe_layer_freq
-    moe_shared_expert_intermediate_size vocab_size
-""".split()
-# What changes the model's maths and none of its tensors.
-_MATHS = """
-    rotary_* use_rope_scaling rope_scaling_factor no_rope_freq yarn_* mscale* layernorm_epsilon qk_l2_norm
-    squared_relu quick_geglu glu_linear_offset activation_func_* use_mup mup_* window_* attn_logit_softcapping
-    moe_router_topk* moe_router_score_function moe_router_pre_softmax moe_router_num_groups moe_router_group_topk
-"""
 _OR_ELSE = {
     "save": "or give `save` a new folder to start afresh",
     "load": "or remove `load` to start afresh",
@@ -54,10 +41,8 @@ def model_problems(origin: Origin, settings: Settings, tokenizer: dict[str, Any]
         return
     for name, (before, now) in _changed(saved, settings).items():
         spells_out = before is None and now == saved.model.get(name)  # what the default was anyway
-        if name in _SHAPE and (before or now) and not spells_out:
+        if changes_a_tensor(name, before, now) and (before or now) and not (spells_out or name in settings.inherited):
             yield f"{name}={now!r}, but {folder} was trained with {name}={before!r}. Change it back, {or_else}."
-        elif origin.keyword != "save" and before and name not in settings.explicit and matches(name, _MATHS):
-            yield f"{folder} was trained with {name}={before!r}. Pass that too, or the value that you mean instead."
     if saved.tokenizer and tokenizer and saved.tokenizer["fingerprint"] != tokenizer["fingerprint"]:
         yield (
             f"The tokenizer {tokenizer['name']} is not the one that {folder} was trained with. "

@@ -5,7 +5,7 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from pretrain_engine.checkpoints import checksums, description
+from pretrain_engine.checkpoints import checksums, description, foreign
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime import files
 
@@ -43,8 +43,7 @@ def find(path: Path) -> Path | None:
 def require(path: Path) -> Path:
     """The same, checked against its checksums."""
     if not (found := find(path)):
-        problem = "holds no checkpoint" if path.exists() else "does not exist"
-        raise ConfigError(f"{path} {problem}. Give a run's `save` folder, or one of the iter_* folders in it.")
+        raise foreign.refusal(str(path), str(path), takes_published=False)
     if damage := next(checksums.damage(found), None):
         raise ConfigError(f"{found} is damaged: {damage}. Copy it again, or give an earlier iter_* folder.")
     return found

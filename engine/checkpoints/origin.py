@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pretrain_engine.checkpoints import checksums, description, folders
+from pretrain_engine.checkpoints import checksums, description, folders, foreign
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError, collect_into
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.resolve import Request
 from pretrain_engine.runtime.ranks import Ranks
 
 type Keyword = Literal["save", "load", "pretrained_checkpoint"]
@@ -17,8 +17,20 @@ type Keyword = Literal["save", "load", "pretrained_checkpoint"]
 class Origin:
     keyword: Keyword
     folder: Path
-    saved: Description | None  # None for a checkpoint of Megatron's
+    saved: Description | None  # None for another program's
     damaged: dict[Path, str]  # the newer checkpoints that were passed over, and why
+    published: str | None = None  # a Hugging Face folder or a hub id
+
+    @property
+    def name(self) -> str:
+        return self.published or str(self.folder)
+
+    @property
+    def iteration(self) -> int:
+        if self.saved:
+            return self.saved.iteration
+        number = self.folder.name.removeprefix("iter_")
+        return int(number) if number.isdigit() and not self.published else 0
 
     @property
     def continued(self) -> Description | None:
@@ -26,14 +38,17 @@ class Origin:
         return None if self.keyword == "pretrained_checkpoint" else self.saved
 
 
-def find_origin(settings: Settings, ranks: Ranks) -> Origin | None:
+def find_origin(request: Request, ranks: Ranks) -> Origin | None:
     """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all."""
     mine: tuple[Keyword, list[Path]] | None = None
     with ranks.checked_together():
-        mine = _candidates(settings)
+        mine = _candidates(request)
     with ranks.checked_together() as problems:
         if mine != (first := ranks.from_rank(0, mine)):
-            keyword, here, there = (mine or first or ["save"])[0], *(each and each[1][0] for each in (mine, first))
+            keyword, here, there = (
+                (mine or first or ["save"])[0],
+                *(each and each[1][:1] and each[1][0] for each in (mine, first)),
+            )
             problems.append(
                 f"The newest checkpoint is {here}, but {there} on rank 0. Put `{keyword}` on a shared disk."
             )
@@ -42,6 +57,9 @@ def find_origin(settings: Settings, ranks: Ranks) -> Origin | None:
 
     keyword, candidates = mine
     damaged: dict[Path, str] = {}
+    if not candidates:
+        name = request.value(keyword)
+        return Origin(keyword, Path(name), None, damaged, published=name)
     for folder in candidates:
         if keyword != "save" and _is_megatrons(folder):
             return Origin(keyword, _usable_megatrons(folder, keyword), None, damaged)
@@ -54,7 +72,7 @@ def find_origin(settings: Settings, ranks: Ranks) -> Origin | None:
             return Origin(keyword, folder, Description.read(folder), damaged)
         damaged[folder] = damage
     raise ConfigError(
-        f"{keyword}={getattr(settings, keyword)!r} holds no sound checkpoint. "
+        f"{keyword}={request.value(keyword)!r} holds no sound checkpoint. "
         + "".join(f"In {folder.name}, {damage}. " for folder, damage in damaged.items())
         + (
             "Restore one from a copy, or give `save` a new folder to start afresh."
@@ -64,13 +82,13 @@ def find_origin(settings: Settings, ranks: Ranks) -> Origin | None:
     )
 
 
-def _candidates(s: Settings) -> tuple[Keyword, list[Path]] | None:
-    """The newest first."""
-    if s.save and (own := _own_checkpoints(Path(s.save).expanduser())):
+def _candidates(request: Request) -> tuple[Keyword, list[Path]] | None:
+    """The newest first. A Hugging Face model has none."""
+    if (save := request.value("save")) and (own := _own_checkpoints(Path(save).expanduser())):
         return "save", own
-    if not (name := s.load or s.pretrained_checkpoint):
+    keyword: Keyword = "load" if request.value("load") else "pretrained_checkpoint"
+    if not (name := request.value(keyword)):
         return None
-    keyword: Keyword = "load" if s.load else "pretrained_checkpoint"
     path = Path(name).expanduser()
     if folders.is_checkpoint(path):
         return keyword, [path]
@@ -79,10 +97,11 @@ def _candidates(s: Settings) -> tuple[Keyword, list[Path]] | None:
         found = [tracked]
     if found:
         return keyword, found
+    if keyword == "pretrained_checkpoint" and foreign.is_hugging_face(name):
+        return keyword, []
     if (path / "config.json").exists():
-        raise ConfigError(f"{keyword}={name!r} is a Hugging Face model, which this release cannot train from.")
-    problem = "holds no checkpoint" if path.exists() else "does not exist"
-    raise ConfigError(f"{keyword}={name!r} {problem}. Give a run's `save` folder, or one of the iter_* folders in it.")
+        raise ConfigError(f"load={name!r} is a Hugging Face model. Pass it as pretrained_checkpoint.")
+    raise foreign.refusal(name, f"{keyword}={name!r}", takes_published=keyword != "load")
 
 
 def _own_checkpoints(save: Path) -> list[Path]:

@@ -23,6 +23,7 @@ from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, Placed, place
 from pretrain_engine.checkpoints.tensors import is_weight, reading, stored_entries
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime import megatron_files
+from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
 from pretrain_engine.runtime.shards import sharded_state, shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
@@ -38,7 +39,7 @@ def _stored_as(key: str, stored: dict[str, Any]) -> str:
     return key if key in stored else key.replace(*_EXPERTS_NORM)
 
 
-def mismatches(origin: Origin, trainer: Trainer, model_keys: set[str], vocab_size: int | None) -> Iterator[str]:
+def mismatches(origin: Origin, trainer: Chunks, model_keys: set[str], vocab_size: int | None) -> Iterator[str]:
     """Where this rank's part of the model and the checkpoint differ. `model_keys` are the whole model's."""
     folder, stored, fix = origin.folder, stored_entries(origin.folder), "Use the model that it was trained with."
     most_padding = math.inf if origin.saved else _MOST_PADDING  # ours name their tokenizer
@@ -71,7 +72,8 @@ def restore(origin: Origin, trainer: Trainer, settings: Settings) -> list[str]:
     if saved and saved.keywords.get("fp8_recipe") == "delayed" and os.environ.get(_TE_UNPICKLES) != "1":
         takes_extra_state = False
         notes.append(f"FP8's delayed scales start fresh. TE loads their pickle only with {_TE_UNPICKLES}=1.")
-    _restore_weights(folder, trainer, stored, takes_extra_state)
+    restore_weights(folder, trainer, takes_extra_state=takes_extra_state)
+    trainer.optimizer.reload_model_params()
     _restore_masters(folder, placed, stored)
     if saved is None:
         return notes
@@ -108,7 +110,9 @@ def _fill(wanted: list[Any], folder: Path) -> None:
             target.copy_(values)
 
 
-def _restore_weights(folder: Path, trainer: Trainer, stored: dict[str, Any], takes_extra_state: bool) -> None:
+@torch.no_grad()
+def restore_weights(folder: Path, trainer: Chunks, *, takes_extra_state: bool = False) -> None:
+    stored = stored_entries(folder)
     for model in trainer.models:
         request = {}
         for name, entry in sharded_state(model).items():
@@ -120,7 +124,6 @@ def _restore_weights(folder: Path, trainer: Trainer, stored: dict[str, Any], tak
                 entry = replace(entry, key=_stored_as(key, stored))
             request[name] = entry
         model.load_state_dict(_load(request, folder), strict=False)
-    trainer.optimizer.reload_model_params()
 
 
 def _restore_masters(folder: Path, placed: list[Placed], stored: dict[str, Any]) -> None:

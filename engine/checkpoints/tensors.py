@@ -2,14 +2,17 @@
 
 import pickle
 import re
-import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.patches.checkpoint_reading import plain_data_only
@@ -40,14 +43,42 @@ def is_weight(key: str, entry: Any) -> bool:
     return hasattr(entry, "size") and not re.match(r"(chained_\d+\.)*optimizer\.", key) and "_extra_state" not in key
 
 
-def read_weights(folder: Path) -> dict[str, torch.Tensor]:
-    """The model's tensors by key. Those of the layers have the layer as their first axis."""
-    weights = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in stored_entries(folder).items()
-        if is_weight(key, entry)
-    }
-    with reading(folder), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(weights, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-    return weights
+class Matrices:
+    """A checkpoint's weights, one matrix at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._reader = folder, dcp.FileSystemReader(folder)
+        with reading(folder):
+            metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(metadata, True)
+        self.entries: dict[str, Any] = {
+            key: entry for key, entry in metadata.state_dict_metadata.items() if is_weight(key, entry)
+        }
+        self._chunks: dict[str, dict[tuple[int, ...], list[Any]]] = {}
+
+    def read(self, key: str, index: tuple[int, ...]) -> torch.Tensor:
+        """The key's tensor at this index along its first axes, such as the layer and the expert."""
+        entry, lead = self.entries[key], len(index)
+        if key not in self._chunks:  # sorted once, since a key may have a chunk for each of many thousand experts
+            self._chunks[key] = defaultdict(list)
+            for chunk in entry.chunks:
+                spans = zip(chunk.offsets[:lead], chunk.sizes, strict=False)
+                for place in product(*(range(start, start + size) for start, size in spans)):
+                    self._chunks[key][place].append(chunk)
+        matrix = torch.empty((1,) * lead + tuple(entry.size[lead:]), dtype=entry.properties.dtype)
+        wanted = dcp.ChunkStorageMetadata(torch.Size(index + (0,) * (matrix.dim() - lead)), matrix.shape)
+        items = create_read_items_for_chunk_list(key, replace(entry, chunks=self._chunks[key][index]), [wanted])
+        if sum(item.lengths.numel() for item in items) != matrix.numel():
+            raise ConfigError(f"{self._folder} does not hold all of {key}. Copy it again.")
+        with reading(self._folder):
+            self._reader.read_data(dcp.LoadPlan(items), _Into(matrix)).wait()
+        return matrix[(0,) * lead]
+
+
+class _Into(dcp.DefaultLoadPlanner):
+    def __init__(self, target: torch.Tensor) -> None:
+        super().__init__()
+        self._target = target
+
+    def lookup_tensor(self, index: Any) -> torch.Tensor:
+        return self._target

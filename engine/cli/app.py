@@ -7,7 +7,7 @@ import time
 
 import typer
 
-from pretrain_engine.cli import demo, export, generate, prepare, tokenizer, train
+from pretrain_engine.cli import demo, eval, export, generate, prepare, tokenizer, train
 from pretrain_engine.config.errors import ConfigError, TrainingError
 from pretrain_engine.launch.local import hand_over, register_rank
 
@@ -22,6 +22,7 @@ app.command()(demo.demo)
 app.command()(tokenizer.tokenizer)
 app.command()(prepare.prepare)
 app.command(context_settings={"ignore_unknown_options": True})(train.train)
+app.command("eval")(eval.evaluate)
 app.command()(export.export)
 app.command()(generate.generate)
 
@@ -34,6 +35,8 @@ def main() -> None:
         # transformers imports torch wherever it finds it, which would be most of this command's start-up.
         sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if sys.argv[1:2] == ["export"]:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # its check needs FP32, and the GPUs may be training
     try:
         app(prog_name="pretrain-engine")
     except (ConfigError, TrainingError) as error:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -5,18 +6,38 @@ import typer
 
 from pretrain_engine.checkpoints import folders
 from pretrain_engine.cli.options import Overwrite
+from pretrain_engine.config.errors import ConfigError
 
 
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A save folder (its newest checkpoint) or an iter_* folder.")],
     output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     overwrite: Overwrite = False,
+    check: Annotated[bool, typer.Option(help="Compare logits with transformers, where the model fits.")] = True,
+    shard_gb: Annotated[float, typer.Option(min=0, help="The size of a file, and about the memory needed.")] = 5,
+    push_to_hub: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Upload it too. A new repository is private.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
-    folder = folders.require(checkpoint)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ConfigError("`export` runs in one process, whatever the checkpoint's layout. Start it without torchrun.")
+    folder, output = folders.require(checkpoint.expanduser()), output.expanduser()
 
     from pretrain_engine.hf import export as exporting
+    from pretrain_engine.hf.upload import upload
+    from pretrain_engine.pretrain import built_in_providers
+    from pretrain_engine.training.export_check import compare
 
-    saved = exporting.export(folder, output, overwrite=overwrite)
-    bare = "" if saved.tokenizer else " It has no tokenizer: the run's was not a Hugging Face one."
-    print(f"Exported {folder} to {output}.{bare}")
+    files: list[str] = []
+
+    def inspect(staged: Path) -> None:
+        files.extend(str(path.relative_to(staged)) for path in staged.rglob("*"))
+        if check:
+            print(compare(built_in_providers(), folder, staged), flush=True)
+
+    family = exporting.export(folder, output, overwrite=overwrite, shard_bytes=int(shard_gb * 1e9), check=inspect)
+    bare = "" if "tokenizer_config.json" in files else " It has no tokenizer: the run's was not a Hugging Face one."
+    print(f"Exported {folder} to {output}, as a {family.class_name}.{bare}", flush=True)
+    if push_to_hub:
+        print(f"Uploaded it to {upload(output, files, push_to_hub)}.")

@@ -5,7 +5,7 @@ import typer
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import raise_if_any
-from pretrain_engine.config.resolve import resolve
+from pretrain_engine.config.resolve import Request
 from pretrain_engine.launch.local import train_on_processes
 from pretrain_engine.pretrain import PretrainEngine
 
@@ -22,6 +22,5 @@ def train(
     if nproc == 1:
         PretrainEngine(**values).run()
         return
-    settings = resolve(values)
-    raise_if_any([*layout_problems(settings, nproc), *missing_data(settings)])
+    raise_if_any(Request(values).problems_of(lambda settings: layout_problems(settings, nproc), missing_data))
     raise typer.Exit(train_on_processes(nproc, assignments))

@@ -8,7 +8,7 @@ from pretrain_engine.config.errors import one_of
 from pretrain_engine.config.flag_checks import flags_are_in_range, flags_have_their_switch
 from pretrain_engine.config.flag_policy import Reach, reach_of
 from pretrain_engine.config.flags import megatron_flags
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.keywords import KEYWORDS, Settings
 
 type Check = Callable[[Settings], Iterator[str]]
 
@@ -124,7 +124,11 @@ def positions_cover_the_sequence(s: Settings) -> Iterator[str]:
     if s.seq_length > s.max_position_embeddings:
         yield (
             f"seq_length={s.seq_length} is beyond max_position_embeddings={s.max_position_embeddings}. "
-            f"Raise max_position_embeddings to {s.seq_length}."
+            + (
+                "The checkpoint has learned no later position, so lower seq_length."
+                if "max_position_embeddings" in s.inherited
+                else f"Raise max_position_embeddings to {s.seq_length}."
+            )
         )
 
 
@@ -142,6 +146,12 @@ def position_keywords_agree(s: Settings) -> Iterator[str]:
             "reset_position_ids=True alone changes nothing under RoPE, which sees only distances. "
             "Add reset_attention_mask=True, or remove it."
         )
+
+
+@check
+def rope_scaling_has_a_range(s: Settings) -> Iterator[str]:
+    if (low := s.rope_low_freq_factor or 1) >= (high := s.rope_high_freq_factor or 4):
+        yield f"rope_low_freq_factor={low} must be below rope_high_freq_factor={high}. Change one of them."
 
 
 @check
@@ -174,9 +184,9 @@ def optimizer_keywords_agree(s: Settings) -> Iterator[str]:
 def one_precision_and_activation(s: Settings) -> Iterator[str]:
     if s.bf16 and s.fp16:
         yield "bf16=True and fp16=True exclude each other. Keep one of them."
-    for name in ("squared_relu", "quick_geglu"):
-        if s.swiglu and s.flags.get(name):
-            yield f"swiglu=True and {name}=True exclude each other. Keep one of them."
+    chosen = [name for name in ("swiglu", "openai_gelu") if getattr(s, name)]
+    if len(chosen := chosen + [name for name in ("squared_relu", "quick_geglu") if s.flags.get(name)]) > 1:
+        yield f"{chosen[0]}=True and {chosen[1]}=True exclude each other. Keep one of them."
     for name in s.flags:
         if name.startswith("fp8") and not s.te_fp8:
             yield f"{name} is for FP8 training. Add te_fp8=True, or remove it."
@@ -186,7 +196,7 @@ def one_precision_and_activation(s: Settings) -> Iterator[str]:
 def experts_fit(s: Settings) -> Iterator[str]:
     if s.num_experts is None:
         for name in sorted(s.explicit):
-            if name.startswith("moe_") and (s.flags[name] if name in s.flags else getattr(s, name)):
+            if name.startswith("moe_") and (getattr(s, name) if name in KEYWORDS else s.flags[name]):
                 yield f"{name} is for a model with experts. Add num_experts, or remove it."
         if s.ep > 1:
             yield f"ep={s.ep} needs a model with experts. Add num_experts, or use ep=1."

@@ -14,7 +14,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
 
     if given.get("position_embedding_type") == "learned_absolute":
         found["no_position_embedding"] = False
-    if given.get("squared_relu") or given.get("quick_geglu"):
+    if any(given.get(name) for name in ("openai_gelu", "squared_relu", "quick_geglu")):
         found["swiglu"] = False
     if given.get("multi_latent_attention"):
         found["group_query_attention"] = False

@@ -1,14 +1,15 @@
 """Checks of Megatron's further flags, which it would ignore, or fail on only once the model is built."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pretrain_engine.config import value_types
 from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.flags import megatron_flags
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.keywords import KEYWORDS, Settings
 
 _SWITCHES = {  # flags, and the keyword and value without which nothing reads them
-    "rope_scaling_factor": ("use_rope_scaling", True),
+    "rope_scaling_factor rope_*_freq_factor rope_original_*": ("use_rope_scaling", True),
     "yarn_* rotary_scaling_factor mscale*": ("position_embedding_type", "yarn"),
     "mup_*": ("use_mup", True),
     "lr_wsd_*": ("lr_decay_style", "WSD"),
@@ -27,18 +28,26 @@ _RANGES = {
 }
 
 
+def lacks_its_switch(name: str, given: Mapping[str, Any]) -> str | None:
+    """The keyword and value without which nothing reads that one, if they are not among the `given`."""
+    for patterns, (switch, needed) in _SWITCHES.items():
+        if not matches(name, patterns) or (needed == "yarn" and given.get("multi_latent_attention")):  # has its own
+            continue
+        usual = KEYWORDS[switch].default if switch in KEYWORDS else None
+        if switch == "recompute_granularity" and given.get("recompute_activations"):  # the older spelling
+            usual = "selective"
+        if given.get(switch, usual) != needed:
+            return f"{switch}={needed!r}"
+    return None
+
+
 def flags_have_their_switch(s: Settings) -> Iterator[str]:
-    given = dict(s.flags)
-    if given.get("recompute_activations"):  # the older spelling
-        given.setdefault("recompute_granularity", "selective")
-    for name, value in s.flags.items():
-        for patterns, (switch, needed) in _SWITCHES.items():
-            if not matches(name, patterns) or value == megatron_flags()[name].default:
-                continue
-            if needed == "yarn" and given.get("multi_latent_attention"):  # which has a YaRN of its own
-                continue
-            if (getattr(s, switch) if hasattr(Settings, switch) else given.get(switch)) != needed:
-                yield f"{name} has no effect without {switch}={needed!r}. Add that, or remove {name}."
+    switches = {name: getattr(s, name) for name in ("position_embedding_type", "lr_decay_style", "optimizer", "fp16")}
+    given = s.flags | switches
+    for name in sorted(s.explicit):
+        is_usual = name not in KEYWORDS and s.flags[name] == megatron_flags()[name].default
+        if not is_usual and (switch := lacks_its_switch(name, given)):
+            yield f"{name} has no effect without {switch}. Add that, or remove {name}."
     if ("start_weight_decay" in given or "end_weight_decay" in given) and "weight_decay_incr_style" not in given:
         yield "A changing weight decay needs all of start_weight_decay, end_weight_decay and weight_decay_incr_style."
 
@@ -50,5 +59,9 @@ def flags_are_in_range(s: Settings) -> Iterator[str]:
                 value_types.convert(annotation, value)
             except ValueError:
                 yield f"{name}={value!r} is not valid. Give {value_types.describe(annotation)}."
-    if isinstance(pattern := s.flags.get("moe_layer_freq"), list) and len(pattern) != s.num_layers:
-        yield f"moe_layer_freq has {len(pattern)} entries for num_layers={s.num_layers}. Give one a layer."
+    for name in ("moe_layer_freq", "window_attn_skip_freq"):
+        if isinstance(pattern := s.flags.get(name), list) and len(pattern) != s.num_layers:
+            yield f"{name} has {len(pattern)} entries for num_layers={s.num_layers}. Give one a layer."
+    window = s.flags.get("window_size", "")
+    if not isinstance(window, str) and not (isinstance(window, list) and list(map(type, window)) == [int, int]):
+        yield f"window_size={window!r} is not valid. Give the keys before and after a token, such as [4095, 0]."

@@ -18,7 +18,7 @@ class Reach(Enum):
 PATTERNS = {
     Reach.ALWAYS: """
         kv_channels layernorm_epsilon layernorm_zero_centered_gamma add_qkv_bias qk_layernorm qk_l2_norm
-        attention_output_gate fp32_residual_connection
+        attention_output_gate fp32_residual_connection window_size window_attn_skip_freq
         rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling
         rope_scaling_factor no_rope_freq use_rotary_position_embeddings yarn_* rotary_scaling_factor mscale*
         squared_relu quick_geglu glu_linear_offset activation_func_* embedding_init_method_std use_mup mup_*
@@ -53,8 +53,8 @@ PATTERNS = {
         null_tokenizer_* chat_template create_attention_mask_in_dataloader pin_memory no_save_rng
     """,
     Reach.TE: """
-        attention_backend flash_attention_version softmax_type attn_logit_softcapping window_size
-        window_attn_skip_freq apply_query_key_layer_scaling cp_comm_type hierarchical_context_parallel_sizes
+        attention_backend flash_attention_version softmax_type attn_logit_softcapping
+        apply_query_key_layer_scaling cp_comm_type hierarchical_context_parallel_sizes
         tp_comm_* fp8 fp8_recipe fp8_margin fp8_amax_* fp8_wgrad first_last_layers_bf16
         num_layers_at_*_in_bf16 te_rng_tracker use_te_activation_func fused_residual_rmsnorm
         moe_permute_fusion moe_router_fusion moe_shared_expert_overlap moe_router_padding_for_quantization

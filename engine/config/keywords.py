@@ -39,6 +39,9 @@ def keyword(default: Any, doc: str, *, arg: str | bool = True, negated: bool = F
 class Shape:
     """Shape"""
 
+    preset: Text | None = keyword(
+        None, "A [named model](presets.md) with its tokenizer and training defaults. Keywords override it.", arg=False
+    )
     num_layers: Count = keyword(REQUIRED, "Transformer layers.")
     hidden_size: Count = keyword(REQUIRED, "Width of the residual stream.")
     ffn_hidden_size: Count = keyword(REQUIRED, "Width of the feed-forward layer.")
@@ -59,15 +62,22 @@ class Architecture:
         arg="add_position_embedding",
         negated=True,
     )
-    position_embedding_type: Literal["rope", "learned_absolute", "yarn", "none"] = keyword(
+    position_embedding_type: Literal["rope", "learned_absolute", "yarn", "alibi", "none"] = keyword(
         "rope", "How the model knows positions."
     )
     rotary_base: Count | None = keyword(None, "RoPE's base. Unset means 10000.")
+    rope_low_freq_factor: Positive | None = keyword(None, "For `use_rope_scaling`. Unset means Llama 3's 1.", arg=False)
+    rope_high_freq_factor: Positive | None = keyword(None, "The same. Unset means 4.", arg=False)
+    rope_original_max_position_embeddings: Count | None = keyword(None, "The same. Unset means 8192.", arg=False)
     disable_te_fused_rope: Switch = keyword(
         False, "Do not use Transformer Engine's fused RoPE.", arg="apply_rope_fusion", negated=True
     )
     disable_bias_linear: Switch = keyword(True, "Linear layers have no bias.", arg="add_bias_linear", negated=True)
     swiglu: Switch = keyword(True, "SwiGLU in the feed-forward layer. False means GELU.")
+    openai_gelu: Switch = keyword(False, "GELU in GPT-2's tanh form. `swiglu` gives way to it.")
+    normalize_output_layer: Switch = keyword(
+        False, "Scale each row of the output layer to length 1, as Baichuan2 does.", arg=False
+    )
     normalization: Literal["RMSNorm", "LayerNorm"] = keyword("RMSNorm", "The kind of norm.")
     group_query_attention: Switch = keyword(True, "Share key and value heads as `num_query_groups` says.")
     use_flash_attn: Switch = keyword(
@@ -117,6 +127,7 @@ class Optimizer:
     lr_decay_iters: Count = keyword(320000, "Step at which the decay ends. None means `train_iters`.")
     lr_warmup_iters: CountFromZero | None = keyword(None, "Steps of linear warm-up.")
     weight_decay: Amount = keyword(0.1, "Weight decay. Norms and biases have none.")
+    max_z_loss_coeff: Amount = keyword(0.0, "Weight of a further loss: the mean squared largest logit.", arg=False)
     clip_grad: Amount = keyword(1.0, "Largest gradient norm. 0 turns clipping off.")
 
 
@@ -150,7 +161,7 @@ class Data:
     """Data"""
 
     tokenizer_model: Location | None = keyword(
-        None, "A hub id, a folder or a `tokenizer.json`. Required with the default `tokenizer_type`."
+        None, "A hub id, a folder or a file. Required, unless a preset or a checkpoint gives it."
     )
     tokenizer_type: Text = keyword("HuggingFaceTokenizer", "One of Megatron's tokenizer types.")
     data_path: Sources | None = keyword(
@@ -232,7 +243,9 @@ class Checkpoints:
         None, "A checkpoint to branch from, with its optimizer, step and data position.", arg=False
     )
     pretrained_checkpoint: Location | None = keyword(
-        None, "A checkpoint, ours or Megatron's, that gives the first weights alone.", arg=False
+        None,
+        "A [published model](hugging-face.md) or a checkpoint, which gives shape, tokenizer and first weights.",
+        arg=False,
     )
     allow_data_change: Switch = keyword(
         False, "Resume or branch on other data: kept sources continue, new ones start at zero.", arg=False
@@ -327,6 +340,7 @@ class Settings(
 
     flags: dict[str, Any]  # further Megatron args, by their `args` names
     explicit: frozenset[str]  # the keywords and flags that the user gave
+    inherited: frozenset[str]  # those that a checkpoint or the preset gave
     own_model: bool  # the user brings the model provider
     own_data: bool  # the user brings the dataset provider
     warnings: tuple[str, ...]

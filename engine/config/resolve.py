@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, cast
 
 from pretrain_engine.config.checks import CHECKS, Check, missing_data
 from pretrain_engine.config.defaults import dependent_defaults
-from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.errors import ConfigError, collect_into, one_of
+from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpoint
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
+from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.run_checks import RUN_CHECKS
 from pretrain_engine.config.spelling import Given, read_keywords
 
@@ -35,34 +38,94 @@ class _Draft:
     chunks = Settings.chunks
 
 
-def resolve(keywords: Mapping[str, Any], *, own_model: bool = False, own_data: bool = False) -> Settings:
-    given = read_keywords(keywords)
-    warnings = [*_fill_from_args_defaults(given), *_idle_keywords(given.values)]
-    usual = {name: field.default for name, field in KEYWORDS.items() if field.default is not REQUIRED}
-    values = usual | dependent_defaults(given.values, own_data) | given.values
-    if values["lr_decay_iters"] is None:
-        values["lr_decay_iters"] = values.get("train_iters", usual["lr_decay_iters"])
-    if "data_path" in given.unusable:
-        given.unusable.add("mock_data")
+class _OpenFlags(dict[str, Any]):
+    """The same for flags, while a checkpoint may still add those of its model."""
 
-    problems = given.problems
-    if missing := [name for name in KEYWORDS if name not in values and name not in given.unusable]:
-        problems.append(f"These keywords are required: {', '.join(missing)}. Add them.")
-    fields: dict[str, Any] = {name: values[name] for name in KEYWORDS if name in values and name not in given.unusable}
-    fields |= {
-        "flags": {name: value for name, value in values.items() if name not in KEYWORDS},
-        "explicit": frozenset(given.values),
-        "own_model": own_model,
-        "own_data": own_data,
-        "warnings": tuple(warnings),
-    }
-    draft = cast(Settings, _Draft(fields))
-    for check in (*CHECKS, *RUN_CHECKS):
-        _run(check, draft, problems)
-    if problems:
-        _run(missing_data, draft, problems)  # saves the user a round, now that there is an error anyway
-        raise ConfigError(*problems)
-    return Settings(**fields)
+    def __contains__(self, name: object) -> bool:
+        if not (is_here := super().__contains__(name)) and may_come_from_a_checkpoint(str(name)):
+            raise _Unusable
+        return is_here
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __or__(self, other: Any) -> Any:
+        return _OpenFlags({**self, **other})
+
+
+class Request:
+    """The user's keywords. Creating it makes every check that does not depend on what a checkpoint gives."""
+
+    def __init__(self, keywords: Mapping[str, Any], *, own_model: bool = False, own_data: bool = False) -> None:
+        self._given, self.own_model, self._own_data = read_keywords(keywords), own_model, own_data
+        self._warnings = (*_fill_from_args_defaults(self._given), *_idle_keywords(self._given.values))
+        self._given.problems += _unknown_preset(self._given)
+        named = {*self._given.values, *self._given.unusable}
+        self.inherits = bool(named & {"load", "pretrained_checkpoint"})
+        self._fields(None if self.inherits else {})
+
+    def value(self, name: str) -> Any:
+        """Of a keyword that nothing but the user sets."""
+        return self._given.values.get(name, KEYWORDS[name].default)
+
+    def settings(self, of_checkpoint: Mapping[str, Any] | None = None) -> Settings:
+        return Settings(**self._fields(of_checkpoint or {}))
+
+    def problems_of(self, *checks: Check) -> list[str]:
+        """What further checks find, as far as they can tell without the checkpoint."""
+        draft, problems = cast(Settings, _Draft(self._fields(None if self.inherits else {}))), list[str]()
+        for check in checks:
+            _run(check, draft, problems)
+        return problems
+
+    def _fields(self, of_checkpoint: Mapping[str, Any] | None) -> dict[str, Any]:
+        """`of_checkpoint` is None while it is not known."""
+        given, unusable, problems = self._given.values, set(self._given.unusable), list(self._given.problems)
+        is_open = of_checkpoint is None or "preset" in unusable
+        taken = {} if is_open else inherited(given, of_checkpoint or {})
+        usual = {name: field.default for name, field in KEYWORDS.items() if field.default is not REQUIRED}
+        values = usual | dependent_defaults(taken | given, self._own_data) | taken | given
+        if values["lr_decay_iters"] is None:
+            values["lr_decay_iters"] = values.get("train_iters", usual["lr_decay_iters"])
+        if "data_path" in unusable:
+            unusable.add("mock_data")
+        if is_open:
+            unusable |= {name for name in KEYWORDS if may_come_from_a_checkpoint(name) and name not in given}
+        if is_open and "preset" in given:
+            unusable |= {"lr", "min_lr", "lr_decay_iters"} - given.keys()
+
+        if missing := [name for name in KEYWORDS if name not in values and name not in unusable]:
+            preset = ", or a preset" if "num_layers" in missing else ""
+            problems.append(f"These keywords are required: {', '.join(missing)}. Add them{preset}.")
+        flags = {name: value for name, value in values.items() if name not in KEYWORDS}
+        fields: dict[str, Any] = {name: values[name] for name in KEYWORDS if name in values and name not in unusable}
+        fields |= {
+            "flags": _OpenFlags(flags) if is_open else flags,
+            "explicit": frozenset(given),
+            "inherited": frozenset(taken),
+            "own_model": self.own_model,
+            "own_data": self._own_data,
+            "warnings": self._warnings,
+        }
+        draft = cast(Settings, _Draft(fields))
+        for check in (*CHECKS, *RUN_CHECKS):
+            _run(check, draft, problems)
+        if problems:
+            _run(missing_data, draft, problems)  # saves the user a round, now that there is an error anyway
+            raise ConfigError(*problems)
+        return fields
+
+
+def resolve(keywords: Mapping[str, Any], *, own_model: bool = False, own_data: bool = False) -> Settings:
+    """For keywords that take nothing from a checkpoint."""
+    return Request(keywords, own_model=own_model, own_data=own_data).settings()
+
+
+def _unknown_preset(given: Given) -> Iterator[str]:
+    if (name := given.values.get("preset")) and name not in PRESETS:
+        given.unusable.add("preset")
+        nearest = "".join(f"Did you mean {each!r}? " for each in get_close_matches(name.lower(), PRESETS, 1))
+        yield f"preset={name!r} is not known. {nearest}Use {one_of(PRESETS)}."
 
 
 def _run(check: Check, draft: Settings, problems: list[str]) -> None:

@@ -10,7 +10,6 @@ from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
 
 _KEYWORD_OF_ARG = {arg: name for name in KEYWORDS if (arg := megatron_arg(name))}
-_NOT_IN_THIS_RELEASE = ("preset",)
 
 
 @dataclass
@@ -28,7 +27,7 @@ def read_keywords(keywords: Mapping[str, Any]) -> Given:
     for name, raw in keywords.items():
         if name not in KEYWORDS and name not in megatron_flags():
             _note_unknown(name, raw, keywords, given)
-        elif raw is None:
+        elif raw is None or (name == "preset" and not raw):
             if name == "lr_decay_iters":  # the one keyword whose None is not "unset"
                 given.values[name] = None
         elif entry := _read_one(name, raw, given):
@@ -40,10 +39,6 @@ def read_keywords(keywords: Mapping[str, Any]) -> Given:
 
 
 def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given) -> None:
-    if name in _NOT_IN_THIS_RELEASE:
-        if raw:
-            given.problems.append(f"{name} is not available in this release. Remove it.")
-        return
     spelt = name.lower().replace("-", "_").lstrip("_")
     nearest = get_close_matches(spelt, [*KEYWORDS, "callbacks"], 1, 0.85) or get_close_matches(
         spelt, [*KEYWORDS, *megatron_flags()], 1

@@ -64,10 +64,29 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
             return Tokenizer(name, backend, loads_by_name=False)
         backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # the libraries raise anything from OSError to a bare Exception
+        if "trust_remote_code" in str(error):
+            return _without_its_code(name, source)
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
     if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
         raise ConfigError(f"{name} holds no tokenizer. Give a folder with a tokenizer.json, or a hub id.")
     return Tokenizer(name, backend, loads_by_name=source == name)
+
+
+def _without_its_code(name: str, source: str) -> Tokenizer:
+    """For a tokenizer that asks to run code of its own. Baichuan's only calls SentencePiece."""
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+    from transformers.utils import cached_file
+
+    if get_tokenizer_config(source).get("tokenizer_class") != "BaichuanTokenizer":
+        raise ConfigError(
+            f"The tokenizer {name} asks to run code of its own. Give its tokenizer.json or its .model file, or, "
+            "if you have read that code, pass a run trust_remote_code=True."
+        )
+    try:
+        model = Path(cached_file(source, "tokenizer.model"))
+    except OSError as error:
+        raise ConfigError(explain_failure("tokenizer", name, error)) from error
+    return Tokenizer(name, tokenizer_files.from_sentencepiece(model), False, model.read_bytes())
 
 
 def _with_end_token(backend: Any) -> Any:

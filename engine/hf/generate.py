@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from pretrain_engine.checkpoints import folders
+from pretrain_engine.checkpoints import folders, foreign
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.data.tokenizer import explain_failure, is_meant_as_path, load_tokenizer
+from pretrain_engine.data.tokenizer import explain_failure, load_tokenizer
 from pretrain_engine.hf.export import export
 
 
@@ -19,7 +19,7 @@ def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: floa
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     path = Path(source).expanduser()
-    is_ours = not (path / "config.json").is_file() and (path.exists() or is_meant_as_path(source))
+    is_ours = not foreign.is_hugging_face(source)
     with ExitStack() as stack:
         name = str(path) if path.exists() else source
         if is_ours:

@@ -1,14 +1,16 @@
-"""Core attention for Megatron's layers: fused, with context parallelism and document isolation."""
+"""Core attention for Megatron's layers: fused, with context parallelism, document isolation, ALiBi and windows."""
 
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.kernels.causal import attend, causal_attention, document_bounds
+from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from pretrain_engine.kernels.gemm import widened
 
 _NOT_FLASH = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,12 +40,14 @@ class FusedAttention(torch.nn.Module):
         softmax_scale: float | None = None,
         pg_collection: Any = None,
         *,
+        layer_number: int = 1,
+        alibi: bool = False,
         flash: bool = True,
         isolate: bool = False,
         **_: Any,
     ) -> None:
         super().__init__()
-        plain = {"window_size": None, "attn_logit_softcapping": None, "softmax_type": "vanilla"}
+        plain = {"attn_logit_softcapping": None, "softmax_type": "vanilla"}
         raise_if_any(
             f"{name} is not carried out by the engine's own attention. Remove it from the model's config."
             for name, value in plain.items()
@@ -51,6 +55,7 @@ class FusedAttention(torch.nn.Module):
         )
         self.config, self.attn_mask_type, self.softmax_scale = config, attn_mask_type, softmax_scale
         self.flash, self.isolate = flash, isolate
+        self.distances = Distances(_own_slopes(config) if alibi else None, _reach(config, layer_number))
         self.cp_group = None
         if config.context_parallel_size > 1:
             self.cp_group = getattr(pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
@@ -93,10 +98,13 @@ class FusedAttention(torch.nn.Module):
                 context = self._across_ranks(query, key, value, documents, options)
             elif dense:
                 q, k, v = map(_heads_first, (query, key, value))
+                if self.distances.matter(keys := k.size(2)):
+                    further = self.distances.dense(q, keys, keys)
+                    attention_bias = further if attention_bias is None else attention_bias + further
                 context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
             else:
                 q, k, v = map(_heads_first, (query, key, value))
-                context = causal_attention(q, k, v, 0, documents, **options)
+                context = causal_attention(q, k, v, 0, documents, self.distances, **options)
         return context.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
     def _across_ranks(
@@ -116,9 +124,27 @@ class FusedAttention(torch.nn.Module):
         keys, values = in_order.split([key.size(-1), value.size(-1)], -1)
         halves = zip(_heads_first(query).chunk(2, 2), (rank, 2 * ranks - 1 - rank), strict=True)
         return torch.cat(
-            [causal_attention(q, keys, values, place * q.size(2), documents, **options) for q, place in halves],
+            [
+                causal_attention(q, keys, values, place * q.size(2), documents, self.distances, **options)
+                for q, place in halves
+            ],
             2,
         )
+
+
+def _own_slopes(config: Any) -> tuple[float, ...]:
+    heads = config.num_attention_heads // config.tensor_model_parallel_size
+    first = heads * parallel_state.get_tensor_model_parallel_rank()
+    return tuple(alibi_slopes(config.num_attention_heads)[first : first + heads])
+
+
+def _reach(config: Any, layer_number: int) -> int | None:
+    if not is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number):
+        return None
+    before, after = config.window_size
+    if after:
+        raise ConfigError(f"window_size={[before, after]} looks ahead, and attention is causal. Use [{before}, 0].")
+    return int(before) if before >= 0 else None
 
 
 def _heads_first(tensor: torch.Tensor) -> torch.Tensor:

@@ -51,7 +51,7 @@ class LocalBackend(LocalSpecProvider):
         return super().mlp_module(*args, **kwargs) if self._device.is_gpu else SwigluMLP
 
     def core_attention(self) -> Any:
-        return partial(FusedAttention, flash=self._settings.use_flash_attn, isolate=self._settings.reset_attention_mask)
+        return _attention(self._settings)
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
         linears = MLPSubmodules(linear_fc1=self.column_parallel_linear(), linear_fc2=self.row_parallel_linear())
@@ -70,10 +70,17 @@ class LocalBackend(LocalSpecProvider):
         return experts
 
 
+def _attention(s: Settings) -> Any:
+    alibi = s.position_embedding_type == "alibi"
+    return partial(FusedAttention, flash=s.use_flash_attn, isolate=s.reset_attention_mask, alibi=alibi)
+
+
 def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[None]:
     """Inside, Megatron's spec functions give the modules of this run's kernel set."""
     if settings.transformer_impl == "local":
         return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
+    if settings.position_embedding_type == "alibi":  # Megatron does not reach TE's
+        return layer_backend.te_attention(lambda _theirs: _attention(settings))
     return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()
 
 

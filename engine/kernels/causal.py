@@ -1,6 +1,7 @@
 """Causal attention over a run of queries, within documents, on PyTorch's fused kernels.
 
-All tensors are [batch, heads, sequence, head size]. No score matrix and no dense mask is made.
+All tensors are [batch, heads, sequence, head size]. No score matrix is made, and no dense mask but on a GPU
+for ALiBi or a window.
 """
 
 from itertools import pairwise
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
+
+from pretrain_engine.kernels.distances import Distances
 
 
 def document_bounds(document_ids: torch.Tensor) -> list[int]:
@@ -36,20 +39,20 @@ def _has_flash(query: torch.Tensor) -> bool:
     )
 
 
-def _last_queries(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+def _last_queries(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, distances: Distances, longest: int, **options: Any
+) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
     queries, keys = query.size(2), key.size(2)
-    if queries == keys:
+    if queries == keys and not distances.matter(keys):
         return attend(query, key, value, is_causal=True, **options)
-    if query.is_cuda:
-        bias = causal_lower_right(1, 1)  # its constructor reserves host memory for a mask of that size
-        bias.seq_len_q, bias.seq_len_kv = queries, keys
-        return attend(query, key, value, bias, **options)
-    # The CPU's kernel has no such mode. With the queries reversed, whether i may see j depends on
-    # i + j alone, so overlapping windows on one vector serve as the mask.
-    line = query.new_zeros(queries + keys - 1)
-    line[keys:] = -torch.inf
-    return attend(query.flip(2), key, value, line.as_strided((queries, keys), (1, 1)), **options).flip(2)
+    if not query.is_cuda:
+        return attend(query.flip(2), key, value, distances.for_reversed_queries(query, keys), **options).flip(2)
+    if distances.matter(keys):
+        return attend(query, key, value, distances.dense(query, keys, longest), **options)
+    bias = causal_lower_right(1, 1)  # its constructor reserves host memory for a mask of that size
+    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    return attend(query, key, value, bias, **options)
 
 
 def causal_attention(
@@ -58,6 +61,7 @@ def causal_attention(
     value: torch.Tensor,
     start: int = 0,
     documents: list[list[int]] | None = None,
+    distances: Distances | None = None,
     **options: Any,
 ) -> torch.Tensor:
     """The queries stand at positions from `start`, and the keys from 0.
@@ -65,6 +69,7 @@ def causal_attention(
     `documents` has each sample's `document_bounds`. A query then sees only its own document.
     """
     stop = start + query.size(2)
+    options |= {"distances": distances or Distances(), "longest": key.size(2)}
     if documents is None:
         return _last_queries(query, key[:, :, :stop], value[:, :, :stop], **options)
     samples = []

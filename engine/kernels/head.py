@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 
-from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.kernels.cross_entropy import MaxZ, VocabularyShard, linear_cross_entropy
 from pretrain_engine.runtime.patches.output_processor import use_when_labelled
 
 
@@ -28,6 +30,8 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
     """
 
     vocabulary: VocabularyShard
+    normalizes: bool = False
+    max_z: MaxZ | None = None
     scored: Scored | None = None
 
     def forward(
@@ -39,6 +43,9 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
         loss_mask: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
+        if self.normalizes:
+            stored = self.weight if weight is None else weight
+            weight = F.normalize(stored.float()).to(stored.dtype)
         if labels is None:
             return super().forward(input_, weight, *args, **kwargs)
         weight = self.weight if weight is None else weight
@@ -53,6 +60,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             labels.T.flatten(),
             None if mask is None else mask.T.flatten(),
             self.vocabulary,
+            self.max_z,
         )
         self.scored = None if hits is None else Scored(hits.view(labels.T.shape).T, mask)
         losses = flat_losses.view(labels.T.shape).T.contiguous()
@@ -70,20 +78,28 @@ def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:
     return total if mask is loss_mask and version == losses._version else (losses.float() * loss_mask).sum()
 
 
-def install_head(model: torch.nn.Module, vocab_size: int, padded_vocab_size: int) -> None:
+def install_head(
+    model: torch.nn.Module, vocab_size: int, padded_vocab_size: int, normalizes: bool = False, max_z: MaxZ | None = None
+) -> None:
     """Fuses the loss of each `GPTModel` in the model, unless the user has changed how it is computed."""
     for gpt in model.modules():
         layer = getattr(gpt, "output_layer", None)
         if not isinstance(gpt, GPTModel) or layer is None or not _is_stock(gpt, layer):
             continue
         group = layer.tp_group
-        layer.__class__ = LossHead
+        layer.__class__, layer.normalizes, layer.max_z = LossHead, normalizes, max_z
         layer.vocabulary = VocabularyShard(
             start=group.rank() * layer.output_size_per_partition,
             size=predicted_ids(gpt, vocab_size, padded_vocab_size),
             group=group if group.size() > 1 else None,
         )
         use_when_labelled(gpt, _loss_from_hidden_states)
+    has_head = any(isinstance(module, LossHead) for module in model.modules())
+    if (normalizes or max_z) and not has_head and getattr(model, "post_process", True):
+        raise ConfigError(
+            f"{'normalize_output_layer' if normalizes else 'max_z_loss_coeff'} acts in the output layer of a stock "
+            "GPTModel, and this model has none. Remove it, or compute it in your model."
+        )
 
 
 def predicted_ids(gpt: Any, vocab_size: int, padded_vocab_size: int) -> int:

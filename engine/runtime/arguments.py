@@ -39,6 +39,8 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
         "save_tokenizer_assets": False,  # the checkpoint's description brings the tokenizer
         "tensorboard_dir": None,  # or Megatron opens a writer of its own
     }
+    if settings.position_embedding_type == "alibi":  # the engine's attention adds it
+        values["position_embedding_type"] = "none"
     if settings.chunks == 1:
         values.pop("num_virtual_stages_per_pipeline_rank", None)
 
@@ -95,7 +97,7 @@ def _unusable_fusions(s: Settings, device: Device) -> Iterator[str]:
         yield from ("bias_swiglu_fusion", "bias_gelu_fusion", "bias_dropout_fusion")
     if s.flags.get("glu_linear_offset") or (s.num_experts and not s.disable_bias_linear):
         yield from ("bias_swiglu_fusion", "bias_gelu_fusion")
-    if s.flags.get("squared_relu") or s.flags.get("quick_geglu"):
+    if not s.openai_gelu or s.num_experts:  # the fused GELU is the tanh form
         yield "bias_gelu_fusion"
 
 

@@ -5,6 +5,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
@@ -68,11 +69,15 @@ def megatron_started(
             _settle_vocabulary(args, settings)
         # What providers read, and Megatron's validation or start-up would have acted on.
         args.tensorboard_dir = settings.tensorboard_dir
-        args.tokenizer_source = settings.tokenizer_model  # `tokenizer_model` may be a converted copy
         args.validation_set_names = list(data_paths.named_prefixes("valid", settings.valid_data_path))
         args.test_set_names = list(data_paths.named_prefixes("test", settings.test_data_path))
         yield args
         ranks.barrier()
+
+
+def run_tokenizer() -> Any:
+    """Megatron's, while it is started."""
+    return get_tokenizer()
 
 
 def _take_down(error: BaseException | None, ranks: Ranks) -> None:

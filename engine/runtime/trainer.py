@@ -2,25 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.enums import ModelType
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import get_model_config, unwrap_model
+from megatron.core.utils import get_model_config
 from megatron.training import get_args, get_timers, get_train_state
 from megatron.training.training import force_param_sync, setup_model_and_optimizer, train_step
 
+from pretrain_engine.runtime.chunks import Batches, Chunks, from_last_stage
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
-from pretrain_engine.runtime.losses import LM_LOSS, per_token
+from pretrain_engine.runtime.losses import LM_LOSS
 from pretrain_engine.runtime.patches.step_guard import StepGuard
-
-type Batches = list[Iterator[Any] | None]  # one iterator a model chunk
 
 
 @dataclass(frozen=True)
@@ -36,20 +32,15 @@ class Step:
     faulty_micro_batches: list[int]  # of a skipped step: where this rank's loss is not finite
 
 
-class Trainer:
+class Trainer(Chunks):
     def __init__(self, build_chunk: Callable[..., torch.nn.Module], forward_step: Callable[..., Any]) -> None:
-        self._args = args = get_args()
-        self.chunks, self.optimizer, self.scheduler = setup_model_and_optimizer(
+        chunks, self.optimizer, self.scheduler = setup_model_and_optimizer(
             ModelType.encoder_or_decoder, model_provider_func=build_chunk
         )
-        self.models: list[torch.nn.Module] = unwrap_model(self.chunks)
-        # Not the run's config: an older provider builds its own, and the schedules read that one.
-        self.config = get_model_config(self.chunks[0])
-        self._forward_step = forward_step
-        self.on_micro_batch: Callable[[], None] = lambda: None
+        super().__init__(chunks, forward_step)
+        self.further_metrics: Callable[[], dict[str, float]] = dict  # called on every rank, after each step
         self._guard = StepGuard(self.optimizer, self.models)
         self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
-        self._tokens = args.micro_batch_size * args.seq_length // args.context_parallel_size
         for chunk in self.chunks:
             self._connect(get_model_config(chunk))
             chunk.train()
@@ -68,12 +59,6 @@ class Trainer:
                 config.grad_sync_func = of_each_chunk("start_grad_sync")
         if self._args.overlap_param_gather and self._args.align_param_gather:
             config.param_sync_func = of_each_chunk("start_param_sync")
-
-    def forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
-        """The user's forward step, with its loss function in the three-value form."""
-        self.on_micro_batch()
-        output, loss_func = self._forward_step(batches, model)
-        return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
 
     def _guarded_forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
         output, loss_func = self.forward(batches, model)
@@ -97,6 +82,7 @@ class Trainer:
         self.set_position(state.iteration + 1, state.consumed_train_samples + self._args.global_batch_size)
         means = from_last_stage({name: value.item() for name, value in report.items()})
         loss = means.pop(LM_LOSS)
+        means |= self.further_metrics()
         if self._experts:
             means |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
         if self._args.fp16:
@@ -106,50 +92,14 @@ class Trainer:
         faulty = self._guard.faulty_micro_batches() if skipped else []
         return Step(loss, grad_norm, lr, bool(skipped), lowers_scale, means, faulty)
 
-    def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int) -> list[Any]:
-        """Runs `count` micro-batches without gradients. Returns their reports on the last stage."""
-        self.gather_weights()
-        for chunk in self.chunks:
-            chunk.eval()
-        with torch.no_grad():
-            reports: list[Any] = get_forward_backward_func()(
-                forward_step_func=forward_step,
-                data_iterator=batches if len(batches) > 1 else batches[0],
-                model=self.chunks,
-                num_microbatches=count,
-                seq_length=self._args.seq_length,
-                micro_batch_size=self._args.micro_batch_size,
-                forward_only=True,
-            )
-        for chunk in self.chunks:
-            chunk.train()
-        return reports
-
     def gather_weights(self) -> None:
         """With the overlapped gather, a step leaves each replica only its own share of the new weights."""
         if self._args.use_distributed_optimizer:
             with torch.no_grad():
                 force_param_sync(self.chunks, optimizer=self.optimizer)
 
-    def close(self) -> None:
-        """Lets go of the hooks and tensors that would keep the model and its groups alive."""
-        for model in self.models:
-            for module in model.modules():
-                dispatcher: Any = getattr(module, "token_dispatcher", None)
-                if hasattr(dispatcher, "local_probs"):
-                    dispatcher.local_probs = None
-
     @staticmethod
     def set_position(iteration: int, consumed_samples: int) -> None:
         """Providers read the run's position from either place, by their age."""
         for holder in (get_train_state(), get_args()):
             holder.iteration, holder.consumed_train_samples = iteration, consumed_samples
-
-
-def from_last_stage[T](value: T) -> T:
-    """The value of this rank's last pipeline stage."""
-    group = parallel_state.get_pipeline_model_parallel_group()
-    values = [value]
-    if group.size() > 1:
-        dist.broadcast_object_list(values, group=group, group_src=group.size() - 1)
-    return values[0]

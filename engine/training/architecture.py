@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
-from pretrain_engine.runtime.trainer import Trainer
 
 # The fields of Megatron's config that change what the layers compute.
 _CONFIG_FIELDS = """
@@ -23,6 +24,10 @@ _CONFIG_FIELDS = """
     moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor moe_router_num_groups
     moe_router_group_topk moe_router_enable_expert_bias
 """.split()
+_YARN_FIELDS = """
+    yarn_rotary_scaling_factor yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow yarn_mscale
+    yarn_mscale_all_dim yarn_correction_range_round_to_int
+""".split()
 _KNOWN_PACKAGES = ("megatron", "torch", "transformer_engine", "apex", "pretrain_engine")
 
 
@@ -33,7 +38,7 @@ class Architecture:
     parameters: int  # without vocabulary padding
 
 
-def read_architecture(trainer: Trainer, args: argparse.Namespace, ranks: Ranks) -> Architecture:
+def read_architecture(trainer: Chunks, settings: Settings, args: argparse.Namespace, ranks: Ranks) -> Architecture:
     """Every rank must call it."""
     sizes = {}
     for entry in (entry for model in trainer.models for entry in tensor_entries(model)):
@@ -47,18 +52,22 @@ def read_architecture(trainer: Trainer, args: argparse.Namespace, ranks: Ranks) 
         sizes, own = sizes | their_sizes, own | theirs
 
     config, model = trainer.config, trainer.models[0]
+    activation = getattr(config.activation_func, "__name__", "unknown")
+    is_tanh = activation == "gelu" and config.bias_activation_fusion
     facts = {name: getattr(config, name, None) for name in _CONFIG_FIELDS} | {
         "class": type(model).__name__,
         "own_modules": sorted(own),
-        "activation": getattr(config.activation_func, "__name__", "unknown"),
+        "activation": "gelu_tanh" if is_tanh else activation,
     }
     if isinstance(model, GPTModel):
         rope = getattr(model, "rotary_pos_emb", None)
+        is_alibi = settings.position_embedding_type == "alibi"
+        facts |= {name: getattr(config, name) for name in _YARN_FIELDS if hasattr(config, name)}
         facts |= {
             "vocab_size": args.token_id_limit,
             "max_position_embeddings": model.max_position_embeddings,
             "tied_embeddings": model.share_embeddings_and_output_weights,
-            "position_embedding_type": model.position_embedding_type,
+            "position_embedding_type": "alibi" if is_alibi else model.position_embedding_type,
             "rotary_base": model.rotary_base,
             "rotary_percent": model.rotary_percent,
             "rope_scaling_factor": args.rope_scaling_factor if model.rotary_scaling else None,

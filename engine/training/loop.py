@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.ranks import Ranks
-from pretrain_engine.runtime.trainer import Batches, Trainer
+from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
 from pretrain_engine.training.datasets import RunData
 from pretrain_engine.training.goodput import Goodput

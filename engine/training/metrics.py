@@ -70,7 +70,7 @@ class MetricsFiles:
         self._events = SummaryWriter(str(folder), purge_step=iteration + 1, flush_secs=10)
 
     def write(self, record: Record) -> None:
-        self._lines.write(json.dumps({key: _for_json(value) for key, value in record.items()}) + "\n")
+        self._lines.write(json.dumps(for_json(record)) + "\n")
         for name, value in scalars(record).items():
             self._events.add_scalar(name, value, record["iteration"])
 
@@ -92,5 +92,5 @@ def _iteration_of(line: str) -> float:
         return math.inf  # a line that a kill cut short
 
 
-def _for_json(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def for_json(record: Record) -> Record:
+    return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in record.items()}

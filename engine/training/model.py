@@ -14,7 +14,9 @@ from megatron.core.transformer.module import MegatronModule
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.adamw import use_fused_adamw
+from pretrain_engine.kernels.amendments import amend
 from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
+from pretrain_engine.kernels.cross_entropy import MaxZ
 from pretrain_engine.kernels.first_weights import DrawLog, redraw
 from pretrain_engine.kernels.head import install_head, predicted_ids
 from pretrain_engine.runtime.device import Device, installed
@@ -32,15 +34,30 @@ _MUST_MATCH = (
 def build_trainer(
     providers: Providers, settings: Settings, args: argparse.Namespace, device: Device, output: MegatronOutput
 ) -> Trainer:
+    weight = settings.max_z_loss_coeff
+    max_z = MaxZ(weight, "cuda" if device.is_gpu else "cpu") if weight else None
+    with output.captured():
+        trainer = Trainer(chunk_builder(providers, settings, args, device, output, max_z), providers.forward_step)
+    if settings.optimizer == "adam" and settings.transformer_impl == "local":
+        use_fused_adamw(trainer.optimizer)
+    if max_z:
+        trainer.further_metrics = max_z.take
+    return trainer
+
+
+def chunk_builder(
+    providers: Providers,
+    settings: Settings,
+    args: argparse.Namespace,
+    device: Device,
+    output: MegatronOutput,
+    max_z: MaxZ | None = None,
+) -> Callable[..., torch.nn.Module]:
     def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
         with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named():
             return call(providers.model, pre_process, post_process, **offered)
 
-    with output.captured():
-        trainer = Trainer(partial(_build_chunk, provide, args), providers.forward_step)
-    if settings.optimizer == "adam" and settings.transformer_impl == "local":
-        use_fused_adamw(trainer.optimizer)
-    return trainer
+    return partial(_build_chunk, provide, settings, args, max_z)
 
 
 @contextmanager
@@ -58,7 +75,9 @@ def _missing_te_named() -> Iterator[None]:
         ) from error
 
 
-def _build_chunk(provide: Callable[..., Any], args: argparse.Namespace, **offered: Any) -> torch.nn.Module:
+def _build_chunk(
+    provide: Callable[..., Any], settings: Settings, args: argparse.Namespace, max_z: MaxZ | None, **offered: Any
+) -> torch.nn.Module:
     config = offered["config"]
     with DrawLog(config.params_dtype) as draws:
         model = provide(**offered)
@@ -72,7 +91,8 @@ def _build_chunk(provide: Callable[..., Any], args: argparse.Namespace, **offere
     args.token_id_limit = gpt and predicted_ids(gpt, args.vocab_size, args.padded_vocab_size)
     use_te_checkpoint_keys(model)
     redraw(model, draws, args.seed, args.token_id_limit or 2**62)
-    install_head(model, args.vocab_size, args.padded_vocab_size)
+    install_head(model, args.vocab_size, args.padded_vocab_size, settings.normalize_output_layer, max_z)
+    amend(model, settings)
     for holder in (model.config, *model.modules()):  # a config made by hand, and the routers that copied it
         if hasattr(holder, "calculate_per_token_loss"):
             holder.calculate_per_token_loss = True

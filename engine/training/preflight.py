@@ -1,6 +1,8 @@
 """The checks that need the job's processes, its files or its tokenizer. They run before Megatron starts."""
 
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count
@@ -12,8 +14,9 @@ from pretrain_engine.checkpoints.lock import SaveLock, shows_here
 from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import layout_problems, missing_data
-from pretrain_engine.config.errors import collect_into
+from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.resolve import Request
 from pretrain_engine.data.locating import locate
 from pretrain_engine.data.sources import close_files, open_sources
 from pretrain_engine.data.streams import FileStream
@@ -22,6 +25,7 @@ from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.runtime.device import Device, device_problems, installed, with_device_defaults
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.training.heritage import Heritage, contradictions, heritage_of
 from pretrain_engine.training.hooks import state_problems
 
 
@@ -32,20 +36,29 @@ class Cleared:
     settings: Settings  # with the defaults that follow from the device, and a log folder
     tokenizer: Tokenizer | None  # None for Megatron's other tokenizer types
     origin: Origin | None
+    heritage: Heritage
 
 
-def preflight(settings: Settings, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock) -> Cleared:
+def preflight(request: Request, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock) -> Cleared:
     """Raises one ConfigError, the same on every rank, with all that any rank finds."""
-    settings = with_device_defaults(settings, device)
-    save = Path(settings.save).expanduser() if settings.save else None
+    save = Path(request.value("save")).expanduser() if request.value("save") else None
+    tokenizer, origin, heritage, of_the_origin = None, None, Heritage(), list[str]()
+    with collect_into(of_the_origin):
+        found = _locked_origin(request, save, ranks, lock)
+        with ranks.checked_together():
+            heritage = heritage_of(found, request)
+        origin = found
+    with ranks.checked_together() as problems:
+        try:
+            settings = with_device_defaults(request.settings(heritage.keywords), device)
+        except ConfigError as error:  # what a checkpoint that failed would have given is no further mistake
+            problems += of_the_origin or error.problems
     mine = settings.as_keywords()
     first_keywords = ranks.from_rank(0, mine)
     log_folder = ranks.from_rank(0, _log_folder(settings, save))
-    tokenizer = origin = None
 
     with ranks.checked_together() as problems:
-        with collect_into(problems):
-            origin = _locked_origin(settings, save, ranks, lock)
+        problems += of_the_origin
         problems += [
             f"{name} is {mine.get(name)!r}, but {first_keywords.get(name)!r} on rank 0. "
             "Give every rank the same keywords."
@@ -59,17 +72,15 @@ def preflight(settings: Settings, callbacks: list[Callback], device: Device, ran
                 problems.append(f"{name}={str(folder)!r} cannot be written: {reason}. Choose another folder.")
         if save and folders.is_checkpoint(save):
             problems.append(f"save={str(save)!r} is one checkpoint. Give the folder that holds it, {save.parent}.")
-        if settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
-            with collect_into(problems):
-                trusted = settings.flags.get("trust_remote_code", False)
-                tokenizer = load_tokenizer(settings.tokenizer_model, trust_remote_code=trusted)
-                problems += _needs_for_an_end_token(settings, tokenizer)
+        with collect_into(problems):
+            tokenizer = tokenizer_of(settings, heritage)
         with collect_into(problems):
             problems += _data_problems(settings, tokenizer)
         problems += _logger_problems(settings, ranks)
         problems += state_problems(callbacks)
         if origin:
             problems += compatibility.model_problems(origin, settings, tokenizer.identity if tokenizer else None)
+            problems += contradictions(origin, heritage, settings, tokenizer)
     with ranks.checked_together() as problems:  # a new folder is made only for a run without mistakes
         if save and ranks.is_first:
             lock.take(save)
@@ -82,14 +93,34 @@ def preflight(settings: Settings, callbacks: list[Callback], device: Device, ran
             )
     warnings = (*settings.warnings, *lock.warnings)
     settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
-    return Cleared(settings, tokenizer, origin)
+    return Cleared(settings, tokenizer, origin, heritage)
 
 
-def _locked_origin(settings: Settings, save: Path | None, ranks: Ranks, lock: SaveLock) -> Origin | None:
+def tokenizer_of(settings: Settings, heritage: Heritage) -> Tokenizer | None:
+    if settings.tokenizer_type != "HuggingFaceTokenizer" or not settings.tokenizer_model:
+        return None
+    name = ("tokenizer_model" in settings.inherited and heritage.tokenizer_copy) or settings.tokenizer_model
+    tokenizer = load_tokenizer(name, trust_remote_code=settings.flags.get("trust_remote_code", False))
+    raise_if_any(_needs_for_an_end_token(settings, tokenizer))
+    return tokenizer
+
+
+@contextmanager
+def tokenizer_folder(tokenizer: Tokenizer | None) -> Iterator[str | None]:
+    """What Megatron can load it by: only a folder or a hub id."""
+    if tokenizer is None or tokenizer.loads_by_name:
+        yield tokenizer.name if tokenizer else None
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.backend.save_pretrained(folder)
+        yield folder
+
+
+def _locked_origin(request: Request, save: Path | None, ranks: Ranks, lock: SaveLock) -> Origin | None:
     with ranks.checked_together():
         if save and ranks.is_first and save.is_dir() and not why_unwritable(save) and not folders.is_checkpoint(save):
             lock.take(save)
-    return find_origin(settings, ranks)
+    return find_origin(request, ranks)
 
 
 def _logger_problems(s: Settings, ranks: Ranks) -> Iterator[str]:
@@ -147,16 +178,21 @@ def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[
     ready, problems = set(), list[str]()  # text is prepared only for a run without mistakes
     for name in dict.fromkeys([*(name for name, _ in weighted), *valid.values(), *test.values()]):
         with collect_into(problems):
-            if not any(data_paths.missing_source("", name)) and (located := locate(name)).kind != "text":
+            if not any(data_paths.missing_source("", name)) and locate(name).kind != "text":
                 ready.add(name)
-                for prefix in located.paths if located.kind == "tokens" else ():
-                    problems += _tokenizer_problems(prefix, settings, tokenizer)
+                problems += source_problems(name, settings, tokenizer)
     yield from problems
     valid, test = ({label: name for label, name in sets.items() if name in ready} for sets in (valid, test))
     try:
         open_sources([pair for pair in weighted if pair[0] in ready], settings.split, valid, test, settings.seq_length)
     finally:
         close_files()
+
+
+def source_problems(name: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
+    located = locate(name)
+    for prefix in located.paths if located.kind == "tokens" else ():
+        yield from _tokenizer_problems(prefix, settings, tokenizer)
 
 
 def _tokenizer_problems(prefix: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:

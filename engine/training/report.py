@@ -86,12 +86,7 @@ class _FirstRanksReport(Report):
     def _line(self, record: Record) -> str:
         parts = [f"step {record['iteration']}/{self._settings.train_iters}"]
         if record["kind"] != "train":
-            kind, name = record["kind"], record["dataset"]
-            parts += [kind if name == kind else f"{kind} {name}", f"loss {record['loss']:.4f}"]
-            parts.append(f"perplexity {record['perplexity']:.2f}")
-            if record["accuracy"] is not None:
-                parts.append(f"accuracy {record['accuracy']:.1%}")
-            return "  ".join([*parts, f"{record['tokens']:,} tokens"])
+            return f"{parts[0]}  {scores_line(record)}"
         parts += [f"loss {record['loss']:.4f}", f"lr {record['lr']:.2e}"]
         if record.get("skipped"):
             parts.append("skipped")
@@ -105,6 +100,15 @@ class _FirstRanksReport(Report):
             if record["mfu"] is not None:
                 parts.append(f"MFU {record['mfu']:.1%}")
         return "  ".join(parts)
+
+
+def scores_line(record: Record) -> str:
+    kind, name = record["kind"], record["dataset"]
+    parts = [kind if name == kind else f"{kind} {name}", f"loss {record['loss']:.4f}"]
+    parts.append(f"perplexity {record['perplexity']:.2f}")
+    if record["accuracy"] is not None:
+        parts.append(f"accuracy {record['accuracy']:.1%}")
+    return "  ".join([*parts, f"{record['tokens']:,} tokens"])
 
 
 def _goodput_line(record: Record) -> str:

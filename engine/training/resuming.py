@@ -5,10 +5,14 @@ from pathlib import Path
 from pretrain_engine.checkpoints import compatibility, folders, restore
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.checkpoints.spans import place_pieces
+from pretrain_engine.hf.importing import Importer
+from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.shards import shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
+from pretrain_engine.training.heritage import Heritage, notes_on
 from pretrain_engine.training.position import Result
 from pretrain_engine.training.preflight import Cleared
 
@@ -35,14 +39,58 @@ def result_if_finished(cleared: Cleared, ranks: Ranks) -> Result | None:
     return Result(saved.iteration, saved.loss, origin.folder)
 
 
-def load(origin: Origin, trainer: Trainer, architecture: Architecture, s: Settings, ranks: Ranks) -> list[str]:
-    """Loads the checkpoint. Returns what the log should say of it."""
-    notes = [_STARTS[origin.keyword].format(origin.folder)]
-    with ranks.checked_together() as problems:
-        vocab_size = architecture.facts.get("vocab_size")
-        problems += restore.mismatches(origin, trainer, architecture.tensor_keys, vocab_size)
+def importer_of(heritage: Heritage, ranks: Ranks) -> Importer | None:
+    """Downloads a published model's weights."""
     with ranks.checked_together():
-        notes += restore.restore(origin, trainer, s)
+        importer = Importer(heritage.published) if heritage.published else None
+    return importer
+
+
+def load_weights(
+    origin: Origin, importer: Importer | None, chunks: Chunks, architecture: Architecture, ranks: Ranks
+) -> list[str]:
+    """Into a model without an optimizer. Returns what there is to say of it."""
+    if importer:
+        return _import(importer, chunks, ranks)
+    _check_fit(origin, chunks, architecture, ranks)
+    with ranks.checked_together():
+        restore.restore_weights(origin.folder, chunks)
+    return []
+
+
+def _check_fit(origin: Origin, chunks: Chunks, architecture: Architecture, ranks: Ranks) -> None:
+    with ranks.checked_together() as problems:
+        problems += restore.mismatches(origin, chunks, architecture.tensor_keys, architecture.facts.get("vocab_size"))
+
+
+def _import(importer: Importer, chunks: Chunks, ranks: Ranks) -> list[str]:
+    shards = [shard for model in chunks.models for entry in tensor_entries(model) for shard in shards_of(entry)]
+    with ranks.checked_together():
+        used = importer.stored_names(shards)
+    used = used.union(*ranks.gather(used))
+    with ranks.checked_together():
+        notes = list(importer.left_out(used))
+        importer.fill(shards)
+    return notes
+
+
+def load(
+    cleared: Cleared, importer: Importer | None, trainer: Trainer, architecture: Architecture, ranks: Ranks
+) -> list[str]:
+    """Loads the checkpoint that the run starts from, if it has one. Returns what the log should say of it."""
+    if not (origin := cleared.origin):
+        return []
+    s, notes = cleared.settings, [_STARTS[origin.keyword].format(origin.name)]
+    if importer:
+        notes += [*notes_on(cleared.heritage, s), *_import(importer, trainer, ranks)]
+        trainer.optimizer.reload_model_params()
+        for placed in place_pieces(trainer):  # 16-bit weights get their FP32 masters unrounded
+            if placed.piece.master.dtype != placed.piece.parameter.dtype:
+                importer.fill(shard for entry in placed.shards(placed.piece.master) for shard in shards_of(entry))
+    else:
+        _check_fit(origin, trainer, architecture, ranks)
+        with ranks.checked_together():
+            notes += restore.restore(origin, trainer, s)
     trainer.gather_weights()
     if origin.keyword == "save" and (s.load or s.pretrained_checkpoint):
         notes.append(f"{s.load or s.pretrained_checkpoint} is not read, since `save` holds a checkpoint.")

@@ -1,7 +1,6 @@
 """One run from start to end: check, start Megatron, build, resume, train, and take it all down."""
 
 import errno
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,9 +8,10 @@ from pathlib import Path
 
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints.lock import SaveLock
+from pretrain_engine.checkpoints.saved_model import PROVENANCE
 from pretrain_engine.checkpoints.writer import not_written
 from pretrain_engine.config.errors import TrainingError
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
 from pretrain_engine.kernels.backend import shortcuts
 from pretrain_engine.runtime.device import Device, claimed_device
@@ -32,7 +32,7 @@ from pretrain_engine.training.loop import Loop
 from pretrain_engine.training.metrics import TrainRecords
 from pretrain_engine.training.model import build_trainer
 from pretrain_engine.training.position import Position, Result
-from pretrain_engine.training.preflight import Cleared, preflight
+from pretrain_engine.training.preflight import Cleared, preflight, tokenizer_folder
 from pretrain_engine.training.report import reporting
 from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.stopping import Stops
@@ -50,9 +50,9 @@ class _Job:
     output: MegatronOutput
 
 
-def execute(settings: Settings, providers: Providers, callbacks: list[Callback], started: float) -> Result:
+def execute(request: Request, providers: Providers, callbacks: list[Callback], started: float) -> Result:
     with claimed_device() as device:
-        ranks = join(device, settings.distributed_backend, settings.distributed_timeout_minutes)
+        ranks = join(device, request.value("distributed_backend"), request.value("distributed_timeout_minutes"))
         with (
             Signals() as signals,
             failing_together(ranks),
@@ -61,7 +61,7 @@ def execute(settings: Settings, providers: Providers, callbacks: list[Callback],
             SaveLock() as lock,
             ExitStack() as stack,
         ):
-            cleared = preflight(settings, callbacks, device, ranks, lock)
+            cleared = preflight(request, callbacks, device, ranks, lock)
             if finished := resuming.result_if_finished(cleared, ranks):
                 return finished
             return _train(_Job(providers, callbacks, started, device, ranks, signals, output), cleared, stack)
@@ -71,11 +71,11 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     s, tokenizer, origin = cleared.settings, cleared.tokenizer, cleared.origin
     device, ranks, output = job.device, job.ranks, job.output
     save, logs = Path(s.save) if s.save else None, Path(str(s.tensorboard_dir))
-    tokenizer_folder = None
-    if tokenizer and not tokenizer.loads_by_name:  # Megatron takes only a folder or a hub id
-        tokenizer_folder = stack.enter_context(tempfile.TemporaryDirectory())
-        tokenizer.backend.save_pretrained(tokenizer_folder)
-    args = stack.enter_context(megatron_started(s, device, ranks, output, tokenizer_folder))
+    importer = resuming.importer_of(cleared.heritage, ranks)
+    args = stack.enter_context(
+        megatron_started(s, device, ranks, output, stack.enter_context(tokenizer_folder(tokenizer)))
+    )
+    args.tokenizer_source = tokenizer.name if tokenizer else None  # `tokenizer_model` may be a converted copy
     stack.enter_context(shortcuts(device))
 
     continued = origin.continued if origin else None
@@ -86,9 +86,11 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     stack.callback(data.close)
     trainer = build_trainer(job.providers, s, args, device, output)
     stack.callback(trainer.close)
-    architecture = read_architecture(trainer, args, ranks)
+    architecture = read_architecture(trainer, s, args, ranks)
+    if cleared.heritage.provenance:
+        architecture.facts[PROVENANCE] = cleared.heritage.provenance
     with output.captured():
-        notes = resuming.load(origin, trainer, architecture, s, ranks) if origin else []
+        notes = resuming.load(cleared, importer, trainer, architecture, ranks)
     ledger, warnings = resuming.take_over(save, origin, ranks)
 
     with ranks.checked_together():

@@ -10,12 +10,12 @@ from megatron.core import parallel_state
 
 from pretrain_engine.data.loader import Feed, seeded_on_device
 from pretrain_engine.kernels.head import LossHead
+from pretrain_engine.runtime.chunks import Chunks, from_last_stage
 from pretrain_engine.runtime.losses import LM_LOSS
-from pretrain_engine.runtime.trainer import Trainer, from_last_stage
 from pretrain_engine.training.datasets import HeldOutPass
 
 
-def score(trainer: Trainer, held_out: HeldOutPass) -> dict[str, Any]:
+def score(trainer: Chunks, held_out: HeldOutPass) -> dict[str, Any]:
     """The measured keys of a `valid` or `test` record. Every rank must call it."""
     heads = [module for model in trainer.models for module in model.modules() if isinstance(module, LossHead)]
 

@@ -1,0 +1,62 @@
+"""What a checkpoint of Megatron-LM's says of its model and its tokenizer, as keywords."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import checkpoint as dcp
+
+from pretrain_engine.checkpoints.tensors import reading, stored_entries
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
+from pretrain_engine.config.model_keywords import of_the_model
+from pretrain_engine.config.value_types import plain
+
+
+def keywords_of(folder: Path) -> dict[str, Any]:
+    """Nothing where its arguments are missing, or pickled with more than plain data."""
+    stored = _arguments(folder)
+    flags = megatron_flags()
+    # Earlier versions kept some under the name that is now only their option's.
+    args = {flags[name].arg: value for name, value in stored.items() if name in flags and not flags[name].negated}
+    args |= stored
+    if not args.get("num_layers"):
+        return {}
+    keywords = {name: plain(value) for name, value in args.items() if name in flags and value != flags[name].default}
+    for name, declared in KEYWORDS.items():
+        if (arg := megatron_arg(name)) in args:
+            keywords[name] = not args[arg] if declared.metadata["negated"] else args[arg]
+    if not args.get("group_query_attention"):
+        keywords["num_query_groups"] = args["num_attention_heads"]
+    is_gelu = not any(args.get(name) for name in ("swiglu", "squared_relu", "quick_geglu"))
+    keywords["openai_gelu"] = is_gelu and bool(args.get("bias_gelu_fusion"))  # the fused GELU is the tanh form
+    if args.get("tokenizer_type") != "NullTokenizer":  # the others know their size
+        keywords.pop("vocab_size", None)
+    return of_the_model(keywords) | {"seq_length": args["seq_length"]} | _tokenizer(args, folder / "tokenizer")
+
+
+def _tokenizer(args: dict[str, Any], copies: Path) -> dict[str, Any]:
+    """Megatron copies the tokenizer's files into a checkpoint, and keeps the paths that they had."""
+    found = {name: args[name] for name in ("tokenizer_type",) if args.get(name)}
+    for name in ("tokenizer_model", "vocab_file", "merge_file"):
+        if args.get(name):
+            copy = copies if (copies / "tokenizer_config.json").is_file() else copies / Path(args[name]).name
+            found[name] = str(copy if copy.exists() else args[name])
+    return found
+
+
+def _arguments(folder: Path) -> dict[str, Any]:
+    try:
+        with reading(folder), warnings.catch_warnings(action="ignore"):
+            if (folder / "common.pt").exists():
+                common = torch.load(folder / "common.pt", "cpu", weights_only=True)
+            else:
+                request = {key: io.BytesIO() for key in stored_entries(folder) if key.startswith("common_state")}
+                dcp.load(request, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
+                common = next(iter(request.values()), [{}])[0]  # type: ignore[index]
+    except (ConfigError, RuntimeError):
+        return {}
+    return dict(getattr(common.get("args"), "__dict__", {}))

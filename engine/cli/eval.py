@@ -1,0 +1,58 @@
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pretrain_engine.config.assignments import read_assignments
+from pretrain_engine.config.errors import ConfigError
+
+
+def evaluate(
+    checkpoint: Annotated[
+        str, typer.Argument(help="A save folder, an iter_* folder, a Hugging Face folder or a hub id.")
+    ],
+    data: Annotated[list[str], typer.Option(metavar="PATH", help="Anything that data_path takes. May be repeated.")],
+    keywords: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as tp=2 or micro_batch_size=8.")
+    ] = None,
+    seq_length: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Predictions in a window. Unset means the checkpoint's.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Score every checkpoint, and draw the curves.")] = False,
+    tensorboard_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where --all draws. Unset means the run's logs.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list of records.")] = False,
+) -> None:
+    """Score checkpoints on held-out data: loss, perplexity and accuracy."""
+    values = read_assignments([*(keywords or []), *([f"seq_length={seq_length}"] if seq_length else [])])
+    if tensorboard_dir and not every:
+        raise ConfigError("--tensorboard-dir is for the curves of --all. Add that, or remove it.")
+
+    from pretrain_engine.pretrain import built_in_providers
+    from pretrain_engine.training import evaluation
+    from pretrain_engine.training.metrics import for_json
+    from pretrain_engine.training.report import scores_line
+    from pretrain_engine.training.scoring import scorer
+
+    checkpoints, records = evaluation.checkpoints_of(checkpoint, every=every), []
+    logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir) if every else None
+    with redirect_stdout(sys.stderr if as_json else sys.stdout), scorer(built_in_providers()) as job:
+
+        def say(text: str) -> None:
+            if job.ranks.is_first:
+                print(text, flush=True)
+
+        for record in evaluation.evaluate(
+            job, job.ranks.from_rank(0, checkpoints), evaluation.data_sets(data), values, say
+        ):
+            records.append(record)
+            say(f"step {record['iteration']}  {scores_line(record)}")
+        if logs and job.ranks.is_first:
+            evaluation.write_curves(records, logs)
+            say(f"The curves are in {logs / 'eval'}.")
+    if as_json and job.ranks.is_first:
+        print(json.dumps(list(map(for_json, records)), indent=2))

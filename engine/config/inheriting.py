@@ -1,0 +1,52 @@
+"""What a run takes from its checkpoint and its preset: all that the user's keywords neither give nor contradict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pretrain_engine.config.flag_checks import lacks_its_switch
+from pretrain_engine.config.flag_policy import matches
+from pretrain_engine.config.model_keywords import is_model_keyword
+from pretrain_engine.config.presets import PRESETS
+
+TOKENIZER_KEYWORDS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
+_ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu")
+
+
+def may_come_from_a_checkpoint(name: str) -> bool:
+    return is_model_keyword(name) or name in (*TOKENIZER_KEYWORDS, "seq_length")
+
+
+def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    found = dict(of_checkpoint)
+    if preset := PRESETS.get(given.get("preset", "")):
+        if "num_layers" not in found:
+            found = preset.architecture(dict(given)) | found
+        elif not found.keys() & TOKENIZER_KEYWORDS:
+            found["tokenizer_model"] = preset.tokenizer
+        found = preset.defaults(dict(given)) | found
+
+    def drop(patterns: str) -> None:
+        for name in [name for name in found if matches(name, patterns)]:
+            del found[name]
+
+    if given.get("tokenizer_type", kind := found.get("tokenizer_type", "HuggingFaceTokenizer")) != kind:
+        drop(" ".join(TOKENIZER_KEYWORDS))
+    if any(given.get(name) for name in _ACTIVATIONS):
+        drop(" ".join(_ACTIVATIONS))
+    if given.get("position_embedding_type", "rope") not in ("rope", "yarn"):
+        drop("rotary_*")
+    if given.get("position_embedding_type", "rope") != "rope" or "rotary_seq_len_interpolation_factor" in given:
+        drop("use_rope_scaling")
+    if given.get("position_embedding_type") == "yarn" or given.get("use_rope_scaling"):
+        drop("rotary_seq_len_interpolation_factor")
+    if not (found | dict(given)).get("num_experts"):
+        drop("moe_*")
+    if "moe_router_load_balancing_type" in given and given["moe_router_load_balancing_type"] in ("none", "sinkhorn"):
+        drop("moe_aux_loss_coeff")
+    if "seq_length" in found and "max_position_embeddings" in given:
+        found["seq_length"] = min(found["seq_length"], given["max_position_embeddings"])
+    has_a_table = (found | dict(given)).get("position_embedding_type") == "learned_absolute"
+    if "max_position_embeddings" in found and not has_a_table:
+        found["max_position_embeddings"] = max(found["max_position_embeddings"], given.get("seq_length", 0))
+    values = found | dict(given)
+    return {name: value for name, value in found.items() if name not in given and not lacks_its_switch(name, values)}

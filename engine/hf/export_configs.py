@@ -1,0 +1,36 @@
+"""The JSON files of an export."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pretrain_engine.checkpoints import saved_model
+from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.hf.family import Family
+from pretrain_engine.hf.rope import in_older_spelling
+
+
+def contents(checkpoint: Path, saved: Description, family: Family, model: Model, dtype: torch.dtype) -> dict[str, Any]:
+    """Each file's content, by its name."""
+    ids = {"bos_token_id": None, "eos_token_id": None}
+    if saved.tokenizer:
+        tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER))
+        ids = {"bos_token_id": tokenizer.backend.bos_token_id, "eos_token_id": saved.tokenizer["eod"]}
+    dropouts = {field: saved.keywords[name] for field, name in family.training.items() if name.endswith("dropout")}
+    precision = str(dtype).removeprefix("torch.")
+    fields = family.write(model) | ids | dropouts | {"architectures": [family.class_name], "dtype": precision}
+    try:
+        config = family.config(fields).to_diff_dict()
+    except Exception as error:  # its checks raise several kinds
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"transformers' {family.class_name} refuses this model's shape ({reason}).") from error
+    # Older versions and other programs know some fields only by the names that we wrote.
+    config = fields | config | in_older_spelling(config) | {"torch_dtype": precision}
+    generation = {name: value for name, value in ids.items() if value is not None}
+    generation |= saved.model.get(saved_model.PROVENANCE, {}).get("generation_config", {})
+    generation.pop("_from_model_config", None)
+    return {"config.json": config, "generation_config.json": generation}

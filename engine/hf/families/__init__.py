@@ -1,0 +1,32 @@
+"""The families that can be imported and exported, one file each."""
+
+from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.config.model_keywords import Model, complete
+from pretrain_engine.hf.families import glm4_moe, gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from pretrain_engine.hf.family import Family
+
+FAMILIES = {
+    each.FAMILY.model_type: each.FAMILY for each in (llama, mistral, qwen2, qwen3, gpt2, mixtral, qwen3_moe, glm4_moe)
+}
+
+
+def family_named(model_type: object, name: str) -> Family:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ConfigError(f"{name} has model_type={model_type!r}. Use a model of the type {one_of(FAMILIES)}.")
+    return FAMILIES[model_type]
+
+
+def family_for(model: Model, preferred: str | None = None) -> Family:
+    """The first that computes exactly this model."""
+    stays = "The checkpoint stays usable for training and for `eval`."
+    if model.get("position_embedding_type") == "alibi":
+        raise ConfigError(f"transformers has no class for this model with ALiBi, such as Baichuan2 13B. {stays}")
+    misfits = {name: family.misfits(model) for name, family in FAMILIES.items()}
+    nearest = FAMILIES[min(misfits, key=lambda name: (len(misfits[name]), name != preferred))]
+    if names := misfits[nearest.model_type]:
+        spelt = ", ".join(f"{name}={complete(model)[name]!r}" for name in names)
+        raise ConfigError(
+            f"This model fits none of the classes that `export` writes. The nearest, {nearest.class_name}, "
+            f"cannot have {spelt}. {stays}"
+        )
+    return nearest

@@ -1,0 +1,72 @@
+"""GLM-4.5 to 4.7: dense layers first, then experts with a shared one and a sigmoid router that has a bias."""
+
+from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.hf.arrangement import parts
+from pretrain_engine.hf.families import llama, mixtral, qwen3_moe
+from pretrain_engine.hf.family import Family
+from pretrain_engine.hf.links import Fields, Link, Untranslatable, always, same
+from pretrain_engine.hf.rope import rope
+
+
+def _read_layers(config: Fields) -> Model:
+    if config["n_shared_experts"] < 1:
+        raise Untranslatable(f"n_shared_experts={config['n_shared_experts']} (supported: 1 or more)")
+    sparse = [int(layer >= config["first_k_dense_replace"]) for layer in range(config["num_hidden_layers"])]
+    shared = config["n_shared_experts"] * config["moe_intermediate_size"]
+    return {"moe_layer_freq": None if all(sparse) else sparse, "moe_shared_expert_intermediate_size": shared}
+
+
+def _write_layers(model: Model) -> Fields:
+    shared, width = model["moe_shared_expert_intermediate_size"] or 0, model["moe_ffn_hidden_size"] or 1
+    return {
+        "first_k_dense_replace": model["moe_layer_freq"].count(0) if model["num_experts"] else 0,
+        "n_shared_experts": max(1, shared // width),
+        "moe_intermediate_size": width,
+    }
+
+
+def _read_routing(config: Fields) -> Model:
+    topk, groups, chosen = config["num_experts_per_tok"], config["n_group"], config["topk_group"]
+    if topk > 1 and not config["norm_topk_prob"]:
+        raise Untranslatable("norm_topk_prob=False (supported: True)")
+    scale = {"moe_router_topk_scaling_factor": config["routed_scaling_factor"]}
+    if groups == chosen:
+        return scale
+    if topk // chosen != 2:  # transformers ranks a group by its best 2, and Megatron by that many
+        raise Untranslatable(f"n_group={groups} with topk_group={chosen} (supported: 2 experts a chosen group)")
+    return scale | {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}
+
+
+def _write_routing(model: Model) -> Fields:
+    return {
+        "norm_topk_prob": model["moe_router_topk"] > 1,
+        "routed_scaling_factor": float(model["moe_router_topk_scaling_factor"] or 1),
+        "n_group": model["moe_router_num_groups"] or 1,
+        "topk_group": model["moe_router_group_topk"] or 1,
+    }
+
+
+FAMILY = Family(
+    "glm4_moe",
+    "Glm4MoeForCausalLM",
+    (
+        *llama.LINKS,
+        rope(may_be_partial=True),
+        same("attention_bias", "add_qkv_bias"),
+        same("use_qk_norm", "qk_layernorm"),
+        same("n_routed_experts", "num_experts"),
+        same("moe_intermediate_size", "moe_ffn_hidden_size"),
+        mixtral.TOPK,
+        Link(("first_k_dense_replace", "n_shared_experts"), _read_layers, _write_layers),
+        Link(("norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"), _read_routing, _write_routing),
+        always(moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True),
+        # The layer for multi-token prediction is not imported, so an export must not promise one.
+        Link(("num_mtp_layers",), lambda _: {}, lambda _: {"num_nextn_predict_layers": 0}),
+    ),
+    qwen3_moe.TENSORS
+    | llama.swiglu("mlp.shared_experts", "mlp.shared_experts")
+    | {"mlp.router.expert_": parts(llama.LAYER + "mlp.gate.e_score_correction_bias")},
+    llama.TRAINING,
+    ignored=("output_router_logits",),
+    advised={"moe_router_dtype": "fp32"},
+)

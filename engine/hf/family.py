@@ -1,0 +1,86 @@
+"""A model family, and the translation between its config and our keywords."""
+
+import dataclasses
+import reprlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import transformers
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.model_keywords import Model, complete, differing, of_the_model
+from pretrain_engine.hf.arrangement import Table
+from pretrain_engine.hf.links import Fields, Link, Untranslatable
+
+_WITHOUT_MATHS = ("initializer_range", "use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
+# What transformers' shared code reads from any config, declared or not, and the value that changes nothing.
+_READ_ANYWHERE = {"is_causal": True} | dict.fromkeys(
+    ("quantization_config", "per_layer_config", "layer_types", "pruned_heads")
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_name: str
+    links: tuple[Link, ...]
+    tensors: Table
+    training: dict[str, str]  # fields that act only in training, and are not taken over, with the keyword of each
+    ignored: tuple[str, ...] = ()  # further fields that do not change the logits
+    advised: dict[str, Any] = field(default_factory=dict)  # further keywords for a run that starts from it
+
+    def config(self, fields: Fields) -> Any:
+        """transformers' own, which knows the defaults and the older spellings."""
+        return transformers.CONFIG_MAPPING[self.model_type].from_dict(dict(fields))
+
+    def unknown_fields(self) -> dict[str, Any]:
+        """Those that this version of transformers reads and no link does, each with the value that changes nothing."""
+        kind = transformers.CONFIG_MAPPING[self.model_type]
+        known = {*_WITHOUT_MATHS, *self.training, *self.ignored, *(name for link in self.links for name in link.fields)}
+        known |= _declared(transformers.PreTrainedConfig).keys() - _READ_ANYWHERE.keys()
+        return {name: usual for name, usual in (_declared(kind) | _READ_ANYWHERE).items() if name not in known}
+
+    def read(self, name: str, config: Any) -> Model:
+        """Our keywords. Raises ConfigError with every field that has no translation."""
+        refused = [
+            f"{field}={reprlib.repr(value)} (supported: {usual!r})"
+            for field, usual in self.unknown_fields().items()
+            if (value := vars(config).get(field, usual)) != usual and (value or usual)
+        ]
+        if (classes := config.architectures or []) and not any(map(self._has_class, classes)):
+            refused.append(f"architectures={classes} (supported: {self.class_name})")
+        fields = {name: getattr(config, name, None) for link in self.links for name in link.fields}
+        model: Model = {}
+        for link in self.links:
+            try:
+                model |= link.read(fields)
+            except Untranslatable as error:
+                refused.append(str(error))
+        if refused:
+            raise ConfigError(
+                *(f"{name} has {each}, so it would compute something else here. Use another model." for each in refused)
+            )
+        return of_the_model(model)
+
+    def _has_class(self, name: str) -> bool:
+        """The bare model too, which is whole where its embeddings are tied."""
+        stem = self.class_name.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+        return name.lower() in (self.class_name.lower(), f"{stem}model".lower())
+
+    def write(self, model: Model) -> Fields:
+        whole = complete(model)
+        return {name: value for link in self.links for name, value in link.write(whole).items()}
+
+    def misfits(self, model: Model) -> list[str]:
+        """The model's keywords that the family cannot express."""
+        fields, back = self.write(model), dict[str, Any]()
+        for link in self.links:
+            try:
+                back |= link.read(fields)
+            except Untranslatable:
+                continue
+        return differing(model, back)
+
+
+def _declared(kind: Any) -> dict[str, Any]:
+    return {each.name: each.default for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}

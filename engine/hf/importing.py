@@ -1,0 +1,98 @@
+"""Fills a model from Hugging Face files. A rank reads the rectangles that it holds, and no more."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.model_keywords import complete
+from pretrain_engine.hf.arrangement import Placement, place
+from pretrain_engine.hf.published import Published
+from pretrain_engine.hf.weight_files import WeightFiles
+
+_ROWS_AT_ONCE = 4096
+_HEAD, _EMBEDDING = "lm_head.weight", "embedding.word_embeddings.weight"
+_COMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq)")  # masks and tables that older versions stored
+_NAMED = 3
+
+
+class Importer:
+    """Its methods take Megatron's `ShardedTensor`s."""
+
+    def __init__(self, published: Published) -> None:
+        self._name, self._table, self._model = published.name, published.family.tensors, complete(published.model)
+        self._files = WeightFiles(published.weight_files())
+
+    def _placement(self, shard: Any) -> Placement | None:
+        lead = shard.prepend_axis_num
+        index = [int(each) for each in shard.global_offset[:lead]]
+        return place(self._table, self._model, shard.key, index, shard.global_shape[lead:])
+
+    def stored_names(self, shards: Iterable[Any]) -> set[str]:
+        """Of the tensors that these shards need. Raises ConfigError where one is missing or of another shape."""
+        used, problems = set(), []
+        for shard in shards:
+            if not (placement := self._placement(shard)):
+                problems.append(f"The model has {shard.key}, which {self._name} lacks. Use the built-in model.")
+                continue
+            for name, shape in placement.shapes(shard.global_shape[shard.prepend_axis_num :]).items():
+                if not (located := self._files.locate(name)):
+                    problems.append(f"{self._name} lacks {name}. Check that its files are complete.")
+                elif located[2] != shape:
+                    problems.append(
+                        f"{name} is {located[2]} in {self._name}, and the model needs {shape}. "
+                        "Check that its config.json belongs to these weights."
+                    )
+                else:
+                    used.add(located[0])
+        if problems:
+            raise ConfigError(*list(dict.fromkeys(problems))[:_NAMED])
+        return used
+
+    def left_out(self, used: set[str]) -> Iterator[str]:
+        """Says which tensors no rank has `used`."""
+        names = [name for name in self._files.shapes if name not in used and not _COMPUTED.fullmatch(name)]
+        if _HEAD in names and not self._model["untie_embeddings_and_output_weights"]:
+            self._require_a_tied_head()
+            names.remove(_HEAD)
+        if names:
+            layers = {found[1] for name in names if (found := re.search(r"layers\.(\d+)\.", name))}
+            is_extra_layer = layers and min(map(int, layers)) >= self._model["num_layers"]
+            what = f" Layer {min(layers)} lies beyond the model, as one for multi-token prediction does."
+            yield (
+                f"Warning: {len(names):,} tensors of {self._name} are left out: {', '.join(sorted(names)[:_NAMED])}"
+                f"{' and more' if len(names) > _NAMED else ''}.{what if is_extra_layer else ''}"
+            )
+
+    def _require_a_tied_head(self) -> None:
+        shape = (min(64, self._model["vocab_size"]), self._model["hidden_size"])
+        embedding = place(self._table, self._model, _EMBEDDING, (), shape)
+        assert embedding
+        both = torch.empty((2, *shape), dtype=torch.float32, device="cpu")
+        for target, name in zip(both, (_HEAD, embedding.rows[0].name), strict=True):
+            self._files.read_into(target, name, (slice(0, shape[0]), slice(0, shape[1])))
+        if not torch.equal(*both):
+            raise ConfigError(
+                f"{self._name} has tie_word_embeddings=true, and an {_HEAD} that is not its embedding. "
+                "Set that field to false in its config.json."
+            )
+
+    @torch.no_grad()
+    def fill(self, shards: Iterable[Any]) -> None:
+        for shard in shards:
+            placement, data = self._placement(shard), shard.data.detach()
+            assert placement
+            first, *offsets = map(int, shard.global_offset[shard.prepend_axis_num :])
+            columns = [slice(offset, offset + size) for offset, size in zip(offsets, data.shape[1:], strict=True)]
+            data.zero_()  # for the vocabulary's padding
+            for run in placement.rows:
+                stop = min(first + len(data), run.ours + run.count)
+                for start in range(max(first, run.ours), stop, _ROWS_AT_ONCE):
+                    target = data[start - first : min(stop, start + _ROWS_AT_ONCE) - first]
+                    theirs = start - run.ours + run.theirs
+                    box = (slice(theirs, theirs + len(target)), *columns)
+                    if placement.transposed:
+                        target, box = target.T, box[::-1]
+                    self._files.read_into(target, run.name, box)

@@ -1,0 +1,97 @@
+"""A model in Hugging Face's format, in a folder or on the hub. Its code is never run."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.data.tokenizer import explain_failure
+from pretrain_engine.hf.families import family_named
+from pretrain_engine.hf.family import Family
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Published:
+    """Opening it fetches the config alone, so that mistakes show before the weights are downloaded."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._revision = name, None
+        self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
+        if not (config := self._file("config.json")):
+            raise ConfigError(f"{name} has no config.json. Give a model in Hugging Face's format.")
+        self._revision = config.parent.name  # on the hub: the commit, so that all files are of the same
+        self._fields = _read_json(config)
+        self.family: Family = family_named(self._fields.get("model_type"), name)
+        try:
+            self._config = self.family.config(self._fields)
+        except Exception as error:  # its checks raise several kinds
+            reason = " ".join(str(error).split())
+            raise ConfigError(f"transformers refuses the config.json of {name} ({reason}). Mend it.") from error
+        self.model: Model = self.family.read(name, self._config)
+
+    @property
+    def tokenizer(self) -> str | None:
+        is_bare = self._folder and not any((self._folder / name).is_file() for name in _TOKENIZER_FILES)
+        return None if is_bare else str(self._folder or self.name)
+
+    @cached_property
+    def provenance(self) -> dict[str, Any]:
+        """What an export of this model's descendants keeps."""
+        file = self._file("generation_config.json")
+        return {"model_type": self.family.model_type, "generation_config": _read_json(file) if file else {}}
+
+    def settings_not_taken(self) -> Iterator[tuple[str, str]]:
+        """The config's settings for training, as `field=value`, each with our keyword."""
+        for field, keyword in self.family.training.items():
+            if value := getattr(self._config, field, None):
+                yield f"{field}={value}", keyword
+
+    def weight_files(self) -> list[Path]:
+        for name in _WEIGHTS:
+            if whole := self._file(name):
+                return [whole]
+            if index := self._file(f"{name}.index.json"):
+                return list(map(self._shard, _shards_in(index)))
+        raise ConfigError(f"{self.name} has no {' and no '.join(_WEIGHTS)}. Save it with `save_pretrained`.")
+
+    def _shard(self, name: str) -> Path:
+        if not (path := self._file(name)):
+            raise ConfigError(f"{self.name} lacks {name}, which its index names. Copy the model again.")
+        return path
+
+    def _file(self, name: str) -> Path | None:
+        if self._folder:
+            return self._folder / name if (self._folder / name).is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self._revision))
+        except Exception as error:
+            # Offline, a file that was never fetched cannot be told from one that the model lacks.
+            is_unreached = isinstance(error, LocalEntryNotFoundError) and name == "config.json"
+            if isinstance(error, EntryNotFoundError) and not is_unreached:
+                return None
+            raise ConfigError(explain_failure("model", self.name, error)) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read ({error}). Mend it, or copy it again.") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} holds no JSON object. Copy it again.")
+    return content
+
+
+def _shards_in(index: Path) -> list[str]:
+    files = _read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(each, str) and "/" not in each for each in files.values()):
+        raise ConfigError(f"{index} has no `weight_map` to files beside it. Copy the model again.")
+    return sorted(set(files.values()))

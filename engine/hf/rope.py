@@ -1,0 +1,98 @@
+"""The link for RoPE, with its linear, Llama 3 and YaRN scalings."""
+
+import math
+from functools import partial
+
+from pretrain_engine.config.errors import one_of
+from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.hf.links import Fields, Link, Untranslatable
+
+_KINDS: dict[str, tuple[Model, dict[str, str]]] = {  # what chooses each, and its parameters with their keywords
+    "yarn": (
+        {"position_embedding_type": "yarn"},
+        {
+            "factor": "rotary_scaling_factor",
+            "original_max_position_embeddings": "yarn_original_max_position_embeddings",
+            "beta_fast": "yarn_beta_fast",
+            "beta_slow": "yarn_beta_slow",
+            "truncate": "yarn_correction_range_round_to_int",
+        },
+    ),
+    "llama3": (
+        {"use_rope_scaling": True},
+        {
+            "factor": "rope_scaling_factor",
+            "low_freq_factor": "rope_low_freq_factor",
+            "high_freq_factor": "rope_high_freq_factor",
+            "original_max_position_embeddings": "rope_original_max_position_embeddings",
+        },
+    ),
+    "linear": ({}, {"factor": "rotary_seq_len_interpolation_factor"}),
+    "default": ({}, {}),
+}
+
+
+def rope(*, may_be_partial: bool = False) -> Link:
+    return Link(("rope_parameters",), partial(_read, may_be_partial), partial(_write, may_be_partial))
+
+
+def _read(may_be_partial: bool, config: Fields) -> Model:
+    left = {name: value for name, value in config["rope_parameters"].items() if value is not None}
+    older = left.pop("type", "default")
+    if (kind := left.pop("rope_type", older)) not in _KINDS:
+        raise Untranslatable(f"rope_type={kind!r} (supported: {one_of(map(repr, _KINDS))})")
+    chosen, parameters = _KINDS[kind]
+    model = chosen | {"rotary_base": _whole("rope_theta", left.pop("rope_theta"))}
+    if (share := left.pop("partial_rotary_factor", 1)) != 1 and (kind == "yarn" or not may_be_partial):
+        raise Untranslatable(f"partial_rotary_factor={share} (supported in this family, or with YaRN: 1)")
+    model["rotary_percent"] = share
+    if kind == "linear":
+        left["factor"] = _whole("rope_scaling's factor", left["factor"])
+    if kind == "yarn":
+        left.setdefault("factor", config["max_position_embeddings"] / left["original_max_position_embeddings"])
+        pair = {name: left.pop(name, None) for name in ("mscale", "mscale_all_dim")}
+        if (gain := left.pop("attention_factor", None)) is None:
+            model |= pair if all(pair.values()) else {}
+        elif left["factor"] > 1:
+            model["mscale"] = (gain - 1) / (0.1 * math.log(left["factor"]))
+        elif gain != 1:
+            raise Untranslatable(f"attention_factor={gain} (supported without a factor above 1: 1)")
+    left.pop("finetuned", None)  # a note of YaRN's authors, which nothing reads
+    if kind in ("default", "linear"):
+        left.pop("original_max_position_embeddings", None)
+    if unknown := [name for name in left if name not in parameters]:
+        raise Untranslatable(f"{unknown[0]}={left[unknown[0]]!r} (not supported with rope_type={kind!r})")
+    return model | {parameters[name]: value for name, value in left.items()}
+
+
+def _whole(name: str, value: float) -> int:
+    if value != int(value):
+        raise Untranslatable(f"{name}={value} (supported: whole numbers)")
+    return int(value)
+
+
+def _write(may_be_partial: bool, model: Model) -> Fields:
+    kind, parameters = next(
+        (kind, parameters)
+        for kind, (chosen, parameters) in _KINDS.items()
+        if chosen.items() <= model.items() and (kind != "linear" or model[parameters["factor"]])
+    )
+    written = {"rope_type": kind, "rope_theta": float(model["rotary_base"])}
+    written |= {name: model[keyword] for name, keyword in parameters.items()}
+    if "factor" in written:
+        written["factor"] = float(written["factor"])
+    if may_be_partial:
+        written["partial_rotary_factor"] = 1.0 if kind == "yarn" else model["rotary_percent"]
+    if kind == "yarn" and model["mscale"] and model["mscale_all_dim"]:
+        written |= {name: model[name] for name in ("mscale", "mscale_all_dim")}
+    elif kind == "yarn" and model["mscale"] != 1:
+        written["attention_factor"] = 1 + 0.1 * model["mscale"] * math.log(max(1, written["factor"]))
+    return {"rope_parameters": written}
+
+
+def in_older_spelling(config: Fields) -> Fields:
+    """transformers 4, and programs that follow it, take a base of 10,000 and no scaling where these are missing."""
+    if not (scaling := dict(config.get("rope_parameters") or {})):
+        return {}
+    apart = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
+    return apart | ({} if scaling["rope_type"] == "default" else {"rope_scaling": scaling})

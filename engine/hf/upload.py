@@ -1,0 +1,25 @@
+"""Uploads an export to the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import HfApi
+
+from pretrain_engine.config.errors import ConfigError
+
+
+def upload(folder: Path, files: list[str], repository: str) -> str:
+    """Returns its address. A new repository is private, and the folder's other files stay here."""
+    try:
+        api = HfApi()
+        made = api.create_repo(repository, private=True, exist_ok=True)
+        # The shards of an earlier upload may have other names, and transformers would prefer a single one.
+        api.upload_folder(
+            repo_id=made.repo_id, folder_path=folder, allow_patterns=files, delete_patterns="model*.safetensors*"
+        )
+    except Exception as error:  # of many kinds, from several libraries
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"{folder} is complete, but its upload to {repository} failed ({reason}). Log in with `hf auth login`, "
+            "check the name and the network, and send the folder with `hf upload`."
+        ) from error
+    return str(made)

@@ -1,0 +1,79 @@
+"""This rank's part of a model, and running it without gradients."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import get_model_config, unwrap_model
+from megatron.training import get_args
+from megatron.training.training import get_model
+
+from pretrain_engine.runtime.losses import per_token
+
+type Batches = list[Iterator[Any] | None]  # one iterator a model chunk
+
+
+class Chunks:
+    def __init__(self, chunks: list[Any], forward_step: Callable[..., Any]) -> None:
+        self._args = args = get_args()
+        self.chunks = chunks
+        self.models: list[torch.nn.Module] = unwrap_model(chunks)
+        # Not the run's config: an older provider builds its own, and the schedules read that one.
+        self.config = get_model_config(chunks[0])
+        self.on_micro_batch: Callable[[], None] = lambda: None
+        self._forward_step = forward_step
+        self._tokens = args.micro_batch_size * args.seq_length // args.context_parallel_size
+
+    @staticmethod
+    def for_scoring(build_chunk: Callable[..., torch.nn.Module], forward_step: Callable[..., Any]) -> "Chunks":
+        """Without memory for gradients or an optimizer."""
+        return Chunks(get_model(build_chunk, wrap_with_ddp=False), forward_step)
+
+    def forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+        """The user's forward step, with its loss function in the three-value form."""
+        self.on_micro_batch()
+        output, loss_func = self._forward_step(batches, model)
+        return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
+
+    def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int) -> list[Any]:
+        """Runs `count` micro-batches without gradients. Returns their reports on the last stage."""
+        self.gather_weights()
+        for chunk in self.chunks:
+            chunk.eval()
+        with torch.no_grad():
+            reports: list[Any] = get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=batches if len(batches) > 1 else batches[0],
+                model=self.chunks,
+                num_microbatches=count,
+                seq_length=self._args.seq_length,
+                micro_batch_size=self._args.micro_batch_size,
+                forward_only=True,
+            )
+        for chunk in self.chunks:
+            chunk.train()
+        return reports
+
+    def gather_weights(self) -> None:
+        """Without an optimizer, they are always whole."""
+
+    def close(self) -> None:
+        """Lets go of the hooks and tensors that would keep the model and its groups alive."""
+        for model in self.models:
+            for module in model.modules():
+                dispatcher: Any = getattr(module, "token_dispatcher", None)
+                if hasattr(dispatcher, "local_probs"):
+                    dispatcher.local_probs = None
+
+
+def from_last_stage[T](value: T) -> T:
+    """The value of this rank's last pipeline stage."""
+    group = parallel_state.get_pipeline_model_parallel_group()
+    values = [value]
+    if group.size() > 1:
+        dist.broadcast_object_list(values, group=group, group_src=group.size() - 1)
+    return values[0]

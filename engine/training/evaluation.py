@@ -1,0 +1,136 @@
+"""`eval`: scores checkpoints on held-out data, as a run's validation does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron.core import parallel_state
+from torch.utils.tensorboard import SummaryWriter
+
+from pretrain_engine.checkpoints import folders, foreign
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.config import data_paths
+from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.flag_policy import matches
+from pretrain_engine.config.inheriting import may_come_from_a_checkpoint
+from pretrain_engine.config.spelling import read_keywords
+from pretrain_engine.data import text_cache
+from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.loader import Replica, feed_of
+from pretrain_engine.data.samples import HeldOutSamples
+from pretrain_engine.data.sources import close_files, open_source, open_sources
+from pretrain_engine.runtime.files import why_unwritable
+from pretrain_engine.runtime.session import run_tokenizer
+from pretrain_engine.training.datasets import HeldOutPass
+from pretrain_engine.training.metrics import Record, scalars
+from pretrain_engine.training.preflight import Cleared, source_problems
+from pretrain_engine.training.scoring import Loaded, Scorer
+from pretrain_engine.training.validation import score
+
+_ACTING = """
+    tp pp cp ep sp expert_tensor_parallel_size decoder_*_pipeline_num_layers account_for_*_in_pipeline_split
+    micro_batch_size bf16 fp16 transformer_impl use_flash_attn moe_grouped_gemm moe_token_dispatcher_type
+    moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code
+"""
+
+
+def checkpoints_of(name: str, *, every: bool) -> list[str]:
+    """The oldest first."""
+    path = Path(name).expanduser()
+    if not folders.find(path) and not (path / folders.TRACKER).exists() and not foreign.is_hugging_face(name):
+        raise foreign.refusal(name, name)
+    if every and not folders.by_iteration(path):
+        raise ConfigError(f"--all is for a run's `save` folder, and {name} is none. Remove --all, or give that folder.")
+    return [str(folder) for folder in reversed(folders.by_iteration(path).values())] if every else [name]
+
+
+def data_sets(names: list[str]) -> dict[str, str]:
+    """By the names that their records get."""
+    prefixes = [data_paths.named_prefixes("valid", name)["valid"] for name in names]
+    return {Path(prefixes[0]).name: prefixes[0]} if len(names) == 1 else data_paths.named_prefixes("valid", prefixes)
+
+
+def evaluate(
+    scorer: Scorer,
+    checkpoints: list[str],
+    sets: dict[str, str],
+    keywords: Mapping[str, Any],
+    say: Callable[[str], None],
+) -> Iterator[Record]:
+    """`valid` records, the same on every rank. Of several checkpoints, one that cannot be used is passed over."""
+    with scorer.ranks.checked_together() as problems:
+        problems += [
+            f"{name} has no effect on `eval`. Remove it."
+            for name in read_keywords(keywords).values
+            if not matches(name, _ACTING) and not may_come_from_a_checkpoint(name)
+        ]
+        problems += [problem for name in sets.values() for problem in data_paths.missing_source("--data", name)]
+    usable, refusals = [], list[str]()
+    for checkpoint in reversed(checkpoints):
+        with collect_into(refusals):
+            usable.append(scorer.clear(checkpoint, keywords))
+            keywords = {"seq_length": usable[0].settings.seq_length, **keywords}  # the newest one's, for all
+    if not usable:
+        raise ConfigError(*refusals[: None if len(checkpoints) == 1 else 3])
+    for refusal in refusals:
+        say(f"Warning: {refusal}")
+    for cleared in reversed(usable):
+        yield from _records(scorer, cleared, sets, say)
+
+
+def _records(scorer: Scorer, cleared: Cleared, sets: dict[str, str], say: Callable[[str], None]) -> list[Record]:
+    s, origin, tokenizer = cleared.settings, cleared.origin, cleared.tokenizer
+    assert origin
+    for folder, damage in origin.damaged.items():
+        say(f"Warning: {folder} is damaged: {damage}. It is passed over.")
+
+    def prepared(text: str) -> str:
+        if not tokenizer:
+            raise ConfigError(f"{text} is text, and {origin.name} has no Hugging Face tokenizer. Give token files.")
+        return text_cache.prepared(text, tokenizer, text_cache.cache_folder(s.data_cache_path))
+
+    try:
+        with scorer.ranks.checked_together() as problems:
+            problems += [problem for name in sets.values() for problem in source_problems(name, s, tokenizer)]
+        with scorer.ranks.checked_together():
+            sources = open_sources([], None, sets, {}, s.seq_length, partial(open_source, prepared=prepared))
+        with scorer.loaded(cleared) as model:
+            for note in model.notes:
+                say(note)
+            rules = DocumentRules.from_args(model.args, run_tokenizer())
+            return [
+                {"kind": "valid", "iteration": origin.iteration, "dataset": name}
+                | score(model.chunks, _whole_pass(HeldOutSamples(stretches, s.seq_length, rules), model))
+                for name, stretches in sources.valid.items()
+            ]
+    finally:
+        close_files()
+
+
+def _whole_pass(samples: HeldOutSamples, model: Loaded) -> HeldOutPass:
+    rank, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    plan = Replica(rank, replicas, model.settings.micro_batch_size).scoring_batches(len(samples))
+    return HeldOutPass([feed_of(samples, [batch for batch, _ in plan], 0, False)], [weight for _, weight in plan])
+
+
+def logs_of(save: Path, chosen: Path | None) -> Path:
+    """Where the curves go: with the run's own, if those are to be found from here."""
+    logs = chosen
+    if logs is None and (newest := folders.newest(save)):
+        with collect_into([]):
+            logs = Path(Description.read(newest).keywords["tensorboard_dir"])
+    if not logs or not (chosen or (logs / "config.yaml").exists()):
+        logs = save.resolve().with_name(f"{save.resolve().name}-logs")
+    if reason := why_unwritable(logs):
+        raise ConfigError(f"The curves cannot be written in {logs}: {reason}. Choose a folder with --tensorboard-dir.")
+    return logs
+
+
+def write_curves(records: list[Record], logs: Path) -> None:
+    """Each set gets a folder, since TensorBoard drops a folder's later steps when an earlier one follows."""
+    for name in dict.fromkeys(record["dataset"] for record in records):
+        with SummaryWriter(str(logs / "eval" / name.strip("./").replace("/", "_")), purge_step=0) as events:
+            for record in (record for record in records if record["dataset"] == name):
+                for curve, value in scalars(record).items():
+                    events.add_scalar(curve, value, record["iteration"])

@@ -1,0 +1,88 @@
+"""Compares an export, as transformers runs it, with its checkpoint, as Megatron runs it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import transformers
+
+from pretrain_engine.checkpoints import saved_model
+from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.model_keywords import parameters
+from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.runtime.provider_calls import Providers
+from pretrain_engine.training.scoring import scorer
+
+_TOKENS = 256
+_BYTES_A_PARAMETER = 8  # one model at a time in FP32, and what loading it holds beside
+_TOLERANCE = 1e-3  # of the largest logit. A misplaced row or a lost setting is far beyond it
+_ROUNDED_HEAD_TOLERANCE = 2e-2  # where normalised rows were rounded to 16 bits again
+_TEXT = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\treturn x  \n"
+_WITHOUT_IT = "Please report this. --no-check writes the export all the same."
+
+
+def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
+    """Says what it found. Raises ConfigError where the two differ."""
+    saved = Description.read(checkpoint)
+    model = saved_model.as_built(saved)
+    if saved.tokenizer:
+        ours, theirs = (load_tokenizer(str(folder)).backend for folder in (checkpoint / TOKENIZER_FOLDER, export))
+        if ours.encode(_TEXT) != theirs.encode(_TEXT):
+            raise ConfigError(f"transformers gives other ids with the export's tokenizer than the run's. {_WITHOUT_IT}")
+    if (needed := parameters(model) * _BYTES_A_PARAMETER) > (free := _free_memory()):
+        return (
+            f"The logits are not compared: that needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."
+        )
+
+    length = min(_TOKENS, model["max_position_embeddings"])
+    ids = torch.randint(model["vocab_size"], (1, length), generator=torch.Generator().manual_seed(0))
+    expected = _megatrons(providers, checkpoint, saved, ids)[..., : model["vocab_size"]]
+    gap, largest = float((_transformers(export, ids) - expected).abs().max()), float(expected.abs().max())
+    is_rounded = model.get("normalize_output_layer") and (saved.keywords["bf16"] or saved.keywords["fp16"])
+    found = (
+        f"transformers' logits differ from the checkpoint's by at most {gap:.1e}, where the largest is {largest:.3g}"
+    )
+    if not gap <= max(1, largest) * (_ROUNDED_HEAD_TOLERANCE if is_rounded else _TOLERANCE):
+        raise ConfigError(f"Nothing is exported: {found}. {_WITHOUT_IT}")
+    return f"On {length} tokens in FP32, {found}."
+
+
+@torch.no_grad()
+def _megatrons(providers: Providers, checkpoint: Path, saved: Description, ids: torch.Tensor) -> torch.Tensor:
+    keywords = {"bf16": False, "transformer_impl": "local", "seq_length": ids.size(1)}
+    if not saved.tokenizer:  # whose files may be gone, and are not needed
+        keywords |= {"tokenizer_type": "NullTokenizer", "vocab_size": saved.model["vocab_size"]}
+    with scorer(providers) as job, job.loaded(job.clear(str(checkpoint), keywords, any_tokenizer=True)) as loaded:
+        gpt = loaded.chunks.models[0].eval()
+        ids = ids.to(next(gpt.parameters()).device)
+        logits: torch.Tensor = gpt(ids, torch.arange(ids.size(1), device=ids.device).expand_as(ids), None).cpu()
+        for parameter in gpt.parameters():  # Megatron's modules refer to each other, so they would go too late
+            parameter.data = parameter.new_empty(0)
+        return logits
+
+
+@torch.no_grad()
+def _transformers(export: Path, ids: torch.Tensor) -> torch.Tensor:
+    transformers.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        export, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    if faults := {kind: names for kind, names in report.items() if names}:
+        raise ConfigError(f"Nothing is exported: transformers does not take every tensor ({faults}). {_WITHOUT_IT}")
+    logits: torch.Tensor = model(ids).logits
+    return logits
+
+
+def _free_memory() -> int:
+    """In bytes, within a container's or a batch job's limit too."""
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, IndexError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    with suppress(OSError):
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
+            if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+                free = min(free, int(text))
+    return free

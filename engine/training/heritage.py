@@ -1,0 +1,85 @@
+"""What a run takes from the checkpoint that it starts from, beside the weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pretrain_engine.checkpoints import megatron_args, saved_model
+from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER
+from pretrain_engine.checkpoints.origin import Origin
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.inheriting import TOKENIZER_KEYWORDS
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.model_keywords import changes_a_tensor, complete, differing, of_the_model
+from pretrain_engine.config.resolve import Request
+from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
+from pretrain_engine.hf.published import Published
+
+_USUAL_SEQUENCE = 4096  # a published model's context is often far beyond what it was mostly trained on
+
+
+@dataclass(frozen=True)
+class Heritage:
+    keywords: dict[str, Any] = field(default_factory=dict)
+    published: Published | None = None
+    provenance: dict[str, Any] | None = None
+    tokenizer_copy: str | None = None  # where to load the tokenizer that `keywords` name
+
+
+def heritage_of(origin: Origin | None, request: Request) -> Heritage:
+    """A run that started from a checkpoint inherits from its own once it has one, so the first may be gone."""
+    if origin is None:
+        return Heritage()
+    if origin.published:
+        published = Published(origin.published)
+        further = {"seq_length": min(published.model["max_position_embeddings"], _USUAL_SEQUENCE)}
+        if published.tokenizer:
+            further["tokenizer_model"] = published.tokenizer
+        return Heritage(published.model | published.family.advised | further, published, published.provenance)
+    if not (saved := origin.saved):
+        return Heritage(megatron_args.keywords_of(origin.folder))
+    provenance = saved.model.get(saved_model.PROVENANCE)
+    if not request.inherits:
+        return Heritage(provenance=provenance)
+    keywords = of_the_model(saved.keywords) if request.own_model else saved_model.for_the_built_in_provider(saved)
+    carried = ("seq_length", "moe_router_dtype", *TOKENIZER_KEYWORDS)
+    keywords |= {name: saved.keywords[name] for name in carried if saved.keywords.get(name)}
+    if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":  # the one kind that changes the routing
+        keywords["moe_router_load_balancing_type"] = "sinkhorn"
+    copy = str(origin.folder / TOKENIZER_FOLDER) if saved.tokenizer else None
+    if copy and origin.keyword != "save":
+        keywords["tokenizer_model"] = copy
+    return Heritage(keywords, None, provenance, copy)
+
+
+def contradictions(origin: Origin, heritage: Heritage, s: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
+    """Where the keywords do not fit a model that another program wrote."""
+    if origin.saved or "num_layers" not in heritage.keywords:
+        return
+    theirs, ours = complete(heritage.keywords), complete(s.as_keywords())
+    names = [name for name in differing(theirs, ours) if changes_a_tensor(name, theirs[name], ours[name])]
+    if heritage.published and theirs["position_embedding_type"] == "learned_absolute":
+        names += [name for name in ["max_position_embeddings"] if theirs[name] != ours[name]]
+    if not heritage.published:  # of Megatron's, only the padded size is known
+        names = [name for name in names if name != "vocab_size"]
+    for name in [name for name in names if name in s.explicit] or names:
+        yield (
+            f"{name}={ours[name]!r}, but {origin.name} has {name}={theirs[name]!r}. "
+            "Remove the keyword that sets it: the shape comes from the checkpoint."
+        )
+    own = heritage.published and heritage.published.tokenizer
+    if tokenizer and own and own != tokenizer.name and not _extends(tokenizer, own):
+        yield f"The tokenizer {tokenizer.name} gives other ids than that of {origin.name}. Remove tokenizer_model."
+
+
+def _extends(tokenizer: Tokenizer, other: str) -> bool:
+    try:
+        return bool(load_tokenizer(other).backend.get_vocab().items() <= tokenizer.backend.get_vocab().items())
+    except ConfigError:  # which may be why the user has named one
+        return True
+
+
+def notes_on(heritage: Heritage, s: Settings) -> Iterator[str]:
+    untaken = heritage.published.settings_not_taken() if heritage.published else ()
+    if settings := [f"{spelt} ({keyword})" for spelt, keyword in untaken if keyword not in s.explicit]:
+        yield f"Its settings for training are not taken over. Their keywords here: {', '.join(settings)}."

@@ -1,0 +1,99 @@
+"""A checkpoint's model outside a run: without gradients, an optimizer, logs or a save folder."""
+
+import argparse
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pretrain_engine.checkpoints import compatibility, saved_model
+from pretrain_engine.checkpoints.origin import Origin, find_origin
+from pretrain_engine.config.checks import layout_problems
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.resolve import Request
+from pretrain_engine.kernels.backend import shortcuts
+from pretrain_engine.runtime.chunks import Chunks
+from pretrain_engine.runtime.device import Device, claimed_device, device_problems, with_device_defaults
+from pretrain_engine.runtime.failures import failing_together
+from pretrain_engine.runtime.output import MegatronOutput
+from pretrain_engine.runtime.provider_calls import Providers
+from pretrain_engine.runtime.ranks import Ranks, join
+from pretrain_engine.runtime.session import megatron_started
+from pretrain_engine.training import resuming
+from pretrain_engine.training.architecture import read_architecture
+from pretrain_engine.training.heritage import contradictions, heritage_of
+from pretrain_engine.training.model import chunk_builder
+from pretrain_engine.training.preflight import Cleared, tokenizer_folder, tokenizer_of
+
+
+@dataclass(frozen=True)
+class Loaded:
+    chunks: Chunks
+    settings: Settings
+    args: argparse.Namespace
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Every rank must call its methods."""
+
+    providers: Providers
+    device: Device
+    ranks: Ranks
+    output: MegatronOutput
+
+    def clear(self, checkpoint: str, keywords: Mapping[str, Any], *, any_tokenizer: bool = False) -> Cleared:
+        """`keywords` come before the checkpoint's own."""
+        micro_batch = keywords.get("micro_batch_size", 1)
+        one_step = {
+            "micro_batch_size": micro_batch,
+            "global_batch_size": micro_batch * self.ranks.world_size if isinstance(micro_batch, int) else 1,
+            "train_iters": 1,
+            "perform_initialization": False,
+            "pretrained_checkpoint": checkpoint,
+        }
+        with self.ranks.checked_together():
+            request = Request(one_step | dict(keywords))
+        origin = find_origin(request, self.ranks)
+        assert origin
+        with self.ranks.checked_together() as problems:
+            if origin.saved and (foreign := saved_model.beyond_keywords(origin.saved)):
+                raise ConfigError(
+                    f"The model of {origin.folder} has {', '.join(foreign)}, which only its own provider builds. "
+                    "Score it in a run with that provider."
+                )
+            heritage = heritage_of(origin, request)
+            settings = with_device_defaults(request.settings(heritage.keywords), self.device)
+            tokenizer = tokenizer_of(settings, heritage)
+            problems += [*layout_problems(settings, self.ranks.world_size), *device_problems(settings, self.device)]
+            if not any_tokenizer:
+                problems += compatibility.model_problems(origin, settings, tokenizer.identity if tokenizer else None)
+            problems += contradictions(origin, heritage, settings, tokenizer)
+        return Cleared(replace(settings, num_workers=0), tokenizer, origin, heritage)
+
+    @contextmanager
+    def loaded(self, cleared: Cleared) -> Iterator[Loaded]:
+        s, origin = cleared.settings, cleared.origin
+        assert isinstance(origin, Origin)
+        with ExitStack() as stack:
+            importer = resuming.importer_of(cleared.heritage, self.ranks)
+            folder = stack.enter_context(tokenizer_folder(cleared.tokenizer))
+            args = stack.enter_context(megatron_started(s, self.device, self.ranks, self.output, folder))
+            stack.enter_context(shortcuts(self.device))
+            with self.output.captured():
+                build = chunk_builder(self.providers, s, args, self.device, self.output)
+                chunks = Chunks.for_scoring(build, self.providers.forward_step)
+                stack.callback(chunks.close)
+                architecture = read_architecture(chunks, s, args, self.ranks)
+                notes = resuming.load_weights(origin, importer, chunks, architecture, self.ranks)
+            yield Loaded(chunks, s, args, notes)
+
+
+@contextmanager
+def scorer(providers: Providers) -> Iterator[Scorer]:
+    with claimed_device() as device:
+        ranks = join(device, None, Settings.distributed_timeout_minutes)
+        with failing_together(ranks), MegatronOutput() as output:
+            yield Scorer(providers, device, ranks, output)

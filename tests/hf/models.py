@@ -1,0 +1,118 @@
+"""Tiny random models of every family, built by transformers, and the logits that a run computes."""
+
+import shutil
+
+import torch
+import transformers
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.utils import get_batch_on_this_cp_rank
+
+from tests.runs import run
+
+VOCABULARY = 310  # beyond the tokenizer's 300, as Qwen's is
+IDS = torch.randint(300, (2, 32), generator=torch.Generator().manual_seed(0))
+STEPS = {"micro_batch_size": 2, "global_batch_size": 4, "train_iters": 1, "lr_decay_iters": None}
+
+_LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 32,
+    "rms_norm_eps": 1e-2,
+}
+_GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32, "layer_norm_epsilon": 1e-2}
+_GLM = {"n_routed_experts": 8, "moe_intermediate_size": 16, "attention_bias": True, "use_qk_norm": True}
+_QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def _rope(kind="default", **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **more}}
+
+
+_SHORTER = {"original_max_position_embeddings": 16, "factor": 2.0}
+CASES = {  # the family, its config, and a layout on two processes
+    "llama": ("llama", _rope() | {"attention_bias": True, "mlp_bias": True}, {"tp": 2}),
+    "llama 3": (
+        "llama",
+        _rope("llama3", low_freq_factor=1.5, high_freq_factor=3.0, **_SHORTER) | {"tie_word_embeddings": True},
+        {"pp": 2},
+    ),
+    "llama, linear": ("llama", _rope("linear", factor=2.0) | {"num_key_value_heads": 1}, {"tp": 2}),
+    "mistral": ("mistral", {"sliding_window": 5}, {"cp": 2}),
+    "qwen2": (
+        "qwen2",
+        _rope("yarn", **_SHORTER) | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+        {"pp": 2},
+    ),
+    "qwen3": ("qwen3", _rope("yarn", attention_factor=1.3, beta_fast=2.0, truncate=False, **_SHORTER), {"tp": 2}),
+    "gpt2": ("gpt2", {}, {"tp": 2}),
+    "cerebras": ("gpt2", {"activation_function": "gelu", "n_inner": 48}, {"pp": 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}, {"ep": 2}),
+    "qwen3_moe": ("qwen3_moe", _QWEN | {"norm_topk_prob": True}, {"tp": 2}),
+    "qwen3_moe, half dense": ("qwen3_moe", _QWEN | {"decoder_sparse_step": 2}, {"ep": 2}),
+    "glm4_moe": (
+        "glm4_moe",
+        _GLM | {"num_hidden_layers": 4, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5},
+        {"pp": 2},
+    ),
+    "glm4_moe, groups": (
+        "glm4_moe",
+        _GLM | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "n_shared_experts": 2},
+        {"tp": 2, "ep": 2, "expert_tensor_parallel_size": 1},
+    ),
+}
+
+
+def random_model(family, **fields):
+    """Norms and biases are random too, or a misplaced one would go unnoticed."""
+    fields = (_GPT2 if family == "gpt2" else _LLAMA) | {"vocab_size": VOCABULARY} | fields
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(mean=float(name.endswith("weight") and tensor.dim() == 1), std=0.2)
+    return model
+
+
+def publish(model, corpus, folder="published", **options):
+    model.save_pretrained(folder, **options)
+    shutil.copytree(corpus / "tokenizer", folder, dirs_exist_ok=True)
+    return folder
+
+
+def loaded(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+def first_logits(keywords):
+    """Runs it, with IDS in place of the first batch. A last stage returns its positions and their logits."""
+    seen = []
+
+    def forward_step(_data_iterator, model):
+        batch = {"tokens": IDS, "position_ids": torch.arange(IDS.size(1)).expand_as(IDS)}
+        if (cp := parallel_state.get_context_parallel_group()).size() > 1:
+            batch = get_batch_on_this_cp_rank(batch, False, cp)
+
+        def loss(logits):
+            whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits.detach())
+            seen.append((batch["position_ids"][0], whole.clone()))
+            return logits.mean(), {}
+
+        return model(batch["tokens"], batch["position_ids"], None), loss
+
+    run("probe", STEPS | keywords, forward_step=forward_step, save=None)
+    return seen[:1]
+
+
+def assert_same_logits(world, keywords, model):
+    with torch.no_grad():
+        expected = model(IDS).logits
+    parts = [part for parts in world.run(first_logits, keywords) for part in parts]
+    assert {int(place) for places, _ in parts for place in places} == set(range(IDS.size(1)))
+    for places, logits in parts:
+        torch.testing.assert_close(logits[..., : expected.size(-1)], expected[:, places], atol=1e-4, rtol=0)
