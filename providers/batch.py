@@ -36,6 +36,11 @@ def get_batch(data_iterator: Iterator[Any] | None, vp_stage: int | None = None) 
     )
     if tp_group.rank() == 0:
         _pack(next(data_iterator), packed, rules, args.token_id_limit)
+        if args.position_embedding_type == "learned_absolute" and packed[2].max() >= args.max_position_embeddings:
+            raise ConfigError(
+                f"The data holds the position {packed[2].max()}, beyond max_position_embeddings="
+                f"{args.max_position_embeddings}. Raise that, or mend the data's position_ids."
+            )
     on_device = packed.to(device, non_blocking=True)
     if tp_group.size() > 1:
         dist.broadcast(on_device, group=tp_group, group_src=0)

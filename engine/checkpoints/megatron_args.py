@@ -56,7 +56,10 @@ def _arguments(folder: Path) -> dict[str, Any]:
             else:
                 request = {key: io.BytesIO() for key in stored_entries(folder) if key.startswith("common_state")}
                 dcp.load(request, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-                common = next(iter(request.values()), [{}])[0]  # type: ignore[index]
+                common = next(iter(request.values()), [{}])
+                if isinstance(common, io.BytesIO):
+                    common = torch.load(io.BytesIO(common.getvalue()), "cpu", weights_only=True)
+                common = common[0]
     except (ConfigError, RuntimeError):
         return {}
     return dict(getattr(common.get("args"), "__dict__", {}))

@@ -25,6 +25,7 @@ def export(
     folder, output = folders.require(checkpoint.expanduser()), output.expanduser()
 
     from pretrain_engine.hf import export as exporting
+    from pretrain_engine.hf.export_configs import tokenizer_warning
     from pretrain_engine.hf.upload import upload
     from pretrain_engine.pretrain import built_in_providers
     from pretrain_engine.training.export_check import compare
@@ -39,5 +40,7 @@ def export(
     family = exporting.export(folder, output, overwrite=overwrite, shard_bytes=int(shard_gb * 1e9), check=inspect)
     bare = "" if "tokenizer_config.json" in files else " It has no tokenizer: the run's was not a Hugging Face one."
     print(f"Exported {folder} to {output}, as a {family.class_name}.{bare}", flush=True)
+    if warning := tokenizer_warning(folder, output):
+        print(warning)
     if push_to_hub:
         print(f"Uploaded it to {upload(output, files, push_to_hub)}.")

@@ -19,7 +19,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
         raise ConfigError(f"--vocab-size {vocab_size} cannot hold every byte. Use at least {_SMALLEST}.")
     if reason := why_unwritable(folder):
         raise ConfigError(f"--output {folder} cannot be written: {reason}. Choose another folder.")
-    if (folder / "tokenizer.json").exists() and not overwrite:
+    if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")) and not overwrite:
         raise ConfigError(f"{folder} already holds a tokenizer. Choose another --output, or pass --overwrite.")
 
     tokenizer = Tokenizer(models.BPE())

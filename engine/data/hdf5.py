@@ -74,7 +74,13 @@ class SampleFiles:
     def sample(self, index: int) -> dict[str, np.ndarray]:
         place = bisect_right(self._firsts, index) - 1
         (rows,) = self._files[place].read(index - self._firsts[place], 1)
-        return {_KEYS[name]: row for name, row in zip(self._rows[place], rows, strict=True) if name in _KEYS}
+        sample = {_KEYS[name]: row for name, row in zip(self._rows[place], rows, strict=True) if name in _KEYS}
+        if "loss_mask" in sample and (sample["loss_mask"] >> 1).any():
+            raise ConfigError(
+                f"{self._files[place].name} has values other than 0 and 1 in a loss mask, with its rows read as "
+                f"{self._rows[place]}. List their order under `features` in a data_params.json beside it."
+            )
+        return sample
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(f"{self.samples} samples".encode())

@@ -9,7 +9,7 @@ from typing import Literal
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.data.text.corpus import files_under
-from pretrain_engine.data.token_files import read_description
+from pretrain_engine.data.token_files import read_description, shard_prefix
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ def locate(name: str) -> Located:
     """Where a folder has several kinds, token files come first, since they often lie beside their text."""
     raise_if_any(data_paths.missing_source("The run", name))
     if Path(name + ".idx").is_file():
+        _check_is_not_also_sharded(name)
         return Located("tokens", [name])
     shards = data_paths.shards_of(name)
     files = [file for match in shards or data_paths.matches_of(name) for file in files_under(Path(match))]
@@ -38,8 +39,15 @@ def locate(name: str) -> Located:
     return Located("text", [])
 
 
+def _check_is_not_also_sharded(prefix: str) -> None:
+    if shards := data_paths.shards_of(prefix):
+        raise ConfigError(f"{prefix} exists whole, and in shards such as {shards[0]}. Delete one of the sets.")
+
+
 def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
     found, counts = defaultdict(set), defaultdict(set)
+    for whole in set(prefixes) & {prefix[: -len(shard_prefix("", 0, 0))] for prefix in prefixes}:
+        _check_is_not_also_sharded(whole)
     for prefix in prefixes:
         if shard := (read_description(prefix) or {}).get("shard"):
             found[shard["of"], shard["count"]].add(shard["index"])
@@ -53,5 +61,5 @@ def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
         if missing := sorted(set(range(count)) - indices):
             raise ConfigError(
                 f"{name} lacks {len(missing)} of {count} shards. Run `prepare` with --shard {missing[0]}/{count} on "
-                f"the same inputs, or take the others alone with a glob such as {glob.escape(prefixes[0])[:-12]}*."
+                f"the same inputs and options, or take the others alone with a glob such as {glob.escape(prefixes[0])[:-12]}*."
             )

@@ -102,7 +102,7 @@ def read_description(prefix: str) -> dict[str, Any] | None:
             description = json.loads(file.read(2**20))
     except (FileNotFoundError, ValueError):
         return None
-    if not isinstance(description, dict) or "format_version" not in description:
+    if not isinstance(description, dict) or not {"format_version", "tokens"} <= description.keys():
         return None
     if description["format_version"] != FORMAT_VERSION:
         raise ConfigError(

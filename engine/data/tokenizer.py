@@ -10,6 +10,7 @@ from typing import Any
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data import tokenizer_files
 
+PROBE = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\n    1\treturn x  \n"
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 _START_TOKENS = ("<|begin_of_text|>", "<s>", "<bos>", "<BOS>", "[BOS]", "[CLS]", "<|endoftext|>")
 
@@ -32,6 +33,27 @@ class Tokenizer:
             "vocab_size": vocabulary[-1][0] + 1,
             "eod": self.backend.sep_token_id if end is None else end,
         }
+
+    @cached_property
+    def file_that_differs(self) -> str | None:
+        """Its tokenizer.json, where that gives other ids: transformers replaces parts of it by its class's own."""
+        from huggingface_hub import try_to_load_from_cache
+        from tokenizers import Tokenizer as Stored
+
+        folder = Path(self.name).expanduser()
+        if folder.exists():
+            file = str(folder / "tokenizer.json" if folder.is_dir() else folder)
+        else:
+            file = str(try_to_load_from_cache(self.name, "tokenizer.json"))
+        if Path(file).name != "tokenizer.json" or not Path(file).is_file():
+            return None
+        stored = Stored.from_file(file)
+        stored.no_truncation()
+        stored.no_padding()
+        if getattr(stored.model, "dropout", None):
+            return None
+        ids = stored.encode(PROBE, add_special_tokens=False).ids
+        return file if ids != self.backend.encode(PROBE, add_special_tokens=False) else None
 
     @property
     def adds_a_start_token(self) -> bool:
@@ -69,15 +91,29 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
     if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
         raise ConfigError(f"{name} holds no tokenizer. Give a folder with a tokenizer.json, or a hub id.")
-    return Tokenizer(name, backend, loads_by_name=source == name)
+    loaded = Tokenizer(name, backend, loads_by_name=source == name)
+    # Whoever names the file means the file. And beside some models' configs, such as Qwen2's, transformers
+    # takes that model's class for any tokenizer.
+    is_meant = path.is_file() or (path.is_dir() and _declared_class(source) != type(backend).__name__)
+    if is_meant and (file := loaded.file_that_differs):
+        roles = {role: getattr(backend, role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
+        stored = PreTrainedTokenizerFast(tokenizer_file=file, chat_template=backend.chat_template)
+        stored.add_special_tokens({role: token for role, token in roles.items() if token in stored.get_vocab()})
+        return Tokenizer(name, stored, loads_by_name=False)
+    return loaded
+
+
+def _declared_class(source: str) -> str:
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    return str(get_tokenizer_config(source).get("tokenizer_class")).removesuffix("Fast")
 
 
 def _without_its_code(name: str, source: str) -> Tokenizer:
     """For a tokenizer that asks to run code of its own. Baichuan's only calls SentencePiece."""
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
     from transformers.utils import cached_file
 
-    if get_tokenizer_config(source).get("tokenizer_class") != "BaichuanTokenizer":
+    if _declared_class(source) != "BaichuanTokenizer":
         raise ConfigError(
             f"The tokenizer {name} asks to run code of its own. Give its tokenizer.json or its .model file, or, "
             "if you have read that code, pass a run trust_remote_code=True."

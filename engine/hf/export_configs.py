@@ -1,17 +1,31 @@
-"""The JSON files of an export."""
+"""The JSON files of an export, and what they mean for its tokenizer."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.model_keywords import Model
-from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.rope import in_older_spelling
+
+
+def tokenizer_warning(checkpoint: Path, export: Path) -> str | None:
+    """Beside some configs, such as Qwen2's, `AutoTokenizer` takes that model's class whatever the files say."""
+    if not (checkpoint / TOKENIZER_FOLDER).is_dir():
+        return None
+    ours, theirs = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend, AutoTokenizer.from_pretrained(export)
+    if ours.encode(PROBE) == theirs.encode(PROBE):
+        return None
+    return (
+        f"Warning: for this class of model, AutoTokenizer makes a {type(theirs).__name__}, which gives other ids than "
+        "the run's tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained."
+    )
 
 
 def contents(checkpoint: Path, saved: Description, family: Family, model: Model, dtype: torch.dtype) -> dict[str, Any]:

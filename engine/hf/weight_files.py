@@ -45,6 +45,7 @@ class WeightFiles:
         rows = shape[1] if is_down else shape[1] // 2
         return stacked, (int(expert[2]), rows * is_up), (rows, shape[2])
 
+    @torch.no_grad()
     def read_into(self, target: torch.Tensor, name: str, box: tuple[slice, ...]) -> None:
         located = self.locate(name)
         assert located

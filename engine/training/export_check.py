@@ -8,10 +8,9 @@ import torch
 import transformers
 
 from pretrain_engine.checkpoints import saved_model
-from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
+from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.model_keywords import parameters
-from pretrain_engine.data.tokenizer import load_tokenizer
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.scoring import scorer
 
@@ -19,7 +18,6 @@ _TOKENS = 256
 _BYTES_A_PARAMETER = 8  # one model at a time in FP32, and what loading it holds beside
 _TOLERANCE = 1e-3  # of the largest logit. A misplaced row or a lost setting is far beyond it
 _ROUNDED_HEAD_TOLERANCE = 2e-2  # where normalised rows were rounded to 16 bits again
-_TEXT = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\treturn x  \n"
 _WITHOUT_IT = "Please report this. --no-check writes the export all the same."
 
 
@@ -27,10 +25,6 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     """Says what it found. Raises ConfigError where the two differ."""
     saved = Description.read(checkpoint)
     model = saved_model.as_built(saved)
-    if saved.tokenizer:
-        ours, theirs = (load_tokenizer(str(folder)).backend for folder in (checkpoint / TOKENIZER_FOLDER, export))
-        if ours.encode(_TEXT) != theirs.encode(_TEXT):
-            raise ConfigError(f"transformers gives other ids with the export's tokenizer than the run's. {_WITHOUT_IT}")
     if (needed := parameters(model) * _BYTES_A_PARAMETER) > (free := _free_memory()):
         return (
             f"The logits are not compared: that needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."

@@ -32,12 +32,16 @@ def test_megatron_loads_what_two_replicas_wrote(worlds):
 
 @pytest.mark.parametrize("model", [{}, {"num_experts": 4, "moe_token_dispatcher_type": "alltoall"}])
 def test_we_load_what_megatron_wrote(worlds, model):
-    keywords, start = KEYWORDS | model, {"pretrained_checkpoint": "theirs"}
+    keywords, start = KEYWORDS | model | {"rotary_base": 20}, {"pretrained_checkpoint": "theirs"}
     stock_megatron.train(keywords | {"save": "theirs", "save_interval": 2}, SAMPLES)
     expected = losses(stock_megatron.train(keywords | start, SAMPLES))
     Path("theirs/iter_0000009").mkdir()  # a save that was killed, which the tracker file does not name
     worlds(2).run(run, ".", keywords | OURS | start, save=None, pp=2)
     assert metric(".") == expected
+    batches = {name: keywords[name] for name in ("micro_batch_size", "global_batch_size", "train_iters")}
+    run("bare", batches | start, dataloader_type="single", train_valid_test_datasets_provider=samples, save=None)
+    assert metric("bare")[0] == pytest.approx(metric(".")[0], rel=1e-5), "shape and tokenizer come from it"
+    assert "but theirs/iter_0000002 has num_query_groups=2" in refusal(".", keywords | OURS | start, num_query_groups=1)
     assert "Pass it as pretrained_checkpoint" in refusal(".", keywords | OURS, load="theirs")
     assert "has rows for" in refusal(".", keywords | OURS | start, vocab_size=4096)
 

@@ -1,5 +1,6 @@
 """Each format, as people really save it, gives the tokenizer's own ids. What cannot be read is named."""
 
+import io
 import json
 import os
 import random
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import datasets
 import pyarrow
+import pyarrow.feather
 import pytest
 import zstandard
 
@@ -17,6 +19,7 @@ from pretrain_engine.data.text import decoding, json_records, plain
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Reading, ReadOptions
 from tests.data.writing import PACKERS, as_array, as_jsonl, as_parquet, as_table, as_tar, prepared, read_back, write
+from tests.runs import python
 
 TEXTS = ['the cat\nsees, "a"; dog', " naïve 🐦\u2028bird\x85\tend ", "007"]
 LINES = as_jsonl(TEXTS)
@@ -79,6 +82,11 @@ def test_every_text_format_under_each_compression(tokenizer, ids_of, suffix):
     assert read_back() == ids_of([*TEXTS * len(AS_TEXT), PROSE])
 
 
+def as_feather(texts):
+    pyarrow.feather.write_feather(pyarrow.table({"text": texts}), content := io.BytesIO(), chunksize=2)
+    return content.getvalue()
+
+
 @pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
@@ -88,7 +96,14 @@ def test_every_text_format_under_each_compression(tokenizer, ids_of, suffix):
         ("strings.json", json.dumps(TEXTS), TEXTS),
         ("joined.jsonl", LINES.encode("utf-8-sig") * 2, TEXTS * 2),
         ("joined.csv", as_table(TEXTS) * 2, TEXTS * 2),
+        ("feather.arrow", as_feather(TEXTS), TEXTS),
         ("excel.csv", "sep=;\nid; Text ;;\n1;a, b;;\n;;;\n2;c\n", ["a, b", "c"]),
+        ("marked.csv", "text\nhello\ntext\n".encode("utf-8-sig") * 2, ["hello", "text"] * 2),
+        ("spaced.csv", 'id, text\n1, "He said ""hi"""\n', ['He said "hi"']),
+        ("open.tsv", 'id\ttext\n1\t"Open\n2\tsecond\n3\t6 feet 2"\n', ['"Open', "second", '6 feet 2"']),
+        ("inner.tsv", 'id\ttext\n1\t"To be"\n2\tsay "hi"\n', ['"To be"', 'say "hi"']),
+        ("joined.tar", as_tar({"a.txt": b"one"}) + as_tar({"b.txt": b"two"}), ["one", "two"]),
+        ("wiki.train.tokens", " = Title = \n", [" = Title = \n"]),
         ("bare.tsv", 'id\ttext\n1\t"Go," she said\n2\t"Yes"\n', ['"Go," she said', '"Yes"']),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value else "",
@@ -115,6 +130,8 @@ def test_a_hugging_face_dataset_from_a_saved_folder_or_by_name(tokenizer, ids_of
     saved.save_to_disk("saved", num_shards={"train": 2, "validation": 1})
     prepared(tokenizer, "saved", "saved@validation")
     assert read_back() == ids_of([*TEXTS, "held out"])
+    with pytest.raises(ConfigError, match="is a single split"):
+        prepared(tokenizer, "saved/train@validation")
 
     def from_the_folder(name, config, **options):
         asked.append((name, config, options))
@@ -128,6 +145,14 @@ def test_a_hugging_face_dataset_from_a_saved_folder_or_by_name(tokenizer, ids_of
     assert (read_back(), asked) == (ids_of(TEXTS), [("maker/corpus", "en", {"split": "test", "streaming": True})])
     with pytest.raises(ConfigError, match="no file or folder here, and does not open as a Hugging Face dataset"):
         prepared(tokenizer, "hf:maker/corpus@nonsense")
+
+
+def test_the_command_streams_a_dataset_by_name(corpus, ids_of, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    write("maker/corpus/train.jsonl", as_jsonl(TEXTS))  # `datasets` takes a folder of that name first
+    command = ("-m", "pretrain_engine", "prepare", "hf:maker/corpus", "--output", "out/data")
+    assert python(*command, "--tokenizer", corpus / "tokenizer").returncode == 0
+    assert read_back() == ids_of(TEXTS)
 
 
 def test_folders_and_globs_give_each_file_once_in_a_stable_order(tokenizer, ids_of):
@@ -172,7 +197,9 @@ BOTH = ["before", "after"]
         ("a.json", '[{"text": "before"},\n\n{"text": oops}, {"text": "is lost"}]', "line 3, is not valid", BOTH[:1]),
         ("a.json", '[{"text": "before"},\n{"text": "cut sh', "line 2, is cut short", BOTH[:1]),
         ("a.json", '[{"text": "before"}', "line 1, is cut short", BOTH[:1]),
-        ("a.csv", "id,text\n1,before\n2,not, quoted\n3,after\n", "line 3, has 3 cells, and the header 2", BOTH),
+        ("a.csv", "id,text\n1,before\n2,not, quoted\n3,after\n", "line 3, has 3 cells, and the header names 2", BOTH),
+        ("a.csv", "id,text,,\n1,before,,\n2,not, quoted,\n3,after,,\n", "line 3, has 4 cells", BOTH),
+        ("a.tsv", 'id\ttext\n1\tbefore\n2\t"cut sh', "line 3, is not a valid row", BOTH[:1]),
         ("a.csv", 'id,text\n1,before\n2,"never closed\n3,after\n', "line 3, is not a valid row", BOTH[:1]),
         ("a.parquet", cut(as_parquet(BOTH)), "a.parquet, row 1, is cut short", []),
         ("a.parquet", as_parquet([b"before", b"\xff", b"after"]), "row 2, has undecodable bytes", BOTH),

@@ -121,6 +121,12 @@ def test_shards_hold_every_document_once_and_count_as_one_source(tokenizer, ever
     for name in ("out", "out/data", "out/data-*", "o*/*-of-0000?"):
         source = open_source(name)
         assert source.read(3, source.tokens - 3).tolist() == [each for document in documents for each in document][3:]
+    prepared(tokenizer, "in")
+    for name in ("out", "out/data"):
+        with pytest.raises(ConfigError, match="exists whole, and in shards"):
+            open_source(name)
+    for suffix in token_files.SUFFIXES:
+        Path(f"out/data{suffix}").unlink()
     if count > 1:
         for suffix in token_files.SUFFIXES:
             Path(prefixes[1] + suffix).unlink()
@@ -132,6 +138,8 @@ def test_shards_hold_every_document_once_and_count_as_one_source(tokenizer, ever
 def test_nothing_of_the_users_is_replaced(corpus, tokenizer):
     with pytest.raises(ConfigError, match="already exists"):
         check_output(str(corpus / "a"), overwrite=False)
+    with pytest.raises(ConfigError, match=r"weights\.bin already exists"):
+        check_output(write("weights.bin", "mine").removesuffix(".bin"), overwrite=False)
     write("mine.json", json.dumps([{"text": "x"}]))
     with pytest.raises(ConfigError, match="a file of yours"):
         check_output("mine", overwrite=True)

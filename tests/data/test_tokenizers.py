@@ -119,6 +119,30 @@ def test_truncation_padding_and_dropout_in_a_tokenizers_file_are_ignored(corpus,
     assert read_back() == ids_of(texts)
 
 
+def test_a_file_that_transformers_rebuilds_differently_is_warned_of_and_can_be_named(corpus):
+    stored = tokenizers.Tokenizer.from_file(str(corpus / "tokenizer/tokenizer.json"))
+    stored.normalizer = normalizers.Lowercase()
+    write("rebuilt/tokenizer_config.json", '{"tokenizer_class": "GPT2Tokenizer"}')
+    stored.save("rebuilt/tokenizer.json")
+    name = write("a.txt", "The Cat")
+    assert "give the tokenizer as rebuilt/tokenizer.json" in prepared(load_tokenizer("rebuilt"), name).remarks[0]
+    assert not prepared(load_tokenizer("rebuilt/tokenizer.json"), name).remarks
+    assert read_back() == [[*stored.encode("The Cat").ids, 0]]
+
+
+def test_a_tokenizers_own_code_is_not_run_and_baichuans_is_not_needed(kinds):
+    path, encode = kinds["sentencepiece bpe"]
+    write("theirs/own.py", "raise SystemExit")
+    shutil.copy(path, "theirs/tokenizer.model")
+    config = '{{"tokenizer_class": "{0}", "auto_map": {{"AutoTokenizer": ["own.{0}", null]}}}}'.format
+    write("theirs/tokenizer_config.json", config("OtherTokenizer"))
+    with pytest.raises(ConfigError, match="asks to run code of its own"):
+        load_tokenizer("theirs")
+    write("theirs/tokenizer_config.json", config("BaichuanTokenizer"))
+    prepared(load_tokenizer("theirs"), write("a.txt", TEXTS[0]))
+    assert read_back() == [[*encode(TEXTS[0]), 2]]
+
+
 def test_a_run_takes_a_sentencepiece_model(kinds, on_text):
     path, encode = kinds["sentencepiece bpe"]
     text = write("a.txt", PROSE)

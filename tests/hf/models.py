@@ -7,6 +7,7 @@ import transformers
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.utils import get_batch_on_this_cp_rank
 
+from pretrain_engine.providers import gpt_model_provider
 from tests.runs import run
 
 VOCABULARY = 310  # beyond the tokenizer's 300, as Qwen's is
@@ -86,6 +87,17 @@ def publish(model, corpus, folder="published", **options):
 def loaded(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
+    return model
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def with_own_module(pre_process, post_process):
+    model = gpt_model_provider(pre_process, post_process)
+    model.embedding.embedding_dropout = Doubling()
     return model
 
 

@@ -1,67 +1,62 @@
+import json
+import re
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import create_autospec
 
+import numpy as np
 import pytest
 import torch
+from huggingface_hub import HfApi
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pretrain_engine import ConfigError
+from pretrain_engine.cli.export import export as export_command
+from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
+from pretrain_engine.hf import upload
 from pretrain_engine.hf.export import export
+from pretrain_engine.hf.families import llama
 from pretrain_engine.hf.generate import generate
-from pretrain_engine.providers import gpt_forward_step, gpt_model_provider
-from tests.runs import NO_TOKENIZER, run
-
-IDS = torch.randint(300, (2, 16), generator=torch.Generator().manual_seed(0))
-
-
-def logits_after(keywords):
-    """Megatron's own logits from the checkpoint, taken in the first forward pass of a resumed run."""
-    seen = []
-
-    def forward_step(data_iterator, model):
-        with torch.no_grad():
-            seen.append(model(IDS, torch.arange(16).expand(2, 16), None))
-        return gpt_forward_step(data_iterator, model)
-
-    run(".", keywords, train_iters=5, forward_step=forward_step)
-    return seen[0][..., :300]
+from pretrain_engine.providers import gpt_model_provider
+from pretrain_engine.training import export_check
+from tests.hf.models import assert_same_logits, loaded, with_own_module
+from tests.runs import NO_TOKENIZER, ROOT, python, run
 
 
 @pytest.mark.parametrize(
-    ("model", "layout"),
+    ("model", "layout", "family"),
     [
-        ({}, {"tp": 2}),
-        ({"untie_embeddings_and_output_weights": False, "norm_epsilon": 1e-3, "rotary_base": 500}, {"pp": 2}),
-        (
-            {
-                "disable_bias_linear": False,
-                "kv_channels": 16,
-                "use_rope_scaling": True,
-                "rope_scaling_factor": 32,
-            },
-            {},
-        ),
-        ({"rotary_seq_len_interpolation_factor": 2}, {}),
+        ({"use_rope_scaling": True, "rope_scaling_factor": 32}, {"tp": 2}, "llama"),
+        ({"position_embedding_type": "yarn", "rotary_scaling_factor": 4.0, "mscale_all_dim": 0.5}, {}, "llama"),
+        ({"add_qkv_bias": True, "norm_epsilon": 1e-3}, {"pp": 2}, "qwen2"),
+        ({"num_experts": 4, "moe_ffn_hidden_size": 24}, {"ep": 2}, "mixtral"),
+        ({"num_experts": 4, "qk_layernorm": True, "moe_router_topk": 1}, {}, "qwen3_moe"),
     ],
 )
-def test_transformers_gives_our_logits(worlds, on_text, model, layout):
-    keywords = on_text | model | {"lr": 2e-2, "init_method_std": 0.1}
-    export(worlds(2).run(run, ".", keywords | layout)[0].checkpoint, Path("model"))
-    exported, report = AutoModelForCausalLM.from_pretrained("model", output_loading_info=True)
-    assert not any(report.values())
-    assert exported.config.tie_word_embeddings == ("untie_embeddings_and_output_weights" in model)
-    torch.testing.assert_close(exported(IDS).logits, logits_after(keywords), atol=1e-4, rtol=0)
+def test_a_model_made_here_goes_to_the_class_that_computes_it(worlds, on_text, capsys, model, layout, family):
+    keywords = on_text | model | {"lr": 2e-2, "init_method_std": 0.1, "seq_length": 32, "max_position_embeddings": 32}
+    worlds(2).run(run, ".", keywords | layout)
+    export_command(Path("save"), Path("model"))
+    said = capsys.readouterr().out
+    assert float(re.search(r"differ from the checkpoint's by at most (\S+),", said)[1]) < 1e-4
+    ids = load_tokenizer(on_text["tokenizer_model"]).backend.encode(PROBE)
+    assert load_tokenizer("model").backend.encode(PROBE) == ids
+    assert ("gives other ids" in said) == (AutoTokenizer.from_pretrained("model").encode(PROBE) != ids)
+    exported = loaded("model")
+    assert (exported.config.model_type, exported.config.vocab_size) == (family, 300)
+    assert_same_logits(worlds(1), {"pretrained_checkpoint": "save"}, exported)
     assert AutoTokenizer.from_pretrained("model").eos_token_id == exported.generation_config.eos_token_id == 0
 
 
-class Doubling(torch.nn.Module):
-    def forward(self, x):
-        return 2 * x
+def with_own_config(pre_process, post_process, config):
+    return gpt_model_provider(pre_process, post_process, config=replace(config, qk_layernorm=True, ffn_hidden_size=24))
 
 
-def with_own_module(pre_process, post_process):
-    model = gpt_model_provider(pre_process, post_process)
-    model.embedding.embedding_dropout = Doubling()
-    return model
+def test_what_a_provider_built_counts_and_not_the_keywords(capsys):
+    run(".", NO_TOKENIZER, model_provider=with_own_config)
+    export_command(Path("save"), Path("model"))
+    assert re.search(r"(?s)On 16 tokens.*as a Qwen3ForCausalLM. It has no tokenizer", capsys.readouterr().out)
+    assert loaded("model").config.intermediate_size == 24
 
 
 @pytest.mark.parametrize(
@@ -69,15 +64,62 @@ def with_own_module(pre_process, post_process):
     [
         (
             {"normalization": "LayerNorm", "rotary_percent": 0.5},
-            "normalization='LayerNorm', rotary_percent=0.5",
+            "Llama.* rotary_percent=0.5, normalization='LayerNorm'",
         ),
+        ({"num_experts": 4, "moe_router_score_function": "sigmoid"}, "Mixtral.* moe_router_score_function='sigmoid'"),
         ({"model_provider": with_own_module}, "Doubling"),
     ],
 )
-def test_a_model_that_is_no_llama_is_refused_by_name(keywords, words):
+def test_a_model_that_fits_no_class_is_refused_by_name(keywords, words):
     with pytest.raises(ConfigError, match=words):
-        export(run(".", NO_TOKENIZER | keywords).checkpoint, Path("model"))
+        export(run(".", NO_TOKENIZER | keywords, train_iters=1).checkpoint, Path("model"))
     assert not Path("model").exists()
+
+
+def test_the_check_catches_scrambled_rows_unless_the_model_is_too_large_for_it(monkeypatch, capsys):
+    run(".", NO_TOKENIZER, train_iters=1)
+    qkv = "self_attention.linear_qkv."
+    monkeypatch.setitem(
+        llama.TENSORS, qkv, replace(llama.TENSORS[qkv], names=tuple(np.take(llama.TENSORS[qkv].names, [0, 2, 1])))
+    )
+    with pytest.raises(ConfigError, match="Nothing is exported: transformers' logits differ"):
+        export_command(Path("save"), Path("model"))
+    assert not Path("model").exists()
+    monkeypatch.setattr(export_check, "_free_memory", lambda: 1000)
+    export_command(Path("save"), Path("model"))
+    assert "The logits are not compared" in capsys.readouterr().out
+
+
+def test_an_upload_is_private_and_holds_only_the_export(on_text, monkeypatch):
+    run(".", on_text, train_iters=1)
+    export_command(Path("save"), Path("model"), check=False, shard_gb=5e-5)
+    assert len(json.loads(Path("model/model.safetensors.index.json").read_text())["weight_map"]) == 21
+    Path("model/notes").write_text("mine")
+    monkeypatch.setattr(upload, "HfApi", hub := create_autospec(HfApi))
+    export_command(Path("save"), Path("model"), overwrite=True, check=False, push_to_hub="me/model")
+    hub().create_repo.assert_called_once_with("me/model", private=True, exist_ok=True)
+    sent = hub().upload_folder.call_args.kwargs["allow_patterns"]
+    assert {*sent, "notes"} == {path.name for path in Path("model").iterdir()} > set(sent) > {"model.safetensors"}
+
+    hub().upload_folder.side_effect = OSError("no network")
+    with pytest.raises(ConfigError, match="model is complete, but its upload to me/model failed"):
+        export_command(Path("save"), Path("model"), overwrite=True, check=False, push_to_hub="me/model")
+
+
+def test_lm_eval_runs_on_an_export_as_the_docs_say(on_text, monkeypatch, tmp_path):
+    export(run(".", on_text).checkpoint, Path("model"))
+    page = (ROOT / "docs/hugging-face.md").read_text()
+    Path("tasks").mkdir()
+    Path("tasks/my_text.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
+    Path("held-out.jsonl").write_text(json.dumps({"text": (text := "the cat sees a dog")}))
+    for name, value in {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    done = python("-m", "lm_eval", *re.search(r"\nlm_eval (.*)", page)[1].split())
+    assert done.returncode == 0, done.stderr
+    results = json.loads(next(Path("scores").rglob("results*.json")).read_text())["results"]["my_text"]
+    ids = torch.tensor([[0, *AutoTokenizer.from_pretrained("model").encode(text)]])
+    nats = loaded("model")(ids, labels=ids).loss.item() * (ids.size(1) - 1)
+    assert results["bits_per_byte,none"] == pytest.approx(nats / np.log(2) / len(text), rel=1e-4)
 
 
 def test_export_overwrites_only_when_asked_and_generation_is_greedy_or_seeded(on_text):

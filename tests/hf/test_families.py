@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from pretrain_engine import ConfigError
 from pretrain_engine.hf.export import export
@@ -30,9 +29,6 @@ def test_the_logits_are_transformers_going_in_and_after_training_coming_out(worl
     assert exported.config.tie_word_embeddings == model.config.tie_word_embeddings
     assert not torch.allclose(exported(IDS).logits, model(IDS).logits, atol=0.1)
     assert_same_logits(worlds(1), {"pretrained_checkpoint": "save"}, exported)
-
-    text = "the 12345 cats\n\n  see e\u0301"
-    assert AutoTokenizer.from_pretrained("out").encode(text) == AutoTokenizer.from_pretrained(start["pretrained_checkpoint"]).encode(text)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,6 +70,13 @@ def test_a_field_without_a_translation_is_refused_by_name(family, fields, words)
 
 
 def test_the_older_spelling_of_rope_is_read():
-    scaling = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    model = config("llama", rope_theta=5e5, max_position_embeddings=131072, rope_scaling=scaling | {"rope_type": "llama3"})
+    scaling = {
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+    model = config(
+        "llama", rope_theta=5e5, max_position_embeddings=131072, rope_scaling=scaling | {"rope_type": "llama3"}
+    )
     assert (model["rotary_base"], model["use_rope_scaling"], model["rope_scaling_factor"]) == (500_000, True, 32)

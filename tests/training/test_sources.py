@@ -182,6 +182,8 @@ def test_the_corpus_variant_trains_as_token_files_do(counting):
 def test_hdf5_files_that_do_not_fit_are_named(samples):
     write_hdf5("h5/a.h5", samples)
     assert "have 16 tokens, and seq_length is 8" in refusal(".", KEYWORDS, data_path="h5", seq_length=8)
+    write_hdf5("swapped/a.h5", samples[:, [0, 2, 1]])
+    assert "other than 0 and 1 in a loss mask" in refusal(".", KEYWORDS, data_path="swapped")
     write_hdf5("h5/b.h5", samples[:, :, :8])
     write_hdf5("flat/a.h5", samples[:, 0])
     with h5py.File("other.h5", "w") as file:

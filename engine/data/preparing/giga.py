@@ -1,5 +1,6 @@
 """gigatoken, as far as it proves to give the tokenizer's own ids."""
 
+import ctypes
 import json
 import sys
 import threading
@@ -31,6 +32,12 @@ class Differs(Exception):
 
 def _same(ours: Encoded, theirs: Encoded) -> bool:
     return all(map(np.array_equal, ours, theirs))
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the encoder's threads have freed, a little more each time."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Gigatoken:
@@ -68,6 +75,8 @@ class Gigatoken:
 
         with self._lock:
             if self._native is None or self._used > _LIFETIME:
+                self._native = None  # or both would be held at once
+                _return_freed_memory()
                 self._native, self._used = gigatoken.Tokenizer.from_json(self._json), 0
             self._used += sum(map(len, texts))
             rows = self._native.encode_batch(texts, parallel=self._is_parallel and len(texts) > 4)

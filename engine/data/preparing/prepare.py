@@ -52,8 +52,10 @@ def check_output(prefix: str, *, overwrite: bool) -> None:
         raise ConfigError(f"--output {prefix} cannot be written: {reason}. Choose another place.")
     if Path(prefix + ".json").exists() and token_files.read_description(prefix) is None:
         raise ConfigError(f"{prefix}.json is a file of yours, and would be replaced. Choose another --output.")
-    if not overwrite and all(Path(prefix + suffix).exists() for suffix in token_files.SUFFIXES[1:]):
-        raise ConfigError(f"{prefix}.bin already exists. Choose another --output, or pass --overwrite.")
+    # Beside our description, tokens without an index are what a kill has left.
+    for suffix in (".idx",) if Path(prefix + ".json").exists() else (".bin", ".idx"):
+        if not overwrite and Path(prefix + suffix).exists():
+            raise ConfigError(f"{prefix}{suffix} already exists. Choose another --output, or pass --overwrite.")
 
 
 def prepare(
@@ -105,7 +107,15 @@ def prepare(
     if any(outcome["gigatoken"] for outcome in outcomes):
         remarks.append("Encoded with gigatoken, checked against the tokenizer itself.")
     if unknown:
-        remarks.append(f"Warning: {unknown:,} tokens are the unknown token. The tokenizer does not cover this text.")
+        remarks.append(
+            f"Warning: {unknown:,} tokens are the unknown token. The tokenizer does not cover this text. "
+            "If the text spells that token, pass --parse-special-tokens."
+        )
+    if file := tokenizer.file_that_differs:
+        remarks.append(
+            f"Warning: transformers rebuilds {tokenizer.name} in a way that gives other ids than its own file. "
+            f"These are transformers' ids. For the file's, give the tokenizer as {file}."
+        )
     return Prepared(description, [*counts.remarks(), *remarks])
 
 
@@ -133,7 +143,8 @@ def _groups(inputs: list[Input]) -> Iterator[tuple[Input, ...]]:
 def _name_of(corpus: Corpus, recipe: Recipe) -> str:
     """The same on every machine that prepares a shard of the same corpus, wherever it keeps the files."""
     inputs = [[each.path.name, each.size] if isinstance(each, TextFile) else each.identity for each in corpus.inputs]
-    return hashlib.sha256(json.dumps([inputs, repr(recipe.options)]).encode()).hexdigest()[:16]
+    choices = [repr(recipe.options), recipe.definition.bos, recipe.definition.parses_special]
+    return hashlib.sha256(json.dumps([inputs, choices]).encode()).hexdigest()[:16]
 
 
 @contextmanager

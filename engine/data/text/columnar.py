@@ -19,8 +19,11 @@ def read_columnar(file: IO[bytes], name: str, kind: str, reading: Reading) -> It
             key = reading.column_among(table.schema_arrow.names, name)
             batches = table.iter_batches(_ROWS_AT_ONCE, columns=[key], use_threads=False)
         else:
-            batches = arrow.ipc.open_stream(file)
-            key = reading.column_among(batches.schema.names, name)
+            has_index = file.read(6) == b"ARROW1"  # Feather's form; a saved dataset's is a stream
+            file.seek(0)
+            table = (arrow.ipc.open_file if has_index else arrow.ipc.open_stream)(file)
+            key = reading.column_among(table.schema.names, name)
+            batches = map(table.get_batch, range(table.num_record_batches)) if has_index else table
         for batch in batches:
             for value in _as_bytes(arrow, batch.column(key), name, key):
                 row += 1

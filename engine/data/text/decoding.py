@@ -50,6 +50,9 @@ class Lines:
         """Else it is a fault of the line at hand."""
         if "\0" not in text and is_unicode(text):
             return True
+        if is_unicode(text):
+            self._reading.fault(f"{self.where()} holds a NUL character", "Remove it, or save the file as UTF-8")
+            return False
         encoding = self._encoding.upper()[:6].rstrip("-")
         self._reading.fault(f"{self.where()} is not {encoding} text", "Save the file as UTF-8")
         return False

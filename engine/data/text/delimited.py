@@ -8,6 +8,7 @@ from typing import Any
 from pretrain_engine.data.text.decoding import Lines
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece, Reading, Unreadable
 
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _QUOTE_IT = "Put quotes around text that holds the delimiter, a quote or a line end, and double its own quotes"
 
 
@@ -22,7 +23,9 @@ def _rows(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
     delimiter = max(delimiters, key=lambda each: (reading.key_among(splits[each]) is not None, len(splits[each])))
     if header:
         yield lines.number, splits[delimiter]
-    reader = csv.reader(source, delimiter=delimiter, quoting=quoting, strict=True)
+    is_spaced = len(splits[delimiter]) > 1 and all(name.startswith(" ") for name in splits[delimiter][1:])
+    body = ("\n" if line == "\ufeff" + header else line for line in source)  # of files joined with `cat`
+    reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     while True:
         first = lines.number + 1
         try:
@@ -49,10 +52,10 @@ def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
         if isinstance(row, csv.Error):
             lost = f", up to line {lines.number}" if lines.number > first + 1 else ""
             reading.fault(f"{where} is not a valid row ({row}{lost})", _QUOTE_IT)
-        elif row == header:  # of files joined with `cat`
+        elif row == header and needed > 1:  # of files joined with `cat`
             continue
-        elif any(row) and (len(row) < needed or any(row[len(header) :])):
-            reading.fault(f"{where} has {len(row)} cells, and the header {len(header)}", _QUOTE_IT)
+        elif any(row) and (len(row) < needed or any(row[needed:])):
+            reading.fault(f"{where} has {len(row)} cells, and the header names {needed}", _QUOTE_IT)
         elif lines.is_text(text := row[column] if column < len(row) else ""):
             yield text, True
 
@@ -67,18 +70,25 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
     The file is taken for the second kind if a quote breaks the first kind's rules, and each line is then a row.
     """
 
-    def fits(quoting: Any) -> bool:
-        widths = set()
+    def scan(quoting: Any) -> tuple[set[int], bool]:
+        """The rows' widths, and whether a quote breaks the rules."""
+        widths, is_broken, strays = set(), False, list[str]()
         try:
             for _, row in _rows(lines, reading, "\t", quoting):
                 if isinstance(row, csv.Error):
-                    return "end of data" in str(row)  # more likely a quoted file that was cut short
+                    return widths, "end of data" not in str(row)  # that is more likely a quoted file, cut short
                 widths.add(len(row))
+                if quoting == csv.QUOTE_NONE and not is_broken:
+                    earlier, strays = strays, [cell for cell in row if '"' in cell and not _QUOTED.fullmatch(cell)]
+                    # A quote that the last row leaves open may be one of a quoted file that was cut short.
+                    is_broken = bool(earlier) or not all(_QUOTED.fullmatch(cell + '"') for cell in strays)
         except Unreadable:
             pass  # it is reported when the reading gets there
         finally:
             rewind()
-        return quoting == csv.QUOTE_MINIMAL or len(widths) == 1
+        return widths, is_broken
 
-    is_bare = not fits(csv.QUOTE_MINIMAL) and fits(csv.QUOTE_NONE)
+    widths, is_broken = scan(csv.QUOTE_NONE)
+    # With one column, a quoted cell of several lines looks like rows with a stray quote.
+    is_bare = len(widths) == 1 and is_broken and (widths != {1} or scan(csv.QUOTE_MINIMAL)[1])
     return _read(lines, reading, "\t", csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL)

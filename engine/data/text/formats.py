@@ -14,7 +14,7 @@ from pretrain_engine.data.text.json_records import is_one_record_a_line, read_js
 from pretrain_engine.data.text.plain import read_plain
 from pretrain_engine.data.text.reading import Piece, Reading, Unreadable
 
-PLAIN = (".txt", ".raw")
+PLAIN = (".txt", ".raw", ".tokens")  # WikiText comes as the last two
 _TEXT = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _BINARY = (".parquet", ".arrow", ".tar")
 KNOWN = f"{one_of((*_TEXT, *_BINARY))} file (text may be under {one_of(compression.SUFFIXES)})"
@@ -90,18 +90,24 @@ def _read_tar(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:
     """Members are read where they lie, in the archive's order."""
     place = name
     try:
-        with tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
-                place = f"{name}/{member.name}"
-                if member.isdir() or any(map(is_hidden, member.name.split("/"))):
-                    continue
-                known = format_of(member.name)
-                if member.isfile() and known and known[0] in _TEXT and (content := archive.extractfile(member)):
-                    yield from _read(content, place, reading)
-                else:
-                    reading.counts.left_out.append(place)
-            file.seek(archive.offset)
+        while True:  # archives may be joined with `cat`
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                for member in archive:
+                    place = f"{name}/{member.name}"
+                    if member.isdir() or any(map(is_hidden, member.name.split("/"))):
+                        continue
+                    known = format_of(member.name)
+                    if member.isfile() and known and known[0] in _TEXT and (content := archive.extractfile(member)):
+                        yield from _read(content, place, reading)
+                    else:
+                        reading.counts.left_out.append(place)
+                file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes any damage for the end
                 raise tarfile.ReadError("the archive does not end as it should")
+            while (block := file.read(tarfile.BLOCKSIZE)) and not any(block):
+                pass
+            if not block:
+                return
+            file.seek(file.tell() - len(block))
     except tarfile.TarError as error:
         reading.fault(f"{place} is cut short or not a plain tar ({error})", "Copy the archive again")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,8 @@ def saved_files(folder: Path, split: str | None = None) -> list[Path] | None:
                 raise ConfigError(f"{folder} has no split {split!r}. Give the folder of {one_of(splits)} in it.")
             return saved_files(folder / split) or []
         if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            if split:
+                raise ConfigError(f"{folder} is a single split. Remove @{split}, or give the folder that holds all.")
             return [
                 folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]
             ]
@@ -39,6 +42,8 @@ def could_be_on_the_hub(name: str) -> bool:
 
 @cache
 def _opened(spelt: str) -> Any:
+    if sys.modules.get("torch", True) is None:  # `prepare` keeps it out to start quickly, and `datasets` imports it
+        del sys.modules["torch"]
     datasets, parts = package("datasets", f"Reading the dataset {spelt}"), _NAME.fullmatch(spelt)
     assert parts
     try:

@@ -21,7 +21,9 @@ def family_for(model: Model, preferred: str | None = None) -> Family:
     stays = "The checkpoint stays usable for training and for `eval`."
     if model.get("position_embedding_type") == "alibi":
         raise ConfigError(f"transformers has no class for this model with ALiBi, such as Baichuan2 13B. {stays}")
-    misfits = {name: family.misfits(model) for name, family in FAMILIES.items()}
+    is_sparse = bool(complete(model)["num_experts"])
+    alike = {name: family for name, family in FAMILIES.items() if ("mlp.router." in family.tensors) == is_sparse}
+    misfits = {name: family.misfits(model) for name, family in alike.items()}
     nearest = FAMILIES[min(misfits, key=lambda name: (len(misfits[name]), name != preferred))]
     if names := misfits[nearest.model_type]:
         spelt = ", ".join(f"{name}={complete(model)[name]!r}" for name in names)
