@@ -55,11 +55,9 @@ def _arguments(folder: Path) -> dict[str, Any]:
                 common = torch.load(folder / "common.pt", "cpu", weights_only=True)
             else:
                 request = {key: io.BytesIO() for key in stored_entries(folder) if key.startswith("common_state")}
-                dcp.load(request, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-                common = next(iter(request.values()), [{}])
-                if isinstance(common, io.BytesIO):
-                    common = torch.load(io.BytesIO(common.getvalue()), "cpu", weights_only=True)
-                common = common[0]
+                planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+                dcp.load(request, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
+                common = next(iter(planner.state_dict.values()), [{}])[0]
     except (ConfigError, RuntimeError):
         return {}
     return dict(getattr(common.get("args"), "__dict__", {}))

@@ -1,6 +1,5 @@
 import json
-import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.output import stdout_kept_clear
 
 
 def evaluate(
@@ -40,7 +40,7 @@ def evaluate(
 
     checkpoints, records = evaluation.checkpoints_of(checkpoint, every=every), []
     logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir) if every else None
-    with redirect_stdout(sys.stderr if as_json else sys.stdout), scorer(built_in_providers()) as job:
+    with stdout_kept_clear() if as_json else nullcontext(), scorer(built_in_providers()) as job:
 
         def say(text: str) -> None:
             if job.ranks.is_first:

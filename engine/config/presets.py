@@ -19,7 +19,7 @@ class Preset:
 
     def architecture(self, given: Keywords) -> Keywords:
         """The model's keywords, fitted to the `given` ones, which may scale it down."""
-        model = self.model | {"tokenizer_model": self.tokenizer, "seq_length": self.seq_length}
+        model: Keywords = self.model | {"tokenizer_model": self.tokenizer, "seq_length": self.seq_length}
         if "tokenizer_model" in given:  # the vocabulary follows the tokenizer
             del model["vocab_size"]
         heads, groups = given.get("num_attention_heads", model["num_attention_heads"]), model["num_query_groups"]
@@ -38,7 +38,7 @@ class Preset:
 
     def defaults(self, given: Keywords) -> Keywords:
         """How to train it."""
-        lr = given.get("lr", max(self.lr, given.get("min_lr", 0)))
+        lr: float = given.get("lr", max(self.lr, given.get("min_lr", 0)))
         defaults = {"lr": lr, "min_lr": lr / 10, "lr_decay_iters": None, "adam_beta2": 0.95} | self.training
         steps = given.get("lr_decay_iters") or given.get("train_iters", 0)
         if "lr_warmup_fraction" not in given:

@@ -61,5 +61,6 @@ def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
         if missing := sorted(set(range(count)) - indices):
             raise ConfigError(
                 f"{name} lacks {len(missing)} of {count} shards. Run `prepare` with --shard {missing[0]}/{count} on "
-                f"the same inputs and options, or take the others alone with a glob such as {glob.escape(prefixes[0])[:-12]}*."
+                f"the same inputs and options, or take the others alone with a glob such as "
+                f"{glob.escape(prefixes[0])[:-12]}*."
             )

@@ -77,7 +77,7 @@ def _write(may_be_partial: bool, model: Model) -> Fields:
         for kind, (chosen, parameters) in _KINDS.items()
         if chosen.items() <= model.items() and (kind != "linear" or model[parameters["factor"]])
     )
-    written = {"rope_type": kind, "rope_theta": float(model["rotary_base"])}
+    written: Fields = {"rope_type": kind, "rope_theta": float(model["rotary_base"])}
     written |= {name: model[keyword] for name, keyword in parameters.items()}
     if "factor" in written:
         written["factor"] = float(written["factor"])

@@ -1,7 +1,9 @@
 """Keeps Megatron's chatter off the terminal. It goes to a file, where it is there when needed."""
 
+import ctypes
 import io
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,9 +17,27 @@ _megatron = logging.getLogger("megatron")
 def hide_optional_package_warnings() -> None:
     about = "not installed|not available|falling back|falls back|is deprecated|is experimental|your version is 0.0.0"
     warnings.filterwarnings("ignore", f"(?s).*({about})", module=r"megatron\.")
+    for client in map(logging.getLogger, ("httpx", "httpx2")):  # Megatron's import has them print every request
+        client.setLevel(client.level or logging.WARNING)
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime is found" not in str(record.msg)
     )
+
+
+@contextmanager
+def stdout_kept_clear() -> Iterator[None]:
+    """Inside, what anything prints goes to standard error, also what a library's C code does."""
+    sys.stdout.flush()
+    original, kept = sys.stdout, os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        original.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 class _IntoLog(io.TextIOBase):

@@ -72,7 +72,7 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
 
     def scan(quoting: Any) -> tuple[set[int], bool]:
         """The rows' widths, and whether a quote breaks the rules."""
-        widths, is_broken, strays = set(), False, list[str]()
+        widths, is_broken, strays = set[int](), False, list[str]()
         try:
             for _, row in _rows(lines, reading, "\t", quoting):
                 if isinstance(row, csv.Error):
