@@ -107,8 +107,9 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--megabytes", type=int, help="200 for speed; 1000 for memory, against a tenth of it")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=list(_TARGETS), help="for memory")
     options = parser.parse_args()
-    encoders = [name for name in _TARGETS if find_spec(name)]
+    encoders = [name for name in _TARGETS if find_spec(name) and options.only in (None, name)]
     with tempfile.TemporaryDirectory() as name:
         folder, tokenizer = Path(name), f"{name}/tokenizer"
         copy = (
