@@ -4,6 +4,7 @@ import os
 
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.config.errors import ConfigError, TrainingError
+from pretrain_engine.launch.handle import RunHandle
 from pretrain_engine.pretrain import ModelType, PretrainEngine
 from pretrain_engine.runtime.output import hide_optional_package_warnings
 
@@ -12,4 +13,4 @@ hide_optional_package_warnings()
 # Megatron needs this for tp and cp before Blackwell. CUDA reads it once, and that import starts CUDA.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
-__all__ = ["Callback", "ConfigError", "ModelType", "PretrainEngine", "TrainingError"]
+__all__ = ["Callback", "ConfigError", "ModelType", "PretrainEngine", "RunHandle", "TrainingError"]

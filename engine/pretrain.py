@@ -1,17 +1,28 @@
 """`PretrainEngine`: keywords in, result out."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pretrain_engine.callbacks.base import Callback, checked_callbacks
+from pretrain_engine.callbacks import by_name
+from pretrain_engine.config import import_paths
+from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.errors import collect_into, raise_if_any
+from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.runtime.provider_calls import Providers
 
 if TYPE_CHECKING:
+    from pretrain_engine.launch.handle import RunHandle
+    from pretrain_engine.launch.submit import Launch
+    from pretrain_engine.planning.plan import Plan
     from pretrain_engine.training.position import Result
+
+type Provider = Callable[..., Any] | str | None  # text is an import path
 
 
 class ModelType(Enum):
@@ -30,33 +41,67 @@ class PretrainEngine:
 
     def __init__(
         self,
-        train_valid_test_datasets_provider: Callable[..., Any] | None = None,
-        model_provider: Callable[..., Any] | None = None,
-        model_type: Enum | None = ModelType.encoder_or_decoder,
-        forward_step: Callable[..., Any] | None = None,
+        train_valid_test_datasets_provider: Provider = None,
+        model_provider: Provider = None,
+        model_type: Enum | str | None = ModelType.encoder_or_decoder,
+        forward_step: Provider = None,
         *,
-        callbacks: Sequence[Callback] | Callback | None = None,
+        callbacks: Sequence[by_name.Entry] | by_name.Entry | None = None,
         **keywords: Any,
     ) -> None:
-        self._datasets = train_valid_test_datasets_provider
-        self._model = model_provider
-        self._forward_step = forward_step
-        problems = [
-            f"{name} must be a function, not {type(provider).__name__}. Pass the function without calling it."
-            for name, provider in (
-                ("train_valid_test_datasets_provider", self._datasets),
-                ("model_provider", self._model),
-                ("forward_step", self._forward_step),
-            )
-            if provider is not None and not callable(provider)
-        ]
-        if model_type is not None and getattr(model_type, "name", None) != "encoder_or_decoder":
+        given = zip(
+            import_paths.PROVIDERS, (train_valid_test_datasets_provider, model_provider, forward_step), strict=True
+        )
+        self._providers = {name: provider for name, provider in given if provider is not None}
+        self._launch: dict[str, Any] = {}
+        problems: list[str] = []
+        for name, provider in self._providers.items():
+            if isinstance(provider, str):
+                problems += import_paths.problems(name, provider)
+            elif not callable(provider):
+                kind = type(provider).__name__
+                problems.append(f"{name} must be a function, not {kind}. Pass the function without calling it.")
+        if model_type is not None and getattr(model_type, "name", model_type) != "encoder_or_decoder":
             problems.append(f"model_type={model_type!r} is not valid. Use ModelType.encoder_or_decoder.")
         with collect_into(problems):
-            self._callbacks = checked_callbacks(callbacks)
+            self._callbacks = by_name.checked_entries(callbacks)
         with collect_into(problems):
-            self._request = Request(keywords, own_model=_is_own(self._model), own_data=_is_own(self._datasets))
+            own_data, own_model = _is_own(train_valid_test_datasets_provider), _is_own(model_provider)
+            self._request = Request(keywords, own_model=own_model, own_data=own_data)
         raise_if_any(problems)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], /, *assignments: str, **keywords: Any) -> Self:
+        """The run of a recipe. `key=value` texts and keywords override it, and `launch={...}` keys of that section."""
+        recipe, launch = Recipe.read(path), keywords.pop("launch", None) or {}
+        recipe.override(read_assignments(assignments) | keywords | {f"launch.{key}": launch[key] for key in launch})
+        return cls._of(recipe)
+
+    @classmethod
+    def _of(cls, recipe: Recipe) -> Self:
+        with recipe.checked() as keywords:
+            problems: list[str] = []
+            with collect_into(problems):
+                engine = cls(**keywords)
+            with collect_into(problems):
+                LaunchOptions.read(recipe.launch)
+            raise_if_any(problems)
+        engine._launch = recipe.launch
+        return engine
+
+    def plan(self, devices: int | None = None, device: str | float = "h100") -> "Plan":
+        """Sizes the run without a GPU. Given `devices`, or a `launch` section, it lists the layouts that fit."""
+        from pretrain_engine.training.sizing_up import plan_of
+
+        if devices is None and self._launch.keys() & {"nodes", "devices"}:
+            launch = launch_of(self)
+            devices = launch.options.nodes * launch.devices
+        return plan_of(self._request, devices, device)
+
+    def launch(self, *, slurm: bool = False, **options: Any) -> "RunHandle":
+        """Starts the run in the background, and returns at once. `options` are those of a recipe's `launch`."""
+        import_paths.refuse_while_importing()
+        return launch_of(self, slurm=slurm, **options).start()
 
     def run(self) -> "Result":
         """Trains, from the newest checkpoint in `save` if there is one.
@@ -66,16 +111,35 @@ class PretrainEngine:
         `ConfigError` before any weight is allocated. A full disk and repeated NaNs raise `TrainingError`.
         """
         started = time.monotonic()
+        import_paths.refuse_while_importing()
 
         from pretrain_engine.training.run import execute
 
-        usual = built_in_providers()
-        providers = Providers(
-            datasets=self._datasets or usual.datasets,
-            model=self._model or usual.model,
-            forward_step=self._forward_step or usual.forward_step,
+        own = (
+            import_paths.load(name, each) if isinstance(each := self._providers.get(name), str) else each
+            for name in import_paths.PROVIDERS
         )
-        return execute(self._request, providers, self._callbacks, started)
+        usual = astuple(built_in_providers())
+        providers = Providers(*(theirs or ours for theirs, ours in zip(own, usual, strict=True)))
+        return execute(self._request, providers, by_name.built(self._callbacks), self._references(), started)
+
+    def _references(self) -> dict[str, Any]:
+        """The providers and the callbacks, as a recipe names them."""
+        named: dict[str, Any] = {
+            name: each if isinstance(each, str) else import_paths.path_of(each)
+            for name, each in self._providers.items()
+        }
+        return named | ({"callbacks": list(map(by_name.named, self._callbacks))} if self._callbacks else {})
+
+
+def engine_of(recipe: Recipe) -> PretrainEngine:
+    return PretrainEngine._of(recipe)
+
+
+def launch_of(engine: PretrainEngine, *, slurm: bool = False, **options: Any) -> "Launch":
+    from pretrain_engine.launch.submit import Launch
+
+    return Launch(engine._request, engine._references(), LaunchOptions.read(engine._launch | options), slurm)
 
 
 def built_in_providers() -> Providers:
@@ -89,5 +153,5 @@ def built_in_providers() -> Providers:
 
 
 def _is_own(provider: object) -> bool:
-    module = getattr(provider, "__module__", None) or ""
+    module = provider if isinstance(provider, str) else getattr(provider, "__module__", None) or ""
     return provider is not None and not module.startswith("pretrain_engine.providers")

@@ -1,13 +1,16 @@
 """`Callback`, and what its hooks see of the run. Imports no torch."""
 
 import inspect
+import json
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pretrain_engine.config.errors import ConfigError, one_of, raise_if_any
+from pretrain_engine.config.value_types import plain
 
 _HOOKS = {
     "on_train_start": ["run"],
@@ -16,6 +19,8 @@ _HOOKS = {
     "on_checkpoint_saved": ["run", "checkpoint"],
     "on_train_end": ["run"],
 }
+# Not an attribute, where a `state_dict` that returns `vars(self)` would find it.
+_arguments: dict[int, Any] = {}
 
 
 @dataclass(kw_only=True)
@@ -56,6 +61,18 @@ class Callback:
     # gathered before `on_step_end`, unless every callback that has this hook sets this to False.
     reads_weights: bool = True
 
+    def __new__(cls, *arguments: Any, **by_name: Any) -> Self:
+        """Remembers the arguments, with which a launch makes the same callback on each rank."""
+        if (arguments or by_name) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        made = super().__new__(cls)
+        try:  # as plain values, since a callback's arguments may refer to it and would then keep it alive
+            _arguments[id(made)] = json.loads(json.dumps(plain([arguments, by_name])))
+        except (TypeError, ValueError, RecursionError):
+            _arguments[id(made)] = None
+        weakref.finalize(made, _arguments.pop, id(made), None)
+        return made
+
     def on_train_start(self, run: Run) -> None:
         """Before the first step of this call of `run()`, and after `load_state_dict`."""
 
@@ -77,6 +94,11 @@ class Callback:
 
     def load_state_dict(self, state: Any) -> None:
         """Gets them back on every rank, when the run resumes or branches."""
+
+
+def arguments_of(callback: Callback) -> tuple[list[Any], dict[str, Any]] | None:
+    """Those that it was made with, if JSON can hold them."""
+    return tuple(found) if (found := _arguments.get(id(callback))) else None
 
 
 def checked_callbacks(given: Any) -> list[Callback]:

@@ -13,7 +13,7 @@ from pretrain_engine.config.model_keywords import changes_a_tensor
 _OR_ELSE = {
     "save": "or give `save` a new folder to start afresh",
     "load": "or remove `load` to start afresh",
-    "pretrained_checkpoint": "or remove pretrained_checkpoint",
+    "pretrained_checkpoint": "or use another checkpoint",
 }
 
 

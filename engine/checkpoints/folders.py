@@ -44,6 +44,13 @@ def require(path: Path) -> Path:
     """The same, checked against its checksums."""
     if not (found := find(path)):
         raise foreign.refusal(str(path), str(path), takes_published=False)
+    if (found / ".metadata").exists() and not any(
+        (found / name).exists() for name in (description.FILE, checksums.FILE)
+    ):
+        raise ConfigError(
+            f"This engine did not write {found}. If Megatron-LM did, start a run from it as pretrained_checkpoint, "
+            "with train_iters=1, lr=0 and min_lr=0, and use that run's checkpoint."
+        )
     if damage := next(checksums.damage(found), None):
         raise ConfigError(f"{found} is damaged: {damage}. Copy it again, or give an earlier iter_* folder.")
     return found

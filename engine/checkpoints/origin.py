@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pretrain_engine.checkpoints import checksums, description, folders, foreign
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError, collect_into
 from pretrain_engine.config.resolve import Request
-from pretrain_engine.runtime.ranks import Ranks
+
+if TYPE_CHECKING:
+    from pretrain_engine.runtime.ranks import Ranks
 
 type Keyword = Literal["save", "load", "pretrained_checkpoint"]
 
@@ -38,7 +40,7 @@ class Origin:
         return None if self.keyword == "pretrained_checkpoint" else self.saved
 
 
-def find_origin(request: Request, ranks: Ranks) -> Origin | None:
+def find_origin(request: Request, ranks: "Ranks") -> Origin | None:
     """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all."""
     mine: tuple[Keyword, list[Path]] | None = None
     with ranks.checked_together():
@@ -80,6 +82,16 @@ def find_origin(request: Request, ranks: Ranks) -> Origin | None:
             else "Copy it again."
         )
     )
+
+
+def likely_origin(request: Request) -> Origin | None:
+    """The same in one process, if the newest checkpoint is sound."""
+    if not (found := _candidates(request)):
+        return None
+    keyword, candidates = found
+    if not candidates:
+        return Origin(keyword, Path(name := request.value(keyword)), None, {}, published=name)
+    return Origin(keyword, newest := candidates[0], None if _is_megatrons(newest) else Description.read(newest), {})
 
 
 def _candidates(request: Request) -> tuple[Keyword, list[Path]] | None:

@@ -7,7 +7,7 @@ import time
 
 import typer
 
-from pretrain_engine.cli import demo, eval, export, generate, prepare, tokenizer, train
+from pretrain_engine.cli import demo, eval, export, generate, launch, plan, prepare, status, stop, tokenizer, train
 from pretrain_engine.config.errors import ConfigError, TrainingError
 from pretrain_engine.launch.local import hand_over, register_rank
 
@@ -21,7 +21,10 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(tokenizer.tokenizer)
 app.command()(prepare.prepare)
-app.command(context_settings={"ignore_unknown_options": True})(train.train)
+for command in (plan.plan, train.train, launch.launch):
+    app.command(context_settings={"ignore_unknown_options": True})(command)
+app.command()(status.status)
+app.command()(stop.stop)
 app.command("eval")(eval.evaluate)
 app.command()(export.export)
 app.command()(generate.generate)
@@ -40,10 +43,10 @@ def main() -> None:
     try:
         app(prog_name="pretrain-engine")
     except (ConfigError, TrainingError) as error:
-        status = 2 if isinstance(error, ConfigError) else 1
+        code = 2 if isinstance(error, ConfigError) else 1
         if hand_over(error):
-            sys.exit(status)
+            sys.exit(code)
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)  # the node's first rank says the same, and torchrun then ends this one
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(status)
+        sys.exit(code)

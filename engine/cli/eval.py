@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from pretrain_engine.cli.options import AsJson
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.output import stdout_kept_clear
@@ -25,7 +26,7 @@ def evaluate(
     tensorboard_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where --all draws. Unset means the run's logs.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON list of records.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score checkpoints on held-out data: loss, perplexity and accuracy."""
     values = read_assignments([*(keywords or []), *([f"seq_length={seq_length}"] if seq_length else [])])

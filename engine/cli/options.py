@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,6 +25,12 @@ Inputs = Annotated[
 TextKey = Annotated[str, typer.Option(help="The key or the column that holds the text.")]
 SplitAt = Annotated[Splits | None, typer.Option(help="Where documents end in a .txt file. Unset, a file is one.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count what cannot be read.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Save = Annotated[Path, typer.Argument(help="The run's `save` folder.")]
+RecipeAndKeywords = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...", help="PretrainEngine's keywords. They override the recipe."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier call wrote.")]
 
 

@@ -1,7 +1,7 @@
 """Reads `key=value` arguments. The keyword's type decides what its text means."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
@@ -20,7 +20,12 @@ _WORDS = {
     "none": None,
     "null": None,
 }
+_TEXT = (value_types.Text, value_types.Location)
 _STRUCTURED = (value_types.Sources, value_types.Shares, value_types.Names)
+
+
+class Quoted(str):
+    """Text from between quotes. It stays text wherever no type says otherwise."""
 
 
 def read_assignments(arguments: Sequence[str]) -> dict[str, Any]:
@@ -43,18 +48,33 @@ def read_assignments(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _value(name: str, text: str) -> Any:
-    declared = value_types.required_part(KEYWORDS[name].type) if name in KEYWORDS else None
-    flag = megatron_flags().get(name)
     if text in ("None", "null"):
         return None
-    if declared in (value_types.Text, value_types.Location):
-        return text
-    takes_text = declared in _STRUCTURED or (flag is not None and flag.type == "str")
-    if text.startswith(("[", "{")) and not (takes_text and flag and not flag.many and declared is None):
-        # BaseLoader leaves every scalar as text, where YAML 1.1 would read 1e-4 as text and 010 as 8.
-        tree = yaml.load(text, yaml.BaseLoader)
-        return tree if takes_text and declared is not value_types.Shares else _scalars(tree)
-    return text if takes_text else _scalars(text)
+    declared, flag = _declared(name), megatron_flags().get(name)
+    is_one_text = declared in _TEXT or (declared is None and flag and flag.type == "str" and not flag.many)
+    # BaseLoader leaves every scalar as text, where YAML 1.1 would read 1e-4 as text and 010 as 8.
+    return typed(name, yaml.load(text, yaml.BaseLoader) if text.startswith(("[", "{")) and not is_one_text else text)
+
+
+def _declared(name: str) -> Any:
+    return value_types.required_part(KEYWORDS[name].type) if name in KEYWORDS else None
+
+
+def typed(name: str, tree: Any) -> Any:
+    """A keyword's value, from lists, dicts and text."""
+    declared, flag = _declared(name), megatron_flags().get(name)
+    if declared is value_types.Shares and isinstance(tree, list):
+        return _scalars(tree)
+    is_text = declared in (*_TEXT, *_STRUCTURED) or (flag and flag.type == "str") or tree in get_args(declared)
+    if is_text or name.startswith("launch."):
+        return _as_text(tree)
+    return _scalars(str(tree) if isinstance(tree, str) and (declared or flag) else tree)
+
+
+def _as_text(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _as_text(value) for key, value in tree.items()}
+    return list(map(_as_text, tree)) if isinstance(tree, list) else None if tree is None else str(tree)
 
 
 def _scalars(tree: Any) -> Any:
@@ -62,6 +82,8 @@ def _scalars(tree: Any) -> Any:
         return {key: _scalars(value) for key, value in tree.items()}
     if isinstance(tree, list):
         return [_scalars(item) for item in tree]
+    if tree is None or isinstance(tree, Quoted):
+        return _as_text(tree)
     for number in (int, float):
         try:
             return number(tree)

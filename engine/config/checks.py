@@ -149,6 +149,18 @@ def position_keywords_agree(s: Settings) -> Iterator[str]:
 
 
 @check
+def yarn_stands_alone(s: Settings) -> Iterator[str]:
+    if s.position_embedding_type != "yarn":
+        return
+    for name in ("rotary_percent", "use_rope_scaling", "rotary_seq_len_interpolation_factor"):
+        if (value := s.flags.get(name)) and value != megatron_flags()[name].default:
+            yield (
+                f"Megatron's YaRN would ignore {name}={value}. For a longer context, "
+                "use position_embedding_type='rope' with a larger rotary_base or with use_rope_scaling=True."
+            )
+
+
+@check
 def rope_scaling_has_a_range(s: Settings) -> Iterator[str]:
     if (low := s.rope_low_freq_factor or 1) >= (high := s.rope_high_freq_factor or 4):
         yield f"rope_low_freq_factor={low} must be below rope_high_freq_factor={high}. Change one of them."
@@ -282,6 +294,12 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[str]:
             f"{name} is carried out by Transformer Engine alone, and this run uses the `local` kernels. "
             "Remove it, or run with transformer_impl='transformer_engine' on a GPU."
         )
+
+
+def shape_problems(s: Settings) -> Iterator[str]:
+    """Whether the model can be split as the keywords say."""
+    for each in (tp_divides_heads, tp_divides_ffn, sequence_can_be_split, stages_divide_layers, experts_fit):
+        yield from each(s)
 
 
 def missing_data(s: Settings) -> Iterator[str]:

@@ -39,6 +39,14 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
         drop("use_rope_scaling")
     if given.get("position_embedding_type") == "yarn" or given.get("use_rope_scaling"):
         drop("rotary_seq_len_interpolation_factor")
+    scales_plainly = given.get("use_rope_scaling") or "rotary_seq_len_interpolation_factor" in given
+    if scales_plainly and found.get("position_embedding_type") == "yarn":
+        drop("position_embedding_type")
+    if context := found.get("max_position_embeddings"):  # a scaling that is switched on starts from the context so far
+        if given.get("use_rope_scaling") and not found.get("use_rope_scaling"):
+            found["rope_original_max_position_embeddings"] = context
+        if given.get("position_embedding_type") == "yarn" != found.get("position_embedding_type"):
+            found["yarn_original_max_position_embeddings"] = context
     if not (found | dict(given)).get("num_experts"):
         drop("moe_*")
     if "moe_router_load_balancing_type" in given and given["moe_router_load_balancing_type"] in ("none", "sinkhorn"):

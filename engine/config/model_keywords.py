@@ -1,6 +1,7 @@
 """The keywords that say which function a model computes, and a form in which two models can be compared."""
 
 import math
+import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -73,7 +74,13 @@ def complete(keywords: Mapping[str, Any]) -> Model:
     layers = range(model["num_layers"])
     if isinstance(every := model["window_attn_skip_freq"], int):
         model["window_attn_skip_freq"] = [int((layer + 1) % every != 0) for layer in layers]
-    if not model["window_size"] or not any(windowed := model["window_attn_skip_freq"] or [1]):
+    if isinstance(model["window_size"], str):  # Megatron's notation
+        model["window_size"] = [int(each) for each in re.findall(r"-?\d+", model["window_size"])]
+    if (
+        not model["window_size"]
+        or model["window_size"][0] < 0
+        or not any(windowed := model["window_attn_skip_freq"] or [1])
+    ):
         reset("window_*")
     else:
         model["window_size"] = list(model["window_size"])
@@ -109,28 +116,3 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def changes_a_tensor(name: str, before: Any, now: Any) -> bool:
     return name in SHAPE and not (name == "position_embedding_type" and {before, now} == {"rope", "yarn"})
-
-
-def parameters(keywords: Mapping[str, Any]) -> int:
-    """Of the built-in model, without vocabulary padding and the routers' balancing bias."""
-    m = complete(keywords)
-    hidden, head, has_biases = m["hidden_size"], m["kv_channels"], not m["disable_bias_linear"]
-    per_norm = 2 if m["normalization"] == "LayerNorm" else 1
-
-    def mlp(width: int) -> int:
-        first = width * (2 if m["swiglu"] or m["quick_geglu"] else 1)
-        return int((first + width) * hidden + has_biases * (first + hidden))
-
-    queries = m["num_attention_heads"] * head
-    projected = queries * (2 if m["attention_output_gate"] else 1) + 2 * m["num_query_groups"] * head
-    layer = (projected + queries) * hidden + m["add_qkv_bias"] * projected + has_biases * hidden
-    layer += per_norm * (2 * hidden + 2 * head * m["qk_layernorm"])
-    sparse_layers = sum(m["moe_layer_freq"]) if m["num_experts"] else 0
-    total = m["num_layers"] * layer + (m["num_layers"] - sparse_layers) * mlp(m["ffn_hidden_size"])
-    if sparse_layers:
-        shared = m["moe_shared_expert_intermediate_size"]
-        routed = m["num_experts"] * (mlp(m["moe_ffn_hidden_size"]) + hidden + has_biases)
-        total += sparse_layers * (routed + (mlp(shared) + hidden * m["moe_shared_expert_gate"] if shared else 0))
-    rows = m["vocab_size"] * (2 if m["untie_embeddings_and_output_weights"] else 1)
-    rows += m["max_position_embeddings"] * (m["position_embedding_type"] == "learned_absolute")
-    return int(total + (rows + per_norm) * hidden)

@@ -10,6 +10,7 @@ from pretrain_engine.config.defaults import dependent_defaults
 from pretrain_engine.config.errors import ConfigError, collect_into, one_of
 from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpoint
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
+from pretrain_engine.config.model_keywords import is_model_keyword
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.run_checks import RUN_CHECKS
 from pretrain_engine.config.spelling import Given, read_keywords
@@ -58,11 +59,18 @@ class Request:
 
     def __init__(self, keywords: Mapping[str, Any], *, own_model: bool = False, own_data: bool = False) -> None:
         self._given, self.own_model, self._own_data = read_keywords(keywords), own_model, own_data
+        own = set(self._given.values)
         self._warnings = (*_fill_from_args_defaults(self._given), *_idle_keywords(self._given.values))
+        self._last_resorts = self._given.values.keys() - own - {"preset"}  # from args_defaults
         self._given.problems += _unknown_preset(self._given)
         named = {*self._given.values, *self._given.unusable}
         self.inherits = bool(named & {"load", "pretrained_checkpoint"})
         self._fields(None if self.inherits else {})
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Keywords that make the same request."""
+        return {name: value for name, value in self._given.values.items() if name not in self._last_resorts}
 
     def value(self, name: str) -> Any:
         """Of a keyword that nothing but the user sets."""
@@ -82,7 +90,11 @@ class Request:
         """`of_checkpoint` is None while it is not known."""
         given, unusable, problems = self._given.values, set(self._given.unusable), list(self._given.problems)
         is_open = of_checkpoint is None or "preset" in unusable
-        taken = {} if is_open else inherited(given, of_checkpoint or {})
+        taken = {} if is_open else inherited(self.given, of_checkpoint or {})
+        has_a_model = is_open or "num_layers" in (of_checkpoint or {}) or "preset" in given
+        lost = sorted(name for name in self._last_resorts if name in taken or (has_a_model and is_model_keyword(name)))
+        given = {name: value for name, value in given.items() if name not in lost}
+        warnings = [f"args_defaults' {name} is not used: the checkpoint or the preset comes first." for name in lost]
         usual = {name: field.default for name, field in KEYWORDS.items() if field.default is not REQUIRED}
         values = usual | dependent_defaults(taken | given, self._own_data) | taken | given
         if values["lr_decay_iters"] is None:
@@ -105,7 +117,7 @@ class Request:
             "inherited": frozenset(taken),
             "own_model": self.own_model,
             "own_data": self._own_data,
-            "warnings": self._warnings,
+            "warnings": (*self._warnings, *warnings),
         }
         draft = cast(Settings, _Draft(fields))
         for check in (*CHECKS, *RUN_CHECKS):

@@ -9,6 +9,7 @@ from pretrain_engine.config import flag_policy, value_types
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
 
+UNREAD: Any = object()  # in place of a value whose mistake is already reported
 _KEYWORD_OF_ARG = {arg: name for name in KEYWORDS if (arg := megatron_arg(name))}
 
 
@@ -27,6 +28,8 @@ def read_keywords(keywords: Mapping[str, Any]) -> Given:
     for name, raw in keywords.items():
         if name not in KEYWORDS and name not in megatron_flags():
             _note_unknown(name, raw, keywords, given)
+        elif raw is UNREAD:
+            given.unusable.add(name)
         elif raw is None or (name == "preset" and not raw):
             if name == "lr_decay_iters":  # the one keyword whose None is not "unset"
                 given.values[name] = None

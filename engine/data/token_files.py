@@ -89,6 +89,14 @@ def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:
     return documents
 
 
+def count_tokens(prefix: str) -> int:
+    """From the size of its tokens, and the type that its index names."""
+    with Path(prefix + ".idx").open("rb") as index:
+        code = index.read(len(_INDEX_MAGIC) + 9)[-1:]
+    width = {b"\1": 1, b"\2": 1, b"\3": 2, b"\5": 8, b"\10": 2}.get(code, 4)
+    return Path(prefix + ".bin").stat().st_size // width
+
+
 def is_prepared(path: Path) -> bool:
     """Whether this is one of the files that `prepare` writes, and so no text."""
     prefix = str(path.with_suffix(""))

@@ -30,9 +30,10 @@ from pretrain_engine.runtime.files import sync, why_unwritable
 
 SHARD_BYTES = 5 * 10**9
 _HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
-_EARLIER_EXPORT = (
-    *("config.json", "model*.safetensors", "model.safetensors.index.json", "generation_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+WEIGHT_FILES = (  # the patterns of what any export's weights are called
+    "model.safetensors",
+    "model.safetensors.index.json",
+    f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors",
 )
 
 
@@ -157,7 +158,7 @@ def _publish(aside: Path, output: Path) -> None:
         if path.is_file():  # safetensors writes for its owner alone
             shutil.copymode(aside / "config.json", path)
         sync(path)
-    for stale in (path for pattern in _EARLIER_EXPORT for path in list(output.glob(pattern))):
+    for stale in (path for pattern in ("config.json", *WEIGHT_FILES) for path in list(output.glob(pattern))):
         stale.unlink()
     for path in files:
         if path.is_dir():

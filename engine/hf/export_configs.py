@@ -34,9 +34,14 @@ def contents(checkpoint: Path, saved: Description, family: Family, model: Model,
     if saved.tokenizer:
         tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER))
         ids = {"bos_token_id": tokenizer.backend.bos_token_id, "eos_token_id": saved.tokenizer["eod"]}
-    dropouts = {field: saved.keywords[name] for field, name in family.training.items() if name.endswith("dropout")}
+    generation = {name: value for name, value in ids.items() if value is not None}
+    generation |= saved.model.get(saved_model.PROVENANCE, {}).get("generation_config", {})
+    generation.pop("_from_model_config", None)
+    ids |= {name: generation[name] for name in (*ids, "pad_token_id") if name in generation}
+    stated = {field: saved.keywords.get(name) for field, name in family.training.items()}
+    training = {field: value for field, value in stated.items() if isinstance(value, float)}
     precision = str(dtype).removeprefix("torch.")
-    fields = family.write(model) | ids | dropouts | {"architectures": [family.class_name], "dtype": precision}
+    fields = family.write(model) | ids | training | {"architectures": [family.class_name], "dtype": precision}
     try:
         config = family.config(fields).to_diff_dict()
     except Exception as error:  # its checks raise several kinds
@@ -44,7 +49,4 @@ def contents(checkpoint: Path, saved: Description, family: Family, model: Model,
         raise ConfigError(f"transformers' {family.class_name} refuses this model's shape ({reason}).") from error
     # Older versions and other programs know some fields only by the names that we wrote.
     config = fields | config | in_older_spelling(config) | {"torch_dtype": precision}
-    generation = {name: value for name, value in ids.items() if value is not None}
-    generation |= saved.model.get(saved_model.PROVENANCE, {}).get("generation_config", {})
-    generation.pop("_from_model_config", None)
     return {"config.json": config, "generation_config.json": generation}

@@ -42,10 +42,14 @@ class Family:
 
     def read(self, name: str, config: Any) -> Model:
         """Our keywords. Raises ConfigError with every field that has no translation."""
+        stated = dict(vars(config))
+        alike = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+        if set(stated.get("layer_types") or ()) == {alike}:  # it says what the family does anyway
+            del stated["layer_types"]
         refused = [
             f"{field}={reprlib.repr(value)} (supported: {usual!r})"
             for field, usual in self.unknown_fields().items()
-            if (value := vars(config).get(field, usual)) != usual and (value or usual)
+            if (value := stated.get(field, usual)) != usual and (value or usual)
         ]
         if (classes := config.architectures or []) and not any(map(self._has_class, classes)):
             refused.append(f"architectures={classes} (supported: {self.class_name})")
@@ -60,6 +64,8 @@ class Family:
             raise ConfigError(
                 *(f"{name} has {each}, so it would compute something else here. Use another model." for each in refused)
             )
+        if not complete(model)["num_experts"]:  # all its layers may be dense
+            model = {name: value for name, value in model.items() if not name.startswith(("moe_", "num_experts"))}
         return of_the_model(model)
 
     def _has_class(self, name: str) -> bool:

@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -12,6 +13,27 @@ from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.tokenizer import explain_failure, load_tokenizer
 from pretrain_engine.hf.export import export
+
+
+def _load(name: str, source: str) -> Any:
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype="auto" if torch.cuda.is_available() else torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # for the report to name them
+        )
+    except Exception as error:  # of many kinds, from several libraries
+        raise ConfigError(explain_failure("model", source, error)) from error
+    if unfit := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
+        raise ConfigError(
+            f"{source} has no fitting weights for {', '.join(unfit[:3])}. Check that its files are complete, "
+            "and that its config.json belongs to them."
+        )
+    # Its own settings, such as a penalty on repeats, would act beside the options.
+    model.generation_config = transformers.GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
+    return model
 
 
 def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: float, top_p: float, seed: int) -> str:
@@ -28,11 +50,7 @@ def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: floa
                 raise ConfigError(f"{checkpoint} has no Hugging Face tokenizer. Export it, and add one to that folder.")
             name = stack.enter_context(tempfile.TemporaryDirectory())
             export(checkpoint, Path(name))
-        try:
-            dtype = "auto" if torch.cuda.is_available() else torch.float32
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise ConfigError(explain_failure("model", source, error)) from error
+        model = _load(name, source)
         tokenizer = load_tokenizer(name)
 
         # `prepare` adds no start token, so a model trained here has seen none.

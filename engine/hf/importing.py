@@ -67,17 +67,18 @@ class Importer:
             )
 
     def _require_a_tied_head(self) -> None:
-        shape = (min(64, self._model["vocab_size"]), self._model["hidden_size"])
-        embedding = place(self._table, self._model, _EMBEDDING, (), shape)
+        rows, columns = self._model["vocab_size"], self._model["hidden_size"]
+        embedding = place(self._table, self._model, _EMBEDDING, (), (rows, columns))
         assert embedding
-        both = torch.empty((2, *shape), dtype=torch.float32, device="cpu")
-        for target, name in zip(both, (_HEAD, embedding.rows[0].name), strict=True):
-            self._files.read_into(target, name, (slice(0, shape[0]), slice(0, shape[1])))
-        if not torch.equal(*both):
-            raise ConfigError(
-                f"{self._name} has tie_word_embeddings=true, and an {_HEAD} that is not its embedding. "
-                "Set that field to false in its config.json."
-            )
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            both = torch.empty((2, min(_ROWS_AT_ONCE, rows - start), columns), dtype=torch.float32, device="cpu")
+            for target, name in zip(both, (_HEAD, embedding.rows[0].name), strict=True):
+                self._files.read_into(target, name, (slice(start, start + len(target)), slice(0, columns)))
+            if not torch.equal(*both):
+                raise ConfigError(
+                    f"{self._name} has tie_word_embeddings=true, and an {_HEAD} that is not its embedding. "
+                    "Set that field to false in its config.json."
+                )
 
     @torch.no_grad()
     def fill(self, shards: Iterable[Any]) -> None:

@@ -42,7 +42,7 @@ def _read(may_be_partial: bool, config: Fields) -> Model:
     if (kind := left.pop("rope_type", older)) not in _KINDS:
         raise Untranslatable(f"rope_type={kind!r} (supported: {one_of(map(repr, _KINDS))})")
     chosen, parameters = _KINDS[kind]
-    model = chosen | {"rotary_base": _whole("rope_theta", left.pop("rope_theta"))}
+    model = chosen | {"rotary_base": _whole("rope_theta", left.pop("rope_theta", None))}
     if (share := left.pop("partial_rotary_factor", 1)) != 1 and (kind == "yarn" or not may_be_partial):
         raise Untranslatable(f"partial_rotary_factor={share} (supported in this family, or with YaRN: 1)")
     model["rotary_percent"] = share
@@ -65,8 +65,8 @@ def _read(may_be_partial: bool, config: Fields) -> Model:
     return model | {parameters[name]: value for name, value in left.items()}
 
 
-def _whole(name: str, value: float) -> int:
-    if value != int(value):
+def _whole(name: str, value: float | None) -> int:
+    if value is None or value != int(value):
         raise Untranslatable(f"{name}={value} (supported: whole numbers)")
     return int(value)
 

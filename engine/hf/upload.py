@@ -5,6 +5,7 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.hf.export import WEIGHT_FILES
 
 
 def upload(folder: Path, files: list[str], repository: str) -> str:
@@ -14,7 +15,7 @@ def upload(folder: Path, files: list[str], repository: str) -> str:
         made = api.create_repo(repository, private=True, exist_ok=True)
         # The shards of an earlier upload may have other names, and transformers would prefer a single one.
         api.upload_folder(
-            repo_id=made.repo_id, folder_path=folder, allow_patterns=files, delete_patterns="model*.safetensors*"
+            repo_id=made.repo_id, folder_path=folder, allow_patterns=files, delete_patterns=list(WEIGHT_FILES)
         )
     except Exception as error:  # of many kinds, from several libraries
         reason = str(error).strip().partition("\n")[0]

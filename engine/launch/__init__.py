@@ -1,1 +1,1 @@
-"""Starting the processes of a run."""
+"""Starting runs, here or through Slurm, and looking after them. Imports no torch but in torchrun itself."""

@@ -1,5 +1,6 @@
 """Starts the processes of a run on this machine, through torchrun."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,53 +8,106 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError, TrainingError
 from pretrain_engine.runtime.signals import STOP_SIGNALS
 
+ON_THIS_MACHINE = ("--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1")
+
 _FOLDER = "PRETRAIN_ENGINE_LAUNCH_FOLDER"  # names the folder where ranks leave their ids and errors
 _ERRORS = (ConfigError, TrainingError)
+_STOPPING, _FAILURE = "stopping", "failure.json"
 
 
-def train_on_processes(processes: int, assignments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
+@dataclass
+class Ending:
+    status: int = 0
+    error: ConfigError | TrainingError | None = None  # a rank's own, which no restart would mend
+    failure: str | None = None  # which rank ended first, and how
+    by_a_signal: bool = False
+    stopped_by: str | None = None
+    was_forced: bool = False
+
+
+def train_on_processes(processes: int, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
     """Runs `pretrain-engine train` on that many processes, and returns the exit status.
 
     Raises the ConfigError or TrainingError of its ranks.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("--nproc starts torchrun, and this command already runs under it. Remove one of them.")
-    command = [
-        *(sys.executable, "-m", __name__, "--nproc_per_node", str(processes), "--signals_to_handle", "SIGHUP,SIGQUIT"),
-        *("--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"),
-        *("-m", "pretrain_engine", "train", *assignments),
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        torchrun = subprocess.Popen(command, env={**os.environ, **(environment or {}), _FOLDER: folder})
+    ending = under_torchrun(["--nproc_per_node", str(processes), *ON_THIS_MACHINE], arguments, environment or {})
+    if ending.error:
+        raise ending.error
+    if ending.failure:
+        print(ending.failure, file=sys.stderr)
+    return ending.status
+
+
+def under_torchrun(
+    options: Sequence[str], arguments: Sequence[str], environment: Mapping[str, str], stop_file: Path | None = None
+) -> Ending:
+    """Signals to stop go on to the ranks, and SIGQUIT kills them. After either, or `stop_file`, none is restarted."""
+    processes, ending = int(options[options.index("--nproc_per_node") + 1]), Ending()
+    command = [sys.executable, "-m", __name__, *options, "--signals_to_handle", "SIGHUP,SIGQUIT"]
+    with tempfile.TemporaryDirectory() as name:
+        folder, variables = Path(name), {**os.environ, **environment, _FOLDER: name}
+        torchrun = subprocess.Popen([*command, "-m", "pretrain_engine", "train", *arguments], env=variables)
 
         def pass_on(number: int, _frame: object) -> None:
             """Past torchrun, which would kill the ranks after 30 seconds, saved or not."""
-            if len(ranks := list(Path(folder).glob("*.pid"))) < processes:
+            (folder / _STOPPING).touch()
+            ending.stopped_by, ending.was_forced = signal.Signals(number).name, number == signal.SIGQUIT
+            if len(ranks := _living_ranks(folder)) < processes or ending.was_forced:
                 torchrun.send_signal(signal.SIGHUP)
             for rank in ranks:
                 with suppress(ProcessLookupError):
-                    os.kill(int(rank.stem), number)
+                    os.kill(rank, signal.SIGKILL if ending.was_forced else number)
 
-        before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+        before = {number: signal.signal(number, pass_on) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
         try:
-            status = torchrun.wait()
+            while torchrun.poll() is None:
+                if stop_file and not ending.stopped_by and stop_file.exists():
+                    (folder / _STOPPING).touch()
+                    ending.stopped_by = stop_file.name
+                with suppress(subprocess.TimeoutExpired):
+                    torchrun.wait(1 if stop_file else None)
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+        ending.status = torchrun.returncode
         for kind in _ERRORS:
-            if status and (left := Path(folder, kind.__name__)).exists():
-                raise kind(left.read_text(encoding="utf-8"))
-    return status
+            if ending.status and (left := folder / kind.__name__).exists():
+                ending.error = kind(left.read_text(encoding="utf-8"))
+        if (folder / _FAILURE).exists():
+            ending.failure, ending.by_a_signal = json.loads((folder / _FAILURE).read_bytes())
+    return ending
+
+
+def _birth_of(process: int) -> str | None:
+    """Tells a process from a later one that got its id."""
+    with suppress(OSError):
+        return Path(f"/proc/{process}/stat").read_text(errors="replace").rpartition(")")[2].split()[19]
+    return None
+
+
+def _living_ranks(folder: Path) -> list[int]:
+    named = (path.stem.split("-") for path in folder.glob("*.pid"))
+    return [int(process) for process, birth in named if str(_birth_of(int(process))) == birth]
 
 
 def register_rank() -> None:
-    if folder := os.environ.get(_FOLDER):
-        Path(folder, f"{os.getpid()}.pid").touch()
+    """Ends a rank that torchrun has restarted in vain."""
+    if not (folder := os.environ.get(_FOLDER)):
+        return
+    Path(folder, f"{os.getpid()}-{_birth_of(os.getpid())}.pid").touch()
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        if any(Path(folder, kind.__name__).exists() for kind in _ERRORS):
+            sys.exit(1)
+        if Path(folder, _STOPPING).exists():
+            sys.exit(0)
 
 
 def hand_over(error: Exception) -> bool:
@@ -80,9 +134,9 @@ def _torchrun() -> None:
         run.run(run.parse_args(sys.argv[1:]))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        if not any(Path(os.environ[_FOLDER], kind.__name__).exists() for kind in _ERRORS):
-            how = f"by {failure.signal_name()}" if failure.exitcode < 0 else f"with status {failure.exitcode}"
-            print(f"The run failed: rank {rank} ended {how}.", file=sys.stderr)
+        how = f"by {failure.signal_name()}" if failure.exitcode < 0 else f"with status {failure.exitcode}"
+        said = [f"The run failed: rank {rank} ended {how}.", failure.exitcode < 0]
+        Path(os.environ[_FOLDER], _FAILURE).write_text(json.dumps(said))
         sys.exit(1)
     except SignalException as error:
         sys.exit(128 + error.sigval)

@@ -93,7 +93,8 @@ def _settle_vocabulary(args: argparse.Namespace, settings: Settings) -> None:
     known = get_tokenizer().vocab_size
     asked = settings.flags.get("vocab_size", known)
     if asked < known and args.tokenizer_type != "NullTokenizer":
-        raise ConfigError(f"vocab_size={asked} is below the tokenizer's {known} tokens. Remove vocab_size.")
+        fix = "Use a tokenizer that fits the model." if "vocab_size" in settings.inherited else "Remove vocab_size."
+        raise ConfigError(f"vocab_size={asked} is below the tokenizer's {known} tokens. {fix}")
     args.vocab_size = max(asked, known)
     args.padded_vocab_size = settings.flags.get("padded_vocab_size") or calculate_padded_vocab_size(
         args.vocab_size, args.make_vocab_size_divisible_by, settings.tp

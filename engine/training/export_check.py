@@ -1,7 +1,5 @@
 """Compares an export, as transformers runs it, with its checkpoint, as Megatron runs it."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,7 +8,8 @@ import transformers
 from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.config.model_keywords import parameters
+from pretrain_engine.config.parameters import Parameters
+from pretrain_engine.runtime.host_memory import free_memory
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.scoring import scorer
 
@@ -25,7 +24,7 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     """Says what it found. Raises ConfigError where the two differ."""
     saved = Description.read(checkpoint)
     model = saved_model.as_built(saved)
-    if (needed := parameters(model) * _BYTES_A_PARAMETER) > (free := _free_memory()):
+    if (needed := Parameters.of(model).total * _BYTES_A_PARAMETER) > (free := free_memory()):
         return (
             f"The logits are not compared: that needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."
         )
@@ -67,16 +66,3 @@ def _transformers(export: Path, ids: torch.Tensor) -> torch.Tensor:
         raise ConfigError(f"Nothing is exported: transformers does not take every tensor ({faults}). {_WITHOUT_IT}")
     logits: torch.Tensor = model(ids).logits
     return logits
-
-
-def _free_memory() -> int:
-    """In bytes, within a container's or a batch job's limit too."""
-    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, IndexError):
-        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-    with suppress(OSError):
-        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
-        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
-            if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-                free = min(free, int(text))
-    return free

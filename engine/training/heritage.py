@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pretrain_engine.checkpoints import megatron_args, saved_model
+from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.config.errors import ConfigError
@@ -13,7 +13,9 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import changes_a_tensor, complete, differing, of_the_model
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
-from pretrain_engine.hf.published import Published
+
+if TYPE_CHECKING:
+    from pretrain_engine.hf.published import Published
 
 _USUAL_SEQUENCE = 4096  # a published model's context is often far beyond what it was mostly trained on
 
@@ -21,7 +23,7 @@ _USUAL_SEQUENCE = 4096  # a published model's context is often far beyond what i
 @dataclass(frozen=True)
 class Heritage:
     keywords: dict[str, Any] = field(default_factory=dict)
-    published: Published | None = None
+    published: "Published | None" = None
     provenance: dict[str, Any] | None = None
     tokenizer_copy: str | None = None  # where to load the tokenizer that `keywords` name
 
@@ -30,13 +32,17 @@ def heritage_of(origin: Origin | None, request: Request) -> Heritage:
     """A run that started from a checkpoint inherits from its own once it has one, so the first may be gone."""
     if origin is None:
         return Heritage()
-    if origin.published:
+    if origin.published:  # these imports are slow, and a plan seldom needs them
+        from pretrain_engine.hf.published import Published
+
         published = Published(origin.published)
         further = {"seq_length": min(published.model["max_position_embeddings"], _USUAL_SEQUENCE)}
         if published.tokenizer:
             further["tokenizer_model"] = published.tokenizer
         return Heritage(published.model | published.family.advised | further, published, published.provenance)
     if not (saved := origin.saved):
+        from pretrain_engine.checkpoints import megatron_args
+
         return Heritage(megatron_args.keywords_of(origin.folder))
     provenance = saved.model.get(saved_model.PROVENANCE)
     if not request.inherits:

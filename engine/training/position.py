@@ -32,4 +32,4 @@ class Result:
     iteration: int  # steps done, those before a resume included
     loss: float | None  # of the last step
     checkpoint: Path | None  # the newest `iter_*` folder in `save`, if there is one
-    stopped_by: str | None = None  # a signal's name, "callback" or an `exit_*` keyword; None for a finished run
+    stopped_by: str | None = None  # a signal's name, "callback", "stop" or an `exit_*` keyword; None for a finished run

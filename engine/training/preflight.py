@@ -27,6 +27,7 @@ from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.training.heritage import Heritage, contradictions, heritage_of
 from pretrain_engine.training.hooks import state_problems
+from pretrain_engine.training.memory_guard import MemoryGuard
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Cleared:
     tokenizer: Tokenizer | None  # None for Megatron's other tokenizer types
     origin: Origin | None
     heritage: Heritage
+    guard: MemoryGuard | None = None
 
 
 def preflight(request: Request, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock) -> Cleared:
@@ -78,6 +80,10 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
             problems += _data_problems(settings, tokenizer)
         problems += _logger_problems(settings, ranks)
         problems += state_problems(callbacks)
+        guard = None
+        if size := tokenizer.identity["vocab_size"] if tokenizer else settings.flags.get("vocab_size"):
+            guard = MemoryGuard(settings, size, device, ranks.world_size)
+            problems += () if any(layout_problems(settings, ranks.world_size)) else guard.problems()
         if origin:
             problems += compatibility.model_problems(origin, settings, tokenizer.identity if tokenizer else None)
             problems += contradictions(origin, heritage, settings, tokenizer)
@@ -93,7 +99,7 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
             )
     warnings = (*settings.warnings, *lock.warnings)
     settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
-    return Cleared(settings, tokenizer, origin, heritage)
+    return Cleared(settings, tokenizer, origin, heritage, guard)
 
 
 def tokenizer_of(settings: Settings, heritage: Heritage) -> Tokenizer | None:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-import yaml
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.recipes import recipe_text
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.training.metrics import MetricsFiles, Record
 from pretrain_engine.training.wandb_log import WandbLog
@@ -126,13 +127,13 @@ def _duration(seconds: float) -> str:
 
 @contextmanager
 def reporting(
-    settings: Settings, is_first_rank: bool, iteration: int, run_id: str, *, resumes: bool
+    settings: Settings, references: dict[str, Any], is_first_rank: bool, iteration: int, run_id: str, *, resumes: bool
 ) -> Iterator[Report]:
     if not is_first_rank:
         yield Report()
         return
     folder = Path(str(settings.tensorboard_dir))
     folder.mkdir(parents=True, exist_ok=True)
-    replace_text(folder / "config.yaml", yaml.safe_dump(settings.as_keywords(), sort_keys=False, allow_unicode=True))
+    replace_text(folder / "config.yaml", recipe_text(settings.as_keywords() | references))
     with ExitStack() as stack:
         yield _FirstRanksReport(settings, folder, iteration, run_id, resumes, stack)

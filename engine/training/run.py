@@ -2,9 +2,10 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints.lock import SaveLock
@@ -19,6 +20,7 @@ from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.runtime.ranks import Ranks, join
+from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.session import megatron_started
 from pretrain_engine.runtime.signals import Signals
 from pretrain_engine.runtime.trainer import Trainer
@@ -43,28 +45,46 @@ from pretrain_engine.training.summary import summary, unfinished_decay
 class _Job:
     providers: Providers
     callbacks: list[Callback]
+    references: dict[str, Any]
     started: float  # on the monotonic clock
     device: Device
     ranks: Ranks
     signals: Signals
     output: MegatronOutput
+    state: RunState
 
 
-def execute(request: Request, providers: Providers, callbacks: list[Callback], started: float) -> Result:
+def execute(
+    request: Request, providers: Providers, callbacks: list[Callback], references: dict[str, Any], started: float
+) -> Result:
+    """`references` name the providers and the callbacks, for `config.yaml`."""
     with claimed_device() as device:
         ranks = join(device, request.value("distributed_backend"), request.value("distributed_timeout_minutes"))
         with (
             Signals() as signals,
+            SaveLock() as lock,
+            RunState(ranks.is_first) as state,
             failing_together(ranks),
             _full_disk_named(),
             MegatronOutput() as output,
-            SaveLock() as lock,
             ExitStack() as stack,
         ):
             cleared = preflight(request, callbacks, device, ranks, lock)
-            if finished := resuming.result_if_finished(cleared, ranks):
-                return finished
-            return _train(_Job(providers, callbacks, started, device, ranks, signals, output), cleared, stack)
+            _note_the_start(state, cleared)
+            if not (result := resuming.result_if_finished(cleared, ranks)):
+                job = _Job(providers, callbacks, references, started, device, ranks, signals, output, state)
+                with cleared.guard.explaining() if cleared.guard else nullcontext():
+                    result = _train(job, cleared, stack)
+            state.end(result.iteration, result.stopped_by)
+            return result
+
+
+def _note_the_start(state: RunState, cleared: Cleared) -> None:
+    s, continued = cleared.settings, cleared.origin and cleared.origin.continued
+    if s.save:
+        places = {"save": str(Path(s.save).absolute()), "logs": str(Path(str(s.tensorboard_dir)).absolute())}
+        first = continued.iteration if continued else 0
+        state.begin(Path(s.save).absolute(), train_iters=s.train_iters, first_iteration=first, **places)
 
 
 def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
@@ -94,14 +114,16 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     ledger, warnings = resuming.take_over(save, origin, ranks)
 
     with ranks.checked_together():
-        report = stack.enter_context(reporting(s, ranks.is_first, at.iteration, ledger.id, resumes=own is not None))
+        report = stack.enter_context(
+            reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, resumes=own is not None)
+        )
     output.write_to(logs / "megatron.log" if ranks.is_first else None)
     for line in (*summary(s, device, ranks.world_size, architecture.parameters, data), *notes):
         report.say(line)
     for warning in (*warnings, *s.warnings, *data.warnings(), *unfinished_decay(s, trainer)):
         report.say(f"Warning: {warning}")
 
-    stops = Stops(s, ranks, job.signals, job.started)
+    stops = Stops(s, ranks, job.signals, job.state, job.started)
     hooks = Hooks([*built_in_callbacks(s, ranks, stack), *job.callbacks], s, ranks, trainer, report, stops)
     if continued:
         hooks.load_states(continued.callbacks)
@@ -118,6 +140,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
 
     def last_words(cause: str, quiet_seconds: float) -> None:
         goodput.lose(quiet_seconds)
+        job.state.fail(cause)
         report.say(cause)
 
     watchdog = stack.enter_context(Watchdog(s.watchdog_minutes, ranks, logs, last_words))

@@ -49,7 +49,9 @@ class Scorer:
         micro_batch = keywords.get("micro_batch_size", 1)
         one_step = {
             "micro_batch_size": micro_batch,
-            "global_batch_size": micro_batch * self.ranks.world_size if isinstance(micro_batch, int) else 1,
+            "global_batch_size": micro_batch * self.ranks.world_size
+            if isinstance(micro_batch, int) and micro_batch > 0
+            else 1,
             "train_iters": 1,
             "perform_initialization": False,
             "pretrained_checkpoint": checkpoint,

@@ -4,12 +4,13 @@ import time
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.signals import STOP_SIGNALS, Signals
 
 
 class Stops:
-    def __init__(self, settings: Settings, ranks: Ranks, signals: Signals, started: float) -> None:
-        self._ranks, self._signals, self._is_asked = ranks, signals, False
+    def __init__(self, settings: Settings, ranks: Ranks, signals: Signals, state: RunState, started: float) -> None:
+        self._ranks, self._signals, self._state, self._is_asked = ranks, signals, state, False
         minutes = settings.exit_duration_in_mins
         self._deadline = started + minutes * 60 if minutes else None
 
@@ -21,7 +22,11 @@ class Stops:
         # However long start-up took, a job with a time limit makes some progress.
         is_late = has_stepped and self._deadline is not None and time.monotonic() > self._deadline
         reasons = {number.name: number in self._signals.received for number in STOP_SIGNALS}
-        reasons |= {"callback": self._is_asked, "exit_duration_in_mins": is_late}
+        reasons |= {
+            "callback": self._is_asked,
+            "exit_duration_in_mins": is_late,
+            "stop": self._state.is_asked_to_stop(),
+        }
         self._signals.has_work_to_lose = True
         raised = zip(reasons, self._ranks.any_has(list(reasons.values())), strict=True)
         return next((reason for reason, is_raised in raised if is_raised), None)

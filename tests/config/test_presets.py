@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pretrain_engine import ConfigError
-from pretrain_engine.config.model_keywords import parameters
+from pretrain_engine.config.parameters import Parameters
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.resolve import resolve
 from tests.runs import ROOT, metric, run
@@ -31,7 +31,7 @@ SMALL = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attenti
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
-    assert parameters(resolve(STEPS | {"preset": preset}).as_keywords()) == PUBLISHED[preset]
+    assert Parameters.of(resolve(STEPS | {"preset": preset}).as_keywords()).total == PUBLISHED[preset]
     assert re.search(rf"`{preset}`.* {PUBLISHED[preset]:,} ", (ROOT / "docs/presets.md").read_text())
 
     experts = {"num_experts": 4, "moe_ffn_hidden_size": 16} if "num_experts" in PRESETS[preset].model else {}
@@ -40,7 +40,9 @@ def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
     assert metric(".")[-1] < math.log(300) - 0.3
     # So the count above is that of the model that gets built.
     keywords = json.loads((checkpoint / "pretrain_engine.json").read_text())["keywords"]
-    assert f"parameters  {parameters(keywords | {'vocab_size': 300}):,}\n" in Path("logs/train.log").read_text()
+    assert (
+        f"parameters  {Parameters.of(keywords | {'vocab_size': 300}).total:,}\n" in Path("logs/train.log").read_text()
+    )
 
 
 @pytest.mark.parametrize(

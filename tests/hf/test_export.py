@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import HfApi
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pretrain_engine import ConfigError
@@ -85,7 +86,7 @@ def test_the_check_catches_scrambled_rows_unless_the_model_is_too_large_for_it(m
     with pytest.raises(ConfigError, match="Nothing is exported: transformers' logits differ"):
         export_command(Path("save"), Path("model"))
     assert not Path("model").exists()
-    monkeypatch.setattr(export_check, "_free_memory", lambda: 1000)
+    monkeypatch.setattr(export_check, "free_memory", lambda: 1000)
     export_command(Path("save"), Path("model"))
     assert "The logits are not compared" in capsys.readouterr().out
 
@@ -125,12 +126,13 @@ def test_lm_eval_runs_on_an_export_as_the_docs_say(on_text, monkeypatch, tmp_pat
 def test_export_overwrites_only_when_asked_and_generation_is_greedy_or_seeded(on_text):
     checkpoint = run(".", on_text, train_iters=10, lr=2e-2).checkpoint
     Path("model").mkdir()
-    Path("model/notes").write_text("mine")
+    Path("model/model_best.safetensors").write_text("mine")
     with pytest.raises(ConfigError, match="--overwrite"):
         export(checkpoint, Path("model"))
     export(checkpoint, Path("model"), overwrite=True)
-    assert Path("model/notes").read_text() == "mine"
+    assert Path("model/model_best.safetensors").read_text() == "mine"
 
+    Path("model/generation_config.json").write_text('{"eos_token_id": 0, "repetition_penalty": 50.0}')
     model, tokenizer = AutoModelForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model")
     ids = tokenizer.encode("the cat")
     for _ in range(5):
@@ -147,3 +149,7 @@ def test_export_overwrites_only_when_asked_and_generation_is_greedy_or_seeded(on
         sample("model", prompt="the cat " * 20)
     with pytest.raises(ConfigError, match="holds no checkpoint"):
         sample("logs")
+    weights = load_file("model/model.safetensors")
+    save_file({name: each for name, each in weights.items() if name != "lm_head.weight"}, "model/model.safetensors")
+    with pytest.raises(ConfigError, match="no fitting weights for lm_head"):
+        sample("model")

@@ -60,6 +60,24 @@ def test_keywords_come_first_then_the_checkpoint_then_the_preset(corpus):
     assert "qk_layernorm" not in keywords
 
 
+def test_args_defaults_come_last_and_a_new_scaling_starts_from_the_checkpoints_context(worlds, corpus, capsys):
+    window = {"sliding_window": 4, "max_position_embeddings": 16}
+    publish(random_model("mistral", **window, rope_parameters={"rope_theta": 50.0}), corpus)
+    keywords = START | {"seq_length": 32, "args_defaults": {"rotary_base": 9, "num_layers": 7}, "window_size": [-1, 0]}
+    yarn = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 2.0, "original_max_position_embeddings": 16}
+    expected = random_model("mistral", sliding_window=None, rope_parameters=yarn)
+    assert_same_logits(worlds(1), keywords | {"position_embedding_type": "yarn", "rotary_scaling_factor": 2}, expected)
+    assert "args_defaults' rotary_base is not used" in capsys.readouterr().out
+
+    linear = random_model(
+        "mistral", sliding_window=None, rope_parameters={"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
+    )
+    start = {"pretrained_checkpoint": publish(expected, corpus, "yarn"), "rotary_seq_len_interpolation_factor": 2}
+    assert_same_logits(worlds(1), start, linear)
+    with pytest.raises(ConfigError, match=r"YaRN would ignore rotary_percent=0\.5"):
+        PretrainEngine(**STEPS, preset="glm-4.7", position_embedding_type="yarn")
+
+
 def values_read(keywords):
     counted, read = [], WeightFiles.read_into
     with pytest.MonkeyPatch.context() as patch:
@@ -135,7 +153,10 @@ def test_a_model_that_does_not_fit_is_refused(corpus):
     train_tokenizer(["other words altogether"], 270, Path("other"))
     assert "gives other ids than that of published" in refusal(".", keywords, tokenizer_model="other")
     for tensors, words in (
-        (sound | {"lm_head.weight": torch.ones(310, 32)}, "Set that field to false"),
+        (
+            sound | {"lm_head.weight": sound["model.embed_tokens.weight"].index_fill(0, torch.tensor(309), 1)},
+            "Set that field to false",
+        ),
         (sound | {"model.norm.weight": torch.ones(3)}, "model.norm.weight is (3,) in published"),
         (sound | {"model.norm.weight": torch.ones(32, dtype=torch.int8)}, "Use the unquantised model"),
         ({name: each for name, each in sound.items() if "1.mlp.up" not in name}, "lacks model.layers.1.mlp.up_proj"),

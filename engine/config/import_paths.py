@@ -1,0 +1,119 @@
+"""Providers and callbacks by name: `package.module:name` or `file.py:name`."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from functools import reduce
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config.errors import ConfigError
+
+PROVIDERS = ("train_valid_test_datasets_provider", "model_provider", "forward_step")
+
+_NAME = r"\w+(?:\.\w+)*"
+_being_imported: list[str] = []
+
+
+def _parts(path: str) -> tuple[str, str] | None:
+    """The module or the file, and the name in it."""
+    found = re.fullmatch(rf"(?s)(.+\.py|{_NAME}):({_NAME})", path) or re.fullmatch(rf"({_NAME})\.(\w+)", path)
+    return (found[1], found[2]) if found else None
+
+
+def _is_there(source: str, folder: Path = Path()) -> bool:
+    if source.endswith(".py"):
+        return (folder / Path(source).expanduser()).is_file()
+    top = source.partition(".")[0]
+    return top in sys.modules or bool(PathFinder.find_spec(top, [str(folder)]) or importlib.util.find_spec(top))
+
+
+def problems(keyword: str, path: str) -> Iterator[str]:
+    """What can be told without importing it, which would take torch's time."""
+    if not (parts := _parts(path)) or parts[0] == "__main__":
+        yield (
+            f"{keyword} names {path!r}, which is no import path. Write package.module:name or file.py:name, "
+            "for something at the top level of that file."
+        )
+    elif not _is_there(parts[0]):
+        yield f"{keyword} names {path}, but there is no {parts[0]} here. Check the name, and the working folder."
+
+
+def beside(tree: Any, folder: Path) -> Any:
+    """Rewrites the paths whose file lies beside the recipe, and not where they would be looked for."""
+    if isinstance(tree, list):
+        return [beside(item, folder) for item in tree]
+    if isinstance(tree, dict):
+        return {beside(path, folder): arguments for path, arguments in tree.items()}
+    if not isinstance(tree, str) or not (parts := _parts(tree)) or _is_there(parts[0]):
+        return tree
+    file = folder / (parts[0] if parts[0].endswith(".py") else parts[0].replace(".", "/") + ".py")
+    return f"{file}:{parts[1]}" if file.is_file() else tree
+
+
+def load(keyword: str, path: str) -> Any:
+    source, name = _parts(path) or (path, "")
+    _being_imported.append(source)
+    try:
+        module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{keyword} names {path}, whose import fails: {error}. Install it, or mend the name."
+        ) from error
+    finally:
+        _being_imported.pop()
+    try:
+        found = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ConfigError(f"{keyword} names {path}, but {source} has no {name} at its top level. Check it.") from None
+    if not callable(found):
+        raise ConfigError(f"{keyword} names {path}, which is {type(found).__name__}. Name a function or a class.")
+    return found
+
+
+def _import(module: str, folder: Path = Path()) -> Any:
+    if str(folder.absolute()) not in sys.path:  # it stays, for loader workers and for the file's later imports
+        sys.path.append(str(folder.absolute()))
+    importlib.invalidate_caches()
+    return importlib.import_module(module)
+
+
+def _import_file(file: Path) -> Any:
+    """Under its own name where that is free, so that its classes can be pickled."""
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    importlib.invalidate_caches()
+    if file.stem.isidentifier() and file.stem != "__main__":
+        known = sys.modules[file.stem].__spec__ if file.stem in sys.modules else importlib.util.find_spec(file.stem)
+        if known and known.origin and Path(known.origin).resolve() == file:
+            return importlib.import_module(file.stem)
+    if (name := re.sub(r"\W", "_", str(file))) not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def refuse_while_importing() -> None:
+    if _being_imported:
+        raise ConfigError(
+            f"{_being_imported[-1]} starts a run when it is imported for its providers or callbacks. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+
+
+def path_of(thing: Any) -> str:
+    """For a lambda, a nested function or a notebook's, this is a text that `problems` refuses."""
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", f"<{type(thing).__name__}>")
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    if file and "." not in (module or "") and Path(file).suffix == ".py" and Path(file).stem != "__init__":
+        return f"{Path(file).resolve()}:{name}" if "site-packages" not in file else f"{module}:{name}"
+    return f"{module}:{name}"

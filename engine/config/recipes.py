@@ -1,0 +1,163 @@
+"""Recipes: the class's keywords in a YAML file. The keyword's type decides what its text means, not YAML's rules."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pretrain_engine.config.assignments import Quoted, read_assignments, typed
+from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.import_paths import PROVIDERS, beside
+from pretrain_engine.config.spelling import UNREAD
+
+_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_DEEPEST = 20
+
+
+@dataclass
+class Recipe:
+    keywords: dict[str, Any] = field(default_factory=dict)
+    launch: dict[str, Any] = field(default_factory=dict)  # as text
+    is_a_file: bool = False
+    _places: dict[str, str] = field(default_factory=dict)
+    _problems: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, arguments: Sequence[str]) -> "Recipe":
+        """From a command's arguments: a file or none, and then `key=value`."""
+        first = arguments[0] if arguments else "="
+        has_file = Path(first).is_file() or ("=" not in first and not first.startswith("-") and "." in first)
+        recipe = cls.read(first) if has_file else cls()
+        with collect_into(recipe._problems):
+            recipe.override(read_assignments(arguments[has_file:]))
+        return recipe
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Recipe":
+        recipe, reader = cls(is_a_file=True), _Reader(Path(path).expanduser())
+        for name, (place, tree) in reader.entries(reader.root()).items():
+            recipe._places[name], unset = place, len(reader.problems)
+            if name == "launch" and isinstance(tree, yaml.MappingNode):
+                for key, (inner_place, inner) in reader.entries(tree).items():
+                    recipe._places[f"launch.{key}"], recipe.launch[key] = inner_place, reader.plain(inner)
+                continue
+            value = typed(name, reader.plain(tree))
+            if name in (*PROVIDERS, "callbacks"):
+                value = beside(value, reader.path.parent)
+            elif len(reader.problems) > unset:
+                value = UNREAD
+            recipe.keywords[name] = value
+        recipe._problems = reader.problems
+        return recipe
+
+    def override(self, keywords: Mapping[str, Any]) -> None:
+        for name, value in keywords.items():
+            self._places[name] = ""
+            if name.startswith("launch."):
+                self.launch[name.removeprefix("launch.")] = value
+            else:
+                self.keywords[name] = value
+
+    @contextmanager
+    def checked(self) -> Iterator[dict[str, Any]]:
+        """Yields the class's keywords. The block's ConfigError gets the recipe's own problems, and its lines."""
+        keywords, problems = dict(self.keywords), list[str]()
+        if (engine := keywords.pop("engine", None)) not in (None, "pretrain"):
+            problems.append(f"engine={engine!r} is not in this release. Remove it.")
+        if keywords.pop("launch", None) is not None:
+            problems.append("launch must hold keys, such as `nodes: 2`. On a command line, write launch.nodes=2.")
+        with collect_into(problems):
+            yield keywords
+        if problems or self._problems:
+            raise ConfigError(*self._problems, *map(self._located, problems))
+
+    def _located(self, problem: str) -> str:
+        place = self._places.get(re.split(r"[= ]", problem)[0])
+        return f"{place}: {problem}" if place else problem
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path, self.problems = path, list[str]()
+
+    def _place(self, mark: Any) -> str:
+        return f"{self.path}, line {mark.line + 1}"
+
+    def root(self) -> yaml.MappingNode:
+        try:
+            root = yaml.compose(self.path.read_bytes(), yaml.BaseLoader)
+        except OSError as error:
+            raise ConfigError(f"The recipe {self.path} cannot be read: {error.strerror}. Check the path.") from error
+        except yaml.MarkedYAMLError as error:
+            raise ConfigError(
+                f"{self._place(error.problem_mark)}: this is not valid YAML ({error.problem}). Write `key: value`, "
+                "indent with spaces, and put quotes around a value that has `: `, `#`, `*` or, in a list, `${`."
+            ) from error
+        except yaml.YAMLError as error:
+            raise ConfigError(f"The recipe {self.path} is not UTF-8 text. Save it as UTF-8.") from error
+        if not isinstance(root, yaml.MappingNode):
+            raise ConfigError(f"The recipe {self.path} holds no keywords. Write one `key: value` a line.")
+        return root
+
+    def entries(self, node: yaml.MappingNode) -> dict[str, tuple[str, yaml.Node]]:
+        """Each key's place and value."""
+        entries: dict[str, tuple[str, yaml.Node]] = {}
+        for key, value in node.value:
+            place = self._place(key.start_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                self.problems.append(f"{place}: a key must be a name. Put quotes around a value that has braces.")
+            elif (name := self._expanded(key)) in entries:
+                first = entries[name][0].rpartition(", ")[2]
+                self.problems.append(f"{place}: {name} is already given on {first}. Keep one.")
+            else:
+                entries[name] = place, value
+        return entries
+
+    def plain(self, node: yaml.Node, depth: int = 0) -> Any:
+        """Lists, dicts, text and None."""
+        if depth > _DEEPEST:
+            raise ConfigError(f"{self._place(node.start_mark)}: this value holds itself. Remove the alias.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.plain(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {key: self.plain(value, depth + 1) for key, (_, value) in self.entries(node).items()}
+        assert isinstance(node, yaml.ScalarNode)
+        if node.style:
+            return Quoted(self._expanded(node))
+        return None if node.value in ("", "~", "null", "Null", "NULL", "None") else self._expanded(node)
+
+    def _expanded(self, node: yaml.ScalarNode) -> str:
+        """A variable's content stays part of this one value."""
+
+        def content(found: re.Match[str]) -> str:
+            if not found[1] and found[2] not in os.environ:
+                self.problems.append(
+                    f"{self._place(node.start_mark)}: the environment variable {found[2]} is not set. "
+                    f"Set it, or write ${found[0]} for that text itself."
+                )
+            return found[0][1:] if found[1] else os.environ.get(found[2], found[0])
+
+        return _VARIABLE.sub(content, node.value)
+
+
+def recipe_text(keywords: Mapping[str, Any]) -> str:
+    """A recipe that gives these keywords back."""
+    return yaml.dump(dict(keywords), Dumper=_Writer, sort_keys=False, allow_unicode=True, width=2**16)
+
+
+class _Writer(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_only_text = typed("", data) == data and data != "None"
+        escaped = _VARIABLE.sub(lambda found: "$" + found[0], data)
+        return self.represent_scalar("tag:yaml.org,2002:str", escaped, None if is_only_text else "'")
+
+
+_Writer.add_representer(str, _Writer.represent_str)

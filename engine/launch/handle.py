@@ -1,0 +1,197 @@
+"""`RunHandle`: a run as another process sees it, through its save folder."""
+
+import json
+import os
+import signal
+import socket
+import statistics
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pretrain_engine.checkpoints import checksums, description, folders, lock
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.launch.job import Job, is_locked, slurm
+from pretrain_engine.runtime import run_state
+
+type Status = Literal["queued", "starting", "running", "finished", "stopped", "failed"]
+
+_PROGRESS = "progress.json"
+_SILENT_SECONDS = 900  # a run on another host whose lock does not show here counts as alive for this long
+_TAIL_BYTES, _RECENT_STEPS = 2**20, 20
+
+
+class RunHandle:
+    """Any run that has a `save` folder, however it was started. It holds no state, so any process may open one."""
+
+    def __init__(self, save: str | os.PathLike[str]) -> None:
+        self.save = Path(save).expanduser().absolute()
+        self._job = Job(self.save)
+        if not (self.save / run_state.FILE).exists() and not folders.newest(self.save):
+            raise ConfigError(f"{save} is not a run's folder. Give what the run has as `save`.")
+
+    def __repr__(self) -> str:
+        return f"RunHandle({str(self.save)!r})"
+
+    @property
+    def status(self) -> Status:
+        return self._status()[0]
+
+    @property
+    def cause(self) -> str | None:
+        """Why it failed, or what stopped it."""
+        return self._status()[1]
+
+    def done(self) -> bool:
+        """Whether it has finished, stopped or failed, and none of its launch is left."""
+        return self.status in ("finished", "stopped", "failed")
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Returns how it ended. After `timeout` seconds it raises TimeoutError, and the run goes on."""
+        started = time.monotonic()
+        while (status := self.status) not in ("finished", "stopped", "failed"):
+            left = float("inf") if timeout is None else started + timeout - time.monotonic()
+            if left <= 0:
+                raise TimeoutError(f"{self.save} is still {status} after {timeout:g} s.")
+            pause = min(30, max(1, (time.monotonic() - started) / 20)) if self._job.facts().get("slurm_jobs") else 0.2
+            time.sleep(min(left, pause))
+        return status
+
+    def stop(self, *, wait: bool = True, force: bool = False) -> None:
+        """It finishes its step, saves and ends. `force` kills it, and the steps since its last checkpoint are lost."""
+        if self.done():
+            return
+        (self.save / run_state.STOP_FILE).touch()
+        jobs = self._job.in_slurm() or {}
+        for job, state in sorted(jobs.items(), key=lambda pair: pair[1] != "PENDING"):
+            if force or state == "PENDING":
+                how = ["--signal=KILL", "--full"] * (state != "PENDING")
+                if (answer := slurm("scancel", *how, job)).returncode:
+                    raise ConfigError(f"Slurm does not cancel job {job}: {answer.stderr.strip()}")
+        if jobs and set(jobs.values()) == {"PENDING"}:
+            run_state.note(self.save, "stopped", "stop")
+        elif force and not jobs:
+            self._kill()
+        if wait:
+            self.wait()
+
+    def latest_checkpoint(self) -> Path | None:
+        """The newest that has all its files. A run checks their content when it resumes."""
+        return next(iter(self._checkpoints()), None)
+
+    def metrics(self, kind: str | None = None) -> list[dict[str, Any]]:
+        """The records of `metrics.jsonl` so far, or those of one kind, such as `train` or `valid`."""
+        return [record for record in self._records() if kind in (None, record.get("kind"))]
+
+    def _kill(self) -> None:
+        is_launched = is_locked(self._job.lock)
+        owner = self._job.facts() if is_launched else run_state.read(self.save)
+        if owner.get("host") != socket.gethostname():
+            raise ConfigError(f"The run is on {owner.get('host')}. Force it there, or stop it without force.")
+        if is_launched or (owner.get("state") == "running" and is_locked(self.save / lock.FILE)):
+            with suppress(ProcessLookupError):
+                os.kill(owner["pid"], signal.SIGQUIT if is_launched else signal.SIGKILL)
+
+    def _status(self) -> tuple[Status, str | None]:
+        # A job writes its state before it lets go, so the locks are read first.
+        is_launched, jobs, trains = is_locked(self._job.lock), self._job.in_slurm(), is_locked(self.save / lock.FILE)
+        noted = run_state.read(self.save)
+        state = noted.get("state")
+        if trains or is_launched or jobs:
+            if jobs and not trains and set(jobs.values()) == {"PENDING"}:
+                return "queued", None
+            return "starting" if state in ("starting", "failed", None) else "running", None
+        if state == "starting" and jobs is None:
+            return "queued", None
+        if state == "running" and noted.get("host") != socket.gethostname() and self._is_heard_from(jobs):
+            return "running", None
+        if state in run_state.UNDER_WAY:
+            return "failed", self._why_it_is_gone(state)
+        if state in ("finished", "stopped", "failed"):
+            return state, noted.get("cause")
+        saved = self._newest_description()
+        return "finished" if saved and saved.iteration >= saved.keywords["train_iters"] else "stopped", None
+
+    def _is_heard_from(self, jobs: dict[str, str] | None) -> bool:
+        if jobs is not None and self._job.facts().get("slurm_jobs"):  # Slurm has said that it is over
+            return False
+        files = (path for path in (self.save / _PROGRESS, self.save / run_state.FILE) if path.exists())
+        return any(time.time() - path.stat().st_mtime < _SILENT_SECONDS for path in files)
+
+    def _why_it_is_gone(self, state: str) -> str:
+        cause = "It was killed, or its machine went down."
+        if (self.save / run_state.STOP_FILE).exists():
+            cause = "It was killed after it was asked to stop."
+        elif state == "starting":
+            cause = f"It ended before training began. Its log ends: {self._job.last_words()}"
+        ending = self._job.ending_in_slurm()
+        return f"{cause} Slurm's job ended as {ending}." if ending else cause
+
+    def _checkpoints(self) -> list[Path]:
+        """The newest first."""
+
+        def is_complete(folder: Path) -> bool:
+            with suppress(OSError, ValueError, ConfigError):
+                if not (folder / checksums.FILE).exists():
+                    return Description.read(folder).format_version == 1
+                return all((folder / name).is_file() for name in checksums.listed(folder))
+            return False
+
+        return [
+            each
+            for each in folders.by_iteration(self.save).values()
+            if (each / description.FILE).exists() and is_complete(each)
+        ]
+
+    def _newest_description(self) -> Description | None:
+        with suppress(ConfigError):
+            return Description.read(newest) if (newest := self.latest_checkpoint()) else None
+        return None
+
+    def _logs(self) -> Path:
+        """Where the run said, unless the folders have moved since."""
+        noted = run_state.read(self.save)
+        if noted.get("logs") and (noted.get("save") == str(self.save) or Path(noted["logs"]).is_dir()):
+            return Path(noted["logs"])
+        saved = None if noted else self._newest_description()
+        named = saved and Path(saved.keywords["tensorboard_dir"])
+        return named if named and named.is_dir() else self.save.with_name(f"{self.save.name}-logs")
+
+    def _records(self, last_bytes: int | None = None) -> list[dict[str, Any]]:
+        records = []
+        with suppress(FileNotFoundError), (self._logs() / "metrics.jsonl").open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes) if last_bytes else 0)
+            for line in file:
+                with suppress(ValueError, TypeError):  # a line that is being written
+                    records.append(dict(json.loads(line)))
+        return records
+
+
+def summary(run: RunHandle) -> dict[str, Any]:
+    """What `pretrain-engine status` tells."""
+    (status, cause), noted, records = run._status(), run_state.read(run.save), run._records(_TAIL_BYTES)
+    steps = [record for record in records if record.get("kind") == "train"][-_RECENT_STEPS:]
+    saved = run._newest_description()
+    last = steps[-1] if steps else {"iteration": saved.iteration if saved else 0, "loss": saved and saved.loss}
+    total = noted.get("train_iters") or (saved and saved.keywords["train_iters"])
+    goodput = None
+    with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
+        seconds = json.loads((run.save / _PROGRESS).read_bytes())["seconds"]
+        goodput = seconds["training"] / sum(seconds.values())
+    pace = statistics.median(step["step_seconds"] for step in steps) if steps else None
+    return {
+        "status": status,
+        "cause": cause,
+        "iteration": last["iteration"],
+        "train_iters": total,
+        "loss": last["loss"],
+        "valid": list({each["dataset"]: each for each in records if each.get("kind") == "valid"}.values()),
+        "tokens_per_second": statistics.median(step["tokens_per_second"] for step in steps) if steps else None,
+        "seconds_left": pace * max(0, total - last["iteration"]) if pace and total else None,
+        "goodput": goodput,
+        "checkpoints": [str(folder) for folder in reversed(run._checkpoints())],
+        "logs": str(run._logs()),
+        "output": str(run._job.log) if run._job.log.exists() else None,
+    }

@@ -1,0 +1,94 @@
+"""The `launch` folder in a save folder: what was started, and whether it is still there."""
+
+import fcntl
+import json
+import os
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.files import replace_text
+
+FOLDER, LOG, GOES_ON = "launch", "output.log", "goes-on"
+_SLURM_SECONDS = 60
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a living process holds this `flock`. Asking never keeps one from taking it for long."""
+    with suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def slurm(*command: str, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, env=environment, capture_output=True, text=True, timeout=_SLURM_SECONDS
+        )
+    except FileNotFoundError:
+        raise ConfigError(
+            f"Slurm's {command[0]} is not on this machine. Run this on the cluster's login node."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise ConfigError(f"Slurm's {command[0]} did not answer in {_SLURM_SECONDS} s. Check `squeue`.") from None
+
+
+@dataclass(frozen=True)
+class Job:
+    save: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.save / FOLDER
+
+    @property
+    def log(self) -> Path:
+        return self.folder / LOG
+
+    @property
+    def lock(self) -> Path:
+        """Held by a local launch."""
+        return self.folder / "lock"
+
+    def facts(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.folder / "job.json").read_bytes()))
+        return {}
+
+    def note(self, **facts: Any) -> None:
+        replace_text(self.folder / "job.json", json.dumps(facts) + "\n")
+
+    def in_slurm(self) -> dict[str, str] | None:
+        """The state of each of its jobs that is in the queue or on nodes. None where Slurm does not tell."""
+        if not (ids := self.facts().get("slurm_jobs")):
+            return {}
+        try:
+            answer = slurm("squeue", "--noheader", "--format=%i %T", f"--jobs={','.join(map(str, ids))}")
+        except ConfigError:
+            return None
+        if answer.returncode:
+            return {} if "Invalid job id" in answer.stderr else None
+        states = dict(line.split()[:2] for line in answer.stdout.splitlines() if len(line.split()) > 1)
+        return {job: state for job, state in states.items() if state not in _ENDED}
+
+    def ending_in_slurm(self) -> str | None:
+        """Such as TIMEOUT, for as long as Slurm remembers the newest job."""
+        with suppress(ConfigError, IndexError):
+            newest = self.facts().get("slurm_jobs", [])[-1]
+            return slurm("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={newest}").stdout.split()[0]
+        return None
+
+    def last_words(self) -> str:
+        with suppress(OSError, IndexError), self.log.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
+            return file.read().decode(errors="replace").strip().splitlines()[-1]
+        return ""
+
+
+_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE")

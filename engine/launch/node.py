@@ -1,0 +1,66 @@
+"""One node of a launch: runs torchrun, and notes how the run ended if the run itself could not.
+
+`python -m pretrain_engine.launch.node SAVE RECIPE TORCHRUN_OPTION...`
+"""
+
+import os
+import signal
+import socket
+import sys
+from datetime import datetime
+from pathlib import Path
+
+from pretrain_engine.launch.job import GOES_ON, Job
+from pretrain_engine.launch.local import Ending, under_torchrun
+from pretrain_engine.runtime import run_state
+from pretrain_engine.runtime.signals import STOP_SIGNALS
+
+
+def main(save: Path, recipe: str, options: list[str]) -> int:
+    job, is_local = Job(save), "--rdzv_id" not in options
+    is_first = is_local or os.environ.get("SLURM_NODEID", "0") == "0"
+    stop_file = save / run_state.STOP_FILE
+    if is_first:
+        print(f"{datetime.now():%Y-%m-%d %H:%M:%S}  Starting on {socket.gethostname()}.", flush=True)
+        run_state.note(save, "starting", first_iteration=None, iteration=None)
+    if is_first and not is_local and (ours := os.environ["SLURM_JOB_ID"]) not in job.facts().get("slurm_jobs", []):
+        job.note(slurm_jobs=[ours])  # the script was submitted by hand
+    if "--local_addr" not in options:  # torchrun's own guess goes by names, which clusters often spell in two ways
+        options = [*options, "--rdzv_conf", f"is_host={int(is_first)}"]
+
+    ending = under_torchrun(options, [recipe], {run_state.LAUNCHED: "1"}, stop_file)
+    for number in (*STOP_SIGNALS, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
+    if is_first or ending.error:
+        _note(save, ending, job.last_words())
+    if ending.error or ending.failure:
+        print(f"Error: {ending.error or ending.failure}", flush=True)
+    if is_first:
+        noted = run_state.read(save)
+        is_due = (noted.get("state"), noted.get("cause")) == ("stopped", "SIGUSR1") and not stop_file.exists()
+        if is_due and not is_local and (noted.get("iteration") or 0) > (noted.get("first_iteration") or 0):
+            (job.folder / GOES_ON).touch()
+        elif is_due and not is_local:
+            print("No step was made before the time limit, so the job is not requeued. Raise launch.time.")
+        stop_file.unlink(missing_ok=True)
+    return ending.status
+
+
+def _note(save: Path, ending: Ending, last_words: str) -> None:
+    noted = run_state.read(save)
+    state = noted.get("state")
+    if state in ("finished", "stopped") and not ending.error:
+        return
+    if ending.was_forced:
+        run_state.note(save, "failed", "It was killed by a forced stop.")
+    elif ending.error:
+        run_state.note(save, "failed", str(ending.error))
+    elif ending.stopped_by and state == "starting":
+        run_state.note(save, "stopped", ending.stopped_by)
+    elif state in run_state.UNDER_WAY or ending.by_a_signal:  # the other ranks know only of a lost connection
+        said = "" if ending.by_a_signal else f" The log ends: {last_words}"
+        run_state.note(save, "failed", (ending.failure or "Its processes were killed.") + said)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))

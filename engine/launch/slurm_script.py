@@ -1,0 +1,122 @@
+"""Writes the sbatch script. Users' text is quoted, but for `setup`, which is shell code."""
+
+import hashlib
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.launch.job import GOES_ON, LOG, Job
+from pretrain_engine.launch.local import ON_THIS_MACHINE
+
+_LONGEST_NOTICE = 600  # seconds from the signal to the time limit
+_CORES_A_GPU, _WHOLE_NODE = 8, 8
+
+_SCRIPT = """\
+#!/bin/bash
+{directives}
+# shellcheck disable=SC1003,SC1090,SC1091,SC2016,SC2088
+set -eo pipefail
+
+# Slurm sends USR1 before the time limit. srun passes it on, and the ranks save and stop.
+step=
+trap '[[ -z $step ]] || kill -USR1 "$step" || true' USR1
+trap : TERM
+
+cd {working_folder}
+save={save}
+mkdir -p "$save/{folder}"
+exec >>"$save/{folder}/{log}" 2>&1
+rm -f "$save/{folder}/{goes_on}"
+{environment}
+recipe="$save/{folder}/recipe-$SLURM_JOB_ID.yaml"
+printf %s {recipe} >"$recipe"
+
+# One task a node, which runs torchrun with these options.
+{head}srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 \\
+    {python} -m pretrain_engine.launch.node "$save" "$recipe" \\
+    {torchrun} --rdzv_id "$SLURM_JOB_ID" &
+step=$!
+while wait "$step"; status=$?; ((status > 128)) && kill -0 "$step" 2>/dev/null; do :; done
+
+# That file is left only by a run that the signal stopped, that made progress, and that has steps to go.
+if [[ -e $save/{folder}/{goes_on} ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
+"""
+_HEAD = """head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)\n"""
+_ACROSS_NODES = '--rdzv_backend c10d --rdzv_endpoint "$head:$((20000 + SLURM_JOB_ID % 10000))"'
+
+
+def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_gpus: bool) -> str:
+    rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in options.env.items()]
+    return _SCRIPT.format(
+        directives="\n".join(f"#SBATCH {line}" for line in _directives(job, options, devices, has_gpus)),
+        working_folder=shlex.quote(str(Path.cwd())),
+        save=shlex.quote(str(job.save)),
+        folder=job.folder.name,
+        log=LOG,
+        goes_on=GOES_ON,
+        environment="".join(f"{line}\n" for line in (*exports, *(each.rstrip("\n") for each in options.setup))),
+        recipe=shlex.quote(recipe),
+        head=_HEAD * (options.nodes > 1),
+        python=shlex.join(_python(job, options, has_gpus)),
+        torchrun=f"--nnodes {options.nodes} --nproc_per_node {devices} --max_restarts {options.restarts} {rendezvous}",
+    )
+
+
+def _directives(job: Job, options: LaunchOptions, devices: int, has_gpus: bool) -> Iterator[str]:
+    def is_free(*prefixes: str) -> bool:
+        return not any(each.startswith(prefixes) for each in options.sbatch_args)
+
+    # `singleton` goes by the name, so that stands for this save folder and no other.
+    words = re.sub(r"[^A-Za-z0-9_.]+", "-", job.save.name).strip("-")[:40] or "run"
+    yield f"--job-name={words}-{hashlib.sha256(bytes(job.save.resolve())).hexdigest()[:6]}"
+    yield from (f"--nodes={options.nodes}", "--ntasks-per-node=1")
+    if has_gpus and is_free("--gres", "--gpus"):
+        yield f"--gpus-per-node={devices}"
+    if is_free("--cpus-per", "--exclusive"):
+        takes_nodes = has_gpus and devices >= _WHOLE_NODE
+        yield "--exclusive" if takes_nodes else f"--cpus-per-task={devices * (_CORES_A_GPU if has_gpus else 1)}"
+        if takes_nodes and is_free("--mem"):
+            yield "--mem=0"
+    if seconds := options.time:
+        days = f"{seconds // 86400}-" if seconds >= 86400 else ""
+        yield f"--time={days}{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
+    yield from (f"--{name}={value}" for name in ("partition", "account") if (value := getattr(options, name)))
+    waits_for = [each for each in options.sbatch_args if each.startswith("--dependency=")]
+    yield _quoted(f"{waits_for[-1]},singleton" if waits_for else "--dependency=singleton")
+    yield from ("--requeue", "--open-mode=append")
+    if is_free("--signal"):
+        yield f"--signal=B:USR1@{min(_LONGEST_NOTICE, seconds // 4) if seconds else _LONGEST_NOTICE}"
+    yield from (_quoted(each) for each in options.sbatch_args if each not in waits_for)
+
+
+def _quoted(option: str) -> str:
+    name, _, value = option.partition("=")
+    return f'{name}="{value}"' if re.search(r"[\s#']", value) else option
+
+
+def _python(job: Job, options: LaunchOptions, has_gpus: bool) -> list[str]:
+    """srun's arguments up to the interpreter. A container sees the working folder and `save` under their own paths."""
+    if not options.container:
+        return [sys.executable]
+    own = list(dict.fromkeys([str(Path.cwd()), str(job.save)]))
+    if unfit := next((path for path in own if re.search(r"[,:\x00-\x1f]", path)), None):
+        raise ConfigError(
+            f"{unfit!r} cannot be mounted in a container. Use a path without commas, colons or line ends."
+        )
+    mounts = ",".join(
+        [*(f"{path}:{path}" for path in own), *(each if ":" in each else f"{each}:{each}" for each in options.mounts)]
+    )
+    if options.container.endswith(".sif"):
+        gpus = ["--nv"] * has_gpus
+        return ["apptainer", "exec", *gpus, "--bind", mounts, "--pwd", own[0], options.container, "python3"]
+    variables = [f"--container-env={','.join(options.env)}"] * bool(options.env)
+    places = [f"--container-mounts={mounts}", f"--container-workdir={own[0]}"]
+    return [f"--container-image={options.container}", *places, *variables, "python3"]

@@ -1,0 +1,178 @@
+"""Checks a launch, and starts it: detached on this machine, or through Slurm."""
+
+import fcntl
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import lcm
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.callbacks import by_name
+from pretrain_engine.checkpoints import lock
+from pretrain_engine.config import import_paths
+from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.config.recipes import recipe_text
+from pretrain_engine.config.resolve import Request
+from pretrain_engine.launch import slurm_script
+from pretrain_engine.launch.handle import RunHandle
+from pretrain_engine.launch.job import Job, is_locked, slurm
+from pretrain_engine.launch.local import ON_THIS_MACHINE
+from pretrain_engine.runtime import run_state
+from pretrain_engine.runtime.files import replace_text, why_unwritable
+
+
+@dataclass(frozen=True)
+class Launch:
+    request: Request
+    references: dict[str, Any]  # the providers and the callbacks, by their import paths
+    options: LaunchOptions
+    through_slurm: bool
+
+    @property
+    def devices(self) -> int:
+        """On each node. Unless it is given, the fewest that the layout needs."""
+        tp, pp, cp, ep = map(self.request.value, ("tp", "pp", "cp", "ep"))
+        needed = pp * lcm(tp * cp, ep * self.request.given.get("expert_tensor_parallel_size", tp))
+        return self.options.devices or lcm(needed, self.options.nodes) // self.options.nodes
+
+    @property
+    def _job(self) -> Job:
+        return Job(Path(self.request.value("save")).expanduser().absolute())
+
+    def _problems(self, *, starts: bool) -> Iterator[str]:
+        request, options = self.request, self.options
+        if not (save := request.value("save")):
+            yield "A launch needs `save`, where it keeps its checkpoints, its state and its log. Add save."
+        elif starts and (reason := why_unwritable(self._job.save)):
+            yield f"save={save!r} cannot be written: {reason}. Choose another folder."
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            yield "A launch starts torchrun, and this process already runs under it. Start it with plain python."
+        if options.nodes > 1 and not self.through_slurm:
+            yield f"launch.nodes={options.nodes} needs Slurm. Add --slurm, or set launch.nodes=1."
+        yield from request.problems_of(lambda s: layout_problems(s, options.nodes * self.devices))
+        if starts and not (self.through_slurm and (options.container or options.setup)):  # they may bring the data
+            yield from request.problems_of(missing_data)
+        for name in import_paths.PROVIDERS:
+            yield from import_paths.problems(name, self.references[name]) if name in self.references else ()
+        for entry in self.references.get("callbacks", ()):
+            yield from by_name.problems_of(entry)
+
+    def _recipe(self) -> str:
+        return recipe_text(self.request.given | self.references)
+
+    def _script(self) -> str:
+        return slurm_script.script(self._job, self.options, self.devices, self._recipe(), has_gpus=self._has_gpus())
+
+    def _has_gpus(self) -> bool:
+        """Not on a rehearsal, and not on a cluster that hands out none."""
+        if self.options.env.get("CUDA_VISIBLE_DEVICES") == "":
+            return False
+        try:
+            answer = slurm("sinfo", "--noheader", "--format=%G")
+        except ConfigError:
+            return True
+        return bool(answer.returncode) or not answer.stdout.strip() or "gpu" in answer.stdout
+
+    def _command(self) -> list[str]:
+        sizes = ("--nproc_per_node", str(self.devices), "--max_restarts", str(self.options.restarts))
+        places = (str(self._job.save), str(self._job.folder / "recipe.yaml"))
+        return [sys.executable, "-m", "pretrain_engine.launch.node", *places, *sizes, *ON_THIS_MACHINE]
+
+    def rehearse(self) -> str:
+        """What `start` would run."""
+        raise_if_any(self._problems(starts=False))
+        if self.through_slurm:
+            return self._script()
+        return f"{shlex.join(self._command())}\n\n# where recipe.yaml is:\n{self._recipe()}"
+
+    def start(self) -> RunHandle:
+        raise_if_any(self._problems(starts=True))
+        job = self._job
+        if self.through_slurm:
+            self._submit(job, self._script())
+        else:
+            self._detach(job)
+        return RunHandle(job.save)
+
+    def _refuse_a_second(self, job: Job) -> ConfigError:
+        name = shlex.quote(self.request.value("save"))
+        return ConfigError(
+            f"A run in {job.save} is under way. End it with `pretrain-engine stop {name}`, or change save."
+        )
+
+    def _note_the_start(self, job: Job) -> None:
+        logs = self.request.value("tensorboard_dir") or f"{job.save}-logs"
+        places = {"save": str(job.save), "logs": str(Path(logs).expanduser().absolute())}
+        (job.save / run_state.STOP_FILE).unlink(missing_ok=True)
+        run_state.note(job.save, "starting", train_iters=self.request.value("train_iters"), **places)
+
+    def _detach(self, job: Job) -> None:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with job.lock.open("a") as held, job.log.open("ab") as log:
+            if is_locked(job.save / lock.FILE) or job.in_slurm() or not _taken(held):
+                raise self._refuse_a_second(job)
+            replace_text(job.folder / "recipe.yaml", self._recipe())
+            self._note_the_start(job)
+            # The child inherits the lock, so the run never looks absent.
+            process = subprocess.Popen(
+                self._command(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=_environment() | dict(self.options.env),
+                pass_fds=[held.fileno()],
+                start_new_session=True,
+            )
+            job.note(host=socket.gethostname(), pid=process.pid)
+        threading.Thread(target=process.wait, daemon=True).start()
+
+    def _submit(self, job: Job, script: str) -> None:
+        earlier = job.in_slurm() or {}  # `singleton` has this one wait for them
+        if is_locked(job.lock) or (is_locked(job.save / lock.FILE) and not earlier):
+            raise self._refuse_a_second(job)
+        slurm("sbatch", "--version")  # before anything is written
+        job.folder.mkdir(parents=True, exist_ok=True)
+        path = job.folder / "job.sbatch"
+        path.touch(0o600)  # `env` may hold a secret
+        path.write_text(script, encoding="utf-8")
+        is_chosen = any(each.startswith("--output") for each in self.options.sbatch_args)
+        output = [] if is_chosen or "\\" in str(job.log) else [f"--output={str(job.log).replace('%', '%%')}"]
+        before = run_state.read(job.save)
+        if not earlier:
+            self._note_the_start(job)
+        answer = slurm("sbatch", "--parsable", *output, str(path), environment=_environment())
+        if answer.returncode or not (number := answer.stdout.strip().rpartition("\n")[2].partition(";")[0]).isdigit():
+            reason = " ".join((answer.stderr or answer.stdout).split())
+            problem = f"Slurm refuses the job ({reason}). Check the `launch` section against {path}."
+            if not earlier:
+                run_state.note(job.save, before.get("state", "failed"), before.get("cause", problem))
+            raise ConfigError(problem)
+        job.note(slurm_jobs=[*earlier, number])
+
+
+def _taken(file: Any) -> bool:
+    for _ in range(5):  # a handle that asks holds it for an instant
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            time.sleep(0.1)
+    return False
+
+
+def _environment() -> dict[str, str]:
+    """The ranks find the packages that lie beside the calling script."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if not script or Path(script).suffix != ".py" or Path(script).name == "__main__.py":
+        return dict(os.environ)
+    folders = filter(None, (os.environ.get("PYTHONPATH"), str(Path(script).resolve().parent)))
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}

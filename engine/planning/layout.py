@@ -1,0 +1,94 @@
+"""How a run is spread over devices."""
+
+from dataclasses import dataclass
+from math import lcm
+from typing import Any
+
+from pretrain_engine.config.keywords import Settings
+
+_UNEVEN = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+
+
+@dataclass(frozen=True)
+class Layout:
+    devices: int
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    expert_tp: int
+    micro_batch_size: int
+    sp: bool = True
+    chunks: int = 1
+    recomputes: bool = False  # whole layers
+    ends: tuple[int | None, int | None] = (None, None)  # the layers of the first and the last stage, if uneven
+
+    @classmethod
+    def of(cls, s: Settings, devices: int | None = None) -> "Layout":
+        """Without `devices`, on the fewest that it needs."""
+        expert_tp = s.flags.get("expert_tensor_parallel_size", s.tp)
+        first, last = map(s.flags.get, _UNEVEN)
+        counted = [bool(s.flags.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss")]
+        if any(counted) and s.pp > 1:
+            first, last = ((s.num_layers + sum(counted)) // s.pp - each for each in counted)
+        chunks = s.chunks
+        if size := s.flags.get("num_layers_per_virtual_pipeline_stage"):
+            chunks = max(1, -(-s.num_layers // s.pp) // size)
+        return cls(
+            devices=devices or s.pp * lcm(s.tp * s.cp, expert_tp * s.ep),
+            tp=s.tp,
+            pp=s.pp,
+            cp=s.cp,
+            ep=s.ep,
+            expert_tp=expert_tp,
+            micro_batch_size=s.micro_batch_size,
+            sp=s.sp,
+            chunks=chunks,
+            recomputes=s.flags.get("recompute_granularity") == "full",
+            ends=(first, last),
+        )
+
+    @property
+    def replicas(self) -> int:
+        return max(1, self.devices // (self.tp * self.pp * self.cp))
+
+    @property
+    def expert_replicas(self) -> int:
+        return max(1, self.devices // (self.expert_tp * self.ep * self.pp))
+
+    def micro_batches(self, global_batch_size: int) -> int:
+        """Of one replica in a step."""
+        return max(1, global_batch_size // (self.replicas * self.micro_batch_size))
+
+    def layer_counts(self, layers: int) -> list[int]:
+        """Of each stage."""
+        first, last = self.ends if self.pp > 1 else (None, None)
+        head, tail = [first] * (first is not None), [last] * (last is not None)
+        stages, left = self.pp - len(head + tail), layers - (first or 0) - (last or 0)
+        return [count or 0 for count in (*head, *(left // stages + (n < left % stages) for n in range(stages)), *tail)]
+
+    def keywords(self, s: Settings) -> dict[str, Any]:
+        """What turns a run with these settings into one with this layout."""
+        keywords: dict[str, Any] = {"tp": self.tp, "pp": self.pp, "cp": self.cp}
+        if s.num_experts:
+            keywords |= {"ep": self.ep, "expert_tensor_parallel_size": self.expert_tp}
+        keywords["micro_batch_size"] = self.micro_batch_size
+        optional = {
+            "virtual_pipeline_model_parallel_size": self.chunks if self.chunks > 1 else None,
+            "recompute_granularity": "full" if self.recomputes else None,
+            **dict(zip(_UNEVEN, self.ends, strict=True)),
+            **dict.fromkeys(
+                name for name in s.explicit if name.startswith(_REPLACED) and name != "recompute_granularity"
+            ),
+        }
+        return keywords | {name: value for name, value in optional.items() if value or name in s.explicit}
+
+
+_REPLACED = (
+    *("recompute_", "account_for_", "num_layers_per_virtual", "pipeline_model_parallel_layout"),
+    *("microbatch_group_size", "distribute_saved_activations"),
+)
+
+
+def spelt(keywords: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in keywords.items())

@@ -1,0 +1,111 @@
+"""`Plan`: a run's size, its memory and its time, and the layouts that would fit."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.planning import search, sources, timing, wording
+from pretrain_engine.planning.cards import DEVICES_A_NODE, GIB, Card, card_of
+from pretrain_engine.planning.layout import Layout
+from pretrain_engine.planning.memory import Forecast
+
+_LISTED = 6
+_PROCESS_BYTES, _LOADER_BYTES = 3 * GIB, GIB // 2  # the libraries of a rank on a GPU, and of a loader's worker
+_CHOSEN = ("tp", "pp", "cp", "ep")
+_NOT_FORECAST = ("multi_latent_attention", "pipeline_model_parallel_layout", "cpu_offloading_num_layers", "spec")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes. `str(plan)` is the report that the command prints."""
+
+    parameters: int
+    active_parameters: int
+    tokens: int
+    data: list[dict[str, Any]]
+    flops: int
+    checkpoint_bytes: int
+    device: str
+    devices: int
+    usable_memory: int
+    layout: dict[str, Any]
+    stages: list[dict[str, int]]
+    fits: bool
+    host_memory: int
+    step_seconds: float | None
+    run_seconds: float | None
+    layouts: list[dict[str, Any]]
+    assumptions: str
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join(wording.report(asdict(self)))
+
+
+def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | float, notes: list[str]) -> Plan:
+    layout = Layout.of(s, devices)
+    card = card_of(device, layout.devices)
+    forecast = Forecast(s, vocab_size, is_gpu=card.is_gpu)
+    clock, warnings = timing.Timing(forecast, card), [*notes, *_warnings(s)]
+    layouts = search.fitting(forecast, card, devices, _LISTED) if devices else []
+    if problems := list(layout_problems(s, layout.devices)):
+        if not layouts or s.explicit & set(_CHOSEN):
+            advice = f" {wording.advice(forecast, card, layout.devices)}"
+            raise ConfigError(*(problem + advice for problem in problems))
+        warnings.append(f"The keywords need one of the layouts below, and this plan is for the first. {problems[0]}")
+        layout = layouts[0]
+    stages = forecast.stages(layout)
+    if not (fits := max(stage.total for stage in stages) <= card.usable) and not layouts:
+        warnings.append(wording.advice(forecast, card, layout.devices))
+
+    def times(each: Layout) -> dict[str, Any]:
+        step = clock.step_seconds(each) if card.tflops else None
+        return {"step_seconds": step, "run_seconds": step and step * s.train_iters}
+
+    tokens = s.train_iters * s.global_batch_size * s.seq_length
+    return Plan(
+        parameters=forecast.parameters.total,
+        active_parameters=forecast.parameters.active,
+        tokens=tokens,
+        data=sources.training_data(s),
+        flops=clock.flops_per_token * tokens,
+        checkpoint_bytes=forecast.checkpoint_bytes,
+        device=card.name,
+        devices=layout.devices,
+        usable_memory=card.usable,
+        layout=layout.keywords(s),
+        stages=[asdict(stage) | {"total": stage.total} for stage in stages],
+        fits=fits,
+        host_memory=_host_memory(forecast, layout, card),
+        layouts=[
+            {"keywords": each.keywords(s), "memory": search.peak(forecast, each)} | times(each) for each in layouts
+        ],
+        assumptions=timing.assumptions(card) if card.tflops else "Layouts are ranked as on an H100, and get no time.",
+        warnings=warnings,
+        **times(layout),
+    )
+
+
+def _warnings(s: Settings) -> list[str]:
+    found = [*s.warnings, *(f"{problem.partition('. Give')[0]} here." for problem in missing_data(s))]
+    if s.lr_decay_iters > s.train_iters and s.lr_decay_style != "constant":
+        found.append(f"lr_decay_iters={s.lr_decay_iters} is beyond the run. Pass lr_decay_iters=None to decay over it.")
+    if s.own_model:
+        found.append("The figures are for the built-in model with these keywords, not for what your provider builds.")
+    return found + [f"The figures do not account for {name}." for name in _NOT_FORECAST if s.flags.get(name)]
+
+
+def _host_memory(forecast: Forecast, layout: Layout, card: Card) -> int:
+    """Of the fullest node: its processes, and the copy from which it writes a checkpoint."""
+    s, stages = forecast.settings, forecast.stages(layout)
+    copy = 0.0
+    if s.save and s.async_save:
+        holders = layout.devices // layout.pp if s.use_distributed_optimizer else layout.tp * layout.ep
+        share = max(stage.parameters for stage in stages) / sum(stage.parameters for stage in stages)
+        copy = forecast.checkpoint_bytes * share / holders
+    if not card.is_gpu:
+        return int(layout.devices * (max(stage.total for stage in stages) + _PROCESS_BYTES / 4 + copy))
+    ranks, workers = min(layout.devices, DEVICES_A_NODE), 2 if s.num_workers is None else s.num_workers
+    return int(ranks * (_PROCESS_BYTES + workers * _LOADER_BYTES) + min(ranks * copy, forecast.checkpoint_bytes))

@@ -1,0 +1,86 @@
+"""Finds the layouts that fit, the fastest first."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import isqrt
+
+from pretrain_engine.config.checks import layout_problems, shape_problems
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.planning.cards import DEVICES_A_NODE, Card
+from pretrain_engine.planning.layout import Layout
+from pretrain_engine.planning.memory import Forecast
+from pretrain_engine.planning.timing import LARGEST_MICRO_BATCH, MOST_CHUNKS, Timing
+
+_MOST_DEVICES, _SHORTEST_PIECE = 2**17, 512
+
+
+def _divisors(number: int) -> list[int]:
+    low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
+
+
+def _splits(s: Settings, devices: int) -> Iterator[Layout]:
+    for tp in (n for n in _divisors(devices) if n <= DEVICES_A_NODE and s.num_attention_heads % n == 0):
+        for cp in (n for n in _divisors(devices // tp) if n == 1 or s.seq_length // n >= _SHORTEST_PIECE):
+            for pp in (n for n in _divisors(devices // tp // cp) if n <= s.num_layers):
+                if s.global_batch_size % (devices // (tp * cp * pp)) or (ends := _ends(s.num_layers, pp)) is None:
+                    continue
+                sp = s.seq_length % (tp * cp) == 0 and (s.sp or "sp" not in s.explicit)
+                for ep in (n for n in _divisors(s.num_experts or 1) if devices // pp % n == 0):
+                    yield Layout(devices, tp, pp, cp, ep, 1 if s.num_experts else tp, 1, sp, ends=ends)
+
+
+def _ends(layers: int, pp: int) -> tuple[int | None, int | None] | None:
+    """Where the layers do not divide, the first and the last stage get fewer, since they have more to do."""
+    if layers % pp == 0:
+        return None, None
+    left = layers - (pp - 2) * -(-layers // pp)
+    return (left - left // 2, left // 2) if left >= 2 else None
+
+
+def _variants(s: Settings, split: Layout) -> Iterator[Layout]:
+    each = s.global_batch_size // split.replicas
+    sizes = [n for n in (1, 2, 4, 8, 16, 32, LARGEST_MICRO_BATCH) if each % n == 0]
+    layers = s.num_layers // split.pp if split.pp > 1 and split.ends == (None, None) else 1
+    for size, chunks in product(sizes, (n for n in range(1, MOST_CHUNKS + 1) if layers % n == 0)):
+        if chunks == 1 or each // size % split.pp == 0:
+            yield replace(split, micro_batch_size=size, chunks=chunks)
+
+
+def _is_valid(s: Settings, layout: Layout) -> bool:
+    keywords = layout.keywords(s)
+    fields = {name: value for name, value in keywords.items() if hasattr(s, name)}
+    flags = {name: value for name, value in (s.flags | keywords).items() if name not in fields and value is not None}
+    changed = replace(s, **fields, sp=layout.sp, flags=flags)
+    return not any(shape_problems(changed)) and not any(layout_problems(changed, layout.devices))
+
+
+def peak(forecast: Forecast, layout: Layout) -> int:
+    return max(stage.total for stage in forecast.stages(layout))
+
+
+def fitting(forecast: Forecast, card: Card, devices: int, most: int) -> list[Layout]:
+    """One for each way to split the model: with the best micro-batch, interleaving and recomputation."""
+    s, timing = forecast.settings, Timing(forecast, card)
+    found: list[tuple[float, Layout]] = []
+    # No variant of a split is faster than this, so the search can end early.
+    bounds = ((timing.least_seconds(split), split) for split in _splits(s, devices))
+    for bound, split in sorted(bounds, key=lambda pair: pair[0]):
+        if len(found) >= most and bound > found[most - 1][0]:
+            break
+        if peak(forecast, replace(split, recomputes=True)) > card.usable or not _is_valid(s, split):
+            continue
+        variants = [replace(each, recomputes=flag) for each in _variants(s, split) for flag in (False, True)]
+        best = next(each for each in sorted(variants, key=timing.step_seconds) if peak(forecast, each) <= card.usable)
+        found = sorted([*found, (timing.step_seconds(best), best)], key=lambda pair: pair[0])
+    return [layout for _, layout in found[:most]]
+
+
+def on_fewest_devices(forecast: Forecast, card: Card, devices: int) -> Layout | None:
+    """The best on that many, or else on twice as many, and so on."""
+    while devices <= _MOST_DEVICES:
+        if layouts := fitting(forecast, card, devices, 1):
+            return layouts[0]
+        devices *= 2
+    return None

@@ -1,0 +1,57 @@
+"""What a plan can learn of the vocabulary and of the data, without opening either for training."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pretrain_engine.config import data_paths
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.presets import PRESETS
+from pretrain_engine.data.locating import locate
+from pretrain_engine.data.token_files import count_tokens, read_description
+from pretrain_engine.data.tokenizer import load_tokenizer
+
+
+def vocabulary_of(s: Settings, tokenizer_copy: str | None) -> int:
+    """The tokenizer itself is the last resort, since it may have to be fetched."""
+    if size := s.flags.get("vocab_size"):
+        return int(size)
+    if s.tokenizer_type != "HuggingFaceTokenizer" or not s.tokenizer_model:
+        raise ConfigError(f"A plan cannot tell the size of a {s.tokenizer_type}. Add vocab_size.")
+    name = ("tokenizer_model" in s.inherited and tokenizer_copy) or s.tokenizer_model
+    path = Path(name).expanduser()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads((path / "tokenizer.json" if path.is_dir() else path).read_bytes())
+        return int(max([len(stored["model"]["vocab"]), *(token["id"] + 1 for token in stored["added_tokens"])]))
+    for source, _ in data_paths.weighted_prefixes(s.data_path) if s.data_path and not s.own_data else ():
+        if (made_with := (read_description(source) or {}).get("tokenizer")) and made_with["name"] == name:
+            return int(made_with["vocab_size"])
+    if preset := next((each for each in PRESETS.values() if each.tokenizer == name), None):
+        return int(preset.model["vocab_size"])
+    try:
+        return int(load_tokenizer(name).identity["vocab_size"])
+    except ConfigError as error:
+        raise ConfigError(f"{error} For a plan, vocab_size is enough.") from error
+
+
+def training_data(s: Settings) -> list[dict[str, Any]]:
+    """Each source's name, share, tokens and epochs, with None for what cannot be known here."""
+    if s.own_data or not s.data_path:
+        return []
+    blend, of_training = data_paths.weighted_prefixes(s.data_path), data_paths.split_shares(s.split)[0]
+    sizes = [size and round(size * of_training) for size in (_tokens_of(name) for name, _ in blend)]
+    weights = [weight or size for (_, weight), size in zip(blend, sizes, strict=True)] if len(blend) > 1 else [1]
+    shares = [weight and weight / sum(filter(None, weights)) if all(weights) else None for weight in weights]
+    tokens = s.train_iters * s.global_batch_size * s.seq_length
+    return [
+        {"name": name, "share": share, "tokens": size, "epochs": tokens * share / size if share and size else None}
+        for (name, _), share, size in zip(blend, shares, sizes, strict=True)
+    ]
+
+
+def _tokens_of(name: str) -> int | None:
+    if any(data_paths.missing_source("", name)) or (located := locate(name)).kind != "tokens":
+        return None
+    return sum(map(count_tokens, located.paths))

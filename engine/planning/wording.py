@@ -1,0 +1,86 @@
+"""A plan in words."""
+
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from pretrain_engine.planning import search
+from pretrain_engine.planning.cards import GIB, Card
+from pretrain_engine.planning.layout import spelt
+from pretrain_engine.planning.memory import Forecast
+
+_COLUMNS = ("weights", "gradients", "optimizer", "activations", "logits", "total")
+
+
+def size(count: float) -> str:
+    for unit, amount in (("TiB", 1024 * GIB), ("GiB", GIB)):
+        if count >= amount:
+            return f"{count / amount:.1f} {unit}"
+    return f"{count / 2**20:.1f} MiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, amount in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * amount:
+            return f"{seconds / amount:.1f} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def advice(forecast: Forecast, card: Card, devices: int) -> str:
+    """A layout that would fit."""
+    s = forecast.settings
+    if not (layout := search.on_fewest_devices(forecast, card, devices)):
+        return (
+            "No layout fits on such devices. Use a smaller model, a shorter seq_length, or another global_batch_size."
+        )
+    if layout.devices == devices:
+        return f"This would fit: {spelt(layout.keywords(s))}."
+    kind = "devices" if card.is_gpu else f"processes with {size(card.memory)} each"
+    return f"No layout fits on {devices:,}. On {layout.devices:,} {kind}, this would: {spelt(layout.keywords(s))}."
+
+
+def report(plan: dict[str, Any]) -> Iterator[str]:
+    active = plan["active_parameters"]
+    rows = [
+        (
+            "parameters",
+            f"{plan['parameters']:,}" + (f", {active:,} of them active" if active < plan["parameters"] else ""),
+        ),
+        ("tokens", f"{plan['tokens']:,}, {plan['tokens'] / plan['parameters']:.3g} a parameter"),
+        *(("data", _source(each)) for each in plan["data"]),
+        ("FLOPs", f"{plan['flops']:.3g}"),
+        ("checkpoint", size(plan["checkpoint_bytes"])),
+        ("devices", f"{plan['devices']:,} x {plan['device']}"),
+        ("layout", spelt(plan["layout"])),
+        ("host memory", f"{size(plan['host_memory'])} a node"),
+    ]
+    if plan["step_seconds"] and plan["fits"]:
+        rows.append(("time", f"{duration(plan['step_seconds'])} a step, {duration(plan['run_seconds'])} in all"))
+    yield from (f"{label:<13}{text}" for label, text in rows)
+
+    yield f"\n{'stage':<7}{'layers':>6}" + "".join(f"{name:>13}" for name in _COLUMNS)
+    for stage, alike in groupby(enumerate(plan["stages"]), key=lambda pair: pair[1]):
+        first, *rest = (number for number, _ in alike)
+        label = f"{first}-{rest[-1]}" if rest else str(first)
+        yield f"{label:<7}{stage['layers']:>6}" + "".join(f"{size(stage[name]):>13}" for name in _COLUMNS)
+    verdict = "It fits" if plan["fits"] else "IT DOES NOT FIT"
+    peak = max(each["total"] for each in plan["stages"])
+    yield f"{verdict}: the peak is {size(peak)}, of {size(plan['usable_memory'])} that are usable."
+
+    if plan["layouts"]:
+        yield "\nLayouts that fit, the best first:"
+    for each in plan["layouts"]:
+        time = f"{duration(each['run_seconds']):>11}" if each["run_seconds"] else ""
+        yield f"{size(each['memory']):>10}{time}   {spelt(each['keywords'])}"
+    if plan["layouts"] or (plan["step_seconds"] and plan["fits"]):
+        yield "\n" + textwrap.fill(plan["assumptions"], 110)
+    if plan["warnings"]:
+        yield "\n" + "\n".join(f"Warning: {warning}" for warning in plan["warnings"])
+
+
+def _source(source: dict[str, Any]) -> str:
+    facts = [f"{source['tokens']:,} tokens" if source["tokens"] else "of unknown size"]
+    facts += [f"{source['share']:.1%} of the samples"] if source["share"] else []
+    facts += [f"{source['epochs']:.3g} epochs"] if source["epochs"] else []
+    return f"{source['name']}: {', '.join(facts)}"
