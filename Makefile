@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint install-check generated benchmark gpu-check
+.PHONY: setup demo test lint install-check generated benchmark gpu-check slurm-check
 
 setup: $(READY)
 
@@ -35,6 +35,9 @@ generated: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.step_time
+
+slurm-check: $(READY)
+	PRETRAIN_ENGINE_SLURM=1 $(BIN)/python -m pytest tests/launch/test_real_slurm.py
 
 # `make gpu-check PYTHON=/path/to/python` uses that interpreter as it is, and installs nothing.
 gpu-check: $(if $(PYTHON),,$(READY))

@@ -125,7 +125,7 @@ class RunHandle:
         if (self.save / run_state.STOP_FILE).exists():
             cause = "It was killed after it was asked to stop."
         elif state == "starting":
-            cause = f"It ended before training began. Its log ends: {self._job.last_words()}"
+            cause = f"It ended before training began. Its log ends: {self._job.last_words()!r}."
         ending = self._job.ending_in_slurm()
         return f"{cause} Slurm's job ended as {ending}." if ending else cause
 

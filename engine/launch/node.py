@@ -58,7 +58,7 @@ def _note(save: Path, ending: Ending, last_words: str) -> None:
     elif ending.stopped_by and state == "starting":
         run_state.note(save, "stopped", ending.stopped_by)
     elif state in run_state.UNDER_WAY or ending.by_a_signal:  # the other ranks know only of a lost connection
-        said = "" if ending.by_a_signal else f" The log ends: {last_words}"
+        said = "" if ending.by_a_signal else f" The log ends: {last_words!r}."
         run_state.note(save, "failed", (ending.failure or "Its processes were killed.") + said)
 
 

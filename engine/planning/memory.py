@@ -109,7 +109,7 @@ class Forecast:
         moments = [(held + in_a_layer, 0.0)]
         if is_last:
             moments.append((held, self._head(tokens, rows)))
-        if is_first:
+        if is_first and self.is_gpu:  # on a CPU, that gradient is sparse
             moments.append((held - whole, table * width * (2 if tables == 1 and is_last else 1)))
         if has_16_bit_gradients:
             moments.append((owned * 4, 0))

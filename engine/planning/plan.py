@@ -54,7 +54,9 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
         if not layouts or s.explicit & set(_CHOSEN):
             advice = f" {wording.advice(forecast, card, layout.devices)}"
             raise ConfigError(*(problem + advice for problem in problems))
-        warnings.append(f"The keywords need one of the layouts below, and this plan is for the first. {problems[0]}")
+        warnings.append(
+            f"Data parallelism alone cannot use {devices:,} devices. Add the layout above to your keywords."
+        )
         layout = layouts[0]
     stages = forecast.stages(layout)
     if not (fits := max(stage.total for stage in stages) <= card.usable) and not layouts:

@@ -1,5 +1,7 @@
 """Estimates a step's time from a card's data sheet. It has not been held against a GPU."""
 
+from math import log2
+
 from pretrain_engine.config.sizing import ModelShape
 from pretrain_engine.planning.cards import CARDS, DEVICES_A_NODE, Card
 from pretrain_engine.planning.layout import Layout
@@ -7,6 +9,7 @@ from pretrain_engine.planning.memory import Forecast
 
 LARGEST_MICRO_BATCH, MOST_CHUNKS = 64, 5  # that a search tries
 _OF_PEAK, _OF_BANDWIDTH, _FP8_GAIN = 0.55, 0.7, 1.3
+_WAITING = 0.02  # for each doubling of the devices that work in step
 _HALF_SPEED_SIZE = 128  # a GEMM with a side of this length runs at half speed
 
 
@@ -16,8 +19,8 @@ def assumptions(card: Card) -> str:
         f"Times assume {_OF_PEAK:.0%} of {like.tflops:g} TFLOP/s in large GEMMs and less in small ones, "
         f"FP8 {_FP8_GAIN} times that, {DEVICES_A_NODE} devices a node, and {_OF_BANDWIDTH:.0%} of {like.link / 1e9:g} "
         f"GB/s within a node and of {like.network / 1e9:g} GB/s a device between nodes. They count the pipeline's "
-        "bubble, recomputation and communication, with evenly loaded experts, and leave out validation and restarts. "
-        "None of this has been measured on a GPU."
+        f"bubble, recomputation, communication and {_WAITING:.0%} of waiting for each doubling of tp, cp or pp. They "
+        "take experts as evenly loaded, and leave out validation and restarts. None of this has been measured on a GPU."
     )
 
 
@@ -80,6 +83,8 @@ class Timing:
         working = slowest * (
             layout.micro_batches(s.global_batch_size) + (pp - 1) / (MOST_CHUNKS if is_ideal else layout.chunks)
         )
+
+        working *= 1 + _WAITING * log2(tp * cp * pp)
 
         experts = self._sparse * (s.num_experts or 0) * p.expert
         shared = (p.total - experts) / (tp * pp) * (1 - 1 / (layout.replicas * cp))

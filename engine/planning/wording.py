@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 from pretrain_engine.planning import search
@@ -10,6 +9,7 @@ from pretrain_engine.planning.cards import GIB, Card
 from pretrain_engine.planning.layout import spelt
 from pretrain_engine.planning.memory import Forecast
 
+_STAGES_SHOWN = 8
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "logits", "total")
 
 
@@ -60,13 +60,15 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
     yield from (f"{label:<13}{text}" for label, text in rows)
 
     yield f"\n{'stage':<7}{'layers':>6}" + "".join(f"{name:>13}" for name in _COLUMNS)
-    for stage, alike in groupby(enumerate(plan["stages"]), key=lambda pair: pair[1]):
-        first, *rest = (number for number, _ in alike)
-        label = f"{first}-{rest[-1]}" if rest else str(first)
-        yield f"{label:<7}{stage['layers']:>6}" + "".join(f"{size(stage[name]):>13}" for name in _COLUMNS)
+    stages = plan["stages"]
+    fullest = max(range(len(stages)), key=lambda number: stages[number]["total"])
+    for number, stage in enumerate(stages):
+        if len(stages) <= _STAGES_SHOWN or number in (0, fullest, len(stages) - 1):
+            yield f"{number:<7}{stage['layers']:>6}" + "".join(f"{size(stage[name]):>13}" for name in _COLUMNS)
+    if len(stages) > _STAGES_SHOWN:
+        yield f"Those are the first, the fullest and the last of {len(stages)} stages."
     verdict = "It fits" if plan["fits"] else "IT DOES NOT FIT"
-    peak = max(each["total"] for each in plan["stages"])
-    yield f"{verdict}: the peak is {size(peak)}, of {size(plan['usable_memory'])} that are usable."
+    yield f"{verdict}: the peak is {size(stages[fullest]['total'])}, of {size(plan['usable_memory'])} that are usable."
 
     if plan["layouts"]:
         yield "\nLayouts that fit, the best first:"
