@@ -39,7 +39,7 @@ _DENSE: dict[str, Any] = {
 _MOE = {"num_experts": 8, "moe_ffn_hidden_size": 256, "moe_aux_loss_coeff": 0.1}
 _FULL = {"recompute_granularity": "full"}
 _GPT = {"swiglu": False, "normalization": "LayerNorm", "disable_bias_linear": False, "num_query_groups": 8}
-_GPT |= {"position_embedding_type": "learned_absolute", "untie_embeddings_and_output_weights": False}  # type: ignore[dict-item]
+_GPT |= {"position_embedding_type": "learned_absolute", "untie_embeddings_and_output_weights": False}
 
 CASES: dict[str, tuple[int, dict[str, Any]]] = {  # processes, and keywords
     "FP32": (1, {}),

@@ -22,11 +22,11 @@ class Preset:
         model: Keywords = self.model | {"tokenizer_model": self.tokenizer, "seq_length": self.seq_length}
         if "tokenizer_model" in given:  # the vocabulary follows the tokenizer
             del model["vocab_size"]
-        heads, groups = given.get("num_attention_heads", model["num_attention_heads"]), model["num_query_groups"]
+        heads, groups = (model | given)["num_attention_heads"], model["num_query_groups"]
         is_grouped = groups < model["num_attention_heads"] and given.get("group_query_attention", True)
         model["num_query_groups"] = gcd(heads, groups) if is_grouped else heads
         if "num_experts" in model:
-            model["moe_router_topk"] = min(model["moe_router_topk"], given.get("num_experts", model["num_experts"]))
+            model["moe_router_topk"] = min(model["moe_router_topk"], (model | given)["num_experts"])
         if "moe_shared_expert_intermediate_size" in model and "moe_ffn_hidden_size" in given:
             model["moe_shared_expert_intermediate_size"] = given["moe_ffn_hidden_size"]
         if "moe_layer_freq" in model and (layers := given.get("num_layers")):
@@ -38,7 +38,7 @@ class Preset:
 
     def defaults(self, given: Keywords) -> Keywords:
         """How to train it."""
-        lr: float = given.get("lr", max(self.lr, given.get("min_lr", 0)))
+        lr = ({"lr": max(self.lr, given.get("min_lr", 0))} | given)["lr"]
         defaults = {"lr": lr, "min_lr": lr / 10, "lr_decay_iters": None, "adam_beta2": 0.95} | self.training
         steps = given.get("lr_decay_iters") or given.get("train_iters", 0)
         if "lr_warmup_fraction" not in given:

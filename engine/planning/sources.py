@@ -14,7 +14,7 @@ from pretrain_engine.data.token_files import count_tokens, read_description
 from pretrain_engine.data.tokenizer import load_tokenizer
 
 
-def vocabulary_of(s: Settings, tokenizer_copy: str | None) -> int:
+def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> int:
     """The tokenizer itself is the last resort, since it may have to be fetched."""
     if size := s.flags.get("vocab_size"):
         return int(size)
@@ -33,6 +33,9 @@ def vocabulary_of(s: Settings, tokenizer_copy: str | None) -> int:
     try:
         return int(load_tokenizer(name).identity["vocab_size"])
     except ConfigError as error:
+        if s.preset:  # the tokenizer may lie on the cluster
+            notes.append(f"The vocabulary is taken to be the preset's. {error}")
+            return int(PRESETS[s.preset].model["vocab_size"])
         raise ConfigError(f"{error} For a plan, vocab_size is enough.") from error
 
 

@@ -20,4 +20,4 @@ def plan_of(request: Request, devices: int | None, device: str | float) -> Plan:
             raise
         notes = [f"The shape is that of the keywords alone. {problem}" for problem in error.problems]
     settings = request.settings(heritage.keywords)
-    return make_plan(settings, vocabulary_of(settings, heritage.tokenizer_copy), devices, device, notes)
+    return make_plan(settings, vocabulary_of(settings, heritage.tokenizer_copy, notes), devices, device, notes)

@@ -154,13 +154,13 @@ def test_load_branches_with_the_optimizer_step_and_data_and_leaves_its_parent(ke
 def test_pretrained_checkpoint_gives_the_weights_alone(keywords, corpus):
     parent = run("parent", keywords, rotary_base=500, train_iters=2).checkpoint
     child = keywords | {"pretrained_checkpoint": "parent/save", "data_path": corpus / "b", "train_iters": 1}
-    assert "was trained with rotary_base=500" in refusal("child", child)
     assert "num_layers=3, but" in refusal("child", child, num_layers=3)
-    result = run("child", child, rotary_base=500, bf16=True, lr=0, min_lr=0)
+    result = run("child", child, bf16=True, lr=0, min_lr=0)
     ours, theirs = stored(result.checkpoint), stored(parent)
     for key in (key for key in theirs if not key.startswith("optimizer")):
         assert torch.equal(ours[f"optimizer.state.param.{key}"], theirs[key]), "the masters were rounded to BF16"
-    assert json.loads((result.checkpoint / "pretrain_engine.json").read_text())["counters"]["optimizer_steps"] == 1
+    saved = json.loads((result.checkpoint / "pretrain_engine.json").read_text())
+    assert (saved["counters"]["optimizer_steps"], saved["model"]["rotary_base"]) == (1, 500)
     assert metric("child", "consumed_samples") == [8]
 
 
@@ -168,7 +168,7 @@ def test_pretrained_checkpoint_gives_the_weights_alone(keywords, corpus):
 def test_a_starting_point_that_holds_nothing_is_an_error(keyword):
     Path("empty").mkdir()
     Path("hollow/iter_0000005").mkdir(parents=True)
-    assert f"{keyword}='nowhere' does not exist" in refusal(".", NO_TOKENIZER | {keyword: "nowhere"})
+    assert f"{keyword}='./nowhere' does not exist" in refusal(".", NO_TOKENIZER | {keyword: "./nowhere"})
     assert f"{keyword}='empty' holds no checkpoint" in refusal(".", NO_TOKENIZER | {keyword: "empty"})
     assert "no sound checkpoint. In iter_0000005, it is empty" in refusal(".", NO_TOKENIZER | {keyword: "hollow"})
     assert not Path("save").exists()

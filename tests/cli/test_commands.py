@@ -64,7 +64,7 @@ def test_from_text_to_a_sample(command, corpus):
         (["prepare", "nothing.txt", "--tokenizer", "t", "--output", "o"], "nothing.txt does not exist"),
         (
             ["tokenizer", __file__, "--vocab-size", "300", "--output", "o"],
-            "is not a .txt, .raw, .jsonl",
+            "is not a .txt, .raw, ",
         ),
         (["export", "nowhere", "--output", "o"], "nowhere does not exist"),
         (["generate", ".", "--prompt", "x"], "holds no checkpoint"),

@@ -179,7 +179,7 @@ def test_a_misspelt_required_keyword_is_one_mistake():
         ({"rotary_percent": 2}, "up to 1"),
         ({"kv_channels": 0}, "from 1"),
         ({"num_experts": 2, "moe_layer_freq": [1]}, "Give one a layer"),
-        ({"model_provider": "gpt"}, "must be a function"),
+        ({"model_provider": 3}, "must be a function"),
         ({"model_type": "gpt"}, "ModelType.encoder_or_decoder"),
     ],
 )

@@ -90,7 +90,7 @@ def test_every_mistake_is_reported_at_once_with_its_line():
         "- seed=-1 is not valid",
     ):
         assert words in str(caught.value)
-    assert len(caught.value.problems) == 9
+    assert len(caught.value.problems) == 10, "tp does not divide the FFN either"
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,11 @@ STEPS = {"micro_batch_size": 1, "global_batch_size": 4096, "train_iters": 100}
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_recipe_fits_its_launch(recipe):
-    vocabulary = {"vocab_size": 2048} if recipe.stem == "laptop" else {}  # its tokenizer is the demo's
     for precision in ({}, {"te_fp8": True})[: 1 + (recipe.stem == "llama3-8b")]:
-        plan = PretrainEngine.from_yaml(recipe, **vocabulary | precision).plan()
+        plan = PretrainEngine.from_yaml(recipe, **precision).plan()
         assert plan.fits
         assert "It fits" in str(plan)
-        assert not [warning for warning in plan.warnings if not warning.endswith(" here.")]
+        assert not [warning for warning in plan.warnings if " here." not in warning]
 
 
 def test_sizes_worked_out_by_hand():

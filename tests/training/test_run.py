@@ -82,7 +82,7 @@ def test_mistakes_that_need_the_job_come_together_before_any_weight(on_text, cor
     mistakes = {
         "tp": 2,
         "distributed_backend": "nccl",
-        "window_size": "4,0",
+        "attn_logit_softcapping": 30,
         "save": "file/save",
         "tokenizer_model": "./tokeniser",
         "data_path": [corpus / "a", corpus / "c"],
@@ -93,7 +93,7 @@ def test_mistakes_that_need_the_job_come_together_before_any_weight(on_text, cor
     for words in (
         "this job has 1 process",
         "'nccl' needs a GPU",
-        "window_size is carried out by Transformer Engine alone",
+        "attn_logit_softcapping is carried out by Transformer Engine alone",
         "is a file",
         "./tokeniser is not a file or a folder",
         f"use what is there: {corpus / 'a'}",
