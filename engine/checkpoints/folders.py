@@ -56,6 +56,16 @@ def require(path: Path) -> Path:
     return found
 
 
+def to_score(name: str, *, every: bool) -> list[str]:
+    """What `eval` is given: the name itself, or every checkpoint in it, the oldest first."""
+    path = Path(name).expanduser()
+    if not find(path) and not (path / TRACKER).exists() and not foreign.is_hugging_face(name):
+        raise foreign.refusal(name, name)
+    if every and not by_iteration(path):
+        raise ConfigError(f"--all is for a run's `save` folder, and {name} is none. Remove --all, or give that folder.")
+    return [str(folder) for folder in reversed(by_iteration(path).values())] if every else [name]
+
+
 def clear_staging(save: Path) -> None:
     """Removes what a save or a deletion that was killed has left."""
     shutil.rmtree(staging_of(save), ignore_errors=True)

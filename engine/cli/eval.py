@@ -1,13 +1,16 @@
 import json
+import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pretrain_engine.checkpoints import folders
 from pretrain_engine.cli.options import AsJson
 from pretrain_engine.config.assignments import read_assignments
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.data_paths import missing_source, named_prefixes
+from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.runtime.output import stdout_kept_clear
 
 
@@ -32,6 +35,9 @@ def evaluate(
     values = read_assignments([*(keywords or []), *([f"seq_length={seq_length}"] if seq_length else [])])
     if tensorboard_dir and not every:
         raise ConfigError("--tensorboard-dir is for the curves of --all. Add that, or remove it.")
+    checkpoints, records = folders.to_score(checkpoint, every=every), []
+    if "WORLD_SIZE" not in os.environ:  # a job's ranks report together
+        raise_if_any(each for name in data for each in missing_source("--data", named_prefixes("valid", name)["valid"]))
 
     from pretrain_engine.pretrain import built_in_providers
     from pretrain_engine.training import evaluation
@@ -39,7 +45,6 @@ def evaluate(
     from pretrain_engine.training.report import scores_line
     from pretrain_engine.training.scoring import scorer
 
-    checkpoints, records = evaluation.checkpoints_of(checkpoint, every=every), []
     logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir) if every else None
     with stdout_kept_clear() if as_json else nullcontext(), scorer(built_in_providers()) as job:
 

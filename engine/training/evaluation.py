@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core import parallel_state
 from torch.utils.tensorboard import SummaryWriter
 
-from pretrain_engine.checkpoints import folders, foreign
+from pretrain_engine.checkpoints import folders
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, collect_into
@@ -33,16 +33,6 @@ _ACTING = """
     micro_batch_size bf16 fp16 transformer_impl use_flash_attn moe_grouped_gemm moe_token_dispatcher_type
     moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code
 """
-
-
-def checkpoints_of(name: str, *, every: bool) -> list[str]:
-    """The oldest first."""
-    path = Path(name).expanduser()
-    if not folders.find(path) and not (path / folders.TRACKER).exists() and not foreign.is_hugging_face(name):
-        raise foreign.refusal(name, name)
-    if every and not folders.by_iteration(path):
-        raise ConfigError(f"--all is for a run's `save` folder, and {name} is none. Remove --all, or give that folder.")
-    return [str(folder) for folder in reversed(folders.by_iteration(path).values())] if every else [name]
 
 
 def data_sets(names: list[str]) -> dict[str, str]:
