@@ -1,7 +1,7 @@
 """`Callback`, and what its hooks see of the run. Imports no torch."""
 
+import copy
 import inspect
-import json
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from pretrain_engine.config.errors import ConfigError, one_of, raise_if_any
-from pretrain_engine.config.value_types import plain
 
 _HOOKS = {
     "on_train_start": ["run"],
@@ -66,10 +65,8 @@ class Callback:
         if (arguments or by_name) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__}() takes no arguments")
         made = super().__new__(cls)
-        try:  # as plain values, since a callback's arguments may refer to it and would then keep it alive
-            _arguments[id(made)] = json.loads(json.dumps(plain([arguments, by_name])))
-        except (TypeError, ValueError, RecursionError):
-            _arguments[id(made)] = None
+        # A copy, since a callback's arguments may refer to it and would then keep it alive.
+        _arguments[id(made)] = copy.deepcopy((arguments, by_name)) if _is_plain([arguments, by_name]) else None
         weakref.finalize(made, _arguments.pop, id(made), None)
         return made
 
@@ -96,9 +93,18 @@ class Callback:
         """Gets them back on every rank, when the run resumes or branches."""
 
 
-def arguments_of(callback: Callback) -> tuple[list[Any], dict[str, Any]] | None:
-    """Those that it was made with, if JSON can hold them."""
-    return tuple(found) if (found := _arguments.get(id(callback))) else None
+def _is_plain(value: Any, depth: int = 20) -> bool:
+    """Whether a recipe gives it back as it is, but for a tuple, which becomes a list."""
+    if type(value) is dict and all(type(key) is str for key in value):
+        value = list(value.values())
+    if type(value) in (list, tuple):
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
+    return value is None or (type(value) in (str, int, float, bool) and value == value)
+
+
+def arguments_of(callback: Callback) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Those that it was made with, if a recipe can hold them."""
+    return _arguments.get(id(callback))
 
 
 def checked_callbacks(given: Any) -> list[Callback]:

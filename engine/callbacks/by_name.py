@@ -67,5 +67,5 @@ def named(entry: Entry) -> str | dict[str, Any]:
         if made_with := arguments_of(entry):
             arguments = signature.bind_partial(*made_with[0]).arguments | made_with[1]
             signature.bind(**arguments)
-            return {path: arguments} if arguments else path
+            return {path: plain(arguments)} if arguments else path
     return {path: _NOT_PLAIN}

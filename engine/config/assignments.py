@@ -1,5 +1,6 @@
 """Reads `key=value` arguments. The keyword's type decides what its text means."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -9,6 +10,7 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS
+from pretrain_engine.config.spelling import UNREAD
 
 _WORDS = {
     "true": True,
@@ -19,6 +21,8 @@ _WORDS = {
     "off": False,
     "none": None,
     "null": None,
+    ".inf": math.inf,
+    "-.inf": -math.inf,
 }
 _TEXT = (value_types.Text, value_types.Location)
 _STRUCTURED = (value_types.Sources, value_types.Shares, value_types.Names)
@@ -29,6 +33,12 @@ class Quoted(str):
 
 
 def read_assignments(arguments: Sequence[str]) -> dict[str, Any]:
+    keywords, problems = assignments_and_problems(arguments)
+    raise_if_any(problems)
+    return keywords
+
+
+def assignments_and_problems(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     keywords: dict[str, Any] = {}
     problems = []
     for argument in arguments:
@@ -43,8 +53,9 @@ def read_assignments(arguments: Sequence[str]) -> dict[str, Any]:
                 keywords[name] = _value(name, text)
             except yaml.YAMLError:
                 problems.append(f"{argument} is not a valid list or dict. Write [a, b] or {{a: 1, b: 2}}.")
-    raise_if_any(problems)
-    return keywords
+                if name in KEYWORDS or name in megatron_flags():
+                    keywords[name] = UNREAD
+    return keywords, problems
 
 
 def _value(name: str, text: str) -> Any:
@@ -52,6 +63,7 @@ def _value(name: str, text: str) -> Any:
         return None
     declared, flag = _declared(name), megatron_flags().get(name)
     is_one_text = declared in _TEXT or (declared is None and flag and flag.type == "str" and not flag.many)
+    is_one_text = is_one_text or bool(flag and flag.type == "any" and "]*" in text.replace(" ", ""))  # [0]*2+[1]*6
     # BaseLoader leaves every scalar as text, where YAML 1.1 would read 1e-4 as text and 010 as 8.
     return typed(name, yaml.load(text, yaml.BaseLoader) if text.startswith(("[", "{")) and not is_one_text else text)
 

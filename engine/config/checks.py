@@ -14,12 +14,8 @@ type Check = Callable[[Settings], Iterator[str]]
 
 CHECKS: list[Check] = [flags_are_in_range, flags_have_their_switch]
 
-_UNEVEN_STAGES = (
-    "decoder_first_pipeline_num_layers",
-    "decoder_last_pipeline_num_layers",
-    "pipeline_model_parallel_layout",
-    "hybrid_layer_pattern",
-)
+_UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+_OWN_STAGES = ("pipeline_model_parallel_layout", "hybrid_layer_pattern")
 
 
 def check(function: Check) -> Check:
@@ -95,7 +91,12 @@ def sequence_can_be_split(s: Settings) -> Iterator[str]:
 def stages_divide_layers(s: Settings) -> Iterator[str]:
     if s.chunks > 1 and s.pp == 1:
         yield f"virtual_pipeline_model_parallel_size={s.chunks} needs a pipeline. Use pp=2 or more."
-    if any(name in s.flags for name in _UNEVEN_STAGES):
+    if s.chunks > 1 and s.pp == 2 and not s.flags.get("overlap_p2p_comm", True):
+        yield "With overlap_p2p_comm=False, an interleaved pipeline needs more than pp=2. Remove one of them."
+    if any(name in s.flags for name in _OWN_STAGES):
+        return
+    if uneven := {name: s.flags[name] for name in _UNEVEN_ENDS if name in s.flags}:
+        yield from _uneven_stages_fit(s, uneven)
         return
     ends = sum(bool(s.flags.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss"))
     if (s.num_layers + ends) % s.pp:
@@ -108,6 +109,23 @@ def stages_divide_layers(s: Settings) -> Iterator[str]:
             f"A stage's {per_stage} layers cannot be split into virtual_pipeline_model_parallel_size="
             f"{s.chunks} chunks. Use {one_of(divisors(per_stage))}."
         )
+    elif per_stage % (size := s.flags.get("num_layers_per_virtual_pipeline_stage") or 1):
+        yield (
+            f"A stage's {per_stage} layers cannot be split into num_layers_per_virtual_pipeline_stage={size}. "
+            f"Use {one_of(divisors(per_stage))}."
+        )
+
+
+def _uneven_stages_fit(s: Settings, ends: dict[str, int]) -> Iterator[str]:
+    spelt = " and ".join(f"{name}={layers}" for name, layers in ends.items())
+    stages, left = s.pp - len(ends), s.num_layers - sum(ends.values())
+    if min(ends.values()) < 1 or stages < 0 or left < stages or (left % stages if stages else left):
+        yield (
+            f"With {spelt}, {left} of num_layers={s.num_layers} are left for {max(stages, 0)} other stages of "
+            f"pp={s.pp}. Give every stage a layer, and those others the same number."
+        )
+    elif any(layers % s.chunks for layers in (*ends.values(), left // max(stages, 1))):
+        yield f"With {spelt}, not every stage can be split into {s.chunks} chunks. Use multiples of {s.chunks}."
 
 
 @check
@@ -217,6 +235,12 @@ def experts_fit(s: Settings) -> Iterator[str]:
         yield f"num_experts={s.num_experts} cannot be split over ep={s.ep}. Use ep={one_of(divisors(s.num_experts))}."
     if (topk := s.moe_router_topk or 2) > s.num_experts:
         yield f"moe_router_topk={topk} is above num_experts={s.num_experts}. Lower moe_router_topk."
+    groups, chosen = s.flags.get("moe_router_num_groups"), s.flags.get("moe_router_group_topk")
+    if chosen and (not groups or s.num_experts % groups or chosen > groups):
+        yield (
+            f"moe_router_group_topk={chosen} needs at least as many moe_router_num_groups, which divide "
+            f"num_experts={s.num_experts}, and that is {groups}. Change one of them."
+        )
     if s.tp > 1 and not s.sp:
         yield f"Experts with tp={s.tp} need sequence parallelism. Use sp=True and a seq_length that tp divides."
 

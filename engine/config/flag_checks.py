@@ -7,6 +7,7 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.layer_patterns import layer_pattern
 
 _SWITCHES = {  # flags, and the keyword and value without which nothing reads them
     "rope_scaling_factor rope_*_freq_factor rope_original_*": ("use_rope_scaling", True),
@@ -60,7 +61,9 @@ def flags_are_in_range(s: Settings) -> Iterator[str]:
             except ValueError:
                 yield f"{name}={value!r} is not valid. Give {value_types.describe(annotation)}."
     for name in ("moe_layer_freq", "window_attn_skip_freq"):
-        if isinstance(pattern := s.flags.get(name), list) and len(pattern) != s.num_layers:
+        if (pattern := layer_pattern(s.flags.get(name, 1))) is None:
+            yield f"{name}={s.flags[name]!r} is not valid. Give a period from 1, or a 0 or 1 for each layer."
+        elif isinstance(pattern, list) and len(pattern) != s.num_layers:
             yield f"{name} has {len(pattern)} entries for num_layers={s.num_layers}. Give one a layer."
     window = s.flags.get("window_size", "")
     if not isinstance(window, str) and not (isinstance(window, list) and list(map(type, window)) == [int, int]):

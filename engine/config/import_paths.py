@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
 from collections.abc import Iterator
@@ -111,8 +112,10 @@ def refuse_while_importing() -> None:
 
 
 def path_of(thing: Any) -> str:
-    """For a lambda, a nested function or a notebook's, this is a text that `problems` refuses."""
+    """For a lambda, a nested function, a method or a notebook's, this is a text that `problems` refuses."""
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", f"<{type(thing).__name__}>")
+    if inspect.ismethod(thing) and not isinstance(thing.__self__, type):
+        name = f"<an instance's {name}>"
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     if file and "." not in (module or "") and Path(file).suffix == ".py" and Path(file).stem != "__init__":
         return f"{Path(file).resolve()}:{name}" if "site-packages" not in file else f"{module}:{name}"

@@ -9,6 +9,7 @@ from typing import Any
 from pretrain_engine.config.flag_policy import matches, reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED
+from pretrain_engine.config.layer_patterns import layer_pattern
 
 type Model = dict[str, Any]
 
@@ -72,6 +73,7 @@ def complete(keywords: Mapping[str, Any]) -> Model:
     if not model["use_mup"]:
         reset("mup_*")
     layers = range(model["num_layers"])
+    model |= {name: layer_pattern(model[name]) for name in ("window_attn_skip_freq", "moe_layer_freq")}
     if isinstance(every := model["window_attn_skip_freq"], int):
         model["window_attn_skip_freq"] = [int((layer + 1) % every != 0) for layer in layers]
     if isinstance(model["window_size"], str):  # Megatron's notation

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from pretrain_engine.config.assignments import Quoted, read_assignments, typed
+from pretrain_engine.config.assignments import Quoted, assignments_and_problems, typed
 from pretrain_engine.config.errors import ConfigError, collect_into
 from pretrain_engine.config.import_paths import PROVIDERS, beside
 from pretrain_engine.config.spelling import UNREAD
@@ -31,10 +31,11 @@ class Recipe:
     def of(cls, arguments: Sequence[str]) -> "Recipe":
         """From a command's arguments: a file or none, and then `key=value`."""
         first = arguments[0] if arguments else "="
-        has_file = Path(first).is_file() or ("=" not in first and not first.startswith("-") and "." in first)
+        has_file = Path(first).is_file() or ("=" not in first and bool(re.search("[./]", first)))
         recipe = cls.read(first) if has_file else cls()
-        with collect_into(recipe._problems):
-            recipe.override(read_assignments(arguments[has_file:]))
+        overrides, problems = assignments_and_problems(arguments[has_file:])
+        recipe.override(overrides)
+        recipe._problems += problems
         return recipe
 
     @classmethod
@@ -58,7 +59,9 @@ class Recipe:
     def override(self, keywords: Mapping[str, Any]) -> None:
         for name, value in keywords.items():
             self._places[name] = ""
-            if name.startswith("launch."):
+            if name.startswith("launch.env.") and isinstance(variables := self.launch.get("env") or {}, dict):
+                self.launch["env"] = variables | {name.removeprefix("launch.env."): value}
+            elif name.startswith("launch."):
                 self.launch[name.removeprefix("launch.")] = value
             else:
                 self.keywords[name] = value

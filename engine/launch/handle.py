@@ -63,8 +63,8 @@ class RunHandle:
         """It finishes its step, saves and ends. `force` kills it, and the steps since its last checkpoint are lost."""
         if self.done():
             return
+        jobs = self._job.surely_in_slurm()
         (self.save / run_state.STOP_FILE).touch()
-        jobs = self._job.in_slurm() or {}
         for job, state in sorted(jobs.items(), key=lambda pair: pair[1] != "PENDING"):
             if force or state == "PENDING":
                 how = ["--signal=KILL", "--full"] * (state != "PENDING")
@@ -160,7 +160,9 @@ class RunHandle:
         return named if named and named.is_dir() else self.save.with_name(f"{self.save.name}-logs")
 
     def _records(self, last_bytes: int | None = None) -> list[dict[str, Any]]:
-        records = []
+        records: list[dict[str, Any]] = []
+        if run_state.read(self.save).get("first_iteration") is None and not folders.newest(self.save):
+            return records  # it has not begun, so any logs are an earlier run's
         with suppress(FileNotFoundError), (self._logs() / "metrics.jsonl").open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes) if last_bytes else 0)
             for line in file:

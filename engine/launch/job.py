@@ -77,6 +77,14 @@ class Job:
         states = dict(line.split()[:2] for line in answer.stdout.splitlines() if len(line.split()) > 1)
         return {job: state for job, state in states.items() if state not in _ENDED}
 
+    def surely_in_slurm(self) -> dict[str, str]:
+        if (jobs := self.in_slurm()) is None:
+            raise ConfigError(
+                f"{self.save} was given to Slurm, and `squeue` does not answer here. Run this on the login node. "
+                f"If its job is over, delete {self.folder / 'job.json'}."
+            )
+        return jobs
+
     def ending_in_slurm(self) -> str | None:
         """Such as TIMEOUT, for as long as Slurm remembers the newest job."""
         with suppress(ConfigError, IndexError):

@@ -1,5 +1,6 @@
 """Starts the processes of a run on this machine, through torchrun."""
 
+import ctypes
 import json
 import os
 import signal
@@ -17,7 +18,9 @@ from pretrain_engine.runtime.signals import STOP_SIGNALS
 ON_THIS_MACHINE = ("--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1")
 
 _FOLDER = "PRETRAIN_ENGINE_LAUNCH_FOLDER"  # names the folder where ranks leave their ids and errors
+_PARENT = "PRETRAIN_ENGINE_LAUNCH_PARENT"
 _ERRORS = (ConfigError, TrainingError)
+_PR_SET_PDEATHSIG = 1
 _STOPPING, _FAILURE = "stopping", "failure.json"
 
 
@@ -53,7 +56,7 @@ def under_torchrun(
     processes, ending = int(options[options.index("--nproc_per_node") + 1]), Ending()
     command = [sys.executable, "-m", __name__, *options, "--signals_to_handle", "SIGHUP,SIGQUIT"]
     with tempfile.TemporaryDirectory() as name:
-        folder, variables = Path(name), {**os.environ, **environment, _FOLDER: name}
+        folder, variables = Path(name), {**os.environ, **environment, _FOLDER: name, _PARENT: str(os.getpid())}
         torchrun = subprocess.Popen([*command, "-m", "pretrain_engine", "train", *arguments], env=variables)
 
         def pass_on(number: int, _frame: object) -> None:
@@ -98,10 +101,19 @@ def _living_ranks(folder: Path) -> list[int]:
     return [int(process) for process, birth in named if str(_birth_of(int(process))) == birth]
 
 
+def _end_with_the_parent() -> None:
+    """Or a killed launch would leave ranks that train on, unseen."""
+    if parent := os.environ.pop(_PARENT, None):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(parent):
+            sys.exit(1)
+
+
 def register_rank() -> None:
     """Ends a rank that torchrun has restarted in vain."""
     if not (folder := os.environ.get(_FOLDER)):
         return
+    _end_with_the_parent()
     Path(folder, f"{os.getpid()}-{_birth_of(os.getpid())}.pid").touch()
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
         if any(Path(folder, kind.__name__).exists() for kind in _ERRORS):
@@ -121,6 +133,9 @@ def hand_over(error: Exception) -> bool:
 
 def _torchrun() -> None:
     """torchrun, without its own traceback: the rank that failed has already said why."""
+    _end_with_the_parent()
+    os.environ[_PARENT] = str(os.getpid())
+
     import logging
 
     from torch.distributed import run

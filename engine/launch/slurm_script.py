@@ -13,6 +13,7 @@ from pretrain_engine.launch.job import GOES_ON, LOG, Job
 from pretrain_engine.launch.local import ON_THIS_MACHINE
 
 _LONGEST_NOTICE = 600  # seconds from the signal to the time limit
+_OWN_VARIABLES = {"step", "save", "recipe", "head", "status"}
 _CORES_A_GPU, _WHOLE_NODE = 8, 8
 
 _SCRIPT = """\
@@ -53,6 +54,10 @@ _ACROSS_NODES = '--rdzv_backend c10d --rdzv_endpoint "$head:$((20000 + SLURM_JOB
 
 
 def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_gpus: bool) -> str:
+    if taken := sorted(options.env.keys() & _OWN_VARIABLES):
+        raise ConfigError(f"launch.env sets {taken[0]}, which the script uses itself. Choose another name.")
+    if any(each.startswith("--job-name") for each in options.sbatch_args):
+        raise ConfigError("launch.sbatch_args has --job-name, and `singleton` needs the script's own. Use --comment.")
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
     exports = [f"export {name}={shlex.quote(value)}" for name, value in options.env.items()]
     return _SCRIPT.format(

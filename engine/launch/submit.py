@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.callbacks import by_name
-from pretrain_engine.checkpoints import lock
+from pretrain_engine.checkpoints import folders, lock
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import ConfigError, raise_if_any
@@ -54,6 +54,8 @@ class Launch:
             yield "A launch needs `save`, where it keeps its checkpoints, its state and its log. Add save."
         elif starts and (reason := why_unwritable(self._job.save)):
             yield f"save={save!r} cannot be written: {reason}. Choose another folder."
+        elif folders.is_checkpoint(self._job.save):
+            yield f"save={save!r} is one checkpoint. Give the folder that holds it."
         if "TORCHELASTIC_RUN_ID" in os.environ:
             yield "A launch starts torchrun, and this process already runs under it. Start it with plain python."
         if options.nodes > 1 and not self.through_slurm:
@@ -113,12 +115,14 @@ class Launch:
         logs = self.request.value("tensorboard_dir") or f"{job.save}-logs"
         places = {"save": str(job.save), "logs": str(Path(logs).expanduser().absolute())}
         (job.save / run_state.STOP_FILE).unlink(missing_ok=True)
-        run_state.note(job.save, "starting", train_iters=self.request.value("train_iters"), **places)
+        run_state.note(
+            job.save, "starting", train_iters=self.request.value("train_iters"), first_iteration=None, **places
+        )
 
     def _detach(self, job: Job) -> None:
         job.folder.mkdir(parents=True, exist_ok=True)
         with job.lock.open("a") as held, job.log.open("ab") as log:
-            if is_locked(job.save / lock.FILE) or job.in_slurm() or not _taken(held):
+            if is_locked(job.save / lock.FILE) or _is_in_slurm(job) or not _taken(held):
                 raise self._refuse_a_second(job)
             replace_text(job.folder / "recipe.yaml", self._recipe())
             self._note_the_start(job)
@@ -157,6 +161,11 @@ class Launch:
                 run_state.note(job.save, before.get("state", "failed"), before.get("cause", problem))
             raise ConfigError(problem)
         job.note(slurm_jobs=[*earlier, number])
+
+
+def _is_in_slurm(job: Job) -> bool:
+    is_under_way = run_state.read(job.save).get("state") in run_state.UNDER_WAY
+    return bool(job.surely_in_slurm() if is_under_way else job.in_slurm())
 
 
 def _taken(file: Any) -> bool:

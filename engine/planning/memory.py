@@ -1,11 +1,7 @@
 """Forecasts a device's peak tensor memory, by adding up what each kernel keeps for the backward pass."""
 
-import ast
-import operator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import complete
@@ -40,8 +36,6 @@ class Forecast:
     def __init__(self, settings: Settings, vocab_size: int, *, is_gpu: bool) -> None:
         s = self.settings = settings
         keywords = s.as_keywords() | {"vocab_size": vocab_size}
-        if isinstance(pattern := keywords.get("moe_layer_freq"), str):
-            keywords["moe_layer_freq"] = _layer_pattern(pattern)
         self.model, self.parameters, self.is_gpu = complete(keywords), Parameters.of(keywords), is_gpu
         self.is_16_bit = s.fp16 or (is_gpu if s.bf16 is None else s.bf16)
         self.uses_te = is_gpu and s.transformer_impl != "local"
@@ -209,17 +203,3 @@ class Forecast:
         copies = 0 if not self.is_16_bit else 2 if self.is_gpu else 4
         normalised = rows * s.hidden_size * (2 * 4 + self.width) * s.normalize_output_layer
         return numbers * (4 + copies) + logits + normalised
-
-
-def _layer_pattern(text: str) -> Any:
-    """Megatron's notation, such as `[0]*3+[1]*89`. Anything else is its own to refuse."""
-    operations = {ast.Add: operator.add, ast.Mult: operator.mul}
-
-    def value(node: ast.expr) -> Any:
-        if isinstance(node, ast.BinOp):
-            return operations[type(node.op)](value(node.left), value(node.right))
-        return ast.literal_eval(node)
-
-    with suppress(SyntaxError, ValueError, KeyError, TypeError):
-        return value(ast.parse(text, mode="eval").body)
-    return 1

@@ -43,6 +43,8 @@ def _variants(s: Settings, split: Layout) -> Iterator[Layout]:
     each = s.global_batch_size // split.replicas
     sizes = [n for n in (1, 2, 4, 8, 16, 32, LARGEST_MICRO_BATCH) if each % n == 0]
     layers = s.num_layers // split.pp if split.pp > 1 and split.ends == (None, None) else 1
+    if split.pp == 2 and not s.flags.get("overlap_p2p_comm", True):
+        layers = 1
     for size, chunks in product(sizes, (n for n in range(1, MOST_CHUNKS + 1) if layers % n == 0)):
         if chunks == 1 or each // size % split.pp == 0:
             yield replace(split, micro_batch_size=size, chunks=chunks)
@@ -78,9 +80,9 @@ def fitting(forecast: Forecast, card: Card, devices: int, most: int) -> list[Lay
 
 
 def on_fewest_devices(forecast: Forecast, card: Card, devices: int) -> Layout | None:
-    """The best on that many, or else on twice as many, and so on."""
-    while devices <= _MOST_DEVICES:
-        if layouts := fitting(forecast, card, devices, 1):
+    """The best on that many, or else on the nearest larger power of two, or else on a smaller one."""
+    powers = [2**exponent for exponent in range(_MOST_DEVICES.bit_length())]
+    for count in (devices, *(n for n in powers if n > devices), *(n for n in reversed(powers) if n < devices)):
+        if layouts := fitting(forecast, card, count, 1):
             return layouts[0]
-        devices *= 2
     return None

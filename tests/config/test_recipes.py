@@ -1,3 +1,4 @@
+import math
 import sys
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe, recipe_text
+from pretrain_engine.pretrain import engine_of
 from pretrain_engine.providers import gpt_forward_step
 from tests.runs import NO_TOKENIZER, metric, run
 
@@ -109,6 +111,13 @@ def test_a_file_that_is_no_recipe(text, words):
         PretrainEngine.from_yaml(recipe(text))
 
 
+def test_a_bad_override_spoils_no_other():
+    read = Recipe.of([recipe(BASE), "data_path=[a", "moe_layer_freq=[0]*2+[1]*10", "num_experts=2", "launch.env.A=1"])
+    with pytest.raises(ConfigError, match=r"^data_path=\[a is not a valid list"):
+        engine_of(read)
+    assert read.launch == {"env": {"A": "1"}}
+
+
 OWN = """
 from pretrain_engine import Callback
 from pretrain_engine.providers import gpt_forward_step
@@ -149,6 +158,7 @@ def test_providers_and_callbacks_by_path_and_config_yaml_repeats_the_run(own_imp
 
 class Counting(Callback):
     def __init__(self, every, what=None):
+        assert isinstance(what, dict) or list(what) == [math.inf, "1"]
         self.every = every
 
     def on_step_end(self, run, record):
@@ -156,10 +166,10 @@ class Counting(Callback):
 
 
 def test_a_scripts_config_yaml_names_what_it_can_and_never_passes_over_the_rest(own_imports):
-    run("first", NO_TOKENIZER, train_iters=1, save=None, callbacks=[Counting(7)])
+    run("first", NO_TOKENIZER, train_iters=1, save=None, callbacks=[Counting(7, (math.inf, "1"))])
     PretrainEngine.from_yaml("first/logs/config.yaml", tensorboard_dir="again/logs").run()
     assert metric("again", "every", "callback") == [7]
-    nameless = {"forward_step": lambda *both: gpt_forward_step(*both), "callbacks": Counting(7, object())}
+    nameless = {"forward_step": lambda *both: gpt_forward_step(*both), "callbacks": Counting(7, {2: 0.5})}
     run(".", NO_TOKENIZER | nameless, train_iters=1, save=None)
     with pytest.raises(
         ConfigError, match=r"(?s)<lambda>', which is no import path.*arguments that a recipe cannot hold"

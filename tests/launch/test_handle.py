@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -84,6 +85,13 @@ def test_a_mistake_that_only_the_ranks_find_fails_the_launch_with_its_cause(ends
     handle = PretrainEngine(**KEYWORDS, save=SAVE, load="./nothing").launch()
     assert handle.wait(240) == "failed"
     assert "load='./nothing' does not exist" in handle.cause
+
+
+def test_a_killed_launch_leaves_no_process_and_shows_as_failed(ends_the_launch):
+    handle = PretrainEngine(**KEYWORDS | {"train_iters": 10**6, "save_interval": 10**6}, save=SAVE).launch()
+    until(lambda: handle.metrics() or handle.done())
+    os.kill(json.loads(Path(SAVE, "launch/job.json").read_text())["pid"], signal.SIGKILL)
+    assert (handle.wait(20), handle.cause) == ("failed", "It was killed, or its machine went down.")
 
 
 class AsksToStop(Callback):

@@ -1,0 +1,24 @@
+"""Megatron's notation for which layers have something: a period, a list, or a text such as `[0]*3+[1]*89`."""
+
+import ast
+import operator
+from typing import Any
+
+_OPERATIONS = {ast.Add: operator.add, ast.Mult: operator.mul}
+
+
+def layer_pattern(given: Any) -> int | list[int] | None:
+    """None for anything that is no pattern."""
+    try:
+        pattern = _value(ast.parse(given, mode="eval").body) if isinstance(given, str) else given
+    except (SyntaxError, ValueError, KeyError, TypeError):
+        return None
+    if isinstance(pattern, list):
+        return pattern if all(each in (0, 1) for each in pattern) else None
+    return pattern if isinstance(pattern, int) and pattern > 0 else None
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.BinOp):
+        return _OPERATIONS[type(node.op)](_value(node.left), _value(node.right))
+    return ast.literal_eval(node)
