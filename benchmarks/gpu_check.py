@@ -95,7 +95,7 @@ def main() -> int:
     started = time.monotonic()
     rows = run_checks(names, started + CHECKS_SECONDS)
     if not args.words:
-        options = ["--shape", "medium", "--rounds", "3"]
+        options = ["--shape", "medium", "--only", "engine", "stock Megatron", "transformers", "transformers compiled"]
         mishap = _run_module(["benchmarks.step_time", *options], started + ALL_SECONDS)
         rows.append(("benchmark", "FAILED" if mishap else "passed", mishap or "see the table above"))
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s")

@@ -1,16 +1,18 @@
-"""transformers' Llama in a plain PyTorch loop, as the reference for losses and for speed."""
+"""transformers' Llama or Mixtral in a plain PyTorch loop, as the reference for losses and for speed."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 
 def new_model(keywords: dict[str, Any]) -> Any:
-    config = LlamaConfig(
+    experts = keywords.get("num_experts")
+    config = (partial(MixtralConfig, num_local_experts=experts) if experts else LlamaConfig)(
         vocab_size=keywords["vocab_size"],
         hidden_size=keywords["hidden_size"],
         intermediate_size=keywords["ffn_hidden_size"],
@@ -22,7 +24,7 @@ def new_model(keywords: dict[str, Any]) -> Any:
         attn_implementation="sdpa",
     )
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        return LlamaForCausalLM(config)
+        return (MixtralForCausalLM if experts else LlamaForCausalLM)(config)
 
 
 def train(

@@ -48,7 +48,7 @@ MODEL: dict[str, Any] = {
 }
 
 
-def _make_data(folder: Path) -> dict[str, Any]:
+def make_data(folder: Path) -> dict[str, Any]:
     write_corpus(folder / "train.jsonl", folder / "valid.jsonl")
     train_tokenizer(Corpus.find([str(folder / "train.jsonl")]), 2048, folder / "tokenizer")
     tokenizer = load_tokenizer(str(folder / "tokenizer"))
@@ -63,7 +63,7 @@ def main() -> int:
     seed = parser.parse_args().seed
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        common: dict[str, Any] = MODEL | _make_data(folder) | {"seed": seed, "exit_interval": TURN}
+        common: dict[str, Any] = MODEL | make_data(folder) | {"seed": seed, "exit_interval": TURN}
         for done in range(0, STEPS, TURN):
             print(f"steps {done + 1} to {done + TURN}", file=sys.stderr)
             for name, (keywords, _) in PRECISIONS.items():

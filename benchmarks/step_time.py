@@ -5,9 +5,12 @@ A step is data loading, every micro-batch, clipping, AdamW and logging. Run it o
 
 import argparse
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -15,24 +18,42 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import engine_runs
-from benchmarks.turns import Contender
-
-TARGET = 1.15  # the engine against the fastest peer, on the small shape on a CPU
-CONTENDERS = ("engine", "stock Megatron", "transformers", "transformers compiled")
+from benchmarks.turns import Contender, Turn
+from pretrain_engine import PretrainEngine
+from pretrain_engine.config.sizing import peak_tflops
 
 _FIELDS = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
-    *("vocab_size", "seq_length", "micro_batch_size", "global_batch_size"),
+    *("vocab_size", "seq_length", "micro_batch_size", "global_batch_size", "num_experts"),
 )
+_FOR_A_GPU = {
+    "llama-1b": (16, 2048, 8192, 32, 8, 128256, 4096, 1, 4),  # Llama 3.2 1B, with an output layer of its own
+    "llama-8b-part": (8, 4096, 14336, 32, 8, 128256, 4096, 1, 4),
+    "large-moe": (8, 2048, 4096, 16, 4, 32000, 4096, 1, 4, 8),
+}
 SHAPES = {
     "tiny": (2, 64, 128, 4, 2, 512, 64, 2, 4),
     "small": (6, 384, 1024, 6, 2, 32000, 1024, 2, 4),
+    "deep": (12, 256, 768, 4, 2, 2048, 2048, 1, 2),
+    "moe": (4, 384, 768, 6, 2, 8192, 512, 4, 8, 8),
     "medium": (8, 1024, 3072, 16, 4, 32000, 2048, 4, 8),
+} | _FOR_A_GPU
+_CONTENDERS = {  # with what each imports, and the package without which it is left out
+    "engine": ("pretrain_engine.training.run", None),
+    "engine FP8": ("pretrain_engine.training.run", None),
+    "stock Megatron": ("benchmarks.stock_megatron", None),
+    "transformers": ("benchmarks.plain_transformers", None),
+    "transformers compiled": ("benchmarks.plain_transformers", None),
+    "transformers Liger": ("benchmarks.plain_transformers", "liger_kernel"),
+    "litgpt compiled": ("benchmarks.plain_litgpt", "litgpt"),
 }
+_ON_A_GPU_ALONE = ("engine FP8", "transformers Liger")
 
 
 def keywords_of(shape: str, steps: int) -> dict[str, Any]:
-    keywords: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
+    keywords: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=False))
+    if "num_experts" in keywords:
+        keywords |= {"moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
     return keywords | {
         "max_position_embeddings": keywords["seq_length"],
         "train_iters": steps,
@@ -52,75 +73,132 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
 
         return call
 
-    samples = engine_runs.random_samples(keywords)
-    if contender == "engine":
-        from pretrain_engine.runtime.trainer import Trainer
-
-        with patch.object(Trainer, "step", announced(Trainer.step)):
-            engine_runs.train(keywords, samples)
+    samples, module = engine_runs.random_samples(keywords), import_module(_CONTENDERS[contender][0])
+    if contender.startswith("engine"):
+        with patch.object(module.Trainer, "step", announced(module.Trainer.step)), _as_in_a_long_run():
+            engine_runs.train(keywords | {"te_fp8": contender.endswith("FP8")}, samples)
     elif contender == "stock Megatron":
-        from benchmarks import stock_megatron
-
-        with patch.object(stock_megatron.training, "train_step", announced(stock_megatron.training.train_step)):
-            stock_megatron.train(keywords, samples)
+        with patch.object(module.training, "train_step", announced(module.training.train_step)):
+            module.train(keywords, samples)
     else:
         from benchmarks import plain_transformers
 
-        model = plain_transformers.new_model(keywords)
+        model = module.Model(keywords) if contender.startswith("litgpt") else module.new_model(keywords)
+        if contender.endswith("Liger"):
+            import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
         compiled = contender.endswith("compiled")
         plain_transformers.train(model, keywords, samples, compiled=compiled, before_step=before_step)
 
 
-def compare(shape: str, rounds: int, steps: int, names: list[str]) -> dict[str, float] | None:
-    """Prints the table. Returns the engine's speed over each peer's, or None if a contender failed."""
+def _as_in_a_long_run() -> Any:
+    return patch("pretrain_engine.kernels.tuning.WORTH_COMPILING", 0)
+
+
+def gemm_rate() -> float:
+    """The best FLOP/s of a large product, by any library that torch has here."""
     on_gpu = torch.cuda.is_available()
-    untimed = int(on_gpu)  # a turn's first step takes the GPU's memory back
-    keywords = keywords_of(shape, 3 + rounds * (untimed + steps))
+    size, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
+    a, b = torch.randn(2, size, size, dtype=dtype, device="cuda" if on_gpu else "cpu")
+    products = [lambda: a @ b.T]
+    if not on_gpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    seconds = []
+    for product in products * 3:
+        started = time.perf_counter()
+        float(product()[0, 0])
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def _measure(shape: str, rounds: int, steps: int, names: list[str]) -> tuple[dict[str, list[Turn]], list[float]]:
+    """Each round's turn of the contenders that did not fail, and its GEMM rate."""
+    untimed = int(torch.cuda.is_available())  # a turn's first step takes the GPU's memory back
+    keywords = keywords_of(shape, 4 + rounds * (untimed + steps))
     turns: dict[str, list[Any]] = {name: [] for name in names}
+    contenders, rates = dict[str, Contender](), []
     with ExitStack() as stack:
-        contenders = {name: stack.enter_context(closing(Contender(partial(_train, name, keywords)))) for name in names}
-        for name, contender in contenders.items():
-            print(f"warming up {name}", file=sys.stderr)
-            contender.take_turn(1, 1)
         for number in range(rounds):
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
             for name in names[::-1] if number % 2 else names:
+                if name not in contenders:
+                    contender = Contender(partial(_train, name, keywords), _CONTENDERS[name][0])
+                    contenders[name] = stack.enter_context(closing(contender))
+                    contender.take_turn(1, 1)
                 turns[name].append(contenders[name].take_turn(untimed, steps))
+                if shape in _FOR_A_GPU:  # two would not fit at once
+                    contenders.pop(name).close()
+            rates.append(gemm_rate())
+    return {name: each for name, each in turns.items() if all(each)}, rates
 
+
+def _ratio(ours: list[Turn], theirs: list[Turn]) -> float:
+    return median(other.step_seconds / own.step_seconds for own, other in zip(ours, theirs, strict=True))
+
+
+def _print_table(shape: str, names: list[str], turns: dict[str, list[Turn]]) -> None:
+    keywords, on_gpu = keywords_of(shape, 1), torch.cuda.is_available()
     where = f"{torch.cuda.get_device_name()}, BF16" if on_gpu else f"{torch.get_num_threads()} CPU threads, FP32"
-    print(f"\nShape {shape} on {where}, torch {torch.__version__}. Medians of {rounds} rounds.")
+    print(f"\nShape {shape} on {where}, torch {torch.__version__}. Medians of the rounds; memory above the imports.")
     print(f"{'':<24}{'tokens/s':>10}{'range':>20}{'engine ahead':>14}{'peak memory':>14}")
-    tokens = keywords["global_batch_size"] * keywords["seq_length"]
-    speeds = {name: [tokens / turn.step_seconds for turn in each] for name, each in turns.items() if all(each)}
-    leads = {}
     for name in names:
-        if not (each := speeds.get(name)):
+        if not (each := turns.get(name)):
             print(f"{name:<24}{'failed':>10}")
             continue
-        if name != "engine" and "engine" in speeds:
-            leads[name] = median(ours / theirs for ours, theirs in zip(speeds["engine"], each, strict=True))
-        spread, lead = f"{min(each):,.0f} to {max(each):,.0f}", f"{leads[name]:.2f}x" if name in leads else ""
-        print(f"{name:<24}{median(each):>10,.0f}{spread:>20}{lead:>14}{turns[name][-1].peak_bytes / 2**30:>10.2f} GiB")
-    return leads if len(speeds) == len(names) else None
+        speeds = [keywords["global_batch_size"] * keywords["seq_length"] / turn.step_seconds for turn in each]
+        lead = f"{_ratio(turns['engine'], each):.2f}x" if name != "engine" and "engine" in turns else ""
+        spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
+        print(f"{name:<24}{median(speeds):>10,.0f}{spread:>20}{lead:>14}{each[-1].peak_bytes / 2**30:>10.2f} GiB")
+
+
+def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> list[tuple[str, float, float | None]]:
+    """What was measured, and its target. A negative target is an upper limit."""
+    on_gpu, ours, is_small = torch.cuda.is_available(), turns["engine"], shape == "small"
+    has_targets = shape in (_FOR_A_GPU if on_gpu else ("small", "deep", "moe"))
+    flops = PretrainEngine(**keywords_of(shape, 1), tokenizer_type="NullTokenizer").plan().flops
+    share = median(flops / turn.step_seconds / rate for turn, rate in zip(ours, rates, strict=True))
+    results = [(f"of the GEMM rate, {median(rates) / 1e9:,.0f} GFLOP/s", share, 0.75 if is_small else None)]
+    if peak := on_gpu and peak_tflops(torch.cuda.get_device_name()):
+        results.append(("of the card's peak", flops / median(turn.step_seconds for turn in ours) / peak / 1e12, 0.5))
+    if leads := [_ratio(ours, each) for name, each in turns.items() if not name.startswith("engine")]:
+        results.append(("times the fastest peer", min(leads), 1.35 if is_small else 1.15))
+    if stock := turns.get("stock Megatron"):
+        results.append(("times stock Megatron", _ratio(ours, stock), 1.5 if on_gpu else 1.8 if is_small else None))
+    if plain := turns.get("transformers"):
+        results.append(
+            ("of transformers' memory", ours[-1].peak_bytes / plain[-1].peak_bytes, -0.6 if on_gpu else -0.7)
+        )
+    if fp8 := turns.get("engine FP8"):
+        results.append(("times as fast in FP8", _ratio(fp8, ours), 1.25 if shape == "llama-8b-part" else None))
+    return [(name, value, target if has_targets else None) for name, value, target in results]
 
 
 def main() -> int:
     on_gpu = torch.cuda.is_available()
+    available = [
+        name
+        for name, (_, package) in _CONTENDERS.items()
+        if (not package or find_spec(package)) and (on_gpu or name not in _ON_A_GPU_ALONE)
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="small")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-1b" if on_gpu else "small")
+    parser.add_argument("--rounds", type=int, default=3 if on_gpu else 7)
     parser.add_argument("--steps", type=int, default=5 if on_gpu else 1, help="timed steps in a contender's turn")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--only", nargs="+", choices=available, default=available)
     args = parser.parse_args()
     if min(args.rounds, args.steps) < 1:
         parser.error("--rounds and --steps must be 1 or more")
-    leads = compare(args.shape, args.rounds, args.steps, list(dict.fromkeys(args.only)))
-    if not leads or args.shape != "small" or on_gpu:
-        return int(leads is None)
-    lead = min(leads.values())
-    verdict = "met" if lead >= TARGET else "MISSED"
-    print(f"\nThe engine runs at {lead:.2f}x the fastest peer. The target of {TARGET}x is {verdict}.")
-    return int(lead < TARGET)
+    names = list(dict.fromkeys(args.only))
+    turns, rates = _measure(args.shape, args.rounds, args.steps, names)
+    _print_table(args.shape, names, turns)
+    has_failed = len(turns) < len(names)
+    for name, value, target in _results(args.shape, turns, rates) if "engine" in turns else ():
+        is_met = target is None or (value >= target if target > 0 else value <= -target)
+        print(
+            f"{value:.2f} {name}"
+            + (f": the target of {abs(target)} is {'met' if is_met else 'MISSED'}" if target else "")
+        )
+        has_failed |= not is_met
+    return int(has_failed)
 
 
 if __name__ == "__main__":

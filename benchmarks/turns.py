@@ -2,12 +2,13 @@
 
 import multiprocessing
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -18,10 +19,17 @@ type Training = Callable[[Callable[[], None]], object]  # trains, and calls its 
 @dataclass(frozen=True)
 class Turn:
     step_seconds: float  # the median
-    peak_bytes: int  # of the GPU's tensors, or else resident in the process
+    peak_bytes: int  # of the GPU's tensors, or else resident in the process beyond its imports
 
 
-def _serve(training: Training, connection: Connection) -> None:
+def resident(kind: str, process: int | str = "self") -> int:
+    """Bytes: `VmRSS` now, or `VmHWM` at the most."""
+    return 1024 * int(Path(f"/proc/{process}/status").read_text().partition(f"{kind}:")[2].split(maxsplit=1)[0])
+
+
+def _serve(training: Training, imports: str, connection: Connection) -> None:
+    import_module(imports)
+    bare = resident("VmRSS")
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     on_gpu = torch.cuda.is_available()
     starts: list[float] = []
@@ -35,9 +43,8 @@ def _serve(training: Training, connection: Connection) -> None:
         if len(starts) <= untimed + timed:
             return
         seconds = median(starts[step + 1] - starts[step] for step in range(untimed, untimed + timed))
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         torch.cuda.empty_cache()  # makes room for the next contender
-        connection.send(Turn(seconds, torch.cuda.max_memory_allocated() if on_gpu else resident))
+        connection.send(Turn(seconds, torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM") - bare))
         try:
             untimed, timed = connection.recv()
         except EOFError:  # there are no more turns
@@ -50,10 +57,10 @@ def _serve(training: Training, connection: Connection) -> None:
 class Contender:
     """A process of its own, so that its peak memory is its own. Between turns it waits."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, imports: str) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(training, theirs))
+        self._process = context.Process(target=_serve, args=(training, imports, theirs))
         self._process.start()
         theirs.close()
 

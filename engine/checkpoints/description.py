@@ -23,7 +23,7 @@ class Description:
     model: dict[str, Any]  # the architecture, read from the model that was built
     tokenizer: dict[str, Any] | None  # None unless it is a Hugging Face one
     data: dict[str, Any]  # each source's cursor, or the length of the user's own dataset
-    counters: dict[str, Any]  # the steps of the schedule and of the optimizer, the loss scale, and skipped steps
+    counters: dict[str, Any]  # the steps of the schedule and of the optimizer, the loss scale, skipped steps, kernels
     # Format 1 has none of these.
     tokenizer_files: str | None = None  # a digest, for Megatron's other kinds of tokenizer
     run_id: str | None = None

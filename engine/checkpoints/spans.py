@@ -21,7 +21,7 @@ from pretrain_engine.runtime.trainer import Trainer
 type Shape = tuple[int, ...]
 
 MASTER = "param"
-STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "muon": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 def rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:

@@ -206,8 +206,17 @@ def optimizer_keywords_agree(s: Settings) -> Iterator[str]:
     for needed in ("use_distributed_optimizer", "overlap_grad_reduce"):
         if s.overlap_param_gather and not getattr(s, needed):
             yield f"overlap_param_gather=True needs {needed}=True. Change one of them."
-    if s.optimizer == "sgd" and s.use_distributed_optimizer:
+    if s.optimizer != "adam" and s.use_distributed_optimizer:
         yield "use_distributed_optimizer=True needs optimizer='adam'. Change one of them."
+
+
+@check
+def muon_has_whole_matrices(s: Settings) -> Iterator[str]:
+    if s.optimizer == "muon" and max(s.tp, s.flags.get("expert_tensor_parallel_size", 1)) > 1:
+        yield (
+            "optimizer='muon' needs whole matrices, and tensor parallelism splits them. "
+            "Use tp=1 with pp, cp or ep, or optimizer='adam'."
+        )
 
 
 @check
@@ -322,7 +331,8 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[str]:
 
 def shape_problems(s: Settings) -> Iterator[str]:
     """Whether the model can be split as the keywords say."""
-    for each in (tp_divides_heads, tp_divides_ffn, sequence_can_be_split, stages_divide_layers, experts_fit):
+    of_tp = (tp_divides_heads, tp_divides_ffn, muon_has_whole_matrices)
+    for each in (*of_tp, sequence_can_be_split, stages_divide_layers, experts_fit):
         yield from each(s)
 
 

@@ -16,6 +16,7 @@ _SWITCHES = {  # flags, and the keyword and value without which nothing reads th
     "lr_wsd_*": ("lr_decay_style", "WSD"),
     "sgd_*": ("optimizer", "sgd"),
     "adam_*": ("optimizer", "adam"),
+    "muon_*": ("optimizer", "muon"),
     "recompute_method recompute_num_layers": ("recompute_granularity", "full"),
     "recompute_modules": ("recompute_granularity", "selective"),
     "moe_router_bias_update_rate": ("moe_router_enable_expert_bias", True),
@@ -37,7 +38,7 @@ def lacks_its_switch(name: str, given: Mapping[str, Any]) -> str | None:
         usual = KEYWORDS[switch].default if switch in KEYWORDS else None
         if switch == "recompute_granularity" and given.get("recompute_activations"):  # the older spelling
             usual = "selective"
-        if given.get(switch, usual) != needed:
+        if given.get(switch, usual) not in (needed, "muon" if needed == "adam" else needed):  # which has an AdamW too
             return f"{switch}={needed!r}"
     return None
 

@@ -118,7 +118,10 @@ class Batches:
 class Optimizer:
     """Optimizer"""
 
-    optimizer: Literal["adam", "sgd"] = keyword("adam", "`adam` is AdamW. `sgd` is not distributed.")
+    optimizer: Literal["adam", "sgd", "muon"] = keyword(
+        "adam", "`adam` is AdamW. `sgd` and [`muon`](performance.md#time-to-a-loss) are not distributed."
+    )
+    muon_momentum: Probability | None = keyword(None, "Muon's momentum. Unset means 0.95.", arg=False)
     lr: Amount = keyword(1e-4, "Peak learning rate.")
     min_lr: Amount = keyword(1e-5, "Rate at the end of the decay. A tenth of `lr` where that is below 1e-5.")
     lr_decay_style: Literal["cosine", "linear", "constant", "inverse-square-root", "WSD"] = keyword(
@@ -199,7 +202,9 @@ class Precision:
     transformer_impl: Literal["local", "transformer_engine"] | None = keyword(
         None, "The kernel set.", chosen="`transformer_engine` on a GPU where it is installed, else `local`"
     )
-    gemm_tuning: Switch = keyword(True, "Accepted. This release has no tuner for it to switch.", arg=False)
+    gemm_tuning: Switch = keyword(
+        True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](performance.md#tuning).", arg=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

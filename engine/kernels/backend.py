@@ -1,6 +1,7 @@
 """Chooses the modules behind Megatron's layer specs for a run's kernel set."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,17 +13,18 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.kernels import tuning
 from pretrain_engine.kernels.attention import FusedAttention
-from pretrain_engine.kernels.elementwise import SwigluMLP, rope
+from pretrain_engine.kernels.elementwise import SwigluMLP, rope, rope_to_compile
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
-from pretrain_engine.kernels.gemm import prefers_onednn
 from pretrain_engine.kernels.linear import Gemm, cpu_linear, with_gemm
 from pretrain_engine.kernels.norm import Norm
 from pretrain_engine.kernels.packed_attention import with_isolation
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.patches import layer_backend
-from pretrain_engine.runtime.patches.cpu_speed import cpu_shortcuts
+from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
+from pretrain_engine.runtime.patches.cpu_speed import cpu_shortcuts, other_rope
 
 
 class LocalBackend(LocalSpecProvider):
@@ -32,7 +34,7 @@ class LocalBackend(LocalSpecProvider):
         self._gemm: Gemm | None = None
         if settings.te_fp8:
             self._gemm = fp8_linear
-        elif not device.is_gpu and (settings.bf16 or settings.fp16 or prefers_onednn()):
+        elif not device.is_gpu:
             self._gemm = cpu_linear
 
     def _linear(self, stock: type) -> type:
@@ -84,9 +86,16 @@ def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[Non
     return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()
 
 
-def shortcuts(device: Device) -> AbstractContextManager[None]:
+@contextmanager
+def shortcuts(device: Device, choices: tuning.Choices) -> Iterator[None]:
     """For the whole of a run, not only while its model is built."""
-    return nullcontext() if device.is_gpu else cpu_shortcuts(rope)
+    if not device.is_gpu:
+        reuse_freed_memory()
+        patches = cpu_shortcuts(rope)
+    else:  # Megatron compiles SwiGLU and the residuals itself, and torch's norms are fused
+        patches = other_rope(torch.compile(rope_to_compile)) if choices["compiles"] else nullcontext()
+    with patches, tuning.applied(choices):
+        yield
 
 
 def use_te_checkpoint_keys(model: torch.nn.Module) -> None:

@@ -56,6 +56,11 @@ class _Sweep:
     gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
 
 
+def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
+    """The tokens whose logits are held at once."""
+    return max(1, min((_CPU_LOGITS if is_cpu else _GPU_LOGITS) // rows // 64 * 64 or 64, -(-tokens // 4)))
+
+
 @lru_cache(maxsize=1)
 def _cpu_buffer(*shape: int) -> torch.Tensor:
     """Kept, since the system takes back a block this large at once, and faults it in again page by page."""
@@ -75,8 +80,7 @@ def _sweep(
     """One pass over the logits. With `token_weights`, also the gradients of the losses' weighted sum."""
     hidden, weight = widened(hidden), widened(weight)
     tokens, rows = len(hidden), len(weight)
-    budget = _CPU_LOGITS if hidden.device.type == "cpu" else _GPU_LOGITS
-    chunk = max(1, min(budget // rows // 64 * 64 or 64, -(-tokens // 4)))
+    chunk = chunk_size(tokens, rows, is_cpu=hidden.device.type == "cpu")
     real_rows = min(rows, max(0, shard.size - shard.start))
     local = labels - shard.start
     is_here = ((local >= 0) & (local < rows)).unsqueeze(1)

@@ -106,3 +106,9 @@ def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
     """Turns each pair of `x[..., i]` and `x[..., i + half]`. `angles` has an entry for both, and no gradient."""
     result: torch.Tensor = _Rope.apply(x, angles, scale)
     return result
+
+
+def rope_to_compile(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
+    """The same in plain operations, of which `torch.compile` makes one kernel each way."""
+    first, second = x.float().chunk(2, -1)
+    return ((x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()) * scale).to(x.dtype)

@@ -1,13 +1,21 @@
 """Matrix products that are fast on each device, whatever the inputs' precision."""
 
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+# How a CPU multiplies. oneDNN copies its left operand unless that is contiguous, so the order matters.
+TORCH, ONEDNN, SWAPPED = "torch", "oneDNN", "oneDNN, swapped"
+PRODUCTS = ("forward", "input gradient", "weight gradient")  # told apart by how their operands lie in memory
+ROLES = tuple(f"{owner} {product}" for owner in ("layer", "head") for product in PRODUCTS)
+SMALLEST = 2**22  # multiply-adds; below this oneDNN's set-up costs more than it gains
+
 _HALF = (torch.bfloat16, torch.float16)
-_ONEDNN_SMALLEST = 2**22  # multiply-adds; below this its set-up costs more than it gains
-_ONEDNN_BLOCK = 1024  # it cannot write into a given tensor, so results pass through the cache in blocks
+_BLOCK = 1024  # oneDNN cannot write into a given tensor, so results pass through the cache in blocks
+
+_methods: dict[str, str] = {}
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,39 +27,58 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.device.type == "cpu" and tensor.dtype in _HALF else tensor
 
 
-@cache
-def prefers_onednn() -> bool:
-    """On AMD's CPUs with AVX-512, oneDNN multiplies about twice as fast as MKL, torch's default.
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
-    A rule and not a timing, so that a resumed run rounds as the first part did.
-    """
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return False
+
+def by_rule() -> dict[str, str]:
+    """Without a timing. On AMD's CPUs with AVX-512, oneDNN is faster than MKL, torch's default."""
     description = Path("/proc/cpuinfo")
-    return description.exists() and "AuthenticAMD" in description.read_text()
+    is_amd = description.exists() and "AuthenticAMD" in description.read_text()
+    is_faster = is_amd and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return dict.fromkeys(ROLES, ONEDNN if is_faster else TORCH)
 
 
-def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.device.type == "cpu" and a.numel() * b.size(1) >= _ONEDNN_SMALLEST and prefers_onednn()
+@contextmanager
+def using(methods: Mapping[str, str]) -> Iterator[None]:
+    """A method for each role. Outside, all is torch's."""
+    global _methods
+    before, _methods = _methods, dict(methods)
+    try:
+        yield
+    finally:
+        _methods = before
 
 
-def cpu_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`a @ b` in FP32, without a gradient."""
-    a, b = widened(a), widened(b)
-    if not _suits_onednn(a, b):
-        return a @ b
+def _method(owner: str, a: torch.Tensor, b: torch.Tensor) -> str:
+    if a.device.type != "cpu" or a.numel() * b.size(1) < SMALLEST:
+        return TORCH
+    product = PRODUCTS[2] if a.stride(1) != 1 else PRODUCTS[b.stride(1) == 1]
+    return _methods.get(f"{owner} {product}", TORCH)
+
+
+def _by_onednn(a: torch.Tensor, b: torch.Tensor, method: str) -> torch.Tensor:
+    if method == SWAPPED:
+        return _by_onednn(b.T, a.T, ONEDNN).T
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
     product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return product
 
 
+def cpu_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """A layer's `a @ b` in FP32, without a gradient."""
+    a, b = widened(a), widened(b)
+    return a @ b if (method := _method("layer", a, b)) == TORCH else _by_onednn(a, b, method).contiguous()
+
+
 def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bool = False) -> None:
-    """`out = a @ b`, or `out += a @ b`, where `out` is FP32 and the inputs may be 16-bit."""
+    """The head's `out = a @ b`, or `out += a @ b`, where `out` is FP32 and the inputs may be 16-bit."""
     if a.dtype in _HALF:
         torch.addmm(out, a, b, beta=int(add), out_dtype=torch.float32, out=out)
-    elif not _suits_onednn(a, b):
+    elif (method := _method("head", a, b)) == TORCH:
         torch.addmm(out, a, b, beta=int(add), out=out)
     else:
         axis = int(out.size(1) > out.size(0))
-        for part, piece in zip(out.split(_ONEDNN_BLOCK, axis), (a, b)[axis].split(_ONEDNN_BLOCK, axis), strict=True):
-            (part.add_ if add else part.copy_)(cpu_product(a, piece) if axis else cpu_product(piece, b))
+        b = b.T.contiguous().T if method == SWAPPED and not axis else b  # once, and not for each block
+        for part, piece in zip(out.split(_BLOCK, axis), (a, b)[axis].split(_BLOCK, axis), strict=True):
+            (part.add_ if add else part.copy_)(_by_onednn(*((a, piece) if axis else (piece, b)), method))

@@ -42,12 +42,13 @@ class Forecast:
         self.width = 2 if self.is_16_bit else 4  # bytes of a weight or an activation
         self.is_sparse: list[int] = self.model["moe_layer_freq"] if self.model["num_experts"] else [0] * s.num_layers
         self._sparse_before = [0, *accumulate(self.is_sparse)]
-        self._moments = 2 if s.optimizer == "adam" else 1
+        tables = self.parameters.embedding * (2 if s.untie_embeddings_and_output_weights else 1)
+        self._moments = {"adam": 2, "sgd": 1, "muon": 1 + tables / self.parameters.total}[s.optimizer]
 
     @property
     def checkpoint_bytes(self) -> int:
         state = 0 if self.settings.no_save_optim else 4 * (self._moments + self.is_16_bit)
-        return self.parameters.total * (self.width + state)
+        return int(self.parameters.total * (self.width + state))
 
     def stages(self, layout: Layout) -> list[Stage]:
         counts = layout.layer_counts(self.settings.num_layers)
@@ -135,7 +136,7 @@ class Forecast:
         dropped = self._recomputed_modules(layout)
         gemm_input = 1 if s.te_fp8 and self.uses_te else width
         # The engine's own GEMMs keep their input gathered.
-        is_gathered = not self.uses_te and (s.te_fp8 or (self.is_16_bit and not self.is_gpu))
+        is_gathered = not self.uses_te and (s.te_fp8 or not self.is_gpu)
         norms = 2 * hidden * (width * share + gemm_input * (1 if is_gathered else share) * ("layernorm" not in dropped))
 
         queries = s.num_attention_heads * m["kv_channels"] / layout.tp

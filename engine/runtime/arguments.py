@@ -39,6 +39,8 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
         "save_tokenizer_assets": False,  # the checkpoint's description brings the tokenizer
         "tensorboard_dir": None,  # or Megatron opens a writer of its own
     }
+    if settings.optimizer == "muon":  # the engine's own, in the place of Megatron's Adam
+        values["optimizer"] = "adam"
     if settings.position_embedding_type == "alibi":  # the engine's attention adds it
         values["position_embedding_type"] = "none"
     if settings.chunks == 1:

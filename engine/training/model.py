@@ -19,6 +19,7 @@ from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
 from pretrain_engine.kernels.cross_entropy import MaxZ
 from pretrain_engine.kernels.first_weights import DrawLog, redraw
 from pretrain_engine.kernels.head import install_head, predicted_ids
+from pretrain_engine.kernels.muon import use_muon
 from pretrain_engine.runtime.device import Device, installed
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.patches.shard_initialization import shards_drawn_in_place
@@ -40,6 +41,8 @@ def build_trainer(
         trainer = Trainer(chunk_builder(providers, settings, args, device, output, max_z), providers.forward_step)
     if settings.optimizer == "adam" and settings.transformer_impl == "local":
         use_fused_adamw(trainer.optimizer)
+    if settings.optimizer == "muon":
+        use_muon(trainer.optimizer, trainer.models, 0.95 if settings.muon_momentum is None else settings.muon_momentum)
     if max_z:
         trainer.further_metrics = max_z.take
     return trainer

@@ -14,6 +14,7 @@ from pretrain_engine.checkpoints.writer import not_written
 from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
+from pretrain_engine.kernels import tuning
 from pretrain_engine.kernels.backend import shortcuts
 from pretrain_engine.runtime.device import Device, claimed_device
 from pretrain_engine.runtime.failures import failing_together
@@ -96,9 +97,13 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
         megatron_started(s, device, ranks, output, stack.enter_context(tokenizer_folder(tokenizer)))
     )
     args.tokenizer_source = tokenizer.name if tokenizer else None  # `tokenizer_model` may be a converted copy
-    stack.enter_context(shortcuts(device))
-
     continued = origin.continued if origin else None
+    kept = continued.counters.get("kernels") if continued else None
+    kernels = ranks.from_rank(
+        0, tuning.choose(s, device, args.padded_vocab_size // s.tp, kept) if ranks.is_first else {}
+    )
+    stack.enter_context(shortcuts(device, kernels))
+
     own = origin if origin and origin.keyword == "save" else None
     at = Position.after(continued)
     Trainer.set_position(at.iteration, at.samples)
@@ -132,7 +137,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
         with ranks.checked_together():
             newest = own.folder if own else None
             saver = Saver(
-                save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest
+                save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest, kernels
             )
     earlier = continued.seconds if own and continued else {}
     goodput = Goodput(save if ranks.is_first else None, ledger.id, earlier, job.started)

@@ -44,6 +44,7 @@ class Saver:
     ledger: Ledger
     report: Report
     newest: Path | None
+    kernels: dict[str, Any]  # what tuning chose
     _pending: tuple[int, Future[list[str]]] | None = None  # an iteration, and what pruning will have to say
     _tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
@@ -73,7 +74,7 @@ class Saver:
             tokenizer=self.tokenizer.identity if self.tokenizer else None,
             tokenizer_files=self._tokenizer_digest,
             data=self.data.position_after(at.samples),
-            counters={"skipped_in_a_row": at.skipped_in_a_row},
+            counters={"skipped_in_a_row": at.skipped_in_a_row, "kernels": self.kernels},
             run_id=self.ledger.id,
             callbacks=callbacks,
             seconds=seconds,

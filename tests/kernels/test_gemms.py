@@ -18,9 +18,10 @@ def operands(*shapes, dtype=torch.float32):
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
 
-@pytest.fixture(params=[False, True], ids=["default", "oneDNN"])
-def either_library(request, monkeypatch):
-    monkeypatch.setattr(gemm, "prefers_onednn", lambda: request.param)
+@pytest.fixture(params=[gemm.TORCH, gemm.ONEDNN, gemm.SWAPPED])
+def either_library(request):
+    with gemm.using(dict.fromkeys(gemm.ROLES, request.param)):
+        yield
 
 
 @pytest.mark.parametrize("shape", [(2100, 70, 90), (90, 70, 2100)])

@@ -22,6 +22,11 @@ def cpu_shortcuts(rope: Rope) -> AbstractContextManager[None]:
     return adapted([lone_replica, clipping_in_place, sparse_embedding_gradient, partial(plain_rope, rope)])
 
 
+def other_rope(rope: Rope) -> AbstractContextManager[None]:
+    """The one of these that serves a GPU too."""
+    return adapted([partial(plain_rope, rope)])
+
+
 def lone_replica() -> Changes:
     """With one replica, a bucket is reduced and gathered onto itself, which gloo does by way of copies."""
 
