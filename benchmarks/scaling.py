@@ -40,9 +40,8 @@ def main() -> int:
     args = parser.parse_args()
     rounds = [(_step_seconds(1, args.shape), _step_seconds(2, args.shape)) for _ in range(args.rounds)]
     gains = [one / two for one, two in rounds]
-    print(
-        f"A step takes {median(one for one, _ in rounds):.2f} s on one, and {median(two for _, two in rounds):.2f} s on two."
-    )
+    one, two = map(median, zip(*rounds, strict=True))
+    print(f"A step takes {one:.2f} s on one, and {two:.2f} s on two.")
     print(f"That is {median(gains):.2f}x ({min(gains):.2f} to {max(gains):.2f}). The target is {TARGET}x.")
     return int(median(gains) < TARGET)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
+from pretrain_engine.kernels.elementwise import swiglu
 from pretrain_engine.kernels.gemm import widened
 
 
@@ -75,7 +76,9 @@ class GroupedExperts(torch.nn.Module):
         ends = tokens_per_expert.cumsum(0).to(tokens.device, torch.int32, non_blocking=True)
         fc1, fc2 = (_still_when_idle(weights, tokens_per_expert) for weights in (self.fc1, self.fc2))
         inner = grouped_linear(tokens, fc1, ends)
-        if self.config.gated_linear_unit:
+        if self.config.gated_linear_unit and self.config.activation_func is F.silu and inner.is_cpu:
+            inner = swiglu(inner)
+        elif self.config.gated_linear_unit:
             gate, linear = inner.chunk(2, -1)
             inner = self.config.activation_func(gate) * linear
         else:

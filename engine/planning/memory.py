@@ -161,7 +161,7 @@ class Forecast:
         else:
             routes = m["moe_router_topk"] * share * layout.expert_tp  # that reach this device, for each token
             narrow = m["moe_ffn_hidden_size"] / layout.expert_tp
-            between = gate * width + (gemm_input if self.uses_te else gate * width + inner)
+            between = gate * width + (gemm_input if self.uses_te else (gate if self.is_gpu else 1) * width + inner)
             mlp = routes * (hidden * (gemm_input if self.uses_te else inner) + narrow * between)
             mlp += (gate * width + gemm_input) * (m["moe_shared_expert_intermediate_size"] or 0) / layout.tp
             mlp += 3 * 4 * m["num_experts"] * share
