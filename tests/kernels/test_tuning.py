@@ -1,0 +1,66 @@
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from pretrain_engine.kernels import gemm, tuning
+from pretrain_engine.kernels.elementwise import rope, rope_to_compile
+from tests.runs import NO_TOKENIZER, metric, python, run
+
+KEYWORDS = NO_TOKENIZER | {"hidden_size": 256, "ffn_hidden_size": 512, "vocab_size": 2048, "num_layers": 1}
+
+
+def chosen(result):
+    return json.loads((result.checkpoint / "pretrain_engine.json").read_text())["counters"]["kernels"]["gemms"]
+
+
+def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, tmp_path):
+    def slowed(function):
+        return lambda *arguments: (time.sleep(0.01 * (slow in gemm._methods.values())), function(*arguments))[1]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)
+    monkeypatch.setattr(tuning, "_products", slowed(tuning._products))
+    slow = gemm.TORCH
+    first = chosen(run("whole", KEYWORDS))
+    assert first["layer forward"] != gemm.TORCH
+
+    slow = first["layer forward"]
+    assert chosen(run(".", KEYWORDS, exit_interval=2)) == first
+    shutil.rmtree("cache")
+    assert chosen(run(".", KEYWORDS)) == first
+    assert metric(".") == metric("whole")
+    assert chosen(run("new", KEYWORDS))["layer forward"] != slow
+    assert metric("new") == pytest.approx(metric("whole"), rel=1e-5)
+
+    shutil.rmtree("cache")
+    assert chosen(run("untuned", KEYWORDS, gemm_tuning=False, train_iters=1)) == gemm.by_rule()
+    assert not Path("cache").exists()
+
+
+def test_the_rope_that_a_gpu_compiles_is_the_cpus():
+    x, angles = torch.randn(5, 2, 3, 8, requires_grad=True), torch.randn(5, 1, 1, 4).repeat(1, 1, 1, 2)
+    compiled = torch.compile(rope_to_compile, backend="aot_eager", fullgraph=True)
+    results = [(each := turn(x, angles, 1.3), *torch.autograd.grad(each.exp().sum(), x)) for turn in (rope, compiled)]
+    torch.testing.assert_close(*results)
+
+
+FAULTS = """
+import resource, sys
+from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
+if sys.argv[1] == "on":
+    reuse_freed_memory()
+for _ in range(3):
+    before = resource.getrusage(0).ru_minflt
+    activations = [b"x" * 2**22 for _ in range(20)]
+    del activations
+print(resource.getrusage(0).ru_minflt - before)
+"""
+
+
+def test_freed_memory_is_not_faulted_in_again():
+    with_it, without = (int(python("-c", FAULTS, state).stdout) for state in ("on", "off"))
+    assert with_it < without / 4
