@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ def _on_one_core(shape: str, logs: str) -> None:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
     torch.set_num_threads(1)
-    keywords = step_time.keywords_of(shape, _STEPS) | {"tokenizer_type": "NullTokenizer", "bf16": False}
+    keywords: dict[str, Any] = step_time.keywords_of(shape, _STEPS) | {"tokenizer_type": "NullTokenizer", "bf16": False}
     samples = engine_runs.random_samples(keywords)
     PretrainEngine(lambda _: (samples, None, None), **keywords, tensorboard_dir=logs).run()
 

@@ -17,11 +17,17 @@ from pretrain_engine import PretrainEngine
 
 _RATES = {"adam": (2e-3, 4e-3, 8e-3), "muon": (4e-3, 8e-3, 1.6e-2)}
 _SHORTER = (0.75, 0.6, 0.5, 0.4)  # of the steps: a run that is planned that short decays sooner too
-_WSD = {"lr_decay_style": "WSD", "lr_wsd_decay_style": "linear"}
+_WSD: dict[str, Any] = {"lr_decay_style": "WSD", "lr_wsd_decay_style": "linear"}
 
 
 def _train(data: dict[str, Any], optimizer: str, lr: float, steps: int, **more: Any) -> Path:
-    schedule = {"lr": lr, "min_lr": lr / 10, "train_iters": steps, "lr_decay_iters": steps, "adam_beta2": 0.95}
+    schedule: dict[str, Any] = {
+        "lr": lr,
+        "min_lr": lr / 10,
+        "train_iters": steps,
+        "lr_decay_iters": steps,
+        "adam_beta2": 0.95,
+    }
     logs = Path(tempfile.mkdtemp(dir=data["data_path"].parent))
     with redirect_stdout(io.StringIO()):
         PretrainEngine(**MODEL | data | schedule | more, optimizer=optimizer, tensorboard_dir=logs).run()

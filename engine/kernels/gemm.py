@@ -81,4 +81,4 @@ def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bo
         axis = int(out.size(1) > out.size(0))
         b = b.T.contiguous().T if method == SWAPPED and not axis else b  # once, and not for each block
         for part, piece in zip(out.split(_BLOCK, axis), (a, b)[axis].split(_BLOCK, axis), strict=True):
-            (part.add_ if add else part.copy_)(_by_onednn(*((a, piece) if axis else (piece, b)), method))
+            (part.add_ if add else part.copy_)(_by_onednn(a if axis else piece, piece if axis else b, method))
