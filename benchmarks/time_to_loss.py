@@ -1,7 +1,7 @@
 """Tokens and time to a validation loss, for each optimizer and schedule: `python -m benchmarks.time_to_loss`.
 
-Each is tried at several rates on the demo's text. The loss to reach is the best that AdamW with a cosine
-decay ends at. Times come from each optimizer's steps taken in turns, since the runs themselves lie apart.
+Each is tried at several rates on the demo's text. The loss to reach is the best that AdamW ends at, with a
+cosine or a WSD decay. Times come from each optimizer's steps taken in turns, since the runs themselves lie apart.
 """
 
 import io
@@ -44,8 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = make_data(Path(folder))
         best = {name: min((_loss(data, name, lr), lr) for lr in rates) for name, rates in _RATES.items()}
-        goal = best["adam"][0]
-        _loss(data, "adam", best["adam"][1], **_WSD)
+        goal = min(best["adam"][0], _loss(data, "adam", best["adam"][1], **_WSD))
         needed = STEPS if best["muon"][0] <= goal else None
         for steps in (round(STEPS * share) for share in _SHORTER if needed):
             if _loss(data, "muon", best["muon"][1], steps) > goal:

@@ -13,8 +13,8 @@ import torch
 from pretrain_engine.runtime.optimizer_parts import owned_pieces, parts
 from pretrain_engine.runtime.shards import entries_by_tensor
 
-_COEFFICIENTS, _STEPS = (3.4445, -4.7750, 2.0315), 5  # of the Newton-Schulz iteration, from Jordan et al., 2024
-_ADAMW_RMS = 0.2  # updates get AdamW's usual size, so that its rates and weight decay carry over (Liu et al., 2025)
+_COEFFICIENTS, _STEPS = (3.4445, -4.7750, 2.0315), 5  # of the Newton-Schulz iteration, as in torch's
+_ADAMW_RMS = 0.2  # updates get AdamW's usual size, so that its rates and weight decay carry over
 _NOT_HIDDEN = ("embedding", "output_layer", "router")
 
 
