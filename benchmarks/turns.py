@@ -28,9 +28,9 @@ def resident(kind: str, process: int | str = "self") -> int:
 
 
 def _serve(training: Training, imports: str, connection: Connection) -> None:
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     import_module(imports)
     bare = resident("VmRSS")
-    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     on_gpu = torch.cuda.is_available()
     starts: list[float] = []
     untimed, timed = connection.recv()
