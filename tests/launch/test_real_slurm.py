@@ -1,4 +1,4 @@
-"""Through a one-node Slurm that the test starts on loopback: `make slurm-check`, as root, in about 5 minutes.
+"""Through a one-node Slurm that the test starts on loopback: `make slurm-check`, as root, in about 4 minutes.
 
 It needs Debian's slurmctld, slurmd, slurm-client and munge.
 """
