@@ -19,7 +19,8 @@ def tokenizer_warning(checkpoint: Path, export: Path) -> str | None:
     """Beside some configs, such as Qwen2's, `AutoTokenizer` takes that model's class whatever the files say."""
     if not (checkpoint / TOKENIZER_FOLDER).is_dir():
         return None
-    ours, theirs = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend, AutoTokenizer.from_pretrained(export)
+    ours = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend
+    theirs = AutoTokenizer.from_pretrained(export, trust_remote_code=False)
     if ours.encode(PROBE) == theirs.encode(PROBE):
         return None
     return (

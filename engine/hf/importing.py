@@ -58,12 +58,13 @@ class Importer:
             self._require_a_tied_head()
             names.remove(_HEAD)
         if names:
-            layers = {found[1] for name in names if (found := re.search(r"layers\.(\d+)\.", name))}
-            is_extra_layer = layers and min(map(int, layers)) >= self._model["num_layers"]
-            what = f" Layer {min(layers)} lies beyond the model, as one for multi-token prediction does."
+            layers = {int(found[1]) for name in names if (found := re.search(r"layers\.(\d+)\.", name))}
+            what = ""
+            if layers and min(layers) >= self._model["num_layers"]:
+                what = f" Layer {min(layers)} lies beyond the model, as one for multi-token prediction does."
             yield (
                 f"Warning: {len(names):,} tensors of {self._name} are left out: {', '.join(sorted(names)[:_NAMED])}"
-                f"{' and more' if len(names) > _NAMED else ''}.{what if is_extra_layer else ''}"
+                f"{' and more' if len(names) > _NAMED else ''}.{what}"
             )
 
     def _require_a_tied_head(self) -> None:

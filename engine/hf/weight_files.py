@@ -53,9 +53,9 @@ class WeightFiles:
         index = (outer[0], slice(box[0].start + outer[1], box[0].stop + outer[1]), box[1]) if outer else box
         with self._opened(self._paths[stored], stored) as tensors:
             values = tensors[stored][index]
-            if not values.is_floating_point() or values.element_size() < 2:
-                raise ConfigError(f"{stored} in {self._paths[stored]} is {values.dtype}. Use the unquantised model.")
-            target.copy_(values)
+        if not values.is_floating_point() or values.element_size() < 2:
+            raise ConfigError(f"{stored} in {self._paths[stored]} is {values.dtype}. Use the unquantised model.")
+        target.copy_(values)  # outside the block, which would blame the file for a device's error
 
     @contextmanager
     def _opened(self, path: Path, only: str | None = None) -> Iterator[dict[str, Any]]:

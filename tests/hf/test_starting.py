@@ -138,6 +138,13 @@ def test_tensors_that_are_left_out_are_reported(corpus, capsys):
     assert "multi-token prediction" in said
 
 
+def test_a_tensor_of_no_layer_that_is_left_out_is_reported(corpus, capsys):
+    publish(random_model("llama"), corpus)
+    rewritten(lambda tensors: tensors | {"score.weight": torch.ones(2)})
+    run(".", STEPS | START, save=None)
+    assert "are left out: score.weight.\n" in capsys.readouterr().out
+
+
 class Trap:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)
