@@ -1,7 +1,7 @@
 """Checks across keywords. Each yields its problems, so that all are reported together."""
 
 from collections.abc import Callable, Iterator
-from math import gcd
+from math import gcd, isqrt
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import one_of
@@ -14,7 +14,7 @@ type Check = Callable[[Settings], Iterator[str]]
 
 CHECKS: list[Check] = [flags_are_in_range, flags_have_their_switch]
 
-_UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 _OWN_STAGES = ("pipeline_model_parallel_layout", "hybrid_layer_pattern")
 
 
@@ -24,7 +24,8 @@ def check(function: Check) -> Check:
 
 
 def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+    low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
 
 
 @check
@@ -95,7 +96,7 @@ def stages_divide_layers(s: Settings) -> Iterator[str]:
         yield "With overlap_p2p_comm=False, an interleaved pipeline needs more than pp=2. Remove one of them."
     if any(name in s.flags for name in _OWN_STAGES):
         return
-    if uneven := {name: s.flags[name] for name in _UNEVEN_ENDS if name in s.flags}:
+    if uneven := {name: s.flags[name] for name in UNEVEN_ENDS if name in s.flags}:
         yield from _uneven_stages_fit(s, uneven)
         return
     ends = sum(bool(s.flags.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss"))

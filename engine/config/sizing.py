@@ -1,4 +1,4 @@
-"""Arithmetic on a model's shape: parameters and floating-point operations."""
+"""Arithmetic on a model's shape: parameters, floating-point operations and the output head's chunk."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,14 @@ _PEAK_TFLOPS = {
     "A100-": 312,
     "A100 ": 312,
 }
+# FP32 logits held at once: 64 MiB on a CPU, and on a GPU 1 GiB, which keeps its GEMMs large.
+_CPU_LOGITS = 2**24
+_GPU_LOGITS = 2**28
+
+
+def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
+    """The tokens whose logits are held at once."""
+    return max(1, min((_CPU_LOGITS if is_cpu else _GPU_LOGITS) // rows // 64 * 64 or 64, -(-tokens // 4)))
 
 
 def peak_tflops(card: str) -> float | None:

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pretrain_engine.config.sizing import chunk_size
 from pretrain_engine.kernels.gemm import product_into, widened
 
-# FP32 logits held at once: 64 MiB on a CPU, and on a GPU 1 GiB, which keeps its GEMMs large.
-_CPU_LOGITS = 2**24
-_GPU_LOGITS = 2**28
 # A probability near 1/vocabulary is subnormal in FP16. This power of two lifts it, and is undone.
 _FP16_LIFT = 1024.0
 
@@ -54,11 +52,6 @@ class _Sweep:
     tops: torch.Tensor  # [tokens]: the largest logit
     hits: torch.Tensor | None  # [tokens]: the label was the likeliest id
     gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
-
-
-def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
-    """The tokens whose logits are held at once."""
-    return max(1, min((_CPU_LOGITS if is_cpu else _GPU_LOGITS) // rows // 64 * 64 or 64, -(-tokens // 4)))
 
 
 @lru_cache(maxsize=1)

@@ -19,8 +19,8 @@ import torch
 from filelock import FileLock
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.sizing import chunk_size
 from pretrain_engine.kernels import gemm
-from pretrain_engine.kernels.cross_entropy import chunk_size
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.files import replace_text
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from math import lcm
 from typing import Any
 
+from pretrain_engine.config.checks import UNEVEN_ENDS
 from pretrain_engine.config.keywords import Settings
-
-_UNEVEN = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Layout:
     def of(cls, s: Settings, devices: int | None = None) -> "Layout":
         """Without `devices`, on the fewest that it needs."""
         expert_tp = s.flags.get("expert_tensor_parallel_size", s.tp)
-        first, last = map(s.flags.get, _UNEVEN)
+        first, last = map(s.flags.get, UNEVEN_ENDS)
         counted = [bool(s.flags.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss")]
         if any(counted) and s.pp > 1:
             first, last = ((s.num_layers + sum(counted)) // s.pp - each for each in counted)
@@ -76,7 +75,7 @@ class Layout:
         optional = {
             "virtual_pipeline_model_parallel_size": self.chunks if self.chunks > 1 else None,
             "recompute_granularity": "full" if self.recomputes else None,
-            **dict(zip(_UNEVEN, self.ends, strict=True)),
+            **dict(zip(UNEVEN_ENDS, self.ends, strict=True)),
             **dict.fromkeys(
                 name for name in s.explicit if name.startswith(_REPLACED) and name != "recompute_granularity"
             ),

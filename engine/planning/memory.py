@@ -6,9 +6,8 @@ from itertools import accumulate
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.parameters import Parameters
+from pretrain_engine.config.sizing import chunk_size
 from pretrain_engine.planning.layout import Layout
-
-_CPU_LOGITS, _GPU_LOGITS = 2**24, 2**28  # the output head's chunk, in numbers
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Forecast:
             moments.append((owned * 4, 0))
         activations, logits = max(moments, key=sum)
         if is_last and not self.is_gpu:  # the CPU keeps this buffer
-            logits += 4 * self._chunk(tokens, rows) * rows
+            logits += 4 * chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows
         return Stage(
             layers=layers,
             parameters=int(plain + routed),
@@ -193,14 +192,11 @@ class Forecast:
             return s.num_attention_heads // layout.tp * s.seq_length**2 * self.width
         return s.seq_length**2 * self.width if window and not self.uses_te else 0
 
-    def _chunk(self, tokens: int, rows: int) -> int:
-        return min((_GPU_LOGITS if self.is_gpu else _CPU_LOGITS) // rows // 64 * 64 or 64, -(-tokens // 4))
-
     def _head(self, tokens: int, rows: int) -> float:
         """It takes the FP32 gradients of its weight and of its input along with the loss."""
         s = self.settings
         numbers = (rows + tokens) * s.hidden_size
-        logits = self._chunk(tokens, rows) * rows * (4 + 2 * self.is_16_bit) * self.is_gpu
+        logits = chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows * (4 + 2 * self.is_16_bit) * self.is_gpu
         copies = 0 if not self.is_16_bit else 2 if self.is_gpu else 4
         normalised = rows * s.hidden_size * (2 * 4 + self.width) * s.normalize_output_layer
         return numbers * (4 + copies) + logits + normalised

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import isqrt
 
-from pretrain_engine.config.checks import layout_problems, shape_problems
+from pretrain_engine.config.checks import divisors, layout_problems, shape_problems
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.planning.cards import DEVICES_A_NODE, Card
 from pretrain_engine.planning.layout import Layout
@@ -15,19 +14,14 @@ from pretrain_engine.planning.timing import LARGEST_MICRO_BATCH, MOST_CHUNKS, Ti
 _MOST_DEVICES, _SHORTEST_PIECE = 2**17, 512
 
 
-def _divisors(number: int) -> list[int]:
-    low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
-    return sorted({*low, *(number // n for n in low)})
-
-
 def _splits(s: Settings, devices: int) -> Iterator[Layout]:
-    for tp in (n for n in _divisors(devices) if n <= DEVICES_A_NODE and s.num_attention_heads % n == 0):
-        for cp in (n for n in _divisors(devices // tp) if n == 1 or s.seq_length // n >= _SHORTEST_PIECE):
-            for pp in (n for n in _divisors(devices // tp // cp) if n <= s.num_layers):
+    for tp in (n for n in divisors(devices) if n <= DEVICES_A_NODE and s.num_attention_heads % n == 0):
+        for cp in (n for n in divisors(devices // tp) if n == 1 or s.seq_length // n >= _SHORTEST_PIECE):
+            for pp in (n for n in divisors(devices // tp // cp) if n <= s.num_layers):
                 if s.global_batch_size % (devices // (tp * cp * pp)) or (ends := _ends(s.num_layers, pp)) is None:
                     continue
                 sp = s.seq_length % (tp * cp) == 0 and (s.sp or "sp" not in s.explicit)
-                for ep in (n for n in _divisors(s.num_experts or 1) if devices // pp % n == 0):
+                for ep in (n for n in divisors(s.num_experts or 1) if devices // pp % n == 0):
                     yield Layout(devices, tp, pp, cp, ep, 1 if s.num_experts else tp, 1, sp, ends=ends)
 
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pretrain_engine.kernels import cross_entropy
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from tests.kernels.watching import Watch
 
@@ -54,7 +53,7 @@ def test_hits_are_the_first_likeliest_id_and_never_padding():
 
 @pytest.mark.parametrize("use", ["the masked sum", "the masked losses"])
 def test_logits_are_computed_once_and_only_a_chunk_is_held(monkeypatch, use):
-    monkeypatch.setattr(cross_entropy, "_CPU_LOGITS", 64 * 512)
+    monkeypatch.setattr("pretrain_engine.config.sizing._CPU_LOGITS", 64 * 512)
     hidden, weight = torch.randn(1024, 4, requires_grad=True), torch.randn(512, 4, requires_grad=True)
     labels, mask = torch.randint(512, (1024,)), (torch.rand(1024) < 0.7).float()
     with Watch() as watch:
