@@ -31,6 +31,9 @@ TE = BF16 | {"transformer_impl": "transformer_engine"}
 MOE = {"num_experts": 4, "moe_aux_loss_coeff": 0.01}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 FP8 = {"te_fp8": True}
+ALIBI = {"position_embedding_type": "alibi", "normalize_output_layer": True}
+WINDOW = {"window_size": [15, 0]}
+MUON = {"optimizer": "muon"}
 SAMPLES = engine_runs.random_samples(FP32, ids=40)
 
 
@@ -166,6 +169,9 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "local: grouped experts against a loop": partial(
         follows, BF16 | MOE, FP32 | MOE | {"moe_grouped_gemm": False}, 5e-3
     ),
+    "local: ALiBi and a normalised head against FP32": partial(follows, BF16 | ALIBI, FP32 | ALIBI, 3e-3),
+    "local: a sliding window against FP32": partial(follows, BF16 | WINDOW, FP32 | WINDOW, 3e-3),
+    "local: Muon against FP32": partial(follows, BF16 | MUON, FP32 | MUON, 3e-3),
     "local: resume with dropout": partial(resumes, BF16 | DROPOUT, BF16 | DROPOUT, 3e-4),
     "local: document isolation": partial(isolates, BF16),
     "TE: against stock pretrain()": partial(follows_stock, TE),
