@@ -9,7 +9,11 @@ setup(
         "pretrain_engine.providers",
         *(f"pretrain_engine.{name}" for name in find_packages("engine")),
     ],
-    package_data={"pretrain_engine": ["py.typed"], "pretrain_engine.config": ["*.json"]},
+    package_data={
+        "pretrain_engine": ["py.typed"],
+        "pretrain_engine.config": ["*.json"],
+        "pretrain_engine.kernels.native": ["*.cpp", "*.h"],
+    },
     install_requires=[
         "torch>=2.11",
         "megatron-core==0.21.0",

@@ -12,15 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from benchmarks import engine_runs, step_time
-from pretrain_engine.kernels.causal import causal_attention
-from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from benchmarks import engine_runs, kernel_checks, step_time
+from benchmarks.kernel_checks import Outcome, Skipped, device, gap, require
 from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.device import installed
 
-type Outcome = tuple[float, float]
 type Steps = Sequence[dict[str, Any]]
 
 STEPS = 12
@@ -34,11 +31,18 @@ FP8 = {"te_fp8": True}
 ALIBI = {"position_embedding_type": "alibi", "normalize_output_layer": True}
 WINDOW = {"window_size": [15, 0]}
 MUON = {"optimizer": "muon"}
+GPT2 = {
+    "position_embedding_type": "learned_absolute",
+    "normalization": "LayerNorm",
+    "openai_gelu": True,
+    "disable_bias_linear": False,
+    "untie_embeddings_and_output_weights": False,
+    "max_z_loss_coeff": 1e-2,
+}
+RECOMPUTE = {"recompute_granularity": "full"}
+OFFLOAD = {"optimizer_cpu_offload": True}
+EXACT = BF16 | {"deterministic_mode": True}
 SAMPLES = engine_runs.random_samples(FP32, ids=40)
-
-
-class Skipped(Exception):
-    pass
 
 
 def _require(*runs: dict[str, Any]) -> None:
@@ -46,9 +50,7 @@ def _require(*runs: dict[str, Any]) -> None:
     for keywords in runs:
         if keywords["transformer_impl"] != "local" and not (on_gpu and installed("transformer_engine")):
             raise Skipped("needs Transformer Engine on a GPU")
-        needed = (8, 9) if keywords.get("te_fp8") else (8, 0) if keywords["bf16"] else (0, 0)
-        if on_gpu and torch.cuda.get_device_capability() < needed:
-            raise Skipped(f"needs compute capability {needed[0]}.{needed[1]}")
+        require((8, 9) if keywords.get("te_fp8") else (8, 0) if keywords["bf16"] else (0, 0))
 
 
 def _train(keywords: dict[str, Any], **more: Any) -> Steps:
@@ -57,11 +59,7 @@ def _train(keywords: dict[str, Any], **more: Any) -> Steps:
 
 def _loss_gap(ours: Steps, theirs: Steps) -> float:
     losses, expected = (torch.tensor([step["loss"] for step in run]).double() for run in (ours, theirs))
-    return _gap(losses / expected, torch.ones(len(theirs)))
-
-
-def _gap(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((result.detach().double() - expected.detach()).abs().max() / expected.detach().abs().max())
+    return gap(losses / expected, torch.ones(len(theirs)))
 
 
 @contextmanager
@@ -84,7 +82,7 @@ def follows_transformers() -> Outcome:
 
     with _first_weights(FP32) as save:
         export(save / "iter_0000001", save / "model")
-        model = LlamaForCausalLM.from_pretrained(save / "model").to(_device())
+        model = LlamaForCausalLM.from_pretrained(save / "model").to(device())
         return _loss_gap(_train(FP32), plain_transformers.train(model, FP32, SAMPLES)), 1e-4
 
 
@@ -123,44 +121,11 @@ def isolates(keywords: dict[str, Any]) -> Outcome:
             sample[20] = keywords["vocab_size"] - 1  # the end of a document
         more = {"reset_attention_mask": True, "train_iters": 1, "init_method_std": 0.1}
         engine_runs.train(keywords | more | {"forward_step": forward_step}, samples)
-    return _gap(*torch.cat(seen).chunk(2)), 1e-6
-
-
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def _random(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
-    _require(BF16)
-    torch.manual_seed(0)
-    return [torch.randn(shape, device=_device()).bfloat16().requires_grad_() for shape in shapes]
-
-
-def _gap_with_gradients(result: torch.Tensor, expected: torch.Tensor, inputs: list[torch.Tensor]) -> float:
-    ours, theirs = ((each, *torch.autograd.grad(each.square().sum(), inputs)) for each in (result, expected))
-    return float(torch.tensor([_gap(*pair) for pair in zip(ours, theirs, strict=True)]).max())
-
-
-def fused_loss() -> Outcome:
-    hidden, weight = inputs = _random((512, 64), (32000, 64))
-    labels, mask = torch.randint(31990, (512,)).to(hidden.device), (hidden[:, 0] > 0).float()
-    _, total, _ = linear_cross_entropy(hidden / 4, weight, labels, mask, VocabularyShard(0, 31990))
-    losses = F.cross_entropy(hidden.float() / 4 @ weight[:31990].float().T, labels, reduction="none")
-    return _gap_with_gradients(total, (losses * mask).sum(), inputs), 2e-2
-
-
-def later_queries() -> Outcome:
-    """What a rank computes under context parallelism, which one GPU cannot otherwise show."""
-    query, key, value = inputs = _random((2, 4, 64, 64), (2, 2, 256, 64), (2, 2, 256, 64))
-    keys, values = (tensor.float().repeat_interleave(2, 1) for tensor in (key, value))
-    hidden = torch.ones(64, 256, dtype=torch.bool, device=query.device).triu(129)
-    expected = (query.float() @ keys.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ values
-    return _gap_with_gradients(causal_attention(query, key, value, 128).float(), expected, inputs), 3e-2
+    return gap(*torch.cat(seen).chunk(2)), 1e-6
 
 
 CHECKS: dict[str, Callable[[], Outcome]] = {
-    "local: fused loss against torch": fused_loss,
-    "local: cp's attention against the formula": later_queries,
+    **kernel_checks.CHECKS,
     "local: FP32 against transformers": follows_transformers,
     "local: BF16 against FP32": partial(follows, BF16, FP32, 3e-3),
     "local: BF16 against stock pretrain()": partial(follows_stock, BF16),
@@ -172,8 +137,16 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "local: ALiBi and a normalised head against FP32": partial(follows, BF16 | ALIBI, FP32 | ALIBI, 3e-3),
     "local: a sliding window against FP32": partial(follows, BF16 | WINDOW, FP32 | WINDOW, 3e-3),
     "local: Muon against FP32": partial(follows, BF16 | MUON, FP32 | MUON, 3e-3),
+    "local: GPT-2's layers and max-z against FP32": partial(follows, BF16 | GPT2, FP32 | GPT2, 3e-3),
+    "local: full recomputation against none": partial(follows, BF16 | MOE | RECOMPUTE, BF16 | MOE, 1e-3),
+    "local: offloaded optimizer against a resident one": partial(follows, EXACT | OFFLOAD, EXACT, 0),
+    "local: offloaded optimizer resumes": partial(resumes, EXACT | OFFLOAD, EXACT | OFFLOAD, 0),
+    "local: deterministic_mode resumes exactly": partial(resumes, EXACT | MOE | DROPOUT, EXACT | MOE | DROPOUT, 0),
+    "local: resume in FP8": partial(resumes, BF16 | FP8, BF16 | FP8, 1e-3),
     "local: resume with dropout": partial(resumes, BF16 | DROPOUT, BF16 | DROPOUT, 3e-4),
     "local: document isolation": partial(isolates, BF16),
+    "local: isolation with ALiBi": partial(isolates, BF16 | ALIBI),
+    "TE: offloaded optimizer against its own": partial(follows, TE | OFFLOAD, TE, 1e-3),
     "TE: against stock pretrain()": partial(follows_stock, TE),
     "TE: against local": partial(follows, TE, BF16, 3e-3),
     "TE: FP8 against FP32": partial(follows, TE | FP8, FP32, 2e-2),

@@ -21,7 +21,8 @@ import pretrain_engine  # noqa: F401  (first, to keep Megatron's import quiet)
 # isort: split
 import torch
 
-from benchmarks.device_checks import CHECKS, Skipped
+from benchmarks.device_checks import CHECKS
+from benchmarks.kernel_checks import Skipped
 
 CHECKS_SECONDS = 240
 ALL_SECONDS = 460
@@ -100,7 +101,7 @@ def main() -> int:
         rows.append(("benchmark", "FAILED" if mishap else "passed", mishap or "see the table above"))
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s")
     for name, verdict, detail in rows:
-        print(f"{name:<46}{verdict:<9}{detail}")
+        print(f"{name:<54}{verdict:<9}{detail}")
     return int(any(verdict == "FAILED" for _, verdict, _ in rows))
 
 

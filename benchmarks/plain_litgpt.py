@@ -32,6 +32,7 @@ class Model(torch.nn.Module):
         with self.device:
             self.gpt = GPT(config)
         self.gpt.apply(self.gpt._init_weights)
+        self.loss_function = chunked_cross_entropy
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor, **_: Any) -> Any:
-        return SimpleNamespace(loss=chunked_cross_entropy(self.gpt(input_ids), labels, chunk_size=0))
+        return SimpleNamespace(loss=self.loss_function(self.gpt(input_ids), labels, chunk_size=0))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 
@@ -24,7 +25,29 @@ def new_model(keywords: dict[str, Any]) -> Any:
         attn_implementation="sdpa",
     )
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        return (MixtralForCausalLM if experts else LlamaForCausalLM)(config)
+        model = (MixtralForCausalLM if experts else LlamaForCausalLM)(config)
+    for layer in model.model.layers if experts and keywords["bf16"] else ():
+        for name in ("gate_up_proj", "down_proj"):
+            parametrize.register_parametrization(layer.mlp.experts, name, _InBf16(), unsafe=True)
+    return model
+
+
+class _InBf16(torch.nn.Module):
+    """What autocast does for other weights. It does not know the grouped GEMM, which would run in FP32."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
+def _compiled(model: Any) -> Any:
+    """On a GPU block by block, as torchtitan does: the blocks then share one compilation."""
+    if model.device.type == "cpu":
+        return torch.compile(model)
+    for blocks in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)][:1]:
+        for block in blocks:
+            block.compile()
+    model.loss_function = torch.compile(model.loss_function)
+    return model
 
 
 def train(
@@ -42,7 +65,7 @@ def train(
         {"params": [weight for weight in model.parameters() if weight.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    forward = torch.compile(model) if compiled else model
+    forward = _compiled(model) if compiled else model
     micro_batches = keywords["global_batch_size"] // keywords["micro_batch_size"]
     batches = iter(torch.utils.data.DataLoader(samples, keywords["micro_batch_size"]))  # type: ignore[arg-type]
     model.train()

@@ -75,7 +75,7 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
 
     samples, module = engine_runs.random_samples(keywords), import_module(_CONTENDERS[contender][0])
     if contender.startswith("engine"):
-        with patch.object(module.Trainer, "step", announced(module.Trainer.step)), _as_in_a_long_run():
+        with patch.object(module.Trainer, "step", announced(module.Trainer.step)):
             engine_runs.train(keywords | {"te_fp8": contender.endswith("FP8")}, samples)
     elif contender == "stock Megatron":
         with patch.object(module.training, "train_step", announced(module.training.train_step)):
@@ -88,10 +88,6 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
             import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
         compiled = contender.endswith("compiled")
         plain_transformers.train(model, keywords, samples, compiled=compiled, before_step=before_step)
-
-
-def _as_in_a_long_run() -> Any:
-    return patch("pretrain_engine.kernels.tuning.WORTH_COMPILING", 0)
 
 
 def gemm_rate() -> float:
@@ -112,22 +108,30 @@ def gemm_rate() -> float:
 
 def _measure(shape: str, rounds: int, steps: int, names: list[str]) -> tuple[dict[str, list[Turn]], list[float]]:
     """Each round's turn of the contenders that did not fail, and its GEMM rate."""
-    untimed = int(torch.cuda.is_available())  # a turn's first step takes the GPU's memory back
-    keywords = keywords_of(shape, 4 + rounds * (untimed + steps))
+    anew = shape in _FOR_A_GPU  # two such models would not fit at once
+    untimed = 2 if anew else int(torch.cuda.is_available())  # a turn's first step takes the GPU's memory back
+    keywords = keywords_of(shape, untimed + steps + 1 if anew else 4 + rounds * (untimed + steps))
     turns: dict[str, list[Any]] = {name: [] for name in names}
-    contenders, rates = dict[str, Contender](), []
     with ExitStack() as stack:
+
+        def started(name: str) -> Contender:
+            contender = Contender(partial(_train, name, keywords), _CONTENDERS[name][0], starts_anew=anew)
+            return stack.enter_context(closing(contender))
+
+        contenders, rates = {name: started(name) for name in names}, []
+        for contender in () if anew else contenders.values():
+            contender.take_turn(1, 1)
         for number in range(rounds):
-            print(f"round {number + 1} of {rounds}", file=sys.stderr)
             for name in names[::-1] if number % 2 else names:
-                if name not in contenders:
-                    contender = Contender(partial(_train, name, keywords), _CONTENDERS[name][0])
-                    contenders[name] = stack.enter_context(closing(contender))
-                    contender.take_turn(1, 1)
-                turns[name].append(contenders[name].take_turn(untimed, steps))
-                if shape in _FOR_A_GPU:  # two would not fit at once
-                    contenders.pop(name).close()
+                turns[name].append(turn := contenders[name].take_turn(untimed, steps))
+                print(
+                    f"round {number + 1}, {name}: {f'{turn.step_seconds:.3f} s' if turn else 'failed'}", file=sys.stderr
+                )
+                if turn and turn.is_last:
+                    contenders[name].close()
+                    contenders[name] = started(name)
             rates.append(gemm_rate())
+            torch.cuda.empty_cache()
     return {name: each for name, each in turns.items() if all(each)}, rates
 
 

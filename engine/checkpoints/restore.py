@@ -143,7 +143,8 @@ def _restore_optimizer(
     for each in placed:
         master, inner = each.piece.master, each.piece.inner
         for kind in (kind for kind in STATE_KINDS[saved.keywords["optimizer"]] if each.state_key(kind) in stored):
-            inner.state[master][kind] = torch.zeros_like(master)
+            place = getattr(inner, "new_moment", None)  # an optimizer that offloads them has their memory
+            inner.state[master][kind] = place(master, kind) if place else torch.zeros_like(master)
             wanted += each.shards(inner.state[master][kind], kind)
             if isinstance(inner, torch.optim.Adam | torch.optim.AdamW):
                 device = master.device if inner.defaults.get("fused") else "cpu"

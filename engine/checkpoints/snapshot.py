@@ -91,5 +91,5 @@ def _first_poisoned(shards: list[Any], is_sound: Callable[[float], bool]) -> str
     shards = [shard for shard in shards if shard.data.numel()]
     # The extremes carry any NaN or infinity, and need no tensor of the same size.
     extremes = [torch.stack(shard.data.aminmax()).float() for shard in shards]
-    pairs = zip(shards, torch.stack(extremes).tolist() if extremes else [], strict=True)
+    pairs = zip(shards, (ends.tolist() for ends in extremes), strict=True)
     return next((shard.key for shard, ends in pairs if not all(map(is_sound, ends))), None)

@@ -209,6 +209,8 @@ def optimizer_keywords_agree(s: Settings) -> Iterator[str]:
             yield f"overlap_param_gather=True needs {needed}=True. Change one of them."
     if s.optimizer != "adam" and s.use_distributed_optimizer:
         yield "use_distributed_optimizer=True needs optimizer='adam'. Change one of them."
+    if s.optimizer != "adam" and s.optimizer_cpu_offload:
+        yield f"optimizer_cpu_offload=True is for AdamW's moments, and optimizer={s.optimizer!r}. Change one of them."
 
 
 @check

@@ -122,6 +122,11 @@ class Optimizer:
         "adam", "`adam` is AdamW. `sgd` and [`muon`](performance.md#time-to-a-loss) are not distributed."
     )
     muon_momentum: Probability | None = keyword(None, "Muon's momentum. Unset means 0.95.", arg=False)
+    optimizer_cpu_offload: Switch = keyword(
+        False,
+        "Keep AdamW's moments in host memory: 8 bytes a parameter less on a GPU, and the same training.",
+        arg=False,
+    )
     lr: Amount = keyword(1e-4, "Peak learning rate.")
     min_lr: Amount = keyword(1e-5, "Rate at the end of the decay. A tenth of `lr` where that is below 1e-5.")
     lr_decay_style: Literal["cosine", "linear", "constant", "inverse-square-root", "WSD"] = keyword(

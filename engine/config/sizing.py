@@ -27,6 +27,11 @@ def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
     return max(1, min((_CPU_LOGITS if is_cpu else _GPU_LOGITS) // rows // 64 * 64 or 64, -(-tokens // 4)))
 
 
+def keeps_slopes(tokens: int, hidden: int) -> bool:
+    """Whether a GPU's head keeps the logits' BF16 gradient, which is then no larger than its weight's FP32 one."""
+    return tokens <= 2 * hidden
+
+
 def peak_tflops(card: str) -> float | None:
     return None if "MIG" in card else next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from pathlib import Path
 
@@ -15,11 +14,11 @@ from pretrain_engine.data.preparing.progress import shown_progress
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.files import why_unwritable
+from pretrain_engine.runtime.machine import cache_home
 
 
 def cache_folder(chosen: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pretrain-engine", "tokens")
-    return Path(chosen or default).expanduser()
+    return Path(chosen).expanduser() if chosen else cache_home() / "tokens"
 
 
 def prepared(name: str, tokenizer: Tokenizer, cache: Path) -> str:

@@ -14,43 +14,36 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import tuning
+from pretrain_engine.kernels.accumulation import embedding
 from pretrain_engine.kernels.attention import FusedAttention
-from pretrain_engine.kernels.elementwise import SwigluMLP, rope, rope_to_compile
+from pretrain_engine.kernels.elementwise import SwigluMLP, rope
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
-from pretrain_engine.kernels.linear import Gemm, cpu_linear, with_gemm
+from pretrain_engine.kernels.linear import linear, with_gemm
 from pretrain_engine.kernels.norm import Norm
 from pretrain_engine.kernels.packed_attention import with_isolation
 from pretrain_engine.runtime.device import Device
-from pretrain_engine.runtime.patches import layer_backend
+from pretrain_engine.runtime.patches import layer_backend, shortcuts
 from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
-from pretrain_engine.runtime.patches.cpu_speed import cpu_shortcuts, other_rope
 
 
 class LocalBackend(LocalSpecProvider):
-    def __init__(self, settings: Settings, device: Device, **kwargs: Any) -> None:
+    def __init__(self, settings: Settings, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._settings, self._device = settings, device
-        self._gemm: Gemm | None = None
-        if settings.te_fp8:
-            self._gemm = fp8_linear
-        elif not device.is_gpu:
-            self._gemm = cpu_linear
-
-    def _linear(self, stock: type) -> type:
-        return with_gemm(stock, self._gemm) if self._gemm else stock
+        self._settings = settings
+        self._gemm = fp8_linear if settings.te_fp8 else linear
 
     def column_parallel_linear(self) -> type:
-        return self._linear(super().column_parallel_linear())
+        return with_gemm(super().column_parallel_linear(), self._gemm)
 
     def row_parallel_linear(self) -> type:
-        return self._linear(super().row_parallel_linear())
+        return with_gemm(super().row_parallel_linear(), self._gemm)
 
     def layer_norm(self, *_: Any, **__: Any) -> type:
         return Norm
 
-    def mlp_module(self, *args: Any, **kwargs: Any) -> Any:
-        return super().mlp_module(*args, **kwargs) if self._device.is_gpu else SwigluMLP
+    def mlp_module(self, *_: Any, **__: Any) -> Any:
+        return SwigluMLP
 
     def core_attention(self) -> Any:
         return _attention(self._settings)
@@ -77,24 +70,25 @@ def _attention(s: Settings) -> Any:
     return partial(FusedAttention, flash=s.use_flash_attn, isolate=s.reset_attention_mask, alibi=alibi)
 
 
-def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[None]:
+def kernel_set(settings: Settings) -> AbstractContextManager[None]:
     """Inside, Megatron's spec functions give the modules of this run's kernel set."""
     if settings.transformer_impl == "local":
-        return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
+        return layer_backend.local_backend(partial(LocalBackend, settings), Norm)
     if settings.position_embedding_type == "alibi":  # Megatron does not reach TE's
         return layer_backend.te_attention(lambda _theirs: _attention(settings))
     return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()
 
 
 @contextmanager
-def shortcuts(device: Device, choices: tuning.Choices) -> Iterator[None]:
+def chosen_kernels(settings: Settings, device: Device, choices: tuning.Choices) -> Iterator[None]:
     """For the whole of a run, not only while its model is built."""
     if not device.is_gpu:
         reuse_freed_memory()
-        patches = cpu_shortcuts(rope)
-    else:  # Megatron compiles SwiGLU and the residuals itself, and torch's norms are fused
-        patches = other_rope(torch.compile(rope_to_compile)) if choices["compiles"] else nullcontext()
-    with patches, tuning.applied(choices):
+    is_local = settings.transformer_impl == "local"
+    with (
+        shortcuts.shortcuts(rope, embedding, on_gpu=device.is_gpu) if is_local else nullcontext(),
+        tuning.applied(choices),
+    ):
         yield
 
 

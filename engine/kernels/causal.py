@@ -1,4 +1,4 @@
-"""Causal attention over a run of queries, within documents, on PyTorch's fused kernels.
+"""Causal attention over a run of queries, within documents, on fused kernels.
 
 All tensors are [batch, heads, sequence, head size]. No score matrix is made, and no dense mask but on a GPU
 for ALiBi or a window.
@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
+from pretrain_engine.kernels import gemm
 from pretrain_engine.kernels.distances import Distances
+from pretrain_engine.kernels.native import calls
 
 
 def document_bounds(document_ids: torch.Tensor) -> list[int]:
@@ -44,6 +46,9 @@ def _last_queries(
 ) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
     queries, keys = query.size(2), key.size(2)
+    is_plain = not (distances.matter(keys) or options.get("dropout_p"))
+    if is_plain and gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value):
+        return calls.causal_attention(query, key, value, options.get("scale"))
     if queries == keys and not distances.matter(keys):
         return attend(query, key, value, is_causal=True, **options)
     if not query.is_cuda:

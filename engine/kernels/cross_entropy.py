@@ -1,14 +1,18 @@
 """The output layer and the cross-entropy as one function, which holds only a chunk of the logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from pretrain_engine.config.sizing import chunk_size
+from pretrain_engine.config.sizing import chunk_size, keeps_slopes
+from pretrain_engine.kernels import gpu
+from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.gemm import product_into, widened
+from pretrain_engine.kernels.gpu import softmax
 
 # A probability near 1/vocabulary is subnormal in FP16. This power of two lifts it, and is undone.
 _FP16_LIFT = 1024.0
@@ -52,6 +56,7 @@ class _Sweep:
     tops: torch.Tensor  # [tokens]: the largest logit
     hits: torch.Tensor | None  # [tokens]: the label was the likeliest id
     gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
+    slopes: torch.Tensor | None  # or, in their place, its gradient by the logits: [tokens, rows]
 
 
 @lru_cache(maxsize=1)
@@ -59,6 +64,13 @@ def _cpu_buffer(*shape: int) -> torch.Tensor:
     """Kept, since the system takes back a block this large at once, and faults it in again page by page."""
     with torch.inference_mode(False):
         return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def _large_empty(like: torch.Tensor) -> torch.Tensor:
+    """In FP32. numpy asks the system for huge pages, which spares a CPU most of the faults."""
+    if like.is_cpu:
+        return torch.from_numpy(np.empty(like.shape, np.float32))
+    return like.new_empty(like.shape, dtype=torch.float32)
 
 
 def _sweep(
@@ -75,58 +87,92 @@ def _sweep(
     tokens, rows = len(hidden), len(weight)
     chunk = chunk_size(tokens, rows, is_cpu=hidden.device.type == "cpu")
     real_rows = min(rows, max(0, shard.size - shard.start))
-    local = labels - shard.start
-    is_here = ((local >= 0) & (local < rows)).unsqueeze(1)
-    local = local.clamp(0, rows - 1).unsqueeze(1)
+    local = (labels - shard.start).unsqueeze(1)
+    is_here, row_of_label = (local >= 0) & (local < rows), local.clamp(0, rows - 1)
 
     def fp32(*shape: int) -> torch.Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
 
     buffer = _cpu_buffer(chunk, rows) if hidden.device.type == "cpu" else fp32(chunk, rows)
-    result = _Sweep(
-        fp32(tokens),
-        fp32(tokens),
-        torch.empty_like(labels, dtype=torch.bool) if count_hits else None,
-        None if token_weights is None else (fp32(*hidden.shape), fp32(*weight.shape)),
-    )
-    lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
+    hits = torch.empty_like(labels, dtype=torch.bool) if count_hits else None
+    result = _Sweep(fp32(tokens), fp32(tokens), hits, None, None)
+    if token_weights is not None and hidden.dtype == torch.bfloat16 and keeps_slopes(*hidden.shape):
+        result.slopes = hidden.new_empty(tokens, rows)
+    elif token_weights is not None:
+        result.gradients = fp32(*hidden.shape), _large_empty(weight)
+    lift, is_fused = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0, gpu.serves(hidden) and not max_z
     for start in range(0, tokens, chunk):
         span = slice(start, start + chunk)
         logits = buffer[: len(hidden[span])]
-        product_into(logits, hidden[span], weight.T)
-        logits[:, real_rows:] = -torch.inf
-        top = shard.reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-        logits -= top
-        result.tops[span] = top.squeeze(1)
+        product_into(logits, hidden[span], weight.T, "head")
+        of_label = logits.gather(1, row_of_label[span])
+        if count_hits or not is_fused:
+            logits[:, real_rows:] = -torch.inf
         if count_hits or max_z:
             best, place = logits.max(1, keepdim=True)
-            likeliest = shard.reduce(torch.where(best == 0, place + shard.start, shard.size), dist.ReduceOp.MIN)
-        if result.hits is not None:
-            result.hits[span] = likeliest.squeeze(1) == labels[span]
-        of_label = torch.where(is_here[span], logits.gather(1, local[span]), 0)
-        odds = logits.exp_()
-        total, of_label = shard.reduce(torch.stack([odds.sum(1, keepdim=True), of_label]), dist.ReduceOp.SUM)
+        # Fused, these are a token's blocks of logits, and each counts with its own sum.
+        parts, sums = softmax.sums_by_block(logits, real_rows) if is_fused else (logits, None)
+        top = shard.reduce(parts.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        result.tops[span] = top.squeeze(1)
+        if count_hits or max_z:
+            likeliest = shard.reduce(torch.where(best == top, place + shard.start, shard.size), dist.ReduceOp.MIN)
+        if hits is not None:
+            hits[span] = likeliest.squeeze(1) == labels[span]
+        odds = parts.sub_(top).exp_()
+        own = (
+            (odds if sums is None else odds * sums).sum(1, keepdim=True),
+            torch.where(is_here[span], of_label - top, 0),
+        )
+        total, of_label = shard.reduce(torch.stack(own), dist.ReduceOp.SUM)
         result.losses[span] = (total.log() - of_label).squeeze(1)
+        if token_weights is None:
+            continue
 
-        if token_weights is not None and result.gradients is not None:
-            # The logits' gradient is softmax minus one-hot, made in the same buffer.
-            odds.scatter_add_(1, local[span], -total * is_here[span])
+        # The logits' gradient is softmax minus one-hot.
+        factors, late = token_weights[span].unsqueeze(1) * lift, None
+        slopes = logits if hidden.dtype == logits.dtype else None if result.slopes is None else result.slopes[span]
+        slopes = torch.empty_like(logits, dtype=hidden.dtype) if slopes is None else slopes
+        if is_fused:
+            softmax.slopes_into(slopes, logits, real_rows, top, total, local[span], factors)
+        else:
+            odds.scatter_add_(1, row_of_label[span], -total * is_here[span])
             if max_z:
                 odds.scatter_add_(1, place, 2 * max_z * top * total * (likeliest == place + shard.start))
-            scale = token_weights[span].unsqueeze(1) * lift / total
-            of_hidden, of_weight = result.gradients[0][span], result.gradients[1]
-            if hidden.dtype == odds.dtype:  # scaling the narrow matrices saves a pass over the wide one
-                product_into(of_hidden, odds, weight)
-                of_hidden *= scale
-                product_into(of_weight, odds.T, hidden[span] * scale, add=start > 0)
+            if slopes is odds:  # scaling the narrow matrices saves a pass over the wide one
+                late = factors / total
             else:
-                slopes = torch.mul(odds, scale, out=torch.empty_like(odds, dtype=hidden.dtype))
-                product_into(of_hidden, slopes, weight)
-                product_into(of_weight, slopes.T, hidden[span], add=start > 0)
+                torch.mul(odds, factors / total, out=slopes)
+        if result.gradients is not None:
+            of_hidden, of_weight = result.gradients[0][span], result.gradients[1]
+            product_into(of_hidden, slopes, weight, "head")
+            product_into(
+                of_weight, slopes.T, hidden[span] if late is None else hidden[span] * late, "head", add=start > 0
+            )
+            if late is not None:
+                of_hidden *= late
+        del slopes
     if result.gradients is not None and lift != 1:
         for gradient in result.gradients:
             gradient /= lift
     return result
+
+
+def _gradients(
+    sweep: _Sweep, factor: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, buffer: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sweep's, times the factor. The weight's is added to `buffer`, where there is one."""
+    if (slopes := sweep.slopes) is not None:
+        of_hidden, scaled = (slopes @ weight).mul_(factor), hidden * factor.reshape(())
+        if buffer is None:
+            return of_hidden, slopes.T @ scaled
+        product_into(buffer, slopes.T, scaled, "head", add=True)
+        return of_hidden, nothing_more(weight)
+    assert sweep.gradients is not None
+    of_hidden, of_weight = sweep.gradients[0].mul_(factor).to(hidden.dtype), sweep.gradients[1]
+    if buffer is None:
+        return of_hidden, of_weight.mul_(factor).to(weight.dtype)
+    buffer.addcmul_(of_weight, factor)
+    return of_hidden, nothing_more(weight)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -150,13 +196,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.mark_non_differentiable(sweep.tops)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, labels, mask)
-        ctx.shard, ctx.gradients, ctx.max_z = shard, sweep.gradients, max_z
+        # Without the outputs, which would hold this context in turn.
+        ctx.shard, ctx.max_z = shard, max_z
+        ctx.sweep = None if mask is None else replace(sweep, losses=mask, tops=mask)
         return sweep.losses, _masked_sum(sweep.losses, mask), sweep.tops
 
     @staticmethod
     def backward(ctx: Any, of_losses: torch.Tensor | None, of_sum: torch.Tensor | None, _of_tops: None) -> Any:
         hidden, weight, labels, mask = ctx.saved_tensors
-        gradients, ctx.gradients = ctx.gradients, None
+        sweep, ctx.sweep = ctx.sweep, None
         mask = hidden.new_ones(len(hidden), dtype=torch.float32) if mask is None else mask
         if of_losses is None:
             assert of_sum is not None
@@ -165,12 +213,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
             wanted = of_losses if of_sum is None else of_losses + of_sum * mask
             factor = wanted.gather(0, wanted.abs().argmax(0, keepdim=True))
             token_weights = torch.where(factor == 0, 0, wanted / factor)
-            if gradients is not None and not torch.equal(token_weights, mask):
-                gradients = None
-        gradients = gradients or _sweep(hidden, weight, labels, ctx.shard, token_weights, max_z=ctx.max_z).gradients
-        assert gradients is not None
-        of_hidden, of_weight = (gradient.mul_(factor) for gradient in gradients)
-        return of_hidden.to(hidden.dtype), of_weight.to(weight.dtype), None, None, None, None
+            if sweep and not torch.equal(token_weights, mask):
+                sweep = None
+        sweep = sweep or _sweep(hidden, weight, labels, ctx.shard, token_weights, max_z=ctx.max_z)
+        return *_gradients(sweep, factor, hidden, weight, buffer_of(weight)), None, None, None, None
 
 
 def _masked_sum(losses: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:

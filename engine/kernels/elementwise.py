@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and RoPE for a CPU, with their gradients written out.
+"""RMSNorm, SwiGLU and RoPE, with their gradients written out. The last two have Triton kernels for a GPU.
 
 Autograd would take two to three times as many passes over memory, and keep more for the backward pass.
 16-bit input is computed in FP32 and rounded once.
@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 from torch.autograd.function import once_differentiable
+
+from pretrain_engine.kernels import gpu
+from pretrain_engine.kernels.gpu import elementwise as fused
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -40,26 +43,33 @@ def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
 
 class _Swiglu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(both)
+    def forward(ctx: Any, both: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(both, weights)
+        if gpu.serves(both):
+            return fused.swiglu(both, weights)
         gate, linear = both.float().chunk(2, -1)
-        return F.silu(gate).mul_(linear).to(both.dtype)
+        result = F.silu(gate).mul_(linear)
+        return (result if weights is None else result.mul_(weights.unsqueeze(-1))).to(both.dtype)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        (both,) = ctx.saved_tensors
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        both, weights = ctx.saved_tensors
+        if gpu.serves(both):
+            return fused.swiglu_backward(both, weights, gradient)
         gate, linear = both.float().chunk(2, -1)
-        of_both = torch.empty_like(both, dtype=torch.float32)
+        of_both, of_weights = torch.empty_like(both, dtype=torch.float32), None
         of_gate, of_linear = of_both.chunk(2, -1)
         torch.ops.aten.silu.out(gate, out=of_linear).mul_(gradient)
+        if weights is not None:
+            of_weights = torch.mul(of_linear, linear, out=of_gate).sum(-1)
         torch.ops.aten.silu_backward.grad_input(torch.mul(linear, gradient, out=of_gate), gate, grad_input=of_gate)
-        return of_both.to(both.dtype)
+        return (of_both if weights is None else of_both.mul_(weights.unsqueeze(-1))).to(both.dtype), of_weights
 
 
-def swiglu(both: torch.Tensor) -> torch.Tensor:
-    """The last axis holds the gates, then the linear parts."""
-    result: torch.Tensor = _Swiglu.apply(both)
+def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
+    result: torch.Tensor = _Swiglu.apply(both, weights)
     return result
 
 
@@ -72,13 +82,9 @@ class SwigluMLP(MLP):
             or config.activation_func_clamp_value is not None
             or config.activation_func_tanh_clamp_scale is not None
         )
-        if (
-            is_altered
-            or per_token_scale is not None
-            or not (config.gated_linear_unit and self.activation_func is F.silu)
-        ):
+        if is_altered or not (config.gated_linear_unit and self.activation_func is F.silu):
             return super().forward(hidden_states, per_token_scale, **kwargs)
-        return self.linear_fc2(swiglu(self.linear_fc1(hidden_states)[0]))
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden_states)[0], per_token_scale))
 
 
 def _turned(x: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor) -> torch.Tensor:
@@ -102,13 +108,20 @@ class _Rope(torch.autograd.Function):
         return _turned(gradient, *ctx.factors), None, None
 
 
+class _FusedRope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
+        ctx.turn = angles, scale
+        return fused.rope(x, angles, scale, back=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return fused.rope(gradient, *ctx.turn, back=True), None, None
+
+
 def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
     """Turns each pair of `x[..., i]` and `x[..., i + half]`. `angles` has an entry for both, and no gradient."""
-    result: torch.Tensor = _Rope.apply(x, angles, scale)
+    is_fused = gpu.serves(x) and angles.shape == (len(x), 1, 1, x.size(-1))
+    result: torch.Tensor = (_FusedRope if is_fused else _Rope).apply(x, angles, scale)
     return result
-
-
-def rope_to_compile(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-    """The same in plain operations, of which `torch.compile` makes one kernel each way."""
-    first, second = x.float().chunk(2, -1)
-    return ((x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()) * scale).to(x.dtype)

@@ -6,9 +6,13 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from torch.autograd.function import once_differentiable
 
+from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.elementwise import swiglu
-from pretrain_engine.kernels.gemm import widened
+from pretrain_engine.kernels.gemm import EXPERTS, product_into
+
+_WORTH_A_CALL = 2**22  # numbers in an expert's matrix: a further pass over fewer costs a GPU less than a call does
 
 
 def can_group(config: Any, expert_tp: int) -> bool:
@@ -25,21 +29,54 @@ def can_group(config: Any, expert_tp: int) -> bool:
     )
 
 
-def grouped_linear(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Rows of `x` up to `ends[0]` times `weights[0].T`, the next up to `ends[1]` times `weights[1].T`, ..."""
-    if len(x) == 0:
-        return F.linear(x, weights[0])  # keeps the weights in the graph, which DDP relies on
-    return F.grouped_mm(widened(x), widened(weights).transpose(1, 2), offs=ends).to(x.dtype)
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weights: torch.Tensor, groups: "Groups") -> torch.Tensor:
+        ctx.save_for_backward(x, weights)
+        ctx.groups = groups
+        return groups.products(x, weights.mT)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        x, weights = ctx.saved_tensors
+        gradient, buffer = gradient.contiguous(), buffer_of(weights) if ctx.needs_input_grad[1] else None
+        sums = torch.zeros_like(weights, dtype=torch.float32) if buffer is None else buffer
+        ctx.groups.add_outer_products(sums, gradient, x)
+        of_weights = sums.to(weights.dtype) if buffer is None else nothing_more(weights)
+        return ctx.groups.products(gradient, weights), of_weights, None
 
 
-def _still_when_idle(weights: torch.Tensor, tokens_per_expert: torch.Tensor) -> torch.Tensor:
-    """Zeroes the gradient of an expert without tokens, which Blackwell's kernel is reported to leave unwritten."""
-    if tokens_per_expert.all() or not (weights.requires_grad and torch.is_grad_enabled()):
-        return weights
-    is_idle = (tokens_per_expert == 0).to(weights.device).view(-1, 1, 1)
-    view = weights.view_as(weights)
-    view.register_hook(lambda gradient: gradient.masked_fill(is_idle, 0))
-    return view
+class Groups:
+    """Rows that are sorted by expert. A GPU multiplies them in one call; for a CPU that call is itself a loop."""
+
+    def __init__(self, rows_by_expert: torch.Tensor, device: torch.device) -> None:
+        self._counts: list[int] = rows_by_expert.tolist()
+        self._ends = rows_by_expert.cumsum(0, dtype=torch.int32).to(device, non_blocking=True)
+
+    def linear(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Each expert's rows times its `weights[expert].T`."""
+        result: torch.Tensor = _GroupedLinear.apply(x, weights, self)
+        return result
+
+    def products(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        if not x.is_cpu and len(x):
+            return F.grouped_mm(x, matrices, offs=self._ends)
+        out = x.new_empty(len(x), matrices.size(2), dtype=torch.float32)
+        for part, rows, matrix in zip(out.split(self._counts), x.split(self._counts), matrices, strict=True):
+            if len(rows):
+                product_into(part, rows, matrix, EXPERTS)
+        return out.to(x.dtype)
+
+    def add_outer_products(self, sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+        """Each expert's `sums[expert] += a.T @ b`."""
+        # The grouped kernel cannot add. Blackwell's is also reported to leave an idle expert's part unwritten.
+        if not a.is_cpu and sums[0].numel() < _WORTH_A_CALL and all(self._counts):
+            sums += F.grouped_mm(a.T, b, offs=self._ends)
+            return
+        for part, left, right in zip(sums, a.split(self._counts), b.split(self._counts), strict=True):
+            if len(left):
+                product_into(part, left.T, right, EXPERTS, add=True)
 
 
 class GroupedExperts(torch.nn.Module):
@@ -73,17 +110,16 @@ class GroupedExperts(torch.nn.Module):
         self, tokens: torch.Tensor, tokens_per_expert: torch.Tensor, probabilities: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
         """`tokens` is [tokens, hidden], sorted by expert."""
-        ends = tokens_per_expert.cumsum(0).to(tokens.device, torch.int32, non_blocking=True)
-        fc1, fc2 = (_still_when_idle(weights, tokens_per_expert) for weights in (self.fc1, self.fc2))
-        inner = grouped_linear(tokens, fc1, ends)
-        if self.config.gated_linear_unit and self.config.activation_func is F.silu and inner.is_cpu:
-            inner = swiglu(inner)
-        elif self.config.gated_linear_unit:
+        groups, activate = Groups(tokens_per_expert, tokens.device), self.config.activation_func
+        inner = groups.linear(tokens, self.fc1)
+        if self.config.gated_linear_unit and activate is F.silu:
+            return groups.linear(swiglu(inner, probabilities), self.fc2), None
+        if self.config.gated_linear_unit:
             gate, linear = inner.chunk(2, -1)
-            inner = self.config.activation_func(gate) * linear
+            inner = activate(gate) * linear
         else:
-            inner = self.config.activation_func(inner)
-        return grouped_linear((inner * probabilities.unsqueeze(-1)).to(tokens.dtype), fc2, ends), None
+            inner = activate(inner)
+        return groups.linear((inner * probabilities.unsqueeze(-1)).to(tokens.dtype), self.fc2), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None

@@ -1,11 +1,16 @@
 """A linear layer's three GEMMs in FP8, each tensor scaled by its current largest magnitude."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from pretrain_engine.kernels.gemm import cpu_product
+from pretrain_engine.kernels import gpu
+from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
+from pretrain_engine.kernels.gemm import product
+from pretrain_engine.kernels.gpu import fp8 as fused
 
 _VALUES = torch.float8_e4m3fn
 _GRADIENTS = torch.float8_e5m2  # less precision and more range
@@ -14,52 +19,89 @@ _ALIGNMENT = 16  # of every dimension, for cuBLAS
 type Scaled = tuple[torch.Tensor, torch.Tensor]  # FP8 numbers, and what to multiply them by
 
 
-def quantized(tensor: torch.Tensor, dtype: torch.dtype) -> Scaled:
-    """Padded with zeros to the GEMM's alignment."""
+class Cast(NamedTuple):
+    """A matrix and its transpose, padded with zeros to the GEMM's alignment."""
+
+    plain: Scaled
+    transposed: Scaled
+
+
+_cast_weights: dict[torch.Tensor, Cast] | None = None
+
+
+@contextmanager
+def weights_cast_once() -> Iterator[None]:
+    """Around a step, in which each weight has one value for all micro-batches."""
+    global _cast_weights
+    _cast_weights = {}
+    try:
+        yield
+    finally:
+        _cast_weights = None
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
+    rows, columns = tensor.shape
+    padded = rows + -rows % _ALIGNMENT, columns + -columns % _ALIGNMENT
+    if gpu.serves(tensor):
+        by_rows, by_columns, scale = fused.cast(tensor, dtype, padded)
+        return Cast((by_rows, scale), (by_columns, scale))
     largest = torch.finfo(dtype).max
     scale = tensor.abs().amax().float().clamp(min=1e-12) / largest
-    rows, columns = tensor.shape
-    if rows % _ALIGNMENT or columns % _ALIGNMENT:
-        tensor = F.pad(tensor, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
-    return (tensor.float() / scale).clamp_(-largest, largest).to(dtype), scale
+    if padded != tensor.shape:
+        tensor = F.pad(tensor, (0, padded[1] - columns, 0, padded[0] - rows))
+    small = (tensor.float() / scale).clamp_(-largest, largest).to(dtype)
+    return Cast((small, scale), (small.T, scale))
 
 
-def scaled_product(a: Scaled, b: Scaled, dtype: torch.dtype) -> torch.Tensor:
-    # cuBLAS takes the left matrix by rows and the right one by columns.
-    return torch._scaled_mm(a[0].contiguous(), b[0].T.contiguous().T, a[1], b[1], out_dtype=dtype)
+def _cast_weight(weight: torch.Tensor) -> Cast:
+    if _cast_weights is None or not isinstance(weight, torch.nn.Parameter) or weight.is_cpu:
+        return _cast(weight, _VALUES)
+    if weight not in _cast_weights:
+        _cast_weights[weight] = _cast(weight, _VALUES)
+    return _cast_weights[weight]
 
 
-def emulated_product(a: Scaled, b: Scaled, dtype: torch.dtype) -> torch.Tensor:
+def scaled_product(a: Scaled, b: Scaled, dtype: torch.dtype, is_forward: bool) -> torch.Tensor:
+    """`a @ b.T`. Sums of gradients need more bits than the tensor cores' own."""
+    return torch._scaled_mm(
+        a[0].contiguous(), b[0].contiguous().T, a[1], b[1], out_dtype=dtype, use_fast_accum=is_forward
+    )
+
+
+def emulated_product(a: Scaled, b: Scaled, dtype: torch.dtype, is_forward: bool) -> torch.Tensor:
     """The same numbers from an FP32 GEMM, which a CPU runs far faster."""
-    return cpu_product(a[0].float(), b[0].float()).mul_(a[1] * b[1]).to(dtype)
+    return product(a[0].float(), b[0].float().T).mul_(a[1] * b[1]).to(dtype)
 
 
-def _product(a: Scaled, b: Scaled, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
-    multiply = emulated_product if a[0].device.type == "cpu" else scaled_product
-    return multiply(a, b, dtype)[: shape[0], : shape[1]].contiguous()
+def _product(a: Scaled, b: Scaled, shape: Any, dtype: torch.dtype, is_forward: bool = False) -> torch.Tensor:
+    result = (emulated_product if a[0].is_cpu else scaled_product)(a, b, dtype, is_forward)
+    return result if result.shape == shape else result[: shape[0], : shape[1]].contiguous()
 
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        x8, (weight8, weight_scale) = quantized(x, _VALUES), quantized(weight, _VALUES)
-        ctx.save_for_backward(*x8, weight)  # the weight is cast again, or each micro-batch would hold a copy
-        return _product(x8, (weight8.T, weight_scale), (len(x), len(weight)), x.dtype)
+        x8 = _cast(x, _VALUES)
+        ctx.save_for_backward(*x8.transposed, weight)
+        return _product(x8.plain, _cast_weight(weight).plain, (len(x), len(weight)), x.dtype, is_forward=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x8, x_scale, weight = ctx.saved_tensors
-        gradient8, scale = quantized(gradient, _GRADIENTS)
-        x_shape = (len(gradient), weight.size(1))
-        return (
-            _product((gradient8, scale), quantized(weight, _VALUES), x_shape, gradient.dtype),
-            _product((gradient8.T, scale), (x8, x_scale), weight.shape, weight.dtype),
-        )
+        plain, (transposed, scale) = _cast(gradient, _GRADIENTS)
+        of_x = _product(plain, _cast_weight(weight).transposed, (len(gradient), weight.size(1)), gradient.dtype)
+        if not ctx.needs_input_grad[1]:
+            return of_x, None
+        if (buffer := buffer_of(weight)) is not None and gpu.serves(buffer) and fused.can_add_product(buffer):
+            fused.add_product(buffer, transposed, x8, scale, x_scale)
+            return of_x, nothing_more(weight)
+        return of_x, _product((transposed, scale), (x8, x_scale), weight.shape, weight.dtype)
 
 
 def fp8_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`x @ weight.T`."""
     if x.numel() == 0:  # an expert that got no token: there is no largest magnitude
         return F.linear(x, weight)
-    product: torch.Tensor = _Fp8Linear.apply(x.flatten(0, -2), weight)
-    return product.unflatten(0, x.shape[:-1])
+    result: torch.Tensor = _Fp8Linear.apply(x.flatten(0, -2), weight)
+    return result.unflatten(0, x.shape[:-1])

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import torch
 
+from pretrain_engine.kernels.native import calls
+from pretrain_engine.kernels.native.library import library
+
 # How a CPU multiplies. oneDNN copies its left operand unless that is contiguous, so the order matters.
-TORCH, ONEDNN, SWAPPED = "torch", "oneDNN", "oneDNN, swapped"
+TORCH, ONEDNN, SWAPPED, NATIVE = "torch", "oneDNN", "oneDNN, swapped", "native"
 PRODUCTS = ("forward", "input gradient", "weight gradient")  # told apart by how their operands lie in memory
 ROLES = tuple(f"{owner} {product}" for owner in ("layer", "head") for product in PRODUCTS)
+EXPERTS, ATTENTION = "experts", "attention"  # two more roles, for torch's kernel or the native one
 SMALLEST = 2**22  # multiply-adds; below this oneDNN's set-up costs more than it gains
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -50,33 +54,44 @@ def using(methods: Mapping[str, str]) -> Iterator[None]:
         _methods = before
 
 
+def method_of(role: str) -> str:
+    method = _methods.get(role, TORCH)
+    return TORCH if method == NATIVE and not library() else method  # chosen on a machine that has a compiler
+
+
 def _method(owner: str, a: torch.Tensor, b: torch.Tensor) -> str:
     if a.device.type != "cpu" or a.numel() * b.size(1) < SMALLEST:
         return TORCH
-    product = PRODUCTS[2] if a.stride(1) != 1 else PRODUCTS[b.stride(1) == 1]
-    return _methods.get(f"{owner} {product}", TORCH)
+    kind = PRODUCTS[2] if a.stride(1) != 1 else PRODUCTS[b.stride(1) == 1]
+    return method_of(owner if owner == EXPERTS else f"{owner} {kind}")
 
 
 def _by_onednn(a: torch.Tensor, b: torch.Tensor, method: str) -> torch.Tensor:
     if method == SWAPPED:
         return _by_onednn(b.T, a.T, ONEDNN).T
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
-    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    return product
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return result
 
 
-def cpu_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """A layer's `a @ b` in FP32, without a gradient."""
+def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """A layer's `a @ b`, without a gradient. A CPU gives FP32."""
     a, b = widened(a), widened(b)
-    return a @ b if (method := _method("layer", a, b)) == TORCH else _by_onednn(a, b, method).contiguous()
+    if (method := _method("layer", a, b)) == NATIVE:
+        calls.product_into(out := a.new_empty(len(a), b.size(1)), a, b, add=False)
+        return out
+    return a @ b if method == TORCH else _by_onednn(a, b, method).contiguous()
 
 
-def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bool = False) -> None:
-    """The head's `out = a @ b`, or `out += a @ b`, where `out` is FP32 and the inputs may be 16-bit."""
-    if a.dtype in _HALF:
-        torch.addmm(out, a, b, beta=int(add), out_dtype=torch.float32, out=out)
-    elif (method := _method("head", a, b)) == TORCH:
+def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, owner: str, *, add: bool = False) -> None:
+    """`out = a @ b`, or `out += a @ b`. With 16-bit inputs, `out` may be FP32, and on a CPU it must."""
+    a, b = widened(a), widened(b)
+    if a.dtype != out.dtype:
+        torch.addmm(out, a, b, beta=int(add), out_dtype=out.dtype, out=out)
+    elif (method := _method(owner, a, b)) == TORCH:
         torch.addmm(out, a, b, beta=int(add), out=out)
+    elif method == NATIVE:
+        calls.product_into(out, a, b, add=add)
     else:
         axis = int(out.size(1) > out.size(0))
         b = b.T.contiguous().T if method == SWAPPED and not axis else b  # once, and not for each block

@@ -1,4 +1,4 @@
-"""Megatron's parallel linear layers around another GEMM: FP8, or the CPU's fastest."""
+"""Megatron's parallel linear layers around another GEMM: FP8, or one that adds its weight's gradient in place."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,27 +7,34 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 
-from pretrain_engine.kernels.gemm import cpu_product
+from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
+from pretrain_engine.kernels.gemm import product, product_into, widened
 
 type Gemm = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # x @ weight.T
 
 
-class _CpuLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
-        return cpu_product(x, weight.T).to(x.dtype)
+        return product(x, weight.T).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, weight = ctx.saved_tensors
-        gradient = gradient.float()
-        return cpu_product(gradient, weight).to(x.dtype), cpu_product(gradient.T, x).to(weight.dtype)
+        gradient = widened(gradient)
+        of_x = product(gradient, weight).to(x.dtype)
+        if not ctx.needs_input_grad[1]:
+            return of_x, None
+        if (buffer := buffer_of(weight)) is None:
+            return of_x, product(gradient.T, x).to(weight.dtype)
+        product_into(buffer, gradient.T, x, "layer", add=True)
+        return of_x, nothing_more(weight)
 
 
-def cpu_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    product: torch.Tensor = _CpuLinear.apply(x.flatten(0, -2), weight)
-    return product.unflatten(0, x.shape[:-1])
+def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = _Linear.apply(x.flatten(0, -2), weight)
+    return result.unflatten(0, x.shape[:-1])
 
 
 @cache
@@ -42,8 +49,12 @@ def with_gemm(layer: type, gemm: Gemm) -> type:
             bias: torch.Tensor | None,
             allreduce_dgrad: bool,
             sequence_parallel: bool,
-            **_: Any,
-        ) -> torch.Tensor:
+            **options: Any,
+        ) -> Any:
+            if gemm is linear and input.is_cuda and (sequence_parallel or allreduce_dgrad):
+                # Megatron's own hides the exchange behind its products, and keeps only its share of the input.
+                exchanges = {"allreduce_dgrad": allreduce_dgrad, "sequence_parallel": sequence_parallel}
+                return super()._forward_impl(input=input, weight=weight, bias=bias, **exchanges, **options)
             if sequence_parallel:
                 input = tensor_parallel.gather_from_sequence_parallel_region(input, group=self.tp_group)
             elif allreduce_dgrad:

@@ -1,4 +1,4 @@
-"""Chooses the GEMMs by timing them on the run's shapes, and whether compiling pays.
+"""Chooses the GEMMs, and a CPU's attention, by timing them on the run's shapes.
 
 The choices change the rounding, so a cache keeps them for the machine, and a checkpoint for the run.
 """
@@ -6,13 +6,10 @@ The choices change the rounding, so a cache keeps them for the machine, and a ch
 import hashlib
 import json
 import math
-import os
-import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,13 +17,15 @@ from filelock import FileLock
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import chunk_size
-from pretrain_engine.kernels import gemm
+from pretrain_engine.kernels import gemm, gpu
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.native.library import library
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.files import replace_text
+from pretrain_engine.runtime.machine import cache_home, processor
 
 type Choices = dict[str, Any]  # as a checkpoint keeps them
 
-WORTH_COMPILING = 500  # steps
 _WORTH_TIMING = 2**28  # multiply-adds in a layer's widest product
 _LARGEST_TRIAL = 2**31
 _TRIALS, _MARGIN = 5, 0.95  # another method must take this share of the usual one's time, or less
@@ -35,59 +34,54 @@ _GPU_LIBRARIES = ("cublas", "cublaslt")
 
 def choose(s: Settings, device: Device, vocabulary_rows: int, saved: Choices | None) -> Choices:
     """`saved` are those of the checkpoint that the run continues, which stand on the same kind of device."""
-    is_usable = device.is_gpu or gemm.has_onednn()
-    if saved and saved["on_gpu"] == device.is_gpu and is_usable:
+    if saved and saved["on_gpu"] == device.is_gpu and (device.is_gpu or set(saved["gemms"].values()) <= _at_hand()):
         return saved | {"compiles": saved["compiles"] and device.compiles}
     tokens, width = s.micro_batch_size * s.seq_length // s.cp, s.ffn_hidden_size // s.tp
     gemms = {} if device.is_gpu else gemm.by_rule()
-    if (
-        s.gemm_tuning
-        and is_usable
-        and s.transformer_impl == "local"
-        and tokens * s.hidden_size * width >= _WORTH_TIMING
-    ):
-        dtype = (
-            torch.float32
-            if not device.is_gpu
-            else torch.bfloat16
-            if s.bf16
-            else torch.half
-            if s.fp16
-            else torch.float32
-        )
-        shapes = (tokens, s.hidden_size, width, vocabulary_rows)
-        measure = partial(_on_gpu, dtype, *shapes[:3]) if device.is_gpu else partial(_on_cpu, *shapes)
-        gemms = _cached([_processor(device), torch.__version__, torch.get_num_threads(), str(dtype), shapes], measure)
-    compiles = device.compiles and s.transformer_impl == "local" and s.train_iters >= WORTH_COMPILING
-    return {"on_gpu": device.is_gpu, "gemms": gemms, "compiles": compiles}
+    if s.gemm_tuning and s.transformer_impl == "local" and tokens * s.hidden_size * width >= _WORTH_TIMING:
+        shapes, dtype = (tokens, s.hidden_size, width), torch.bfloat16 if s.bf16 else torch.half if s.fp16 else None
+        if device.is_gpu:
+            gemms = _cached([device.name, str(dtype), shapes], partial(_on_gpu, dtype, *shapes))
+        else:
+            arguments = (_cpu_methods(), *shapes, vocabulary_rows, s.seq_length)
+            gemms = _cached([processor(), torch.get_num_threads(), arguments], partial(_on_cpu, *arguments))
+    return {"on_gpu": device.is_gpu, "gemms": gemms, "compiles": device.compiles}
+
+
+def _at_hand() -> set[str]:
+    """The native kernels count, since torch's stand in for them where they cannot be compiled."""
+    return {gemm.TORCH, gemm.NATIVE, *[gemm.ONEDNN, gemm.SWAPPED] * gemm.has_onednn()}
+
+
+def _cpu_methods() -> list[str]:
+    return [gemm.TORCH, *[gemm.ONEDNN, gemm.SWAPPED] * gemm.has_onednn(), *[gemm.NATIVE] * bool(library())]
 
 
 @contextmanager
 def applied(choices: Choices) -> Iterator[None]:
-    if not (library := choices["gemms"].get("library")):
-        with gemm.using(choices["gemms"]):
-            yield
-        return
-    before = torch.backends.cuda.preferred_blas_library()
-    torch.backends.cuda.preferred_blas_library(library)
+    blas = choices["gemms"].get("library")
+    with gemm.using(choices["gemms"]), gpu.serving("cuda" if choices["compiles"] else None), _preferring(blas):
+        yield
+
+
+@contextmanager
+def _preferring(blas: str | None) -> Iterator[None]:
+    before = blas and torch.backends.cuda.preferred_blas_library()
+    if blas:
+        torch.backends.cuda.preferred_blas_library(blas)
     try:
         yield
     finally:
-        torch.backends.cuda.preferred_blas_library(before)
-
-
-def _processor(device: Device) -> str:
-    if device.is_gpu:
-        return device.name
-    with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        return " ".join(line for line in lines if line.startswith(("model", "cpu family", "flags", "CPU part")))
-    return platform.machine()
+        if before:
+            torch.backends.cuda.preferred_blas_library(before)
 
 
 def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, str]:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pretrain-engine", "gemms").expanduser()
-    path, found = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.json", None
+    folder = cache_home() / "gemms"
+    path, found = (
+        folder / f"{hashlib.sha256(json.dumps([torch.__version__, *key]).encode()).hexdigest()[:32]}.json",
+        None,
+    )
     with suppress(OSError):  # a read-only home costs only the time
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -115,30 +109,53 @@ def _operands(tokens: int, inputs: int, outputs: int, **options: Any) -> list[tu
     return [(x, weight.T), (gradient, weight), (gradient.T, x)]
 
 
-def _on_cpu(tokens: int, hidden: int, width: int, rows: int) -> dict[str, str]:
+def _on_cpu(methods: list[str], tokens: int, hidden: int, width: int, rows: int, length: int) -> dict[str, str]:
     up, down = (_operands(tokens, *sizes, device="cpu") for sizes in ((hidden, 2 * width), (width, hidden)))
     head = _operands(chunk_size(tokens, rows, is_cpu=True), hidden, min(rows, 8192), device="cpu")
-    works: list[Callable[[], object]] = [partial(_products, *pair) for pair in zip(up, down, strict=True)]
-    works += [partial(gemm.product_into, torch.zeros(len(a), b.size(1), device="cpu"), a, b) for a, b in head]
+    works: list[Callable[[], object]] = [partial(_products, *pair) for pair in zip(up[:2], down, strict=False)]
+    works += [_adding("layer", up[2], down[2]), *(_adding("head", pair) for pair in head)]
 
-    def trial(role: str, work: Callable[[], object], method: str) -> None:
-        with gemm.using({role: method}):
-            work()
+    def fastest(role: str, work: Callable[[], object], among: list[str]) -> str:
+        def trial(method: str) -> None:
+            with gemm.using({role: method}):
+                work()
 
-    methods = [gemm.TORCH, gemm.ONEDNN, gemm.SWAPPED]
-    return {role: _fastest(methods, partial(trial, role, work)) for role, work in zip(gemm.ROLES, works, strict=True)}
+        return _fastest(among, trial)
+
+    chosen = {role: fastest(role, work, methods) for role, work in zip(gemm.ROLES, works, strict=True)}
+    if gemm.NATIVE in methods:  # oneDNN builds a kernel for each new shape, and an expert's always is one
+        experts = _adding(gemm.EXPERTS, *_operands(tokens // 4, hidden, 2 * width, device="cpu"))
+        for role, work in ((gemm.EXPERTS, experts), (gemm.ATTENTION, partial(_attend, min(length, 1024)))):
+            chosen[role] = fastest(role, work, [gemm.TORCH, gemm.NATIVE])
+    return chosen
 
 
 def _products(*pairs: tuple[torch.Tensor, torch.Tensor]) -> None:
     for a, b in pairs:
-        gemm.cpu_product(a, b)
+        gemm.product(a, b)
 
 
-def _on_gpu(dtype: torch.dtype, tokens: int, hidden: int, width: int) -> dict[str, str]:
+def _adding(owner: str, *pairs: tuple[torch.Tensor, torch.Tensor]) -> Callable[[], None]:
+    triples = [(a.new_zeros(len(a), b.size(1)), a, b) for a, b in pairs]
+
+    def work() -> None:
+        for triple in triples:
+            gemm.product_into(*triple, owner, add=True)
+
+    return work
+
+
+@torch.enable_grad()
+def _attend(length: int) -> None:
+    heads = torch.full((1, 4, length, 64), 0.01, device="cpu", requires_grad=True)
+    causal_attention(heads, heads, heads).backward(heads.detach())
+
+
+def _on_gpu(dtype: torch.dtype | None, tokens: int, hidden: int, width: int) -> dict[str, str]:
     pairs = _operands(tokens, hidden, 2 * width, device="cuda", dtype=dtype)
 
-    def trial(library: str) -> None:
-        with applied({"gemms": {"library": library}}):
+    def trial(blas: str) -> None:
+        with _preferring(blas):
             for a, b in pairs * 3:
                 a @ b
         torch.cuda.synchronize()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 from megatron.training import get_run_config, get_tokenizer, global_vars
@@ -49,6 +50,8 @@ def megatron_started(
     with ExitStack() as stack:
         stack.callback(gc.collect)
         stack.callback(_restore_te_variables, dict(os.environ))
+        if settings.flags.get("deterministic_mode") and not torch.are_deterministic_algorithms_enabled():
+            stack.callback(torch.use_deterministic_algorithms, False)  # Megatron turns it on for the process
         if not device.is_gpu:
             stack.enter_context(megatron_on_cpu())
         elif not device.compiles:

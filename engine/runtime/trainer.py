@@ -1,6 +1,7 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ class Trainer(Chunks):
         )
         super().__init__(chunks, forward_step)
         self.further_metrics: Callable[[], dict[str, float]] = dict  # called on every rank, after each step
+        self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
         self._guard = StepGuard(self.optimizer, self.models)
         self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
         for chunk in self.chunks:
@@ -69,16 +71,17 @@ class Trainer(Chunks):
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
         self._guard.begin()
-        report, skipped, _, _, _, grad_norm, *_ = train_step(
-            self._guarded_forward,
-            batches if len(batches) > 1 else batches[0],
-            self.chunks,
-            self.optimizer,
-            self.scheduler,
-            self.config,
-            get_forward_backward_func(),
-            iteration=state.iteration,
-        )
+        with self.around_step():
+            report, skipped, _, _, _, grad_norm, *_ = train_step(
+                self._guarded_forward,
+                batches if len(batches) > 1 else batches[0],
+                self.chunks,
+                self.optimizer,
+                self.scheduler,
+                self.config,
+                get_forward_backward_func(),
+                iteration=state.iteration,
+            )
         self.set_position(state.iteration + 1, state.consumed_train_samples + self._args.global_batch_size)
         means = from_last_stage({name: value.item() for name, value in report.items()})
         loss = means.pop(LM_LOSS)

@@ -18,6 +18,7 @@ from pretrain_engine.kernels.amendments import amend
 from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
 from pretrain_engine.kernels.cross_entropy import MaxZ
 from pretrain_engine.kernels.first_weights import DrawLog, redraw
+from pretrain_engine.kernels.fp8 import weights_cast_once
 from pretrain_engine.kernels.head import install_head, predicted_ids
 from pretrain_engine.kernels.muon import use_muon
 from pretrain_engine.runtime.device import Device, installed
@@ -39,8 +40,11 @@ def build_trainer(
     max_z = MaxZ(weight, "cuda" if device.is_gpu else "cpu") if weight else None
     with output.captured():
         trainer = Trainer(chunk_builder(providers, settings, args, device, output, max_z), providers.forward_step)
-    if settings.optimizer == "adam" and settings.transformer_impl == "local":
-        use_fused_adamw(trainer.optimizer)
+    is_local = settings.transformer_impl == "local"
+    if settings.optimizer == "adam" and (is_local or settings.optimizer_cpu_offload):
+        use_fused_adamw(trainer.optimizer, trainer.models, offloads=settings.optimizer_cpu_offload)
+    if settings.te_fp8 and is_local:
+        trainer.around_step = weights_cast_once
     if settings.optimizer == "muon":
         use_muon(trainer.optimizer, trainer.models, 0.95 if settings.muon_momentum is None else settings.muon_momentum)
     if max_z:
@@ -57,7 +61,7 @@ def chunk_builder(
     max_z: MaxZ | None = None,
 ) -> Callable[..., torch.nn.Module]:
     def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
-        with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named():
+        with output.released(), kernel_set(settings), shards_drawn_in_place(), _missing_te_named():
             return call(providers.model, pre_process, post_process, **offered)
 
     return partial(_build_chunk, provide, settings, args, max_z)

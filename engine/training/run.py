@@ -15,7 +15,7 @@ from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
 from pretrain_engine.kernels import tuning
-from pretrain_engine.kernels.backend import shortcuts
+from pretrain_engine.kernels.backend import chosen_kernels
 from pretrain_engine.runtime.device import Device, claimed_device
 from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.output import MegatronOutput
@@ -102,7 +102,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     kernels = ranks.from_rank(
         0, tuning.choose(s, device, args.padded_vocab_size // s.tp, kept) if ranks.is_first else {}
     )
-    stack.enter_context(shortcuts(device, kernels))
+    stack.enter_context(chosen_kernels(s, device, kernels))
 
     own = origin if origin and origin.keyword == "save" else None
     at = Position.after(continued)

@@ -13,7 +13,7 @@ from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.kernels import tuning
-from pretrain_engine.kernels.backend import shortcuts
+from pretrain_engine.kernels.backend import chosen_kernels
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device, claimed_device, device_problems, with_device_defaults
 from pretrain_engine.runtime.failures import failing_together
@@ -85,7 +85,7 @@ class Scorer:
             folder = stack.enter_context(tokenizer_folder(cleared.tokenizer))
             args = stack.enter_context(megatron_started(s, self.device, self.ranks, self.output, folder))
             kernels = tuning.choose(replace(s, gemm_tuning=False), self.device, args.padded_vocab_size, None)
-            stack.enter_context(shortcuts(self.device, kernels))
+            stack.enter_context(chosen_kernels(s, self.device, kernels))
             with self.output.captured():
                 build = chunk_builder(self.providers, s, args, self.device, self.output)
                 chunks = Chunks.for_scoring(build, self.providers.forward_step)

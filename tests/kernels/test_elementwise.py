@@ -9,6 +9,10 @@ ANGLES = torch.linspace(-9, 9, 5 * 8).view(5, 1, 1, 8)
 PAIRS = {
     "RMSNorm": (lambda x, gain: rms_norm(x, gain, 0.1), lambda x, gain: F.rms_norm(x, (8,), gain, 0.1)),
     "SwiGLU": (lambda x, _: swiglu(x), lambda x, _: F.silu(x[..., :4]) * x[..., 4:]),
+    "weighted SwiGLU": (
+        lambda x, gain: swiglu(x, gain[:3].expand(5, 2, 3)),
+        lambda x, gain: F.silu(x[..., :4]) * x[..., 4:] * gain[:3, None],
+    ),
     "RoPE": (lambda x, _: rope(x, ANGLES, 1.5), lambda x, _: _apply_rotary_pos_emb_bshd(x, ANGLES, mscale=1.5)),
 }
 

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from pretrain_engine.kernels import fp8, gemm
-from pretrain_engine.kernels.experts import _still_when_idle, grouped_linear
-from pretrain_engine.kernels.linear import cpu_linear
-from tests.kernels.watching import Watch
+from pretrain_engine.kernels.accumulation import embedding
+from pretrain_engine.kernels.experts import Groups
+from pretrain_engine.kernels.linear import linear
 
 
-def with_gradients(linear, x, weight):
-    result = linear(x, weight)
+def with_gradients(layer, x, weight):
+    result = layer(x, weight)
     direction = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result.dtype)
     return result, *torch.autograd.grad(result, (x, weight), direction)
 
@@ -18,9 +18,9 @@ def operands(*shapes, dtype=torch.float32):
     return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
 
-@pytest.fixture(params=[gemm.TORCH, gemm.ONEDNN, gemm.SWAPPED])
+@pytest.fixture(params=[gemm.TORCH, gemm.ONEDNN, gemm.SWAPPED, gemm.NATIVE])
 def either_library(request):
-    with gemm.using(dict.fromkeys(gemm.ROLES, request.param)):
+    with gemm.using(dict.fromkeys([*gemm.ROLES, gemm.EXPERTS], request.param)):
         yield
 
 
@@ -30,7 +30,7 @@ def test_product_into(either_library, shape, add):
     rows, inner, columns = shape
     a, b, before = torch.randn(inner, rows).T, torch.randn(inner, columns), torch.randn(rows, columns)
     out = before.clone() if add else torch.full_like(before, torch.nan)
-    gemm.product_into(out, a, b, add=add)
+    gemm.product_into(out, a, b, "head", add=add)
     torch.testing.assert_close(out, (a.double() @ b.double() + before * add).float(), atol=1e-4, rtol=1e-5)
 
 
@@ -39,28 +39,41 @@ def test_cpu_linear_is_the_exact_product_rounded_once(either_library, dtype):
     x, weight = operands((100, 3, 128), (160, 128), dtype=dtype)
     exact = with_gradients(lambda x, weight: (x.double() @ weight.double().T).to(dtype), x, weight)
     tolerance = {"atol": 1e-4, "rtol": max(1e-5, torch.finfo(dtype).eps)}
-    torch.testing.assert_close(with_gradients(cpu_linear, x, weight), exact, **tolerance)
+    torch.testing.assert_close(with_gradients(linear, x, weight), exact, **tolerance)
 
 
-@pytest.mark.parametrize("counts", [[3, 0, 5, 1], [0, 0, 0, 0]])
-def test_grouped_gemm_is_one_call_and_equals_a_loop(counts):
-    x, weights = operands((sum(counts), 16), (4, 24, 16))
-    ends = torch.tensor(counts).cumsum(0).int()
+@pytest.mark.parametrize("counts", [[300, 0, 5, 1], [0, 0, 0, 0]])
+def test_grouped_gemm_equals_a_loop(either_library, counts):
+    x, weights = operands((sum(counts), 120), (4, 136, 120))
 
     def looped(x, weights):
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
 
-    with Watch() as watch:
-        grouped = with_gradients(lambda x, weights: grouped_linear(x, weights, ends), x, weights)
-    torch.testing.assert_close(grouped, with_gradients(looped, x, weights))
-    assert watch.calls["_grouped_mm"] == 3 * bool(sum(counts))
+    grouped = with_gradients(Groups(torch.tensor(counts), x.device).linear, x, weights)
+    torch.testing.assert_close(grouped, with_gradients(looped, x, weights), atol=1e-4, rtol=1e-5)
 
 
-def test_an_idle_experts_gradient_is_zero_whatever_the_kernel_leaves():
-    (weights,) = operands((3, 2, 2))
-    left = torch.tensor([1, torch.nan, 3]).view(3, 1, 1).expand(3, 2, 2)
-    _still_when_idle(weights, torch.tensor([4, 0, 1])).backward(left)
-    assert weights.grad[:, 0, 0].tolist() == [1, 0, 3]
+IDS = torch.tensor([[3, 0, 3], [5, 3, 1]])
+LAYERS = {
+    "linear": (linear, lambda x, weight: x @ weight.T),
+    "embedding": (lambda x, table: embedding(IDS, table) * x, lambda x, table: table[IDS] * x),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("has_a_penalty", [False, True])
+def test_a_gradient_goes_straight_to_ddps_buffer_and_other_uses_of_the_weight_count(name, has_a_penalty):
+    x, weight = operands((2, 3, 8), (6, 8))
+    weight.main_grad = torch.ones(6, 8)
+    ours, plain = (
+        layer(x, weight).square().sum() + (weight.square().sum() if has_a_penalty else 0) for layer in LAYERS[name]
+    )
+    (expected,) = torch.autograd.grad(plain, weight)
+    torch.testing.assert_close(torch.autograd.grad(ours, weight, retain_graph=True)[0], expected)
+    assert (weight.main_grad == 1).all(), "asking for a gradient must not add it"
+    ours.backward()
+    assert weight.grad.is_sparse != has_a_penalty
+    torch.testing.assert_close(weight.main_grad.add_(weight.grad), expected + 1)
 
 
 def test_fp8_has_the_error_of_its_formats_at_any_magnitude():

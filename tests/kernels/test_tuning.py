@@ -4,10 +4,8 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 from pretrain_engine.kernels import gemm, tuning
-from pretrain_engine.kernels.elementwise import rope, rope_to_compile
 from tests.runs import NO_TOKENIZER, metric, python, run
 
 KEYWORDS = NO_TOKENIZER | {"hidden_size": 256, "ffn_hidden_size": 512, "vocab_size": 2048, "num_layers": 1}
@@ -39,13 +37,6 @@ def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, 
     shutil.rmtree("cache")
     assert chosen(run("untuned", KEYWORDS, gemm_tuning=False, train_iters=1)) == gemm.by_rule()
     assert not Path("cache").exists()
-
-
-def test_the_rope_that_a_gpu_compiles_is_the_cpus():
-    x, angles = torch.randn(5, 2, 3, 8, requires_grad=True), torch.randn(5, 1, 1, 4).repeat(1, 1, 1, 2)
-    compiled = torch.compile(rope_to_compile, backend="aot_eager", fullgraph=True)
-    results = [(each := turn(x, angles, 1.3), *torch.autograd.grad(each.exp().sum(), x)) for turn in (rope, compiled)]
-    torch.testing.assert_close(*results)
 
 
 FAULTS = """

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pretrain_engine.providers import gpt_forward_step
-from pretrain_engine.runtime.patches import cpu, cpu_speed
+from pretrain_engine.runtime.patches import cpu, shortcuts
 from tests.runs import NO_TOKENIZER, metric, run
 
 
@@ -106,11 +106,11 @@ def elements_written(keywords):
         return run(".", keywords, save=None).loss, counting.written
 
 
-@pytest.mark.parametrize("name", ["lone_replica", "clipping_in_place", "sparse_embedding_gradient", "plain_rope"])
+@pytest.mark.parametrize("name", ["buckets_in_place", "clipping_in_place", "other_embedding", "plain_rope"])
 def test_a_cpu_shortcut_saves_work_and_changes_nothing(name):
     keywords = NO_TOKENIZER | {"clip_grad": 0.1, "train_iters": 3}
     loss, written = elements_written(keywords)
-    with patch.object(cpu_speed, name, lambda *_: ()):
+    with patch.object(shortcuts, name, lambda *_: ()):
         usual_loss, usually_written = elements_written(keywords)
     assert loss == pytest.approx(usual_loss, rel=1e-6)
     assert written < usually_written - 10_000

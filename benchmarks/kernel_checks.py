@@ -1,0 +1,170 @@
+"""A GPU's kernels against their formulas. Without a GPU, Triton's interpreter runs them, if TRITON_INTERPRET=1.
+
+A check returns the gap that it measured and the limit, and raises `Skipped` where it cannot run.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from pretrain_engine.kernels import gpu
+from pretrain_engine.kernels.adamw import AdamW
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.kernels.distances import Distances
+from pretrain_engine.kernels.elementwise import rope, swiglu
+from pretrain_engine.kernels.experts import Groups
+from pretrain_engine.kernels.fp8 import fp8_linear
+from pretrain_engine.kernels.linear import linear
+
+type Outcome = tuple[float, float]
+
+
+class Skipped(Exception):
+    pass
+
+
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def require(capability: tuple[int, int]) -> None:
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() < capability:
+        raise Skipped(f"needs compute capability {capability[0]}.{capability[1]}")
+
+
+def gap(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((result.detach().double() - expected.detach()).abs().max() / expected.detach().abs().max())
+
+
+def _largest_gap(ours: Iterable[torch.Tensor], theirs: Iterable[torch.Tensor]) -> float:
+    return float(torch.tensor([gap(*pair) for pair in zip(ours, theirs, strict=True)]).max())  # keeps a NaN
+
+
+def _gap_with_gradients(result: torch.Tensor, expected: torch.Tensor, inputs: list[torch.Tensor]) -> float:
+    return _largest_gap(*((each, *torch.autograd.grad(each.square().sum(), inputs)) for each in (result, expected)))
+
+
+def _random(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+    require((8, 0) if dtype == torch.bfloat16 else (0, 0))
+    torch.manual_seed(0)
+    return [torch.randn(shape, device=device()).to(dtype).requires_grad_() for shape in shapes]
+
+
+@contextmanager
+def _by_triton() -> Iterator[None]:
+    if device() == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Skipped("needs a GPU, or TRITON_INTERPRET=1")
+    with gpu.serving(device()):
+        yield
+
+
+@_by_triton()
+def fused_loss(tokens: int, dtype: torch.dtype, limit: float) -> Outcome:
+    """The last block of logits is all padding. Of few tokens a GPU keeps their gradient, and of many not."""
+    hidden, weight = inputs = _random((tokens, 8), (8320, 8), dtype=dtype)
+    labels, mask = torch.randint(8000, (tokens,)).to(hidden.device), (hidden[:, 0] > 0).float()
+    _, total, _ = linear_cross_entropy(hidden, weight, labels, mask, VocabularyShard(0, 8000))
+    losses = F.cross_entropy(hidden.double() @ weight[:8000].double().T, labels, reduction="none")
+    return _gap_with_gradients(total, (losses * mask).sum(), inputs), limit
+
+
+@_by_triton()
+def fused_swiglu() -> Outcome:
+    both, weights = inputs = _random((5, 2, 4200), (5, 2), dtype=torch.float32)
+    plain = F.silu(both[..., :2100].double()) * both[..., 2100:]
+    return _gap_with_gradients(swiglu(both, weights) + swiglu(both), plain * (1 + weights.unsqueeze(2)), inputs), 1e-5
+
+
+@_by_triton()
+def fused_rope() -> Outcome:
+    whole, angles = _random((7, 2, 3, 40), (7, 1, 1, 24), dtype=torch.float32)
+    x, angles = whole[..., 8:32], angles.detach() * 1000  # a strided view, as keys are, and late positions
+    turned = torch.cat([-x[..., 12:], x[..., :12]], -1)
+    expected = 1.5 * (x * angles.double().cos() + turned * angles.double().sin())
+    return _gap_with_gradients(rope(x, angles, 1.5), expected, [whole]), 1e-5
+
+
+@_by_triton()
+def fused_adamw() -> Outcome:
+    first, *gradients = (each.detach() for each in _random(*[(30, 70)] * 4, dtype=torch.float32))
+    ours, theirs, copy = first.clone(), first.double(), torch.zeros_like(first, dtype=torch.float16).view(-1)
+    group: Any = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": 0.3}
+    optimizers = AdamW([group | {"params": [ours]}], {ours: copy}, offloads=False), torch.optim.AdamW([theirs], **group)
+    for gradient in gradients:
+        ours.grad, theirs.grad = gradient, gradient.double()
+        for optimizer in optimizers:
+            optimizer.step()
+    return _largest_gap([ours, copy], [theirs, ours.half().view(-1)]), 1e-6
+
+
+def _added_in_place(apply: Callable[..., torch.Tensor], formula: Callable[..., torch.Tensor], *shapes: Any) -> float:
+    """Two micro-batches into DDP's buffer, which starts at 1."""
+    x, weight = _random(*shapes)
+    buffer = vars(weight)["main_grad"] = torch.ones_like(weight, dtype=torch.float32)
+    direction = torch.randn_like(expected := formula(x.double(), weight.double())).bfloat16()
+    of_x, of_weight = torch.autograd.grad(expected, (x, weight), direction.double())
+    for _ in range(2):
+        (result := apply(x, weight)).backward(direction)
+    assert x.grad is not None and weight.grad is not None
+    return _largest_gap([result, x.grad, buffer.add_(weight.grad)], [expected, 2 * of_x, 1 + 2 * of_weight.double()])
+
+
+def plain_linear() -> Outcome:
+    return _added_in_place(linear, F.linear, (150, 2, 264), (328, 264)), 1e-2
+
+
+def linear_in_fp8() -> Outcome:
+    """Rounding to FP8 errs by 4 to 6%."""
+    require((8, 9))
+    with gpu.serving("cuda"):
+        return _added_in_place(fp8_linear, F.linear, (150, 2, 264), (1208, 264)), 0.1
+
+
+def experts(counts: list[int]) -> Outcome:
+    def one_by_one(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
+
+    groups = Groups(torch.tensor(counts), torch.device(device()))
+    return _added_in_place(groups.linear, one_by_one, (sum(counts), 40), (len(counts), 72, 40)), 1e-2
+
+
+def later_queries() -> Outcome:
+    """What a rank computes under context parallelism, which one GPU cannot otherwise show."""
+    query, key, value = inputs = _random((2, 4, 64, 64), (2, 2, 256, 64), (2, 2, 256, 64))
+    keys, values = (tensor.float().repeat_interleave(2, 1) for tensor in (key, value))
+    hidden = torch.ones(64, 256, dtype=torch.bool, device=query.device).triu(129)
+    expected = (query.float() @ keys.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ values
+    return _gap_with_gradients(causal_attention(query, key, value, 128).float(), expected, inputs), 3e-2
+
+
+def later_queries_in_documents() -> Outcome:
+    """The same with a window, and with documents that start anywhere: the masks' slices lie askew in memory."""
+    query, key, value = inputs = _random((1, 4, 64, 64), (1, 4, 256, 64), (1, 4, 256, 64))
+    places, bounds = torch.arange(256, device=query.device), [0, 101, 150, 151, 256]
+    documents, back = torch.bucketize(places, places.new_tensor(bounds), right=True), places.unsqueeze(1) - places
+    hidden = ((back < 0) | (back > 20) | (documents.unsqueeze(1) != documents))[128:192]
+    expected = (query.float() @ key.float().mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ value.float()
+    result = causal_attention(query, key, value, 128, [bounds], Distances(reach=20))
+    return _gap_with_gradients(result.float(), expected, inputs), 3e-2
+
+
+CHECKS: dict[str, Callable[[], Outcome]] = {
+    "kernel: loss in FP32": partial(fused_loss, 12, torch.float32, 1e-4),
+    "kernel: loss in BF16, few tokens": partial(fused_loss, 12, torch.bfloat16, 2e-2),
+    "kernel: loss in BF16, many tokens": partial(fused_loss, 21, torch.bfloat16, 2e-2),
+    "kernel: SwiGLU": fused_swiglu,
+    "kernel: RoPE": fused_rope,
+    "kernel: AdamW": fused_adamw,
+    "kernel: linear": plain_linear,
+    "kernel: linear in FP8": linear_in_fp8,
+    "kernel: experts": partial(experts, [33, 1, 70, 8]),
+    "kernel: experts, one idle": partial(experts, [33, 0, 70, 9]),
+    "kernel: cp's attention": later_queries,
+    "kernel: cp's attention in documents and a window": later_queries_in_documents,
+}

@@ -1,0 +1,87 @@
+"""The compiled kernels on torch's tensors. Call them only where `library()` gives one."""
+
+from ctypes import Structure, c_float, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from pretrain_engine.kernels.native.library import library
+
+HEAD_SIZE_MULTIPLE = 16  # the widest vector
+
+
+def _structure(*kinds: Any) -> Any:
+    return type("Argument", (Structure,), {"_fields_": [(f"field{n}", kind) for n, kind in enumerate(kinds)]})
+
+
+_Matrix = _structure(c_void_p, c_int64, c_int64)
+_Heads = _structure(c_void_p, c_int64, c_int64, c_int64)
+_Shape = _structure(*[c_int64] * 6)
+
+
+def _argument(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return c_float(value) if isinstance(value, float) else c_int64(value) if isinstance(value, int) else value
+    if value.dtype != torch.float32 or not value.is_cpu:
+        raise TypeError(f"The CPU kernels take FP32 on the CPU, not {value.dtype} on {value.device}.")
+    if value.dim() == 1:
+        return c_void_p(value.data_ptr())
+    return (_Matrix if value.dim() == 2 else _Heads)(value.data_ptr(), *value.stride()[:3])
+
+
+def _call(name: str, *arguments: Any) -> None:
+    getattr(library(), name)(*map(_argument, (*arguments, torch.get_num_threads())))
+
+
+def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bool) -> None:
+    """`out = a @ b`, or `out += a @ b`."""
+    if (*out.shape, a.size(1)) != (len(a), b.size(1), len(b)) or out.stride(1) != 1 or not a.numel() * b.numel():
+        torch.addmm(out, a, b, beta=int(add), out=out)
+    else:
+        _call("product", out, a, b, *out.shape, len(b), add)
+
+
+def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+
+
+def _shape(query: torch.Tensor, key: torch.Tensor) -> Any:
+    return _Shape(*query.shape[:2], key.size(1), query.size(2), *key.shape[2:])
+
+
+def _sequence_first(query: torch.Tensor) -> torch.Tensor:
+    """Of the query's shape, and laid out as Megatron takes it."""
+    batch, heads, length, size = query.shape
+    return query.new_empty(length, batch, heads, size).permute(1, 2, 0, 3)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+        out, totals = _sequence_first(query), query.new_empty(query.shape[:3].numel())
+        _call("attend", out, totals, query, key, value, _shape(query, key), scale)
+        ctx.save_for_backward(out, totals, query, key, value)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *_, query, key, _value = saved = ctx.saved_tensors
+        of_query, of_both = _sequence_first(query), query.new_zeros(2, *query.shape[:2], *key.shape[2:])
+        _call("attend_backward", of_query, *of_both, _by_rows(of_out), *saved, _shape(query, key), ctx.scale)
+        return of_query, *of_both.unflatten(2, (key.size(1), -1)).sum(3), None
+
+
+def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    (batch, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
+    fits = key.shape == value.shape == (batch, key_heads, keys, size) and heads % key_heads == 0 and queries <= keys
+    return fits and query.is_cpu and query.dtype == torch.float32 and size % HEAD_SIZE_MULTIPLE == 0
+
+
+def causal_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
+    """[batch, heads, sequence, head size]. The queries stand at the keys' last positions."""
+    scale = query.size(3) ** -0.5 if scale is None else float(scale)
+    result: torch.Tensor = _Attention.apply(_by_rows(query), key.contiguous(), value.contiguous(), scale)
+    return result

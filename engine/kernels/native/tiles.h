@@ -1,0 +1,92 @@
+// Small FP32 matrix products in registers, for whatever vector width the compiler targets.
+#pragma once
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+using Size = int64_t;
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_VECTORS = 4;
+#elif defined(__AVX__)
+constexpr int LANES = 8, TILE_VECTORS = 2;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, TILE_VECTORS = 4;
+#else
+constexpr int LANES = 4, TILE_VECTORS = 2;
+#endif
+constexpr int TILE_ROWS = 6;  // so that the sums fill three quarters of the registers
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+
+inline Floats& at(float* place) { return *reinterpret_cast<Floats*>(place); }
+inline Floats at(const float* place) { return *reinterpret_cast<const Floats*>(place); }
+
+struct Matrix {
+  float* data;
+  Size down, across;  // the strides of a row and of a column
+
+  float& operator()(Size row, Size column) const { return data[row * down + column * across]; }
+  Matrix from(Size row, Size column = 0) const { return {data + row * down + column * across, down, across}; }
+  Matrix T() const { return {data, across, down}; }
+};
+
+// A thread's own zeroed matrix, which starts on a cache line.
+struct Scratch : Matrix {
+  std::vector<float> memory;
+
+  Scratch(Size rows, Size columns) : Matrix{nullptr, columns, 1}, memory(rows * columns + 16) {
+    data = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % 64 / sizeof(float);
+  }
+};
+
+template <int ROWS, int VECTORS>
+inline void tile(Matrix c, Matrix a, Matrix b, Size depth, bool add) {
+  Floats sums[ROWS][VECTORS] = {};
+  for (int i = 0; i < ROWS; i++)
+    for (int j = 0; j < VECTORS; j++) __builtin_prefetch(c.data + i * c.down + j * LANES, 1);
+  for (Size k = 0; k < depth; k++) {
+    Floats row[VECTORS];
+    for (int j = 0; j < VECTORS; j++) row[j] = at(b.data + k * b.down + j * LANES);
+    for (int i = 0; i < ROWS; i++)
+      for (int j = 0; j < VECTORS; j++) sums[i][j] += a(i, k) * row[j];
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 8
+    for (int j = 0; j < VECTORS; j++) {
+      float* place = c.data + i * c.down + j * LANES;
+      at(place) = add ? at(place) + sums[i][j] : sums[i][j];
+    }
+}
+
+template <int VECTORS>
+inline void strip(Matrix c, Matrix a, Matrix b, Size rows, Size depth, bool add) {
+  Size i = 0;
+  for (; i + TILE_ROWS <= rows; i += TILE_ROWS) tile<TILE_ROWS, VECTORS>(c.from(i), a.from(i), b, depth, add);
+  for (; i + 4 <= rows; i += 4) tile<4, VECTORS>(c.from(i), a.from(i), b, depth, add);
+  for (; i < rows; i++) tile<1, VECTORS>(c.from(i), a.from(i), b, depth, add);
+}
+
+// c = a @ b, or c += a @ b, within the cache. The rows of b and c are contiguous, and whole vectors long.
+[[gnu::noinline]] inline void multiply(Matrix c, Matrix a, Matrix b, Size rows, Size columns, Size depth, bool add) {
+  Size j = 0;
+  for (; j + TILE_VECTORS * LANES <= columns; j += TILE_VECTORS * LANES)
+    strip<TILE_VECTORS>(c.from(0, j), a, b.from(0, j), rows, depth, add);
+  for (; j < columns; j += LANES) strip<1>(c.from(0, j), a, b.from(0, j), rows, depth, add);
+}
+
+inline void copy(Matrix to, Matrix from, Size rows, Size columns) {
+  if (from.across != 1 && from.down == 1) {  // read along the source's memory
+    std::swap(rows, columns);
+    to = to.T(), from = from.T();
+  }
+  for (Size i = 0; i < rows; i++) {
+    Size j = 0;
+    if (to.across == 1 && from.across == 1)
+      for (; j + LANES <= columns; j += LANES) at(&to(i, j)) = at(&from(i, j));
+    for (; j < columns; j++) to(i, j) = from(i, j);
+  }
+}

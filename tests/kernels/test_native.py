@@ -1,0 +1,93 @@
+"""The CPU's compiled kernels, against FP64."""
+
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+
+from pretrain_engine.kernels import gemm, tuning
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.native import calls, library
+from tests.kernels.watching import Watch
+from tests.runs import NO_TOKENIZER, metric, run
+
+NATIVE = dict.fromkeys([*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION], gemm.NATIVE)
+
+
+@pytest.fixture
+def built_anew(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    library.library.cache_clear()
+    yield
+    library.library.cache_clear()
+
+
+def check_products():
+    for rows, depth, columns in [(1, 1, 1), (7, 385, 65), (203, 800, 17), (50, 33, 1000)]:
+        for a in (torch.randn(rows, depth), torch.randn(depth, rows).T, torch.randn(rows, 2 * depth)[:, ::2]):
+            for b in (torch.randn(depth, columns), torch.randn(columns, depth).T):
+                for add in (False, True):
+                    around = torch.full((rows + 2, columns + 2), 3.0 if add else torch.nan)
+                    expected = around.clone()
+                    expected[1:-1, 1:-1] = a.double() @ b.double() + 3 * add
+                    calls.product_into(around[1:-1, 1:-1], a, b, add=add)
+                    torch.testing.assert_close(around, expected, atol=2e-4, rtol=1e-5, equal_nan=True)
+
+
+def check_attention(queries, keys, size, scale):
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(length, 2, heads, size, requires_grad=True)
+        for length, heads in ((queries, 6), (keys, 2), (keys, 2))
+    ]
+    query, key, value = (each.permute(1, 2, 0, 3) for each in inputs)
+    with gemm.using(NATIVE), Watch() as watch:
+        result = causal_attention(query, key, value, keys - queries, scale=scale)
+    assert not any("attention" in name for name in watch.calls)
+    scores = query.double() @ key.double().repeat_interleave(3, 1).mT * (scale or size**-0.5)
+    later = torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
+    expected = (scores.masked_fill(later, -torch.inf).softmax(-1) @ value.double().repeat_interleave(3, 1)).float()
+    direction = torch.randn_like(expected)
+    both = [(each, *torch.autograd.grad(each, inputs, direction, retain_graph=True)) for each in (result, expected)]
+    torch.testing.assert_close(*both, atol=5e-3 if scale else 1e-5, rtol=1e-4)
+
+
+def test_products_of_any_shape_and_layout_write_only_their_result():
+    check_products()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 16), (64, 64, 64), (201, 201, 80), (70, 333, 128), (1, 97, 32)])
+@pytest.mark.parametrize("scale", [None, 5.0], ids=["plain", "scores far beyond the exponential's range"])
+def test_attention_and_its_gradients_are_the_formulas(shape, scale):
+    check_attention(*shape, scale)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's vector widths")
+@pytest.mark.parametrize("narrower", ["-mno-avx512f", "-mno-avx"])
+def test_narrower_vectors_give_the_same(built_anew, monkeypatch, narrower):
+    monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, narrower))
+    check_products()
+    check_attention(70, 333, 80, None)
+
+
+def test_attention_hands_a_nan_on_so_that_the_step_is_skipped():
+    query, key = torch.randn(2, 1, 1, 100, 16)
+    key[0, 0, 40, 3] = torch.nan
+    assert calls.causal_attention(query, key, query, None)[0, 0].isnan().any(1).tolist() == [False] * 40 + [True] * 60
+
+
+def test_a_run_on_them_is_torchs_and_goes_on_without_a_compiler(monkeypatch, request):
+    keywords = NO_TOKENIZER | {"hidden_size": 64, "num_experts": 2, "reset_attention_mask": True}
+    run("torch", keywords)
+    monkeypatch.setattr(gemm, "SMALLEST", 0)
+    monkeypatch.setattr(gemm, "by_rule", lambda: NATIVE)
+    run(".", keywords, exit_interval=2)
+
+    request.getfixturevalue("built_anew")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run(".", keywords)
+    assert gemm.NATIVE not in tuning._cpu_methods()
+    assert not Path("cache").exists()
+    for key in ("loss", "grad_norm"):
+        assert metric(".", key) == pytest.approx(metric("torch", key), rel=1e-5)
