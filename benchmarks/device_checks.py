@@ -15,6 +15,7 @@ import torch
 
 from benchmarks import engine_runs, kernel_checks, step_time
 from benchmarks.kernel_checks import Outcome, Skipped, device, gap, require
+from pretrain_engine import GSPOEngine
 from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.device import installed
 
@@ -124,6 +125,24 @@ def isolates(keywords: dict[str, Any]) -> Outcome:
     return gap(*torch.cat(seen).chunk(2)), 1e-6
 
 
+def generates_as_it_trains(keywords: dict[str, Any]) -> Outcome:
+    """GSPO's gap between transformers' log-probabilities and the trainer's, after the weights have moved far."""
+    _require(keywords)
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["</s>", *"abcdefg"])}, "a"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    own = {name: value for name, value in keywords.items() if name not in ("train_iters", "vocab_size")}
+    own |= {"num_rollout": 3, "rollout_batch_size": 2, "n_samples_per_prompt": 4, "rollout_max_response_len": 8}
+    with tempfile.TemporaryDirectory() as folder:
+        words.save(file := f"{folder}/tokenizer.json")
+        prompts = [{"prompt": "a b c"}, {"prompt": "d"}]
+        GSPOEngine(
+            prompts, lambda sample: len(sample.response), **own, tokenizer_model=file, tensorboard_dir=folder
+        ).run()
+        return float(torch.tensor([each["logprob_gap"] for each in engine_runs.records(folder, "rollout")]).max()), 2e-2
+
+
 CHECKS: dict[str, Callable[[], Outcome]] = {
     **kernel_checks.CHECKS,
     "local: FP32 against transformers": follows_transformers,
@@ -146,6 +165,8 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "local: resume with dropout": partial(resumes, BF16 | DROPOUT, BF16 | DROPOUT, 3e-4),
     "local: document isolation": partial(isolates, BF16),
     "local: isolation with ALiBi": partial(isolates, BF16 | ALIBI),
+    "local: GSPO with experts, offloaded": partial(generates_as_it_trains, BF16 | MOE | OFFLOAD),
+    "TE: GSPO": partial(generates_as_it_trains, TE),
     "TE: offloaded optimizer against its own": partial(follows, TE | OFFLOAD, TE, 1e-3),
     "TE: against stock pretrain()": partial(follows_stock, TE),
     "TE: against local": partial(follows, TE, BF16, 3e-3),

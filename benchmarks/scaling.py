@@ -1,9 +1,13 @@
-"""Two processes with a core each, against one process with one core: `python -m benchmarks.scaling`."""
+"""Two processes with a core each, against one process with one core: `python -m benchmarks.scaling`.
+
+Two runs side by side, with half the batch each and nothing to exchange, show what the machine itself allows.
+"""
 
 import argparse
 import os
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -14,24 +18,32 @@ from benchmarks import engine_runs, step_time
 from benchmarks.forked_ranks import Job
 from pretrain_engine import PretrainEngine
 
-TARGET, _STEPS = 1.8, 4
+TARGET, _STEPS, _UNTIMED = 1.8, 5, 2
 
 
-def _on_one_core(shape: str, logs: str) -> None:
+def _on_one_core(shape: str, folder: str, run: int, runs: int) -> None:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[run + int(os.environ["RANK"])]])
     torch.set_num_threads(1)
     keywords: dict[str, Any] = step_time.keywords_of(shape, _STEPS) | {"tokenizer_type": "NullTokenizer", "bf16": False}
+    keywords["global_batch_size"] //= runs
     samples = engine_runs.random_samples(keywords)
-    PretrainEngine(lambda _: (samples, None, None), **keywords, tensorboard_dir=logs).run()
+    PretrainEngine(lambda _: (samples, None, None), **keywords, tensorboard_dir=folder).run()
 
 
-def _step_seconds(processes: int, shape: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        with Job(processes, Path(folder), _on_one_core, shape, folder) as job:
+def _step_seconds(shape: str, processes: int, runs: int = 1) -> float:
+    """Each step counts with its slowest run."""
+    with ExitStack() as stack:
+        folders = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(runs)]
+        jobs = [
+            stack.enter_context(Job(processes, Path(folder), _on_one_core, shape, folder, run, runs))
+            for run, folder in enumerate(folders)
+        ]
+        for job in jobs:
             if any(status != 0 for status in job.wait(3600)):
                 sys.exit(job.outputs[0].read_text())
-        return float(median(step["step_seconds"] for step in engine_runs.records(folder)[1:]))
+        steps = list(zip(*map(engine_runs.records, folders), strict=True))[_UNTIMED:]
+        return float(median(max(record["step_seconds"] for record in step) for step in steps))
 
 
 def main() -> int:
@@ -39,11 +51,17 @@ def main() -> int:
     parser.add_argument("--shape", choices=step_time.SHAPES, default="small")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    rounds = [(_step_seconds(1, args.shape), _step_seconds(2, args.shape)) for _ in range(args.rounds)]
-    gains = [one / two for one, two in rounds]
-    one, two = map(median, zip(*rounds, strict=True))
-    print(f"A step takes {one:.2f} s on one, and {two:.2f} s on two.")
-    print(f"That is {median(gains):.2f}x ({min(gains):.2f} to {max(gains):.2f}). The target is {TARGET}x.")
+    kinds = ((1, 1), (2, 1), (1, 2))
+    rounds = [[_step_seconds(args.shape, *kind) for kind in kinds] for _ in range(args.rounds)]
+    print(
+        "A step takes {:.2f} s on one, {:.2f} s on two, and {:.2f} s side by side.".format(
+            *map(median, zip(*rounds, strict=True))
+        )
+    )
+    gains, ceilings = ([each[0] / each[column] for each in rounds] for column in (1, 2))
+    for name, ratios in (("Two processes gain", gains), ("The machine allows", ceilings)):
+        print(f"{name} {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}).")
+    print(f"The target is {TARGET}x.")
     return int(median(gains) < TARGET)
 
 

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from enum import Enum
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from pretrain_engine.callbacks import by_name
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.assignments import read_assignments
+from pretrain_engine.config.checks import Check
 from pretrain_engine.config.errors import collect_into, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from pretrain_engine.launch.submit import Launch
     from pretrain_engine.planning.plan import Plan
     from pretrain_engine.training.position import Result
+    from pretrain_engine.training.run import FeedingMaker
 
 type Provider = Callable[..., Any] | str | None  # text is an import path
 
@@ -38,6 +41,9 @@ class PretrainEngine:
     keywords are in docs/keywords.md. The constructor only checks them: it raises one `ConfigError`
     that lists every mistake, and does not import torch.
     """
+
+    _KIND = "pretrain"  # a recipe's `engine`
+    _own_checks: Sequence[Check] = ()
 
     def __init__(
         self,
@@ -66,8 +72,8 @@ class PretrainEngine:
         with collect_into(problems):
             self._callbacks = by_name.checked_entries(callbacks)
         with collect_into(problems):
-            own_data, own_model = _is_own(train_valid_test_datasets_provider), _is_own(model_provider)
-            self._request = Request(keywords, own_model=own_model, own_data=own_data)
+            own = {"own_model": _is_own(model_provider), "own_data": self._brings_its_data()}
+            self._request = Request(keywords, **own, checks=self._own_checks)
         raise_if_any(problems)
 
     @classmethod
@@ -79,7 +85,7 @@ class PretrainEngine:
 
     @classmethod
     def _of(cls, recipe: Recipe) -> Self:
-        with recipe.checked() as keywords:
+        with recipe.checked(cls._KIND) as keywords:
             problems: list[str] = []
             with collect_into(problems):
                 engine = cls(**keywords)
@@ -121,7 +127,24 @@ class PretrainEngine:
         )
         usual = astuple(built_in_providers())
         providers = Providers(*(theirs or ours for theirs, ours in zip(own, usual, strict=True)))
-        return execute(self._request, providers, by_name.built(self._callbacks), self._references(), started)
+        return execute(
+            self._request, *self._feeding(providers), by_name.built(self._callbacks), self._references(), started
+        )
+
+    def _brings_its_data(self) -> bool:
+        return _is_own(self._providers.get(import_paths.PROVIDERS[0]))
+
+    def _feeding(self, providers: Providers) -> tuple[Providers, "FeedingMaker"]:
+        """The run's providers, and what makes its batches."""
+        from pretrain_engine.training.datasets import RunData
+
+        return providers, partial(RunData, providers.datasets)
+
+    def _launch_with(self, options: LaunchOptions, *, slurm: bool) -> "Launch":
+        from pretrain_engine.launch.submit import Launch
+
+        mistakes = ["launch.rollout_devices is for GSPO. Remove it."] * bool(options.rollout_devices)
+        return Launch(self._request, self._references(), options, slurm, mistakes)
 
     def _references(self) -> dict[str, Any]:
         """The providers and the callbacks, as a recipe names them."""
@@ -132,14 +155,8 @@ class PretrainEngine:
         return named | ({"callbacks": list(map(by_name.named, self._callbacks))} if self._callbacks else {})
 
 
-def engine_of(recipe: Recipe) -> PretrainEngine:
-    return PretrainEngine._of(recipe)
-
-
 def launch_of(engine: PretrainEngine, *, slurm: bool = False, **options: Any) -> "Launch":
-    from pretrain_engine.launch.submit import Launch
-
-    return Launch(engine._request, engine._references(), LaunchOptions.read(engine._launch | options), slurm)
+    return engine._launch_with(LaunchOptions.read(engine._launch | options), slurm=slurm)
 
 
 def built_in_providers() -> Providers:

@@ -9,6 +9,7 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.flag_policy import FIXED, Reach, reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import GROUPS, KEYWORDS, REQUIRED, megatron_arg
+from pretrain_engine.config.rollout_keywords import RolloutSettings
 
 PAGE = Path(__file__).parents[1] / "docs/keywords.md"
 
@@ -54,7 +55,7 @@ def _row(declared: Field[Any]) -> str:
 
 def render() -> str:
     sections = [_INTRODUCTION]
-    for group in GROUPS:
+    for group in (*GROUPS, RolloutSettings):
         rows = "\n".join(map(_row, fields(group)))
         sections.append(f"## {group.__doc__}\n\n| keyword | takes | default | meaning |\n|---|---|---|---|\n{rows}\n")
     sections.append(_FLAGS.format(fixed=", ".join(f"`{arg}={value!r}`" for arg, value in FIXED.items())))

@@ -1,8 +1,7 @@
 """The model of one of our checkpoints, as keywords. Imports no torch."""
 
-from typing import Any
+from typing import Any, Protocol
 
-from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.model_keywords import Model, differing, of_the_model
 
 PROVENANCE = "hugging_face"  # the key, among the architecture's facts, of what a published ancestor passed on
@@ -22,7 +21,20 @@ _ACTIVATIONS = {  # by the function's name and whether it is gated
 }
 
 
-def beyond_keywords(saved: Description) -> list[str]:
+class Described(Protocol):
+    """These fields of a checkpoint's `Description`, which a run has before it saves one."""
+
+    @property
+    def model(self) -> dict[str, Any]: ...
+
+    @property
+    def keywords(self) -> dict[str, Any]: ...
+
+    @property
+    def tokenizer(self) -> dict[str, Any] | None: ...
+
+
+def beyond_keywords(saved: Described) -> list[str]:
     """What the model has that the built-in provider cannot build."""
     facts = saved.model
     found = [f"the module {name}" for name in facts["own_modules"]]
@@ -34,7 +46,7 @@ def beyond_keywords(saved: Description) -> list[str]:
     return found + [f"{name}={facts[name]}" for name in by_hand if facts[name]]
 
 
-def as_built(saved: Description) -> Model:
+def as_built(saved: Described) -> Model:
     """For a model with nothing `beyond_keywords`. A provider may have built another than its keywords say."""
     facts: dict[str, Any] = {_RENAMED.get(name, name): value for name, value in saved.model.items()}
     activation = _ACTIVATIONS[facts["activation"], facts["gated_linear_unit"]]
@@ -47,7 +59,7 @@ def as_built(saved: Description) -> Model:
     return of_the_model(saved.keywords | facts)
 
 
-def for_the_built_in_provider(saved: Description) -> Model:
+def for_the_built_in_provider(saved: Described) -> Model:
     """The run's own keywords, wherever they describe what it built."""
     stated = of_the_model(saved.keywords)
     if beyond_keywords(saved):

@@ -7,7 +7,20 @@ import time
 
 import typer
 
-from pretrain_engine.cli import demo, eval, export, generate, launch, plan, prepare, status, stop, tokenizer, train
+from pretrain_engine.cli import (
+    demo,
+    eval,
+    export,
+    generate,
+    launch,
+    plan,
+    prepare,
+    serve,
+    status,
+    stop,
+    tokenizer,
+    train,
+)
 from pretrain_engine.config.errors import ConfigError, TrainingError
 from pretrain_engine.launch.local import hand_over, register_rank
 
@@ -28,6 +41,7 @@ app.command()(stop.stop)
 app.command("eval")(eval.evaluate)
 app.command()(export.export)
 app.command()(generate.generate)
+app.command()(serve.serve)
 
 
 def main() -> None:

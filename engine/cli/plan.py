@@ -6,7 +6,7 @@ import typer
 
 from pretrain_engine.cli.options import AsJson, RecipeAndKeywords
 from pretrain_engine.config.recipes import Recipe
-from pretrain_engine.pretrain import engine_of
+from pretrain_engine.rl.engine import engine_of
 
 _FOR_A_LOOK = {"micro_batch_size": 1, "global_batch_size": 1024, "train_iters": 1000}
 
@@ -23,7 +23,11 @@ def plan(
 ) -> None:
     """Check a run, size it, and list the layouts that fit. Needs no GPU."""
     recipe, assumed = Recipe.of(arguments or []), {}
-    if not recipe.is_a_file and recipe.keywords.keys() & {"preset", "pretrained_checkpoint"}:
+    if (
+        not recipe.is_a_file
+        and recipe.keywords.get("engine") != "gspo"
+        and recipe.keywords.keys() & {"preset", "pretrained_checkpoint"}
+    ):
         usual = _FOR_A_LOOK | {"global_batch_size": _batch_for(devices, recipe.keywords.get("micro_batch_size"))}
         recipe.override(assumed := {name: value for name, value in usual.items() if name not in recipe.keywords})
     planned = engine_of(recipe).plan(devices, device)

@@ -24,6 +24,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "step", f"{facts['iteration']:,} of {total:,} ({facts['iteration'] / total:.1%})"
     if facts["loss"] is not None:
         yield "loss", f"{facts['loss']:.4f}"
+    if facts["reward"] is not None:
+        yield "reward", f"{facts['reward']:.4g}"
     for record in (record for record in facts["valid"] if record["loss"] is not None):
         yield "valid", f"{record['dataset']}: loss {record['loss']:.4f} at step {record['iteration']:,}"
     if facts["seconds_left"]:

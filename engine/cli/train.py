@@ -5,10 +5,11 @@ import typer
 
 from pretrain_engine.cli.options import RecipeAndKeywords
 from pretrain_engine.config.checks import layout_problems, missing_data
-from pretrain_engine.config.errors import raise_if_any
+from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.launch.local import train_on_processes
-from pretrain_engine.pretrain import engine_of, launch_of
+from pretrain_engine.pretrain import launch_of
+from pretrain_engine.rl.engine import engine_of
 
 
 def train(
@@ -17,10 +18,15 @@ def train(
 ) -> None:
     """Train a model, or resume the run in `save`."""
     engine = engine_of(Recipe.of(arguments or []))
-    if (
-        nproc > 1 or "WORLD_SIZE" not in os.environ
-    ):  # at once, and not after torch's import. A job's ranks report together
-        raise_if_any(launch_of(engine).request.problems_of(lambda s: layout_problems(s, nproc), missing_data))
+    # At once, and not after torch's import. A job's ranks report together.
+    if nproc > 1 or "WORLD_SIZE" not in os.environ:
+        launch = launch_of(engine)
+        raise_if_any([*launch.request.problems_of(lambda s: layout_problems(s, nproc), missing_data), *launch.missing])
+        if launch.options.rollout_devices and not launch.references.get("rollout_urls"):
+            raise ConfigError(
+                "launch.rollout_devices has `launch` start servers, which `train` does not. "
+                "Use `launch`, give rollout_urls, or remove it to generate on the trainer's devices."
+            )
     if nproc > 1:
         raise typer.Exit(train_on_processes(nproc, arguments or []))
     engine.run()

@@ -10,6 +10,7 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS
+from pretrain_engine.config.rollout_keywords import ROLLOUT_KEYWORDS
 from pretrain_engine.config.spelling import UNREAD
 
 _WORDS = {
@@ -69,7 +70,8 @@ def _value(name: str, text: str) -> Any:
 
 
 def _declared(name: str) -> Any:
-    return value_types.required_part(KEYWORDS[name].type) if name in KEYWORDS else None
+    declared = KEYWORDS.get(name) or ROLLOUT_KEYWORDS.get(name)
+    return value_types.required_part(declared.type) if declared else None
 
 
 def typed(name: str, tree: Any) -> Any:

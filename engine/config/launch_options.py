@@ -1,6 +1,7 @@
 """A recipe's `launch` section."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -59,6 +60,14 @@ def _sbatch_args(value: Any) -> tuple[str, ...]:
     return _several(one)(words)
 
 
+def _words(value: Any) -> tuple[str, ...]:
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("a command whose quotes are closed") from None
+    return _several(_text(r"[^\0]*", "a command, as text or as a list of words"))(words)
+
+
 def _option(read: Callable[[Any], Any], default: Any = None, *, of_slurm: bool = False) -> Any:
     return field(default_factory=lambda: default, metadata={"read": read, "of_slurm": of_slurm})
 
@@ -72,6 +81,9 @@ class LaunchOptions:
     devices: int | None = _option(_whole(1))  # on each node
     restarts: int = _option(_whole(0), 3)
     env: Mapping[str, str] = _option(_variables, {})
+    rollout_devices: int | None = _option(_whole(1))  # of each SGLang server
+    rollout_command: tuple[str, ...] = _option(_words, ())  # that starts one
+    rollout_nodes: int | None = _option(_whole(1), of_slurm=True)  # with a server each
     time: int | None = _option(_seconds, of_slurm=True)  # in seconds
     partition: str | None = _option(_NAME, of_slurm=True)
     account: str | None = _option(_NAME, of_slurm=True)
@@ -97,6 +109,9 @@ class LaunchOptions:
                     problems.append(f"launch.{name}={value!r} is not valid. Give {error}.")
         if values.get("mounts") and not given.get("container"):
             problems.append("launch.mounts is for a container. Add launch.container, or remove it.")
+        for name in ("rollout_command", "rollout_nodes"):
+            if values.get(name) and not given.get("rollout_devices"):
+                problems.append(f"launch.{name} is for rollout servers. Add launch.rollout_devices, or remove it.")
         raise_if_any(problems)
         return cls(**values)
 

@@ -11,12 +11,13 @@ from typing import Any
 import yaml
 
 from pretrain_engine.config.assignments import Quoted, assignments_and_problems, typed
-from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.errors import ConfigError, collect_into, one_of
 from pretrain_engine.config.import_paths import PROVIDERS, beside
 from pretrain_engine.config.spelling import UNREAD
 
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
 _DEEPEST = 20
+_CLASSES = {"pretrain": "PretrainEngine", "gspo": "GSPOEngine"}
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Recipe:
                     recipe._places[f"launch.{key}"], recipe.launch[key] = inner_place, reader.plain(inner)
                 continue
             value = typed(name, reader.plain(tree))
-            if name in (*PROVIDERS, "callbacks"):
+            if name in (*PROVIDERS, "callbacks", "reward_fn"):
                 value = beside(value, reader.path.parent)
             elif len(reader.problems) > unset:
                 value = UNREAD
@@ -67,11 +68,16 @@ class Recipe:
                 self.keywords[name] = value
 
     @contextmanager
-    def checked(self) -> Iterator[dict[str, Any]]:
+    def checked(self, kind: str) -> Iterator[dict[str, Any]]:
         """Yields the class's keywords. The block's ConfigError gets the recipe's own problems, and its lines."""
         keywords, problems = dict(self.keywords), list[str]()
-        if (engine := keywords.pop("engine", None)) not in (None, "pretrain"):
-            problems.append(f"engine={engine!r} is not in this release. Remove it.")
+        if (engine := keywords.pop("engine", None)) not in (None, kind):
+            is_known = isinstance(engine, str) and engine in _CLASSES
+            fix = f"Read it with {_CLASSES[engine]}.from_yaml." if is_known else f"Use {one_of(_CLASSES)}."
+            problem = f"engine={engine!r} is not {f'for {_CLASSES[kind]}' if is_known else 'known'}. {fix}"
+            if is_known:  # its keywords would all be further mistakes
+                raise ConfigError(self._located(problem))
+            problems.append(problem)
         if keywords.pop("launch", None) is not None:
             problems.append("launch must hold keys, such as `nodes: 2`. On a command line, write launch.nodes=2.")
         with collect_into(problems):

@@ -1,6 +1,6 @@
 """From the user's keywords to `Settings`, or to one ConfigError that lists every mistake."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, cast
@@ -57,7 +57,15 @@ class _OpenFlags(dict[str, Any]):
 class Request:
     """The user's keywords. Creating it makes every check that does not depend on what a checkpoint gives."""
 
-    def __init__(self, keywords: Mapping[str, Any], *, own_model: bool = False, own_data: bool = False) -> None:
+    def __init__(
+        self,
+        keywords: Mapping[str, Any],
+        *,
+        own_model: bool = False,
+        own_data: bool = False,
+        checks: Sequence[Check] = (),
+    ) -> None:
+        self._checks = (*CHECKS, *RUN_CHECKS, *checks)
         self._given, self.own_model, self._own_data = read_keywords(keywords), own_model, own_data
         own = set(self._given.values)
         self._warnings = (*_fill_from_args_defaults(self._given), *_idle_keywords(self._given.values))
@@ -120,7 +128,7 @@ class Request:
             "warnings": (*self._warnings, *warnings),
         }
         draft = cast(Settings, _Draft(fields))
-        for check in (*CHECKS, *RUN_CHECKS):
+        for check in self._checks:
             _run(check, draft, problems)
         if problems:
             _run(missing_data, draft, problems)  # saves the user a round, now that there is an error anyway

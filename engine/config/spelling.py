@@ -1,7 +1,7 @@
 """Reads keywords as the user wrote them: finds what each name means and checks its value's type."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
@@ -47,6 +47,8 @@ def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given
         spelt, [*KEYWORDS, *megatron_flags()], 1
     )
     hint = f"Did you mean {nearest[0]}?" if nearest else "docs/keywords.md lists the keywords."
+    if name in ("prompts", "reward_fn", "num_rollout") or name.startswith("rollout_"):
+        nearest, hint = [], "It is GSPOEngine's, which a recipe selects with `engine: gspo`."
     given.problems.append(f"{name} is not a keyword. {hint}")
     if nearest and nearest[0] not in keywords:
         given.unusable.add(nearest[0])
@@ -73,12 +75,23 @@ def _read_one(name: str, raw: Any, given: Given) -> tuple[str, Any] | None:
             return None
         if KEYWORDS[true_name].metadata["negated"]:
             value = not value
-    annotation = KEYWORDS[true_name].type
+    return _converted(KEYWORDS[true_name], value, name, raw, given)
+
+
+def _converted(declared: Field[Any], value: Any, name: str, raw: Any, given: Given) -> tuple[str, Any] | None:
     try:
-        return true_name, value_types.convert(annotation, value)
+        return declared.name, value_types.convert(declared.type, value)
     except ValueError:
-        _note_wrong_value(name, raw, value_types.describe(annotation), true_name, given)
+        _note_wrong_value(name, raw, value_types.describe(declared.type), declared.name, given)
         return None
+
+
+def read_declared(declared: Field[Any], raw: Any, given: Given) -> None:
+    """A keyword that has one name, and is not among the class's."""
+    if raw is UNREAD:
+        given.unusable.add(declared.name)
+    elif entry := _converted(declared, raw, declared.name, raw, given):
+        given.values[declared.name] = entry[1]
 
 
 def _note_wrong_value(name: str, raw: Any, expected: str, true_name: str, given: Given) -> None:

@@ -36,6 +36,11 @@ class Replica:
         for first in range(start, stop, self.round_size):
             yield self.share_of(range(first, first + self.round_size))
 
+    def positions_in(self, first: int, micro_batches: list[int]) -> list[int]:
+        """Of this replica's samples in those micro-batches of the step from sample `first` on."""
+        starts = (first + number * self.round_size for number in micro_batches)
+        return [at for start in starts for at in self.share_of(range(start, start + self.round_size))]
+
     def scoring_batches(self, samples: int, multiple: int = 1) -> list[tuple[list[int], float]]:
         """Micro-batches over `range(samples)` with weights, under which each sample counts once.
 

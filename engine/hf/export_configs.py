@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from pretrain_engine.checkpoints import saved_model
-from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
+from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
@@ -29,12 +29,13 @@ def tokenizer_warning(checkpoint: Path, export: Path) -> str | None:
     )
 
 
-def contents(checkpoint: Path, saved: Description, family: Family, model: Model, dtype: torch.dtype) -> dict[str, Any]:
-    """Each file's content, by its name."""
+def contents(
+    tokenizer: Any, saved: saved_model.Described, family: Family, model: Model, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Each file's content, by its name. `tokenizer` is transformers' own."""
     ids = {"bos_token_id": None, "eos_token_id": None}
     if saved.tokenizer:
-        tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER))
-        ids = {"bos_token_id": tokenizer.backend.bos_token_id, "eos_token_id": saved.tokenizer["eod"]}
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": saved.tokenizer["eod"]}
     generation = {name: value for name, value in ids.items() if value is not None}
     generation |= saved.model.get(saved_model.PROVENANCE, {}).get("generation_config", {})
     generation.pop("_from_model_config", None)

@@ -31,6 +31,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
 
     vocabulary: VocabularyShard
     normalizes: bool = False
+    temperature: float = 1.0  # divides the logits of the loss
     max_z: MaxZ | None = None
     scored: Scored | None = None
 
@@ -53,6 +54,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             hidden = tensor_parallel.gather_from_sequence_parallel_region(input_, group=self.tp_group)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(input_, group=self.tp_group)
+        hidden = hidden if self.temperature == 1 else hidden / self.temperature
         mask = None if loss_mask is None else loss_mask.reshape(labels.shape).float()
         flat_losses, total, hits = linear_cross_entropy(
             hidden.flatten(0, 1).to(weight.dtype),

@@ -1,15 +1,18 @@
 """One node of a launch: runs torchrun, and notes how the run ended if the run itself could not.
 
-`python -m pretrain_engine.launch.node SAVE RECIPE TORCHRUN_OPTION...`
+`python -m pretrain_engine.launch.node SAVE RECIPE [--rollout_server COMMAND_AS_JSON] TORCHRUN_OPTION...`
 """
 
+import json
 import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
+from pretrain_engine.launch import rollout_server
 from pretrain_engine.launch.job import GOES_ON, Job
 from pretrain_engine.launch.local import Ending, under_torchrun
 from pretrain_engine.runtime import run_state
@@ -28,7 +31,13 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
     if "--local_addr" not in options:  # torchrun's own guess goes by names, which clusters often spell in two ways
         options = [*options, "--rdzv_conf", f"is_host={int(is_first)}"]
 
-    ending = under_torchrun(options, [recipe], {run_state.LAUNCHED: "1"}, stop_file)
+    with ExitStack() as stack:
+        variables = {run_state.LAUNCHED: "1"}
+        if options[0] == "--rollout_server":
+            _, command, *options = options
+            trainers = int(options[options.index("--nproc_per_node") + 1])
+            variables |= stack.enter_context(rollout_server.beside(trainers, save, json.loads(command)))
+        ending = under_torchrun(options, [recipe], variables, stop_file)
     for number in (*STOP_SIGNALS, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
     if is_first or ending.error:

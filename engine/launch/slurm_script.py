@@ -9,11 +9,13 @@ from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.launch import rollout_server
 from pretrain_engine.launch.job import GOES_ON, LOG, Job
 from pretrain_engine.launch.local import ON_THIS_MACHINE
 
 _LONGEST_NOTICE = 600  # seconds from the signal to the time limit
 _OWN_VARIABLES = {"step", "save", "recipe", "head", "status"}
+_OF_SERVERS = {"servers", "port"}
 _CORES_A_GPU, _WHOLE_NODE = 8, 8
 
 _SCRIPT = """\
@@ -36,8 +38,8 @@ rm -f "$save/{folder}/{goes_on}"
 recipe="$save/{folder}/recipe-$SLURM_JOB_ID.yaml"
 printf %s {recipe} >"$recipe"
 
-# One task a node, which runs torchrun with these options.
-{head}srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 \\
+{servers}# One task a node, which runs torchrun with these options.
+{head}srun {trainers}--ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 \\
     {python} -m pretrain_engine.launch.node "$save" "$recipe" \\
     {torchrun} --rdzv_id "$SLURM_JOB_ID" &
 step=$!
@@ -49,19 +51,45 @@ if [[ -e $save/{folder}/{goes_on} ]]; then
 fi
 exit "$status"
 """
+_SERVERS = """\
+# The last nodes generate. Slurm ends that step with this script.
+servers=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | tail -n {count} | paste -sd,)
+port=$((30000 + SLURM_JOB_ID % 2000))
+{urls}="http://${{servers//,/:$port,http://}}:$port"
+{key}=${{{key}:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')}}
+export {urls} {key}
+srun --nodes={count} --ntasks={count} --nodelist="$servers" --cpus-per-task="$SLURM_CPUS_ON_NODE" \\
+    {python} -m pretrain_engine.launch.rollout_server "$save" 0.0.0.0 "$port" \\
+    {command} &
+
+"""
 _HEAD = """head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)\n"""
 _ACROSS_NODES = '--rdzv_backend c10d --rdzv_endpoint "$head:$((20000 + SLURM_JOB_ID % 10000))"'
 
 
 def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_gpus: bool) -> str:
-    if taken := sorted(options.env.keys() & _OWN_VARIABLES):
+    if taken := sorted(
+        options.env.keys() & (_OWN_VARIABLES | _OF_SERVERS if options.rollout_devices else _OWN_VARIABLES)
+    ):
         raise ConfigError(f"launch.env sets {taken[0]}, which the script uses itself. Choose another name.")
     if any(each.startswith("--job-name") for each in options.sbatch_args):
         raise ConfigError("launch.sbatch_args has --job-name, and `singleton` needs the script's own. Use --comment.")
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
     exports = [f"export {name}={shlex.quote(value)}" for name, value in options.env.items()]
+    python, servers, trainers = shlex.join(_python(job, options, has_gpus)), "", ""
+    if options.rollout_devices:
+        names = {"urls": rollout_server.URLS, "key": rollout_server.API_KEY, "python": python}
+        servers = _SERVERS.format(
+            count=_server_nodes(options), command=shlex.join(rollout_server.command(options)), **names
+        )
+        trainers = f'--nodes={options.nodes} --ntasks={options.nodes} --exclude="$servers" '
     return _SCRIPT.format(
-        directives="\n".join(f"#SBATCH {line}" for line in _directives(job, options, devices, has_gpus)),
+        servers=servers,
+        trainers=trainers,
+        directives="\n".join(
+            f"#SBATCH {line}"
+            for line in _directives(job, options, max(devices, options.rollout_devices or 0), has_gpus)
+        ),
         working_folder=shlex.quote(str(Path.cwd())),
         save=shlex.quote(str(job.save)),
         folder=job.folder.name,
@@ -70,9 +98,13 @@ def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_g
         environment="".join(f"{line}\n" for line in (*exports, *(each.rstrip("\n") for each in options.setup))),
         recipe=shlex.quote(recipe),
         head=_HEAD * (options.nodes > 1),
-        python=shlex.join(_python(job, options, has_gpus)),
+        python=python,
         torchrun=f"--nnodes {options.nodes} --nproc_per_node {devices} --max_restarts {options.restarts} {rendezvous}",
     )
+
+
+def _server_nodes(options: LaunchOptions) -> int:
+    return (options.rollout_nodes or 1) if options.rollout_devices else 0
 
 
 def _directives(job: Job, options: LaunchOptions, devices: int, has_gpus: bool) -> Iterator[str]:
@@ -82,7 +114,7 @@ def _directives(job: Job, options: LaunchOptions, devices: int, has_gpus: bool) 
     # `singleton` goes by the name, so that stands for this save folder and no other.
     words = re.sub(r"[^A-Za-z0-9_.]+", "-", job.save.name).strip("-")[:40] or "run"
     yield f"--job-name={words}-{hashlib.sha256(bytes(job.save.resolve())).hexdigest()[:6]}"
-    yield from (f"--nodes={options.nodes}", "--ntasks-per-node=1")
+    yield from (f"--nodes={options.nodes + _server_nodes(options)}", "--ntasks-per-node=1")
     if has_gpus and is_free("--gres", "--gpus"):
         yield f"--gpus-per-node={devices}"
     if is_free("--cpus-per", "--exclusive"):

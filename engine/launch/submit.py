@@ -1,6 +1,8 @@
 """Checks a launch, and starts it: detached on this machine, or through Slurm."""
 
 import fcntl
+import hashlib
+import json
 import os
 import shlex
 import socket
@@ -8,8 +10,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import lcm
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,7 @@ from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import recipe_text
 from pretrain_engine.config.resolve import Request
-from pretrain_engine.launch import slurm_script
+from pretrain_engine.launch import rollout_server, slurm_script
 from pretrain_engine.launch.handle import RunHandle
 from pretrain_engine.launch.job import Job, is_locked, slurm
 from pretrain_engine.launch.local import ON_THIS_MACHINE
@@ -36,6 +38,9 @@ class Launch:
     references: dict[str, Any]  # the providers and the callbacks, by their import paths
     options: LaunchOptions
     through_slurm: bool
+    mistakes: Sequence[str] = ()  # that the engine has found itself
+    missing: Sequence[str] = ()  # the same for files, which a container may still bring
+    files: Mapping[str, str] = field(default_factory=dict)  # keywords that pass as a file, with its text
 
     @property
     def devices(self) -> int:
@@ -62,14 +67,27 @@ class Launch:
             yield f"launch.nodes={options.nodes} needs Slurm. Add --slurm, or set launch.nodes=1."
         yield from request.problems_of(lambda s: layout_problems(s, options.nodes * self.devices))
         if starts and not (self.through_slurm and (options.container or options.setup)):  # they may bring the data
-            yield from request.problems_of(missing_data)
+            yield from (*request.problems_of(missing_data), *self.missing)
+        yield from self.mistakes
         for name in import_paths.PROVIDERS:
             yield from import_paths.problems(name, self.references[name]) if name in self.references else ()
         for entry in self.references.get("callbacks", ()):
             yield from by_name.problems_of(entry)
 
     def _recipe(self) -> str:
-        return recipe_text(self.request.given | self.references)
+        keywords = self.request.given | self.references | {name: str(self._file_of(name)) for name in self.files}
+        text = recipe_text(
+            {name: value for name, value in keywords.items() if value is not None or name not in self.references}
+        )
+        return text + f"rollout_urls: ${{{rollout_server.URLS}}}\n" * bool(self.options.rollout_devices)
+
+    def _file_of(self, keyword: str) -> Path:
+        """Named by its content, since a job in the queue may still need an earlier one."""
+        return self._job.folder / f"{keyword}-{hashlib.sha256(self.files[keyword].encode()).hexdigest()[:12]}.jsonl"
+
+    def _write_files(self) -> None:
+        for keyword, text in self.files.items():
+            replace_text(self._file_of(keyword), text)
 
     def _script(self) -> str:
         return slurm_script.script(self._job, self.options, self.devices, self._recipe(), has_gpus=self._has_gpus())
@@ -87,7 +105,10 @@ class Launch:
     def _command(self) -> list[str]:
         sizes = ("--nproc_per_node", str(self.devices), "--max_restarts", str(self.options.restarts))
         places = (str(self._job.save), str(self._job.folder / "recipe.yaml"))
-        return [sys.executable, "-m", "pretrain_engine.launch.node", *places, *sizes, *ON_THIS_MACHINE]
+        server = ("--rollout_server", json.dumps(rollout_server.command(self.options))) * bool(
+            self.options.rollout_devices
+        )
+        return [sys.executable, "-m", "pretrain_engine.launch.node", *places, *server, *sizes, *ON_THIS_MACHINE]
 
     def rehearse(self) -> str:
         """What `start` would run."""
@@ -125,6 +146,7 @@ class Launch:
             if is_locked(job.save / lock.FILE) or _is_in_slurm(job) or not _taken(held):
                 raise self._refuse_a_second(job)
             replace_text(job.folder / "recipe.yaml", self._recipe())
+            self._write_files()
             self._note_the_start(job)
             # The child inherits the lock, so the run never looks absent.
             process = subprocess.Popen(
@@ -148,6 +170,7 @@ class Launch:
         path = job.folder / "job.sbatch"
         path.touch(0o600)  # `env` may hold a secret
         path.write_text(script, encoding="utf-8")
+        self._write_files()
         is_chosen = any(each.startswith("--output") for each in self.options.sbatch_args)
         output = [] if is_chosen or "\\" in str(job.log) else [f"--output={str(job.log).replace('%', '%%')}"]
         before = run_state.read(job.save)

@@ -21,6 +21,7 @@ class Stage:
     optimizer: int
     activations: int
     logits: int  # with all else that the embedding and the output head hold for a moment
+    offloaded: int = 0  # of the optimizer, in host memory
 
     @property
     def lasting(self) -> int:
@@ -110,12 +111,14 @@ class Forecast:
         activations, logits = max(moments, key=sum)
         if is_last and not self.is_gpu:  # the CPU keeps this buffer
             logits += 4 * chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows
+        offloaded = owned * 4 * self._moments * (s.optimizer_cpu_offload and self.is_gpu)
         return Stage(
             layers=layers,
             parameters=int(plain + routed),
             weights=int((plain + routed) * width + fp8_copies),
             gradients=int((plain + routed) * (2 if has_16_bit_gradients else 4)),
-            optimizer=int(owned * 4 * (self._moments + self.is_16_bit)),
+            optimizer=int(owned * 4 * (self._moments + self.is_16_bit) - offloaded),
+            offloaded=int(offloaded),
             activations=int(activations),
             logits=int(logits),
         )

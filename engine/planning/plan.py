@@ -110,4 +110,5 @@ def _host_memory(forecast: Forecast, layout: Layout, card: Card) -> int:
     if not card.is_gpu:
         return int(layout.devices * (max(stage.total for stage in stages) + _PROCESS_BYTES / 4 + copy))
     ranks, workers = min(layout.devices, DEVICES_A_NODE), 2 if s.num_workers is None else s.num_workers
-    return int(ranks * (_PROCESS_BYTES + workers * _LOADER_BYTES) + min(ranks * copy, forecast.checkpoint_bytes))
+    each = _PROCESS_BYTES + workers * _LOADER_BYTES + max(stage.offloaded for stage in stages)
+    return int(ranks * each + min(ranks * copy, forecast.checkpoint_bytes))

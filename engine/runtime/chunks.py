@@ -39,8 +39,11 @@ class Chunks:
         output, loss_func = self._forward_step(batches, model)
         return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
 
-    def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int) -> list[Any]:
-        """Runs `count` micro-batches without gradients. Returns their reports on the last stage."""
+    def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int, length: int = 0) -> list[Any]:
+        """Runs `count` micro-batches without gradients. Returns their reports on the last stage.
+
+        `length` is that of their sequences, unless it is `seq_length`.
+        """
         self.gather_weights()
         for chunk in self.chunks:
             chunk.eval()
@@ -50,7 +53,7 @@ class Chunks:
                 data_iterator=batches if len(batches) > 1 else batches[0],
                 model=self.chunks,
                 num_microbatches=count,
-                seq_length=self._args.seq_length,
+                seq_length=length or self._args.seq_length,
                 micro_batch_size=self._args.micro_batch_size,
                 forward_only=True,
             )

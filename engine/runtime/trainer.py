@@ -66,7 +66,8 @@ class Trainer(Chunks):
         output, loss_func = self.forward(batches, model)
         return output, lambda output: self._guard.noting(*loss_func(output))
 
-    def step(self, batches: Batches) -> Step:
+    def step(self, batches: Batches, length: int) -> Step:
+        """`length` is that of the batches' sequences."""
         state = get_train_state()
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
@@ -79,7 +80,7 @@ class Trainer(Chunks):
                 self.optimizer,
                 self.scheduler,
                 self.config,
-                get_forward_backward_func(),
+                lambda **options: get_forward_backward_func()(**options | {"seq_length": length}),
                 iteration=state.iteration,
             )
         self.set_position(state.iteration + 1, state.consumed_train_samples + self._args.global_batch_size)

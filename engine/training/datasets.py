@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megatron.core import parallel_state
@@ -10,41 +10,32 @@ from megatron.core.datasets.blended_dataset import BlendedDataset
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
-from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.run_checks import NO_VALIDATION
 from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.stretches import Rows
+from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.training.architecture import Architecture
+from pretrain_engine.training.feeding import TRAIN, Feeding, HeldOutPass, Name
+from pretrain_engine.training.position import Position
+from pretrain_engine.training.preflight import Cleared
+from pretrain_engine.training.report import Report
+from pretrain_engine.training.summary import data_summary
 
-type Name = tuple[str, str]  # "train", "valid" or "test", and the set's name
-
-TRAIN = ("train", "train")
 _SAMPLES_NAMED = 8
 
 
-@dataclass(frozen=True)
-class HeldOutPass:
-    feeds: list[Feed | None]  # one a model chunk
-    weights: list[float]  # one a micro-batch
-
-
-class RunData:
+class RunData(Feeding):
     """The run's datasets. Megatron-style providers return None on ranks that need no data."""
 
-    def __init__(
-        self,
-        provider: Callable[..., Any],
-        settings: Settings,
-        device: Device,
-        ranks: Ranks,
-        origin: Origin | None,
-    ) -> None:
+    def __init__(self, provider: Callable[..., Any], cleared: Cleared, device: Device, ranks: Ranks) -> None:
+        settings, origin = cleared.settings, cleared.origin
         self._settings, self._ranks = settings, ranks
         saved = origin.continued if origin else None
         done, consumed = (saved.iteration, saved.consumed_samples) if saved else (0, 0)
@@ -153,9 +144,7 @@ class RunData:
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""
-        starts = (first + number * self._replica.round_size for number in micro_batches)
-        mine = [at for start in starts for at in self._replica.share_of(range(start, start + self._replica.round_size))]
-        return sorted({position for theirs in self._ranks.gather(mine) for position in theirs})
+        return sorted(set().union(*self._ranks.gather(self._replica.positions_in(first, micro_batches))))
 
     def in_words(self, positions: list[int]) -> str:
         """Where a user finds these training samples. Every rank must call it."""
@@ -198,11 +187,17 @@ class RunData:
         dataset = next((sets[name] for sets in self._chunks if name in sets), None)
         return dataset.identity if isinstance(dataset, HeldOutSamples) else f"{name[1]}, {self.lengths[name]} samples"
 
-    def training_feeds(self, consumed: int) -> list[Feed | None]:
+    def begin(self, at: Position, trainer: Trainer, architecture: Architecture, report: Report) -> None:
         for sets in self._chunks:
             if isinstance(train := sets.get(TRAIN), TrainingSamples):
                 train.length = self.samples  # a provider that wraps ours may have asked for another number
-        return self._feeds(TRAIN, lambda: self._replica.training_batches(consumed, self.samples))
+        self._feeds(TRAIN, partial(self._replica.training_batches, at.samples, self.samples))
+
+    def next_step(self, at: Position) -> tuple[Batches, int]:
+        return list(self._open[TRAIN]), self._settings.seq_length
+
+    def summary(self) -> Iterator[tuple[str, str]]:
+        return data_summary(self._settings, self.train, self.lengths, self.samples)
 
     def held_out_pass(self, name: Name) -> HeldOutPass:
         s = self._settings

@@ -22,7 +22,7 @@ from pretrain_engine.data.samples import HeldOutSamples
 from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.session import run_tokenizer
-from pretrain_engine.training.datasets import HeldOutPass
+from pretrain_engine.training.feeding import HeldOutPass
 from pretrain_engine.training.metrics import Record, scalars
 from pretrain_engine.training.preflight import Cleared, source_problems
 from pretrain_engine.training.scoring import Loaded, Scorer

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from pretrain_engine.config.keywords import Settings
@@ -10,7 +10,7 @@ from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
-from pretrain_engine.training.datasets import RunData
+from pretrain_engine.training.feeding import Feeding, NoBatch
 from pretrain_engine.training.goodput import Goodput
 from pretrain_engine.training.hooks import Hooks
 from pretrain_engine.training.metrics import Record, TrainRecords
@@ -30,7 +30,7 @@ class Loop:
     at: Position
     ranks: Ranks
     trainer: Trainer
-    data: RunData
+    data: Feeding
     records: TrainRecords
     report: Report
     saver: Saver | None
@@ -39,13 +39,13 @@ class Loop:
     goodput: Goodput
     watchdog: Watchdog
 
-    def train(self, batches: Batches) -> Result:
+    def train(self) -> Result:
         s, at, first = self.settings, self.at, self.at.iteration
         with self._patiently("start_up"):
             self.hooks.call("on_train_start", at.iteration)
             stopped_by = self.stops.agreed(has_stepped=False)
         while not stopped_by and at.iteration < s.train_iters:
-            unlogged = self._step(batches, is_first=at.iteration == first)
+            unlogged = self._step(*self._next_batches(has_stepped=at.iteration > first), is_first=at.iteration == first)
             finished = at.iteration == s.train_iters
             saves = finished or at.is_at(s.save_interval) or at.is_at(s.exit_interval)
             validates = finished or at.is_at(s.eval_interval) or (saves and s.keep_best)
@@ -62,18 +62,29 @@ class Loop:
                 self.saver.rank_newest(validation)
         return self._end(stopped_by)
 
-    def _step(self, batches: Batches, *, is_first: bool) -> Record | None:
+    def _next_batches(self, *, has_stepped: bool) -> tuple[Batches, int]:
+        try:
+            with self._patiently("training") if self.data.takes_its_time else nullcontext():
+                return self.data.next_step(self.at)
+        except NoBatch as error:
+            if not (self.saver and has_stepped):
+                raise
+            is_saved = self.at.is_at(self.settings.save_interval)
+            self._save(None, begins=not is_saved, waits=True)
+            raise NoBatch(f"{error} The run goes on from {self.saver.newest}.") from error.__cause__
+
+    def _step(self, batches: Batches, length: int, *, is_first: bool) -> Record | None:
         """Returns the step's record if it was not one to log."""
         s, at = self.settings, self.at
         allowance = self.watchdog.seconds * (_FIRST_STEP_ALLOWANCE if is_first else 1)
         with self.goodput.during("training"), self.watchdog.during(f"step {at.iteration + 1}", allowance):
             started = time.perf_counter()
-            step = self.trainer.step(batches)
+            step = self.trainer.step(batches, length)
             at.iteration += 1
             at.samples += s.global_batch_size
-            at.tokens += s.global_batch_size * s.seq_length
+            at.tokens += s.global_batch_size * length
             at.loss = step.loss
-            record = self.records.of(at, step, time.perf_counter() - started)
+            record = self.records.of(at, step, length, time.perf_counter() - started)
             self.report.advance(record)
             logs = (
                 at.iteration == s.train_iters or at.is_at(s.log_interval) or at.is_at(s.exit_interval) or step.skipped
@@ -81,6 +92,8 @@ class Loop:
             if logs:
                 self.report.record(record)
             judge_step(step, at, s, self.data, self.report)
+            if further := self.data.after_step(at, step):
+                self.report.record(further)
             self.hooks.call("on_step_end", at.iteration, record)
         return None if logs else record
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.sizing import ModelShape
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.runtime.trainer import Step
 from pretrain_engine.training.position import Position
@@ -21,12 +22,13 @@ type Record = dict[str, Any]
 @dataclass(frozen=True)
 class TrainRecords:
     settings: Settings
-    flops_per_token_and_device: float
+    shape: ModelShape
+    devices: int
     peak_tflops: float | None
 
-    def of(self, at: Position, step: Step, seconds: float) -> Record:
-        tokens_per_second = self.settings.global_batch_size * self.settings.seq_length / seconds
-        tflops = tokens_per_second * self.flops_per_token_and_device / 1e12
+    def of(self, at: Position, step: Step, length: int, seconds: float) -> Record:
+        tokens_per_second = self.settings.global_batch_size * length / seconds
+        tflops = tokens_per_second * self.shape.flops_per_token(length) / self.devices / 1e12
         record = {
             "kind": "train",
             "iteration": at.iteration,
@@ -73,6 +75,10 @@ class MetricsFiles:
         self._lines.write(json.dumps(for_json(record)) + "\n")
         for name, value in scalars(record).items():
             self._events.add_scalar(name, value, record["iteration"])
+
+    def show(self, name: str, text: str, iteration: int) -> None:
+        """Indented, so that TensorBoard's Markdown takes all of it as it stands."""
+        self._events.add_text(name, "".join(f"    {line}\n" for line in text.splitlines()), iteration)
 
     def flush(self) -> None:
         self._events.flush()

@@ -25,6 +25,9 @@ class Report:
 
     def advance(self, record: Record) -> None: ...
 
+    def show(self, name: str, text: str, iteration: int) -> None:
+        """In TensorBoard."""
+
     def flush(self) -> None: ...
 
     def sync(self) -> None:
@@ -78,6 +81,9 @@ class _FirstRanksReport(Report):
             self._progress.update(self._task, completed=record["iteration"], description=status)
             self._progress.start()
 
+    def show(self, name: str, text: str, iteration: int) -> None:
+        self._metrics.show(name, text, iteration)
+
     def flush(self) -> None:
         self._metrics.flush()
 
@@ -86,6 +92,8 @@ class _FirstRanksReport(Report):
 
     def _line(self, record: Record) -> str:
         parts = [f"step {record['iteration']}/{self._settings.train_iters}"]
+        if record["kind"] == "rollout":
+            return f"{parts[0]}  {_rollout_line(record)}"
         if record["kind"] != "train":
             return f"{parts[0]}  {scores_line(record)}"
         parts += [f"loss {record['loss']:.4f}", f"lr {record['lr']:.2e}"]
@@ -110,6 +118,16 @@ def scores_line(record: Record) -> str:
     if record["accuracy"] is not None:
         parts.append(f"accuracy {record['accuracy']:.1%}")
     return "  ".join([*parts, f"{record['tokens']:,} tokens"])
+
+
+def _rollout_line(record: Record) -> str:
+    parts = [
+        f"rollout {record['rollout']}",
+        f"reward {record['reward']:.4g}",
+        f"length {record['response_length']:.1f}",
+    ]
+    parts += [f"{name} {record[f'{name}_share']:.0%}" for name in ("truncated", "clipped")]
+    return "  ".join([*parts, *[f"skipped {record['skipped_prompts']} prompts"] * bool(record["skipped_prompts"])])
 
 
 def _goodput_line(record: Record) -> str:

@@ -1,7 +1,7 @@
 """One run from start to end: check, start Megatron, build, resume, train, and take it all down."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
 from pretrain_engine.training import resuming
 from pretrain_engine.training.architecture import read_architecture
-from pretrain_engine.training.datasets import RunData
+from pretrain_engine.training.feeding import Feeding
 from pretrain_engine.training.goodput import Goodput
 from pretrain_engine.training.hooks import Hooks, built_in_callbacks
 from pretrain_engine.training.loop import Loop
@@ -41,10 +41,13 @@ from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.stopping import Stops
 from pretrain_engine.training.summary import summary, unfinished_decay
 
+type FeedingMaker = Callable[[Cleared, Device, Ranks], Feeding]
+
 
 @dataclass(frozen=True)
 class _Job:
     providers: Providers
+    feeding: FeedingMaker
     callbacks: list[Callback]
     references: dict[str, Any]
     started: float  # on the monotonic clock
@@ -56,7 +59,12 @@ class _Job:
 
 
 def execute(
-    request: Request, providers: Providers, callbacks: list[Callback], references: dict[str, Any], started: float
+    request: Request,
+    providers: Providers,
+    feeding: FeedingMaker,
+    callbacks: list[Callback],
+    references: dict[str, Any],
+    started: float,
 ) -> Result:
     """`references` name the providers and the callbacks, for `config.yaml`."""
     with claimed_device() as device:
@@ -73,7 +81,7 @@ def execute(
             cleared = preflight(request, callbacks, device, ranks, lock)
             _note_the_start(state, cleared)
             if not (result := resuming.result_if_finished(cleared, ranks)):
-                job = _Job(providers, callbacks, references, started, device, ranks, signals, output, state)
+                job = _Job(providers, feeding, callbacks, references, started, device, ranks, signals, output, state)
                 with cleared.guard.explaining() if cleared.guard else nullcontext():
                     result = _train(job, cleared, stack)
             state.end(result.iteration, result.stopped_by)
@@ -107,7 +115,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     own = origin if origin and origin.keyword == "save" else None
     at = Position.after(continued)
     Trainer.set_position(at.iteration, at.samples)
-    data = RunData(job.providers.datasets, s, device, ranks, origin)
+    data = job.feeding(cleared, device, ranks)
     stack.callback(data.close)
     trainer = build_trainer(job.providers, s, args, device, output)
     stack.callback(trainer.close)
@@ -123,11 +131,12 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
             reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, resumes=own is not None)
         )
     output.write_to(logs / "megatron.log" if ranks.is_first else None)
-    for line in (*summary(s, device, ranks.world_size, architecture.parameters, data), *notes):
+    for line in (*summary(s, device, ranks.world_size, trainer, architecture.parameters, data), *notes):
         report.say(line)
     for warning in (*warnings, *s.warnings, *data.warnings(), *unfinished_decay(s, trainer)):
         report.say(f"Warning: {warning}")
 
+    data.begin(at, trainer, architecture, report)
     stops = Stops(s, ranks, job.signals, job.state, job.started)
     hooks = Hooks([*built_in_callbacks(s, ranks, stack), *job.callbacks], s, ranks, trainer, report, stops)
     if continued:
@@ -152,8 +161,8 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     trainer.on_micro_batch = watchdog.beat
     if saver:
         stack.callback(saver.close)
-    flops = ModelShape.of(trainer.config, args.token_id_limit or args.vocab_size).flops_per_token(s.seq_length)
-    records = TrainRecords(s, flops / ranks.world_size, peak_tflops(device.name) if s.bf16 or s.fp16 else None)
+    shape = ModelShape.of(trainer.config, args.token_id_limit or args.vocab_size)
+    records = TrainRecords(s, shape, ranks.world_size, peak_tflops(device.name) if s.bf16 or s.fp16 else None)
     return Loop(
         settings=s,
         at=at,
@@ -167,7 +176,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
         stops=stops,
         goodput=goodput,
         watchdog=watchdog,
-    ).train(list(data.training_feeds(at.samples)))
+    ).train()
 
 
 @contextmanager

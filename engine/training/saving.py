@@ -22,7 +22,7 @@ from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
-from pretrain_engine.training.datasets import RunData
+from pretrain_engine.training.feeding import Feeding
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
@@ -38,7 +38,7 @@ class Saver:
     ranks: Ranks
     output: MegatronOutput
     trainer: Trainer
-    data: RunData
+    data: Feeding
     architecture: Architecture
     tokenizer: Tokenizer | None
     ledger: Ledger
@@ -63,6 +63,7 @@ class Saver:
         with tempfile.TemporaryDirectory() as aside, self.output.captured():
             snapshot = self._snapshots.take(megatron_files.begin_checkpoint(self.trainer, at.iteration, Path(aside)))
             small_files = _files_in(folders.folder_of(Path(aside), at.iteration)) | self._tokenizer_files
+        small_files |= self.data.files()
         description = Description(
             iteration=at.iteration,
             loss=at.loss if at.loss is not None and math.isfinite(at.loss) else None,

@@ -3,12 +3,12 @@
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.ranks import SharedTrainingError
 from pretrain_engine.runtime.trainer import Step
-from pretrain_engine.training.datasets import RunData
+from pretrain_engine.training.feeding import Feeding
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
 
 
-def judge_step(step: Step, at: Position, s: Settings, data: RunData, report: Report) -> None:
+def judge_step(step: Step, at: Position, s: Settings, data: Feeding, report: Report) -> None:
     """Every rank must call it after each step."""
     if not step.skipped:
         at.skipped_in_a_row = 0

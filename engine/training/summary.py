@@ -1,56 +1,63 @@
 """The few lines that a run starts with."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.trainer import Trainer
-from pretrain_engine.training.datasets import TRAIN, RunData
+from pretrain_engine.training.feeding import TRAIN, Feeding, Name
 
 
-def summary(s: Settings, device: Device, world_size: int, parameters: int, data: RunData) -> Iterator[str]:
+def summary(
+    s: Settings, device: Device, world_size: int, trainer: Trainer, parameters: int, data: Feeding
+) -> Iterator[str]:
     replicas = world_size // (s.tp * s.pp * s.cp)
     layout = [f"dp={replicas}", f"tp={s.tp}{' with sp' if s.sp and s.tp > 1 else ''}", f"pp={s.pp}"]
     layout += [
-        f"{name}={size}" for name, size in (("cp", s.cp), ("ep", s.ep), ("chunks", data.chunk_count)) if size > 1
+        f"{name}={size}" for name, size in (("cp", s.cp), ("ep", s.ep), ("chunks", len(trainer.chunks))) if size > 1
     ]
     precision = "BF16" if s.bf16 else "FP16" if s.fp16 else "FP32"
-    tokens = s.global_batch_size * s.seq_length
     rows = [
         ("device", f"{device.name}, {world_size} process{'es' if world_size > 1 else ''}"),
         ("layout", ", ".join(layout)),
         ("kernels", f"{s.transformer_impl}, {precision}{' with FP8 GEMMs' if s.te_fp8 else ''}"),
         ("parameters", f"{parameters:,}"),
-        ("steps", f"{s.train_iters:,} of {tokens:,} tokens, {s.train_iters * tokens:,} in all"),
-        *(("data", line) for line in _training_data(s, data)),
-        *(
-            (kind, f"{name}: {_samples(data.lengths[kind, name])}")
-            for kind, name in data.held_out("valid") + data.held_out("test")
-        ),
+        *data.summary(),
         ("logs", str(s.tensorboard_dir)),
     ]
     for label, text in rows:
         yield f"{label:<12}{text}"
 
 
+def data_summary(s: Settings, train: Any, lengths: dict[Name, int | None], samples: int) -> Iterator[tuple[str, str]]:
+    """Of a run on datasets, which ends after `samples`."""
+    tokens = s.global_batch_size * s.seq_length
+    yield "steps", f"{s.train_iters:,} of {tokens:,} tokens, {s.train_iters * tokens:,} in all"
+    yield from (("data", line) for line in _training_data(s, train, lengths[TRAIN], samples))
+    for wanted in ("valid", "test"):
+        yield from (
+            (kind, f"{name}: {_samples(n)}") for (kind, name), n in lengths.items() if kind == wanted and n != 0
+        )
+
+
 def _samples(length: int | None) -> str:
     return "an external iterator" if length is None else f"{length:,} samples"
 
 
-def _training_data(s: Settings, data: RunData) -> Iterator[str]:
+def _training_data(s: Settings, train: Any, length: int | None, samples: int) -> Iterator[str]:
     if s.mock_data and not s.own_data:
         yield "mock data: made-up tokens, from which the model learns nothing of use. Set data_path."
-    elif isinstance(train := data.train, TrainingSamples):
-        at_the_end = train.position_after(data.samples)["sources"]
+    elif isinstance(train, TrainingSamples):
+        at_the_end = train.position_after(samples)["sources"]
         for stretch, windows, source in zip(train.stretches, train.windows, at_the_end, strict=True):
             files = len(getattr(stretch.stream, "parts", ()))
             size = f"{stretch.tokens:,} tokens{f' in {files} files' if files > 1 else ''}"
             use = f"{source['share']:.1%} of the samples, {source['cursor'] / windows:.3g} epochs"
             yield f"{source['name']}: {size}, {use}"
     else:
-        length = data.lengths[TRAIN]
-        yield f"your provider's: {_samples(length)}" + (f", {data.samples / length:.3g} epochs" if length else "")
+        yield f"your provider's: {_samples(length)}" + (f", {samples / length:.3g} epochs" if length else "")
 
 
 def unfinished_decay(s: Settings, trainer: Trainer) -> Iterator[str]:

@@ -1,14 +1,19 @@
 """Each example's own keywords are checked as they stand, and then it runs with a few replaced."""
 
+import json
 import math
 import runpy
+import shutil
+from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
+import openai
 import pytest
 
 from benchmarks.engine_runs import records
-from pretrain_engine import PretrainEngine
+from examples import docqa, gspo_laptop
+from pretrain_engine import Endpoint, GSPOEngine, PretrainEngine, Sample
 from tests.runs import ROOT
 
 
@@ -54,3 +59,89 @@ def test_custom_providers(worlds):
     for name in ("tp", "pp", "cp"):
         worlds(2).run(run_example, "custom_providers.py", **short, **{name: 2}, tensorboard_dir=name)
         assert [record["loss"] for record in records(name)] == pytest.approx(losses, rel=1e-5)
+
+
+def test_gspo_laptop():
+    """The reward rises, on held-out prompts too, and OpenAI's client gets the answers from the served checkpoint."""
+    rows, held_out = gspo_laptop.questions()
+    words = [{frozenset(row["messages"][0]["content"].split()) for row in each} for each in (rows, held_out)]
+    assert not words[0] & words[1]
+    assert max(Counter(row["label"] for row in held_out).values()) < 0.3 * len(held_out)
+
+    tuned = gspo_laptop.reinforce(Path(), gspo_laptop.pretrain(Path(), rows), rows)
+    rewards = [record["reward"] for record in records("tuned-logs", "rollout")]
+    assert max(rewards[:3]) < 0.4 and min(rewards[-3:]) > 0.8
+
+    with Endpoint.launch(tuned, api_key="key") as endpoint:
+        client = openai.OpenAI(base_url=f"{endpoint.wait_until_ready(120).url}/v1", api_key="key")
+        ask = {"model": "any", "max_tokens": 3, "temperature": 1.0}
+        answers = [
+            client.chat.completions.create(messages=row["messages"], seed=seed, **ask)
+            .choices[0]
+            .message.content.strip()
+            for seed, row in enumerate(held_out)
+        ]
+        assert sum(answer == row["label"] for answer, row in zip(answers, held_out, strict=True)) > 0.8 * len(held_out)
+        greedy = endpoint.chat("red cat sun two", temperature=0)
+        pieces = client.chat.completions.create(
+            messages=[{"role": "user", "content": "red cat sun two"}], model="any", stream=True
+        )
+        assert (
+            greedy.strip()
+            == "".join(each.choices[0].delta.content or "" for each in pieces if each.choices).strip()
+            == "cat"
+        )
+
+
+def test_docqa(worlds, corpus):
+    """The recipe's plan, and then its twin: 4 narrow layers on tp=2, pp=2 and ep=2, with made-up rows."""
+    recipe = ROOT / "examples/glm-4.7-docqa.yaml"
+    plan = GSPOEngine.from_yaml(recipe, pretrained_checkpoint=None).plan(device="b300")
+    assert plan.fits and plan.devices == 32 and round(plan.parameters / 1e9) == 353
+    assert (
+        not GSPOEngine.from_yaml(recipe, pretrained_checkpoint=None, optimizer_cpu_offload=False)
+        .plan(device="b300")
+        .fits
+    )
+    colocated = GSPOEngine.from_yaml(recipe, pretrained_checkpoint=None, launch={"rollout_devices": None}).plan(
+        device="b300"
+    )
+    assert not colocated.fits and "Use servers" in str(colocated)
+
+    question = {
+        "prompt": [{"role": "user", "content": "the cat"}],
+        "reward_model": {"ground_truth": "The answer is 2."},
+    }
+    docqa.write_prompts([question], Path("data/docqa.jsonl"))
+    shutil.copytree(corpus / "tokenizer", "tokenizer")
+    Path("tokenizer/chat_template.jinja").write_text("{{ messages[0].content }}?")
+    worlds(4).run(docqa_twin, recipe)
+    (record,) = records("runs/glm-4.7-docqa-logs", "rollout")
+    assert record["iteration"] == 2 and record["logprob_gap"] < 1e-5
+    described = json.loads(Path("runs/glm-4.7-docqa/iter_0000002/pretrain_engine.json").read_text())
+    assert (
+        described["model"]["moe_router_score_function"] == "sigmoid" and described["keywords"]["optimizer_cpu_offload"]
+    )
+
+
+def docqa_twin(recipe):
+    model = {"num_layers": 4, "hidden_size": 32, "ffn_hidden_size": 64, "num_attention_heads": 4, "kv_channels": 8}
+    model |= {"num_experts": 4, "moe_router_topk": 2, "moe_ffn_hidden_size": 16, "tokenizer_model": "tokenizer"}
+    sizes = {"num_rollout": 1, "rollout_batch_size": 1, "n_samples_per_prompt": 4, "global_batch_size": 2}
+    sizes |= {"rollout_max_response_len": 6, "seq_length": 32, "tp": 2, "ep": 2}
+    GSPOEngine.from_yaml(recipe, pretrained_checkpoint=None, **model, **sizes).run()
+
+
+@pytest.mark.parametrize(
+    ("response", "label", "reward"),
+    [
+        ("<think>The answer is 3.</think>Therefore, the answer is $1,200.50.", "Therefore, the answer is 1200.5.", 1),
+        ("<think>Therefore, the answer is 3.</think>I cannot tell.", "Therefore, the answer is 3.", 0),
+        ("Therefore, the answer is -3.", "Therefore, the answer is 3.", 0),
+        ("The correct answer is **A**", "The correct answer is (A).", 1),
+        ("The correct answer is (B).", "The correct answer is (A).", 0),
+        ("Therefore, the answer is the Nile.", "Therefore, the answer is Nile", 1),
+    ],
+)
+def test_docqas_reward(response, label, reward):
+    assert docqa.exact_answer(Sample("", response, label, {}, False, 0)) == reward

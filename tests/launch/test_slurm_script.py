@@ -13,6 +13,7 @@ import pytest
 from pretrain_engine import ConfigError, PretrainEngine, RunHandle
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.pretrain import launch_of
+from pretrain_engine.rl.engine import engine_of
 from tests.launch.test_handle import until
 from tests.runs import NO_TOKENIZER, ROOT
 
@@ -59,9 +60,7 @@ def test_what_cannot_stay_text_is_refused(options):
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck, which .ci/run installs")
 def test_shellcheck_finds_nothing():
-    scripts = [
-        launch_of(PretrainEngine.from_yaml(each), slurm=True).rehearse() for each in ROOT.glob("examples/*.yaml")
-    ]
+    scripts = [launch_of(engine_of(Recipe.read(each)), slurm=True).rehearse() for each in ROOT.glob("examples/*.yaml")]
     scripts += [script({"save": AWKWARD}, env={"A": AWKWARD, "B": "~/x"}, setup=["source env.sh", "module load cuda"])]
     scripts += [script({}, container=image, mounts=["/a b"], env={"A": "1"}) for image in ("a.sif", "host#image:1")]
     for text in scripts:

@@ -98,7 +98,7 @@ def elements_written(keywords):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
             outputs = args[1] if func.namespace == "c10d" and "coalesced" in func.__name__ and len(args) > 2 else result
-            if not func.is_view:
+            if not func.is_view and not any(torch.is_tensor(each) and each.is_sparse for each in args):
                 self.written += sum(t.numel() for t in tree_leaves(outputs) if torch.is_tensor(t) and not t.is_sparse)
             return result
 

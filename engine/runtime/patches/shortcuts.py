@@ -21,7 +21,11 @@ _SUM, _PIECE = torch.distributed.ReduceOp.SUM, 2**20
 
 
 def shortcuts(rope: Rope, embedding: Callable[..., torch.Tensor], *, on_gpu: bool) -> AbstractContextManager[None]:
-    common = [clipping_in_place, partial(other_embedding, embedding), partial(plain_rope, rope)]
+    common: list[Callable[[], Changes]] = [
+        clipping_in_place,
+        partial(other_embedding, embedding),
+        partial(plain_rope, rope),
+    ]
     return adapted([*common, norms_at_once if on_gpu else buckets_in_place])
 
 

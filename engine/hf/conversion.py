@@ -1,0 +1,121 @@
+"""One of our models as transformers' tensors and files, whether it lies in a checkpoint or is being trained."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from pretrain_engine.checkpoints import saved_model
+from pretrain_engine.checkpoints.saved_model import Described
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.model_keywords import Model, complete
+from pretrain_engine.hf import export_configs
+from pretrain_engine.hf.arrangement import Placement, leading_axes, place
+from pretrain_engine.hf.families import family_for
+from pretrain_engine.hf.family import Family
+
+type Reader = Callable[[str, tuple[int, ...]], torch.Tensor]  # a key and an index, to that matrix
+
+SHARD_BYTES = 5 * 10**9
+_HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """One of theirs, and the matrix of ours that it is cut from."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    key: str
+    index: tuple[int, ...]
+    placement: Placement
+    is_normalized: bool
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def cut(self, read: Reader) -> torch.Tensor:
+        matrix = read(self.key, self.index)
+        runs = (run for run in self.placement.rows if run.name == self.name)
+        rows = torch.cat([matrix[run.ours : run.ours + run.count] for run in runs])
+        if self.is_normalized:
+            for block in rows.split(4096):
+                block.copy_(F.normalize(block.float()))
+        return (rows.T.contiguous() if self.placement.transposed else rows).cpu()
+
+
+def in_their_terms(model: Model) -> Model:
+    """They get a normalised head's rows as they act, which are no longer the embedding's."""
+    plain = {name: value for name, value in model.items() if name != "normalize_output_layer"}
+    return plain | ({"untie_embeddings_and_output_weights": True} if model.get("normalize_output_layer") else {})
+
+
+class Conversion:
+    """`entries` has each key's `size` and `properties.dtype`. `tokenizer` is transformers' own, or None."""
+
+    def __init__(self, saved: Described, entries: dict[str, Any], tokenizer: Any) -> None:
+        if foreign := saved_model.beyond_keywords(saved):
+            raise ConfigError(
+                f"This model has {', '.join(foreign)}, which `export` cannot map to a class of transformers. "
+                "The checkpoint stays usable for training."
+            )
+        if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":
+            raise ConfigError(
+                "transformers has no sinkhorn router. The checkpoint stays usable for training and `eval`."
+            )
+        model = in_their_terms(built := saved_model.as_built(saved))
+        self.family = family_for(model, saved.model.get(saved_model.PROVENANCE, {}).get("model_type"))
+        self._tensors = list(_plan(entries, self.family, complete(model), bool(built.get("normalize_output_layer"))))
+        self.dtype = max(self._tensors, key=lambda tensor: tensor.bytes).dtype
+        self.configs = export_configs.contents(tokenizer, saved, self.family, model, self.dtype)
+
+    def _shards(self, limit: float) -> dict[str, list[_Tensor]]:
+        shards: list[list[_Tensor]] = [[]]
+        room = limit
+        for tensor in self._tensors:
+            if shards[-1] and tensor.bytes > room:
+                shards, room = [*shards, []], limit
+            shards[-1].append(tensor)
+            room -= tensor.bytes
+        names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+        return dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+
+    def json_files(self, shard_bytes: int) -> dict[str, Any]:
+        """Each one's content by its name: the configs, and an index if there are several shards."""
+        shards = self._shards(shard_bytes)
+        files = {tensor.name: name for name, shard in shards.items() for tensor in shard}
+        index = {"metadata": {"total_size": sum(tensor.bytes for tensor in self._tensors)}, "weight_map": files}
+        return ({"model.safetensors.index.json": index} if len(shards) > 1 else {}) | self.configs
+
+    def weight_files(
+        self, read: Reader, shard_bytes: float, wanted: Callable[[int], bool] = lambda _number: True
+    ) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        """The `wanted` files' names and tensors. The others' matrices are read too, since other ranks may wait."""
+        read = lru_cache(maxsize=1)(read)  # neighbours are cut from the same matrix
+        for number, (name, shard) in enumerate(self._shards(shard_bytes).items()):
+            if wanted(number):
+                yield name, {tensor.name: tensor.cut(read) for tensor in shard}
+            else:
+                for tensor in shard:
+                    read(tensor.key, tensor.index)
+
+
+def _plan(entries: dict[str, Any], family: Family, model: Model, normalizes: bool) -> Iterator[_Tensor]:
+    sources = {key: key for key in entries}
+    if normalizes:
+        sources.setdefault(_HEAD, _EMBEDDING)
+    for role, key in sorted(sources.items()):
+        size, lead = tuple(entries[key].size), leading_axes(key)
+        for index in product(*map(range, size[:lead])):
+            if not (placement := place(family.tensors, model, role, index, size[lead:])):
+                raise ConfigError(f"This model has the tensor {key}, for which {family.class_name} has no place.")
+            for name, shape in placement.shapes(size[lead:]).items():
+                dtype = entries[key].properties.dtype
+                yield _Tensor(name, shape, dtype, key, index, placement, normalizes and role == _HEAD)

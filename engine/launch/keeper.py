@@ -1,0 +1,54 @@
+"""Keeps another program's server, and ends it with all its processes when whoever started it is gone."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+_GRACE_SECONDS, _POLL_SECONDS = 10, 0.1
+
+
+def free_port(host: str, port: int = 0) -> int:
+    """That port, or for 0 any. Raises OSError if it cannot be listened on."""
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with socket.create_server(address[:2], family=family) as listener:
+        return int(listener.getsockname()[1])
+
+
+def keep(
+    command: Sequence[str], parent: int, variables: Mapping[str, str], may_start: Callable[[], bool] = lambda: True
+) -> str | None:
+    """Says how the server ended, unless SIGTERM or the end of `parent` ended it. Call it in a process of its own."""
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _frame: signals.append(number))
+
+    def came(event: Callable[[], bool]) -> bool:
+        while not signals and os.getppid() == parent:
+            if event():
+                return True
+            time.sleep(_POLL_SECONDS)
+        return False
+
+    if not came(may_start):
+        return None
+    try:
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={**os.environ, **variables}, process_group=0)
+    except OSError as error:
+        return f"{command[0]} cannot be started ({error.strerror})"
+
+    def has_ended() -> bool:
+        """Without collecting it, so that its group's id stays its own."""
+        return os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    by_itself, deadline = came(has_ended), time.monotonic() + _GRACE_SECONDS
+    with suppress(ProcessLookupError):
+        os.kill(server.pid, signal.SIGTERM)
+        while not has_ended() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        os.killpg(server.pid, signal.SIGKILL)
+    status = server.wait()
+    return f"it ended with status {status}" if by_itself else None

@@ -1,0 +1,105 @@
+"""Calls the user's reward function, and turns rewards into advantages."""
+
+import asyncio
+import inspect
+import math
+import reprlib
+import statistics
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from pretrain_engine.config.errors import TrainingError
+
+_AT_ONCE = 64  # calls of an async function
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a reward function gets."""
+
+    prompt: str  # as the model saw it: `messages` are rendered
+    response: str  # without special tokens
+    label: Any  # None where the row has none
+    row: Mapping[str, Any]  # whole, with any further keys
+    truncated: bool  # cut off at rollout_max_response_len
+    weights_version: int  # the optimizer steps that the weights which made it had taken
+
+
+def advantages(rewards: list[float]) -> list[float]:
+    """Of one group. The arithmetic is exact, so equal rewards give zeros."""
+    mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+    return [(reward - mean) / (deviation + _EPSILON) for reward in rewards]
+
+
+class Rewards:
+    """A plain function runs on the main thread, where it may use signals. An async one keeps one loop for the run."""
+
+    def __init__(self, function: Callable[[Sample], Any]) -> None:
+        self._function = function
+        self._thread, self._loop = ThreadPoolExecutor(1, "rewards"), asyncio.Runner()  # a notebook's loop is busy
+
+    def of(self, samples: list[Sample], places: list[str]) -> list[float]:
+        """Raises TrainingError, with the place of the row at fault."""
+        values: list[Any] = []
+        try:
+            for sample, place in zip(samples, places, strict=True):
+                try:
+                    value = self._function(sample)
+                except Exception as error:
+                    raise _raised(error, sample, place) from error
+                values.append(value if inspect.isawaitable(value) else _number(value, sample, place))
+            if not any(map(inspect.isawaitable, values)):
+                return values
+            return self._thread.submit(self._loop.run, _awaited(values, samples, places)).result()
+        finally:
+            for value in values:
+                if inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
+                    value.close()
+
+    def close(self) -> None:
+        self._thread.submit(self._loop.close)
+        self._thread.shutdown(wait=False)
+
+
+async def _awaited(values: list[Any], samples: list[Sample], places: list[str]) -> list[float]:
+    free = asyncio.Semaphore(_AT_ONCE)
+
+    async def settled(value: Awaitable[Any] | float, sample: Sample, place: str) -> float:
+        try:
+            async with free:
+                result = await value if inspect.isawaitable(value) else value
+        except Exception as error:
+            raise _raised(error, sample, place) from error
+        return _number(result, sample, place)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(settled(*each)) for each in zip(values, samples, places, strict=True)]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _on(sample: Sample, place: str) -> str:
+    short = reprlib.Repr(maxstring=200)
+    return f"for {place}, with the prompt {short.repr(sample.prompt)} and the response {short.repr(sample.response)}"
+
+
+def _raised(error: Exception, sample: Sample, place: str) -> TrainingError:
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    where = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return TrainingError(f"reward_fn raised {type(error).__name__}: {error}{where} {_on(sample, place)}. Mend it.")
+
+
+def _number(value: Any, sample: Sample, place: str) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise TrainingError(f"reward_fn returned {reprlib.repr(value)} {_on(sample, place)}. Return a finite number.")
+    return number

@@ -1,0 +1,199 @@
+"""`Endpoint`: a checkpoint behind an OpenAI-compatible server on this machine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, Self
+
+from pretrain_engine.checkpoints import folders, foreign
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.launch.keeper import free_port
+from pretrain_engine.runtime.machine import cache_home
+from pretrain_engine.serving import servers
+
+_LOG_BYTES = 3000
+
+
+@dataclass(eq=False)
+class Endpoint:
+    """Made by `Endpoint.launch`. The server ends with `stop()`, with a `with` block, or with this process."""
+
+    url: str  # OpenAI's routes are under `url + "/v1"`
+    model: str  # its name in requests
+    server: str  # "vllm", "sglang" or "transformers"
+    has_chat_template: bool
+    warnings: list[str]
+    _api_key: str | None = field(repr=False)
+    _keeper: "subprocess.Popen[bytes]" = field(repr=False)
+    _log: IO[bytes] | None = field(repr=False)
+    _is_ready: bool = field(default=False, repr=False)
+
+    @classmethod
+    def launch(
+        cls,
+        checkpoint: str | os.PathLike[str],
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        api_key: str | None = None,
+        allow_no_api_key: bool = False,
+        server: str | None = None,
+        devices: int = 1,
+        show_log: bool = False,
+    ) -> Self:
+        """Exports the checkpoint if it is one of ours, starts the server, and returns before that is ready.
+
+        Port 0 is any free one. A `host` that is not loopback needs `api_key`, or `allow_no_api_key=True`.
+        """
+        api_key = api_key or os.environ.get(servers.API_KEY) or None
+        raise_if_any(_problems(host, port, api_key, allow_no_api_key, devices))
+        try:
+            port = free_port(host, port)
+        except (OSError, UnicodeError) as error:
+            reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+            raise ConfigError(f"Port {port} of {host} cannot be listened on: {reason}. Choose another.") from error
+        source = os.fspath(checkpoint)
+        ours = None if foreign.is_hugging_face(source) else folders.require(Path(source).expanduser())
+
+        import torch
+
+        server = servers.choose(server, has_gpu=torch.cuda.device_count() > 0)
+        if server == "transformers" and devices > 1:
+            raise ConfigError(f"devices={devices} is for vLLM and SGLang. Install one of them, or remove it.")
+        scratch = _new_scratch()
+        try:
+            model, name, chats, warnings = _prepared(source, ours, scratch)
+            command, variables = servers.command(server, model, name, host, port, api_key, devices)
+            log = None if show_log else tempfile.TemporaryFile()  # noqa: SIM115
+            words = [sys.executable, "-m", "pretrain_engine.serving.keeping"]
+            keeper = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+            assert keeper.stdin
+            with keeper.stdin:
+                keeper.stdin.write(json.dumps([command, variables, os.getpid(), str(scratch)]).encode())
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://{f'[{reached}]' if ':' in reached else reached}:{port}"
+        return cls(url, name, server, chats, warnings, api_key, keeper, log)
+
+    def wait_until_ready(self, timeout: float = 1800) -> Self:
+        """Raises TimeoutError after `timeout` seconds, and ConfigError with the log's end if the server fails."""
+        deadline = time.monotonic() + timeout
+        while not self._is_ready:
+            self._require_a_server()
+            with suppress(ConnectionError):
+                self._is_ready = self._ask("/health", None, min(10, max(timeout, 0.1))).status == 200
+            if not self._is_ready and time.monotonic() > deadline:
+                raise TimeoutError(f"The server at {self.url} is not ready after {timeout:g} s.{self._last_words()}")
+            time.sleep(0.2 * (not self._is_ready))
+        return self
+
+    def chat(self, messages: Sequence[Mapping[str, Any]] | str, *, timeout: float = 600, **options: Any) -> str:
+        """The assistant's answer. Text is one message of the user's. `options` are OpenAI's, such as `max_tokens`."""
+        if not self.has_chat_template:
+            raise ConfigError(f"{self.model} is a base model: it has no chat template. Use `complete(prompt)`.")
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        choice = self._choice("/v1/chat/completions", options | {"messages": messages}, timeout)
+        return str(choice["message"].get("content") or "")
+
+    def complete(self, prompt: str, *, timeout: float = 600, **options: Any) -> str:
+        """The text that follows the prompt."""
+        return str(self._choice("/v1/completions", options | {"prompt": prompt}, timeout)["text"])
+
+    def stop(self) -> None:
+        """Ends the server, and deletes the export."""
+        self._keeper.terminate()
+        self._keeper.wait()
+        if self._log:
+            self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _choice(self, path: str, body: dict[str, Any], timeout: float) -> Any:
+        if body.get("stream"):
+            raise ConfigError(
+                f"stream=True needs a client that streams. Use OpenAI's, with the base URL {self.url}/v1."
+            )
+        self.wait_until_ready()._require_a_server()
+        answer = self._ask(path, {"model": self.model} | body, timeout)
+        if answer.status != 200:
+            said = answer.data[:1000].decode(errors="replace")
+            raise ConfigError(
+                f"The server answered {answer.status}: {said}{self._last_words() * (answer.status >= 500)}"
+            )
+        return answer.json()["choices"][0]
+
+    def _ask(self, path: str, body: Any, seconds: float) -> Any:
+        import urllib3
+
+        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {self._api_key or 'none'}"}
+        try:
+            return urllib3.request(method, self.url + path, json=body, headers=headers, timeout=seconds, retries=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(f"The server at {self.url} does not answer ({error}).") from error
+
+    def _require_a_server(self) -> None:
+        if self._keeper.poll() is not None:
+            raise ConfigError(
+                f"The server of {self.server} at {self.url} has ended. Launch it again.{self._last_words()}"
+            )
+
+    def _last_words(self) -> str:
+        if not self._log or self._log.closed:
+            return ""
+        start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
+        return f" Its log ends:\n{os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors='replace').strip()}"
+
+
+def _problems(host: str, port: int, api_key: str | None, allow_no_api_key: bool, devices: int) -> list[str]:
+    checks = {
+        f"port={port!r} is not valid. Give a whole number up to 65535.": isinstance(port, int) and 0 <= port < 2**16,
+        f"devices={devices!r} is not valid. Give a whole number from 1.": isinstance(devices, int) and devices > 0,
+        "The API key cannot stand in an HTTP header. Use ASCII without spaces.": not api_key
+        or (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable() and " " not in api_key),
+        f"host={host!r} is not valid. Give an address of this machine.": isinstance(host, str) and host,
+        f"On {host}, anyone who reaches this machine could use the model. Set {servers.API_KEY}, or pass api_key "
+        "(--api-key). To allow just that, pass allow_no_api_key=True (--allow-no-api-key).": (
+            servers.is_loopback(host) or api_key or allow_no_api_key is True
+        ),
+    }
+    return [problem for problem, holds in checks.items() if not holds]
+
+
+def _new_scratch() -> Path:
+    """In the cache, since the temporary folder is often too small for a model."""
+    with suppress(OSError):
+        (folder := cache_home() / "served").mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=folder))
+    return Path(tempfile.mkdtemp())
+
+
+def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, bool, list[str]]:
+    """What the server loads, the model's name, whether it has a chat template, and warnings."""
+    from pretrain_engine.data.tokenizer import load_tokenizer
+
+    path, warning = Path(source).expanduser(), None
+    model, name = (str(path.absolute()), path.resolve().name) if path.exists() else (source, source)
+    if ours:
+        from pretrain_engine.hf.export import export
+        from pretrain_engine.hf.export_configs import tokenizer_warning
+
+        if Description.read(ours).tokenizer is None:
+            raise ConfigError(f"{ours} has no Hugging Face tokenizer. Export it, and add one to that folder.")
+        export(ours, scratch)
+        model, name, warning = str(scratch), ours.resolve().parent.name, tokenizer_warning(ours, scratch)
+    return model, name, bool(load_tokenizer(model).backend.chat_template), [warning] if warning else []

@@ -1,0 +1,44 @@
+"""The servers that can be started, and how."""
+
+import ipaddress
+import sys
+from importlib.util import find_spec
+
+from pretrain_engine.config.errors import ConfigError, one_of
+
+API_KEY = "PRETRAIN_ENGINE_API_KEY"  # a variable
+
+_PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["fastapi", "uvicorn", "openai", "accelerate"]}
+
+
+def choose(server: str | None, *, has_gpu: bool) -> str:
+    """Unless one is named, the first that is installed. Without a GPU that is transformers'."""
+    if server not in (None, *_PACKAGES):
+        raise ConfigError(f"server={server!r} is not known. Use {one_of(_PACKAGES)}.")
+    for name in [server] if server else list(_PACKAGES) if has_gpu else ["transformers"]:
+        if not (missing := [package for package in _PACKAGES[name] if not find_spec(package)]):
+            return name
+    fix = "Install pretrain-engine's `serve` extra" if name == "transformers" else f"Run `pip install {name}`"
+    raise ConfigError(f"The server of {name} needs {', '.join(missing)}. {fix}.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def command(
+    server: str, model: str, name: str, host: str, port: int, api_key: str | None, devices: int
+) -> tuple[list[str], dict[str, str]]:
+    """Its words, and its further variables. A key goes among the variables where it can, since `ps` shows the words."""
+    common = [f"--host={host}", f"--port={port}", f"--served-model-name={name}"]
+    if server == "vllm":
+        words = ["vllm.entrypoints.cli.main", "serve", model, *common, f"--tensor-parallel-size={devices}"]
+        return [sys.executable, "-m", *words], {"VLLM_API_KEY": api_key} if api_key else {}
+    if server == "sglang":
+        words = ["sglang.launch_server", f"--model-path={model}", *common, f"--tp-size={devices}"]
+        return [sys.executable, "-m", *words, *[f"--api-key={api_key}"] * bool(api_key)], {}
+    words = ["pretrain_engine.serving.transformers_server", model, name, host, str(port)]
+    return [sys.executable, "-m", *words], {API_KEY: api_key or ""}

@@ -1,0 +1,85 @@
+"""transformers' own server, behind what it lacks: an API key, a model's name, and a word on chatting with a base model.
+
+`python -m pretrain_engine.serving.transformers_server MODEL NAME HOST PORT`
+"""
+
+import hmac
+import json
+import os
+import sys
+from typing import Any
+from unittest.mock import patch
+
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.serving.servers import API_KEY
+
+_CHATS = ("/v1/chat/completions", "/v1/responses")
+_PASSED_ON = (*_CHATS, "/v1/completions")  # and none of its routes that load or unload models
+
+
+class _Gate:
+    def __init__(self, app: Any, name: str, key: str, chats: bool) -> None:
+        self._app, self._name, self._key, self._chats = app, name, key, chats
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == "/health":
+            await self._app(scope, receive, send)
+        elif scope["type"] == "http":
+            path = "/v1" + scope["path"].removeprefix("/v1")  # a client's base URL often lacks it
+            answer = await self._answer(path, Request(scope, receive))
+            if isinstance(answer, JSONResponse):
+                await answer(scope, receive, send)
+                return
+            unread = [{"type": "http.request", "body": answer}]
+
+            async def replayed() -> Any:
+                return unread.pop() if unread else await receive()
+
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
+            await self._app(scope | {"path": path, "raw_path": path.encode(), "headers": headers}, replayed, send)
+
+    async def _answer(self, path: str, request: Request) -> JSONResponse | bytes:
+        """Or the body to pass on."""
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if self._key and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+            return _error(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+        if path == "/v1/models":
+            model = {"id": self._name, "object": "model", "created": 0, "owned_by": "pretrain-engine"}
+            return JSONResponse({"object": "list", "data": [model]})
+        if path not in _PASSED_ON:
+            return _error(404, f"There is no {path}. Use {', '.join(_PASSED_ON)} or /v1/models.")
+        if path in _CHATS and not self._chats:
+            return _error(400, f"{self._name} is a base model: it has no chat template. Use /v1/completions.")
+        try:
+            body = await request.json()
+            body.pop("model", None)  # there is one
+        except (ValueError, AttributeError, TypeError):
+            return _error(400, "The request's body is not a JSON object. Send one.")
+        if body.get("temperature"):  # which it would ignore for a model that decodes greedily by default
+            body.setdefault("generation_config", '{"do_sample": true}')
+        return json.dumps(body).encode()
+
+
+def _error(status: int, message: str) -> JSONResponse:
+    return JSONResponse({"error": {"message": message, "type": "invalid_request_error"}}, status)
+
+
+def main(model: str, name: str, host: str, port: str) -> None:
+    import torch
+    from transformers.cli.serve import Serve
+
+    chats, config = bool(load_tokenizer(model).backend.chat_template), uvicorn.Config
+
+    def gated(app: Any, **options: Any) -> Any:
+        return config(_Gate(app, name, os.environ.get(API_KEY, ""), chats), **options)
+
+    with patch.object(uvicorn, "Config", gated):  # `Serve` builds its app and runs it in one call
+        Serve(model, host=host, port=int(port), dtype="auto" if torch.cuda.is_available() else "float32")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

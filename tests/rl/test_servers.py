@@ -1,0 +1,142 @@
+"""Rollouts on servers that speak SGLang's API."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from pretrain_engine import GSPOEngine, TrainingError
+from pretrain_engine.launch.handle import summary
+from pretrain_engine.pretrain import launch_of
+from pretrain_engine.rl import policy, sglang
+from tests.rl import small_sglang
+from tests.rl.tasks import MOE, PROMPTS, arbitrary, gspo, keywords
+from tests.runs import ROOT, metric, names
+
+
+@pytest.fixture
+def servers(monkeypatch):
+    monkeypatch.setattr(sglang, "_FIRST_PAUSE", 0.01)
+    started = [small_sglang.Server(), small_sglang.Server()]
+    for server in started:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    yield started
+    for server in started:
+        server.shutdown()
+        server.server_close()
+
+
+def in_small_files(*arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "SHARD_BYTES", 30_000)
+        gspo(*arguments)
+
+
+def test_each_rollout_comes_from_the_present_weights(worlds, corpus, servers):
+    """At this rate, the weights of one step earlier would give a gap of about 1."""
+    given = keywords(corpus, **MOE, ep=2, lr=0.03, rollout_temperature=0.7, rollout_urls=[each.url for each in servers])
+    worlds(2).run(in_small_files, ".", given)
+    assert max(metric(".", "logprob_gap", "rollout")) < 1e-5
+    assert metric(".", "weights_version", "rollout") == [0, 2]
+    assert [(each.loads, each.requests > 0) for each in servers] == [(2, True)] * 2
+    assert sum(each.requests for each in servers) == 16
+    assert not Path("save/rollout_weights").exists()
+
+
+def test_passing_faults_are_retried(corpus, servers):
+    server = servers[0]
+    given = keywords(corpus, rollout_urls=server.url, rollout_micro_batch_size=1, rollout_timeout_minutes=2 / 60)
+    server.mishaps = [503, "abort", "restart", None, "slow"]
+    gspo(".", given, num_rollout=1)
+    assert server.loads == 2 and not server.mishaps
+    assert metric(".", "logprob_gap", "rollout")[0] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("mishaps", "words", "left"), [([503] * 5, "503.*in 4 attempts", 1), ([400] * 2, "as planned", 1)]
+)
+def test_a_lasting_fault_ends_the_run_with_a_checkpoint(corpus, servers, mishaps, words, left):
+    servers[0].mishaps = [None] * 8 + mishaps
+    with pytest.raises(TrainingError, match=f"{servers[0].url} failed.*{words}"):
+        gspo(".", keywords(corpus, rollout_urls=servers[0].url, rollout_micro_batch_size=1))
+    assert names() == [2] and len(servers[0].mishaps) == left
+
+
+def test_a_server_that_is_absent_or_wants_a_key_is_named(corpus, servers):
+    servers[0].key = "secret"
+    with pytest.raises(TrainingError, match="Set SGLANG_API_KEY"):
+        gspo(".", keywords(corpus, rollout_urls=servers[0].url))
+    with socket.socket() as deaf, pytest.raises(TrainingError, match="Start it, check rollout_urls"):
+        deaf.bind(("127.0.0.1", 0))
+        gspo(
+            ".",
+            keywords(corpus, rollout_urls=f"http://127.0.0.1:{deaf.getsockname()[1]}", rollout_timeout_minutes=0.001),
+        )
+
+
+def test_a_launch_starts_its_server_and_ends_it(corpus):
+    engine = GSPOEngine(PROMPTS, arbitrary, **keywords(corpus, save="save"))
+    command = ["sh", "-c", 'echo $$ > server.pid; exec "$@"', "sh", sys.executable, small_sglang.__file__]
+    run = engine.launch(
+        rollout_devices=1,
+        rollout_command=command,
+        restarts=0,
+        env={"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"},
+    )
+    try:
+        assert run.wait(240) == "finished", run.cause
+    finally:
+        run.stop(force=True)
+    rollouts = run.metrics("rollout")
+    assert len(rollouts) == 2 and max(each["logprob_gap"] for each in rollouts) < 1e-5
+    assert summary(run)["reward"] == rollouts[-1]["reward"]
+    assert not Path("/proc", Path("server.pid").read_text().strip()).exists()
+
+
+def test_a_server_that_cannot_start_tells_the_trainer():
+    Path("save/rollout_weights").mkdir(parents=True)
+    Path("save/rollout_weights/config.json").touch()
+    command = [sys.executable, "-m", "pretrain_engine.launch.rollout_server", "save", "127.0.0.1", "0", "false"]
+    subprocess.run(command, env=os.environ | {"SGLANG_API_KEY": "key"}, capture_output=True, timeout=60)
+    settings = sglang.RolloutSettings(num_rollout=1, rollout_batch_size=1, rollout_max_response_len=1)
+    with socket.socket() as deaf, pytest.raises(TrainingError, match="ended with status 1"):
+        deaf.bind(("127.0.0.1", 0))
+        sglang.Server(
+            f"http://127.0.0.1:{deaf.getsockname()[1]}", settings, Path("save/rollout_weights")
+        ).wait_until_up(print)
+
+
+def test_slurms_script_gives_the_last_nodes_to_the_servers(corpus):
+    Path("bin").mkdir()
+    programs = {
+        "scontrol": "printf 'n1\\nn2\\nn3\\nn4\\n'",
+        "srun": 'echo "$PRETRAIN_ENGINE_ROLLOUT_URLS ${#SGLANG_API_KEY} $*" >> steps; sleep 0.3',
+    }
+    for name, text in programs.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    engine = GSPOEngine("rows.jsonl", arbitrary, **keywords(corpus, save="save"))
+    options = {
+        "nodes": 2,
+        "devices": 1,
+        "rollout_nodes": 2,
+        "rollout_devices": 4,
+        "rollout_command": ["serve", "$(touch x)"],
+    }
+    script = launch_of(engine, slurm=True, **options).rehearse()
+    variables = {
+        "PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "SLURM_CPUS_ON_NODE": "2",
+    }
+    subprocess.run(["bash", "-c", script], env=variables, check=True, timeout=60)
+
+    trainers, servers = sorted(Path("steps").read_text().splitlines(), key=lambda line: "rollout_server" in line)
+    assert "#SBATCH --nodes=4\n" in script and "#SBATCH --gpus-per-node=4\n" in script
+    assert trainers.startswith("http://n3:30007,http://n4:30007 32 --nodes=2 --ntasks=2 --exclude=n3,n4 ")
+    assert "--nodelist=n3,n4" in servers and servers.endswith("0.0.0.0 30007 serve $(touch x) --tp-size 4")
+    assert "rollout_urls: ${PRETRAIN_ENGINE_ROLLOUT_URLS}" in Path("save/launch/recipe-7.yaml").read_text()

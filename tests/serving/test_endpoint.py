@@ -1,0 +1,103 @@
+"""Serving a base model. The example's test chats with a tuned one."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import openai
+import pytest
+import urllib3
+
+from pretrain_engine import ConfigError, Endpoint
+from pretrain_engine.hf.generate import generate
+from pretrain_engine.serving import servers
+from tests.runs import run
+
+
+@pytest.fixture(scope="module")
+def base(on_text, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("base"), on_text, train_iters=10).checkpoint.parent
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv(servers.API_KEY, raising=False)
+
+
+def exports():
+    return list(Path("cache/pretrain-engine/served").iterdir())
+
+
+def test_the_command_serves_completions_behind_its_key_and_clears_up_when_it_is_killed(base):
+    command = [sys.executable, "-m", "pretrain_engine", "serve", str(base), "--port", "0"]
+    with Path("log").open("w") as log:
+        served = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {servers.API_KEY: "secret"})
+    try:
+        deadline = time.monotonic() + 180
+        while "It is a base model" not in (said := Path("log").read_text()):
+            assert served.poll() is None and time.monotonic() < deadline, said
+            time.sleep(0.2)
+        url = re.search(r"Serving 'save' at (http://127.0.0.1:\d+/v1)", said)[1]
+        client = openai.OpenAI(base_url=url, api_key="secret", max_retries=0)
+
+        def completed(**options):
+            return client.completions.create(model="save", prompt="the cat", max_tokens=5, **options).choices[0].text
+
+        assert "the cat" + completed(temperature=0) == generate(
+            str(base), "the cat", max_new_tokens=5, temperature=0, top_p=1, seed=0
+        )
+        assert len({completed(temperature=1.0, seed=seed) for seed in range(4)}) > 1
+        assert [model.id for model in client.models.list()] == ["save"]
+        with pytest.raises(openai.BadRequestError, match=r"no chat template\. Use /v1/completions"):
+            client.chat.completions.create(model="save", messages=[{"role": "user", "content": "a"}])
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").completions.create(model="save", prompt="a")
+        reset = urllib3.request("POST", url.replace("v1", "reset"), headers={"Authorization": "Bearer secret"})
+        assert reset.status == 404 and exports()
+    finally:
+        served.send_signal(signal.SIGKILL)
+        served.wait()
+    while exports():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    with pytest.raises(openai.APIConnectionError):
+        completed()
+
+
+def test_mistakes_show_before_anything_starts(base):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for options, words in [
+            ({"host": "0.0.0.0"}, "anyone who reaches this machine"),
+            ({"host": ""}, "host='' is not valid"),
+            ({"port": taken.getsockname()[1]}, "already in use"),
+            ({"port": 70000}, "up to 65535"),
+            ({"api_key": "a\nb"}, "HTTP header"),
+            ({"server": "vllm"}, "pip install vllm"),
+            ({"server": "other"}, "Use vllm, sglang or transformers"),
+            ({"checkpoint": "./nothing"}, "nothing"),
+        ]:
+            with pytest.raises(ConfigError, match=words):
+                Endpoint.launch(**{"checkpoint": base} | options)
+    assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize(("server", "module"), [("vllm", "entrypoints/cli/main.py"), ("sglang", "launch_server.py")])
+def test_an_installed_server_is_started_and_its_failure_is_told(base, monkeypatch, server, module):
+    (file := Path("installed", server, module)).parent.mkdir(parents=True)
+    file.write_text("import os, sys; sys.exit(f\"{sys.argv[1:]} {os.environ.get('VLLM_API_KEY')}\")")
+    monkeypatch.syspath_prepend("installed")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('installed').absolute()}:{os.environ.get('PYTHONPATH', '')}")
+    assert (servers.choose(None, has_gpu=True), servers.choose(None, has_gpu=False)) == (server, "transformers")
+
+    with Endpoint.launch(base, server=server, api_key="secret", devices=2) as endpoint:
+        with pytest.raises(ConfigError, match=r"Use `complete\(prompt\)`"):
+            endpoint.chat("a")
+        with pytest.raises(ConfigError, match=r"(?s)has ended.*host=127.0.0.1.*size=2.*secret.*status 1"):
+            endpoint.wait_until_ready(60)
+    assert not exports() and "secret" not in repr(endpoint)
