@@ -29,6 +29,8 @@ def new_model(keywords: dict[str, Any]) -> Any:
     for layer in model.model.layers if experts and keywords["bf16"] else ():
         for name in ("gate_up_proj", "down_proj"):
             parametrize.register_parametrization(layer.mlp.experts, name, _InBf16(), unsafe=True)
+        # Each got a class of its own, for which `torch.compile` would compile the block again.
+        layer.mlp.experts.__class__ = type(model.model.layers[0].mlp.experts)
     return model
 
 

@@ -1,6 +1,6 @@
 """Two processes with a core each, against one process with one core: `python -m benchmarks.scaling`.
 
-Two runs side by side, with half the batch each and nothing to exchange, show what the machine itself allows.
+Two runs side by side, with half the batch each and nothing to exchange, show what two busy cores cost each other.
 """
 
 import argparse
@@ -58,8 +58,8 @@ def main() -> int:
             *map(median, zip(*rounds, strict=True))
         )
     )
-    gains, ceilings = ([each[0] / each[column] for each in rounds] for column in (1, 2))
-    for name, ratios in (("Two processes gain", gains), ("The machine allows", ceilings)):
+    gains, apart = ([each[0] / each[column] for each in rounds] for column in (1, 2))
+    for name, ratios in (("Two processes gain", gains), ("Two independent runs gain", apart)):
         print(f"{name} {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}).")
     print(f"The target is {TARGET}x.")
     return int(median(gains) < TARGET)

@@ -57,15 +57,23 @@ def _true_name(name: str) -> str:
 
 
 def of_the_class(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if _true_name(name) not in ROLLOUT_KEYWORDS}
+    return {
+        name: value
+        for name, value in keywords.items()
+        if _true_name(name) not in ROLLOUT_KEYWORDS and not name.startswith("rollout_")
+    }
 
 
 def read_rollouts(keywords: Mapping[str, Any]) -> RolloutSettings:
     given = Given()
     for name, raw in keywords.items():
-        if (meant := _true_name(name)) != name:
+        if name in ("rollout_devices", "rollout_command", "rollout_nodes"):
+            given.problems.append(f"{name} is not a keyword. Give it in a recipe's `launch`, or to launch().")
+        elif (meant := _true_name(name)) != name:
             given.problems.append(f"{name} is not a keyword. Did you mean {meant}?")
             given.unusable.add(meant)
+        elif name.startswith("rollout_") and name not in ROLLOUT_KEYWORDS:
+            given.problems.append(f"{name} is not a keyword. docs/keywords.md lists those of rollouts.")
         elif name in ROLLOUT_KEYWORDS and raw is not None:
             read_declared(ROLLOUT_KEYWORDS[name], raw, given)
     required = (name for name, declared in ROLLOUT_KEYWORDS.items() if declared.default is REQUIRED)
@@ -107,7 +115,10 @@ def refused(given: Mapping[str, Any]) -> Iterator[str]:
     for name, value in given.items():
         if (name in _FOR_TEXT and value != KEYWORDS[name].default) or reach_of(name) is Reach.OWN_DATA:
             yield f"{name} is for training on text, and GSPO trains on its own responses to `prompts`. Remove it."
-        elif name in ("attention_dropout", "hidden_dropout", "moe_input_jitter_eps") and value:
+        elif (
+            name in ("attention_dropout", "hidden_dropout", "moe_input_jitter_eps", "moe_expert_capacity_factor")
+            and value
+        ):
             yield f"{name}={value} would move GSPO's ratios by far more than eps_clip. Remove it."
         elif name == "tokenizer_type" and value != KEYWORDS[name].default:
             yield f"tokenizer_type={value!r} cannot render prompts. Remove it, and give a Hugging Face tokenizer_model."

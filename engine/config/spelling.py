@@ -48,7 +48,7 @@ def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given
     )
     hint = f"Did you mean {nearest[0]}?" if nearest else "docs/keywords.md lists the keywords."
     if name in ("prompts", "reward_fn", "num_rollout") or name.startswith("rollout_"):
-        nearest, hint = [], "It is GSPOEngine's, which a recipe selects with `engine: gspo`."
+        nearest, hint = [], "Rollouts are GSPOEngine's, which a recipe selects with `engine: gspo`."
     given.problems.append(f"{name} is not a keyword. {hint}")
     if nearest and nearest[0] not in keywords:
         given.unusable.add(nearest[0])

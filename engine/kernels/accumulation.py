@@ -9,7 +9,8 @@ import torch.nn.functional as F
 def buffer_of(weight: torch.Tensor) -> torch.Tensor | None:
     """Where to add, during a backward pass. None where the gradient must go through autograd."""
     buffer = getattr(weight, "main_grad", None)
-    is_watched = weight._backward_hooks or not torch.autograd._is_checkpoint_valid()  # the latter: `autograd.grad`
+    is_hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    is_watched = is_hooked or not torch.autograd._is_checkpoint_valid()  # the latter: `autograd.grad`
     return buffer if buffer is not None and buffer.dtype == torch.float32 and not is_watched else None
 
 

@@ -13,7 +13,7 @@ from pretrain_engine.kernels.causal import attend, causal_attention, document_bo
 from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from pretrain_engine.kernels.gemm import widened
 
-_NOT_FLASH = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
@@ -92,8 +92,11 @@ class FusedAttention(torch.nn.Module):
         with ExitStack() as stack:
             if options["dropout_p"]:  # each tp rank has its own heads, so it needs its own random numbers
                 stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
-            if not self.flash:
-                stack.enter_context(sdpa_kernel(_NOT_FLASH))
+            if not self.flash or documents is not None:  # cuDNN builds a graph for each new length
+                unwanted = [SDPBackend.FLASH_ATTENTION] * (not self.flash) + [SDPBackend.CUDNN_ATTENTION] * bool(
+                    documents
+                )
+                stack.enter_context(sdpa_kernel([each for each in _BACKENDS if each not in unwanted]))
             if self.cp_group is not None:
                 context = self._across_ranks(query, key, value, documents, options)
             elif dense:

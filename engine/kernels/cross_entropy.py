@@ -215,8 +215,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             token_weights = torch.where(factor == 0, 0, wanted / factor)
             if sweep and not torch.equal(token_weights, mask):
                 sweep = None
+        buffer = buffer_of(weight) if ctx.needs_input_grad[1] else None
         sweep = sweep or _sweep(hidden, weight, labels, ctx.shard, token_weights, max_z=ctx.max_z)
-        return *_gradients(sweep, factor, hidden, weight, buffer_of(weight)), None, None, None, None
+        return *_gradients(sweep, factor, hidden, weight, buffer), None, None, None, None
 
 
 def _masked_sum(losses: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:

@@ -38,9 +38,11 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         x, weights = ctx.saved_tensors
-        gradient, buffer = gradient.contiguous(), buffer_of(weights) if ctx.needs_input_grad[1] else None
+        gradient, buffer = gradient.contiguous(), buffer_of(weights)
+        if not ctx.needs_input_grad[1]:
+            return ctx.groups.products(gradient, weights), None, None
         sums = torch.zeros_like(weights, dtype=torch.float32) if buffer is None else buffer
         ctx.groups.add_outer_products(sums, gradient, x)
         of_weights = sums.to(weights.dtype) if buffer is None else nothing_more(weights)

@@ -15,6 +15,7 @@ from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.launch.keeper import free_port, keep
 
 URLS, API_KEY = "PRETRAIN_ENGINE_ROLLOUT_URLS", "SGLANG_API_KEY"  # variables
+ADMIN_KEY = "SGLANG_ADMIN_API_KEY"  # SGLang reloads weights only for a client that has this one
 FAILURE = "server_failure.txt"  # in the weights' folder, so that the trainer need not wait for its time-out
 
 _USUAL = ("python3", "-m", "sglang.launch_server")
@@ -52,7 +53,12 @@ def main(save: str, host: str, port: str, *words: str) -> None:
     (folder / FAILURE).unlink(missing_ok=True)
     whole = [sys.executable, *words[1:]] if words[: len(_USUAL)] == _USUAL else list(words)
     whole += ["--model-path", str(folder), "--host", host, "--port", port, "--api-key", os.environ[API_KEY]]
-    if ending := keep(whole, os.getppid(), {}, (folder / "config.json").exists):
+    if ending := keep(
+        whole,
+        os.getppid(),
+        {ADMIN_KEY: os.environ.get(ADMIN_KEY) or os.environ[API_KEY]},
+        (folder / "config.json").exists,
+    ):
         folder.mkdir(exist_ok=True)
         (folder / FAILURE).write_text(ending, encoding="utf-8")
         sys.exit(f"The rollout server failed: {ending}.")

@@ -6,7 +6,7 @@ from itertools import accumulate
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.parameters import Parameters
-from pretrain_engine.config.sizing import chunk_size
+from pretrain_engine.config.sizing import chunk_size, keeps_slopes
 from pretrain_engine.planning.layout import Layout
 
 
@@ -85,7 +85,7 @@ class Forecast:
         has_16_bit_gradients = s.flags.get("grad_reduce_in_bf16") or (
             s.fp16 and not s.flags.get("accumulate_allreduce_grads_in_fp32")
         )
-        fp8_copies = (plain + routed - tables * table) * (2 if s.te_fp8 and self.uses_te else 0)
+        fp8_copies = (plain + routed - tables * table) * (2 if s.te_fp8 and self.is_gpu else 0)
 
         tokens = layout.micro_batch_size * s.seq_length // layout.cp
         stream = tokens * s.hidden_size * width / (layout.tp if layout.sp else 1)  # one tensor between two layers
@@ -104,7 +104,7 @@ class Forecast:
         moments = [(held + in_a_layer, 0.0)]
         if is_last:
             moments.append((held, self._head(tokens, rows)))
-        if is_first and self.is_gpu:  # on a CPU, that gradient is sparse
+        if is_first and self.uses_te:  # the `local` kernels add its rows in place
             moments.append((held - whole, table * width * (2 if tables == 1 and is_last else 1)))
         if has_16_bit_gradients:
             moments.append((owned * 4, 0))
@@ -136,7 +136,7 @@ class Forecast:
         tokens, hidden = layout.micro_batch_size * s.seq_length / layout.cp, s.hidden_size
         share = 1 / layout.tp if layout.sp else 1
         dropped = self._recomputed_modules(layout)
-        gemm_input = 1 if s.te_fp8 and self.uses_te else width
+        gemm_input = 1 if s.te_fp8 and self.is_gpu else width
         # The engine's own GEMMs keep their input gathered.
         is_gathered = not self.uses_te and (s.te_fp8 or not self.is_gpu)
         norms = 2 * hidden * (width * share + gemm_input * (1 if is_gathered else share) * ("layernorm" not in dropped))
@@ -163,12 +163,10 @@ class Forecast:
         else:
             routes = m["moe_router_topk"] * share * layout.expert_tp  # that reach this device, for each token
             narrow = m["moe_ffn_hidden_size"] / layout.expert_tp
-            between = gate * width + (gemm_input if self.uses_te else (gate if self.is_gpu else 1) * width + inner)
-            mlp = routes * (hidden * (gemm_input if self.uses_te else inner) + narrow * between)
+            between = gate * width + gemm_input
+            mlp = routes * (hidden * gemm_input + narrow * between)
             mlp += (gate * width + gemm_input) * (m["moe_shared_expert_intermediate_size"] or 0) / layout.tp
             mlp += 3 * 4 * m["num_experts"] * share
-            if inner != width:  # a CPU keeps the experts' weights widened too
-                mlp += 4 * m["num_experts"] * self.parameters.expert / (layout.ep * layout.expert_tp) / tokens
         return float(tokens * (norms + attention + dropout + mlp))
 
     def _recomputed_modules(self, layout: Layout) -> list[str]:
@@ -200,6 +198,8 @@ class Forecast:
         s = self.settings
         numbers = (rows + tokens) * s.hidden_size
         logits = chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows * (4 + 2 * self.is_16_bit) * self.is_gpu
+        if self.is_gpu and self.is_16_bit and not s.fp16 and keeps_slopes(tokens, s.hidden_size):
+            numbers, logits = 0, rows * (2 * tokens + 4 * chunk_size(tokens, rows, is_cpu=False))
         copies = 0 if not self.is_16_bit else 2 if self.is_gpu else 4
         normalised = rows * s.hidden_size * (2 * 4 + self.width) * s.normalize_output_layer
         return numbers * (4 + copies) + logits + normalised

@@ -1,5 +1,7 @@
 """Generates with transformers, on the trainer's own devices. Each rank takes a share of the requests."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.rl.generation import Generated, Request
 from pretrain_engine.rl.policy import Policy
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.training.feeding import Abandoned
 
 
 class _Draw:
@@ -62,18 +65,23 @@ class Colocated:
     def __init__(self, policy: Policy, r: RolloutSettings, ranks: Ranks) -> None:
         self._policy, self._settings, self._ranks = policy, r, ranks
 
-    def generate(self, requests: list[Request], weights_version: int) -> list[Generated]:
+    def generate(
+        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+    ) -> list[Generated]:
         r, ranks, done = self._settings, self._ranks, dict[int, Generated]()
         by_length = sorted(range(len(requests)), key=lambda number: len(requests[number].ids))
         mine = by_length[ranks.rank :: ranks.world_size]
-        with seeded_on_device(0):  # building a model draws random numbers
+        with seeded_on_device(0), suppress(Abandoned):  # building a model draws random numbers
             model = self._policy.in_memory()
             for start in range(0, len(mine), r.rollout_micro_batch_size):
+                heed_stops()
                 numbers = mine[start : start + r.rollout_micro_batch_size]
                 options = (self._policy.end_ids, r.rollout_max_response_len, r.rollout_temperature, weights_version)
                 done |= zip(numbers, responses_of(model, [requests[n] for n in numbers], *options), strict=True)
         for theirs in ranks.gather(done):
             done |= theirs
+        if len(done) < len(requests):
+            raise Abandoned
         return [done[number] for number in range(len(requests))]
 
     def close(self) -> None: ...

@@ -68,7 +68,7 @@ class Rollouts(Feeding):
         self._rewards, self._measured = Rewards(task.reward_fn), list[Any]()
         self._generator: Generator | None = None
         self._rollout: Rollout | None = None
-        self._cursor, self._count, self._has_skipped = 0, 0, False
+        self._cursor, self._count, self._has_skipped, self._has_idled = 0, 0, False, False
         self._stepping, self._first_sample = list[Response](), 0
         with ranks.checked_together() as problems:
             if ranks.is_first:
@@ -143,16 +143,16 @@ class Rollouts(Feeding):
         else:
             self._generator = Colocated(policy, r, self._ranks)
 
-    def next_step(self, at: Position) -> tuple[Batches, int]:
+    def next_step(self, at: Position, heed_stops: Callable[[], None]) -> tuple[Batches, int]:
         if not self._rollout or self._rollout.is_used_up:
-            self._roll_out(at.iteration)
+            self._roll_out(at.iteration, heed_stops)
         assert self._rollout
         first, size = self._rollout.trained, self._settings.global_batch_size
         self._stepping = self._rollout.responses[first : first + size]
         self._first_sample = at.samples
         return self._batches(self._stepping)
 
-    def _roll_out(self, iteration: int) -> None:
+    def _roll_out(self, iteration: int, heed_stops: Callable[[], None]) -> None:
         """Changes nothing unless it succeeds."""
         s, r, ranks, started = self._settings, self._task.settings, self._ranks, time.perf_counter()
         assert self._generator
@@ -167,12 +167,18 @@ class Rollouts(Feeding):
         asked, skipped = on_the_first_rank(ranks, draw)
         seed = keyed_number(s.seed, "rollout", self._count)
         requests = [Request(ids, keyed_number(seed, number) % 2**63) for number, (_, ids) in enumerate(asked)]
-        generated = self._generator.generate(requests, iteration)
+        generated = self._generator.generate(requests, iteration, heed_stops)
         with seeded(seed):  # so that a reward which draws random numbers resumes exactly
-            rewards = on_the_first_rank(ranks, lambda: self._rewarded(prompts, generated, iteration))
+            rewards = on_the_first_rank(ranks, lambda: self._rewarded(prompts, generated, iteration, heed_stops))
         size = r.n_samples_per_prompt
         gains = [each for start in range(0, len(rewards), size) for each in advantages(rewards[start : start + size])]
         responses = [Response(*asked[n], generated[n], rewards[n], gains[n]) for n in range(len(asked))]
+        if not any(gains) and not self._has_idled:
+            self._has_idled = True
+            self._report.say(
+                f"Warning: in rollout {self._count + 1}, all responses to a prompt got the same reward, so it teaches "
+                "nothing. If that lasts, use a reward that tells them apart, or other prompts."
+            )
         self._rollout = Rollout(responses, size, skipped)
         # The first step measures its own responses, since it has the same weights.
         for first in range(s.global_batch_size, len(responses), s.global_batch_size):
@@ -192,14 +198,16 @@ class Rollouts(Feeding):
                 f"less rollout_max_response_len is {room:,}. Each rollout's skipped_prompts counts such rows."
             )
 
-    def _rewarded(self, prompts: list[Prompt], generated: list[Generated], iteration: int) -> list[float]:
+    def _rewarded(
+        self, prompts: list[Prompt], generated: list[Generated], iteration: int, heed_stops: Callable[[], None]
+    ) -> list[float]:
         def sample(prompt: Prompt, each: Generated) -> Sample:
             ids, row = each.ids[:-1] if each.ids[-1] in self._end_ids else each.ids, prompt.row.content
             text = self._tokenizer.backend.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             return Sample(prompt.text, text, row.get("label"), row, each.truncated, each.weights_version)
 
         samples = list(map(sample, prompts, generated))
-        rewards = self._rewards.of(samples, [prompt.row.place for prompt in prompts])
+        rewards = self._rewards.of(samples, [prompt.row.place for prompt in prompts], heed_stops)
         shown = list(zip(samples, rewards, strict=True))[:: self._task.settings.n_samples_per_prompt][:_SHOWN]
         texts = (
             f"reward: {reward:g}\nlabel: {_short(str(each.label))}\nprompt: {_short(each.prompt)}\n"

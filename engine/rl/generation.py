@@ -1,5 +1,6 @@
 """The interface behind which responses are generated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,10 +20,12 @@ class Generated:
 
 
 class Generator(Protocol):
-    def generate(self, requests: list[Request], weights_version: int) -> list[Generated]:
+    def generate(
+        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+    ) -> list[Generated]:
         """A response to each, from the trainer's present weights. Every rank must call it, and gets them all.
 
-        Raises NoBatch on every rank.
+        `heed_stops` raises `Abandoned` on a rank that is asked to stop. That, and any NoBatch, is raised on every rank.
         """
 
     def close(self) -> None: ...

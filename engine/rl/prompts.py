@@ -89,7 +89,11 @@ def _fault_of(row: Row) -> str | None:
 
 
 def _is_a_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and isinstance(message.get("role"), str) and "content" in message
+    return (
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and (message.get("content") is not None or "tool_calls" in message)
+    )
 
 
 def _as_json(value: Any) -> str:

@@ -5,9 +5,10 @@ import inspect
 import math
 import reprlib
 import statistics
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,29 +41,48 @@ class Rewards:
 
     def __init__(self, function: Callable[[Sample], Any]) -> None:
         self._function = function
-        self._thread, self._loop = ThreadPoolExecutor(1, "rewards"), asyncio.Runner()  # a notebook's loop is busy
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def of(self, samples: list[Sample], places: list[str]) -> list[float]:
+    def of(self, samples: list[Sample], places: list[str], heed_stops: Callable[[], None]) -> list[float]:
         """Raises TrainingError, with the place of the row at fault."""
         values: list[Any] = []
         try:
             for sample, place in zip(samples, places, strict=True):
+                heed_stops()
                 try:
                     value = self._function(sample)
-                except Exception as error:
+                except (Exception, SystemExit, KeyboardInterrupt) as error:  # it may run a model's code, or hang
                     raise _raised(error, sample, place) from error
                 values.append(value if inspect.isawaitable(value) else _number(value, sample, place))
-            if not any(map(inspect.isawaitable, values)):
-                return values
-            return self._thread.submit(self._loop.run, _awaited(values, samples, places)).result()
+        except TrainingError:
+            for value in filter(inspect.iscoroutine, values):
+                value.close()
+            raise
+        if not any(map(inspect.isawaitable, values)):
+            return values
+        outcome = asyncio.run_coroutine_threadsafe(_awaited(values, samples, places), self._running_loop())
+        try:
+            while not wait([outcome], 0.5).done:
+                heed_stops()
+            return outcome.result()
         finally:
-            for value in values:
-                if inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
-                    value.close()
+            outcome.cancel()
+
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        """On a thread of its own, since a notebook's is busy. A reward that hangs there cannot hold up the exit."""
+
+        def serve(loop: asyncio.AbstractEventLoop) -> None:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:  # which ends the tasks that are left
+                runner.get_loop().run_forever()
+
+        if not self._loop:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=serve, args=(self._loop,), name="rewards", daemon=True).start()
+        return self._loop
 
     def close(self) -> None:
-        self._thread.submit(self._loop.close)
-        self._thread.shutdown(wait=False)
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
 
 
 async def _awaited(values: list[Any], samples: list[Sample], places: list[str]) -> list[float]:
@@ -72,7 +92,7 @@ async def _awaited(values: list[Any], samples: list[Sample], places: list[str]) 
         try:
             async with free:
                 result = await value if inspect.isawaitable(value) else value
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise _raised(error, sample, place) from error
         return _number(result, sample, place)
 
@@ -80,7 +100,7 @@ async def _awaited(values: list[Any], samples: list[Sample], places: list[str]) 
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(settled(*each)) for each in zip(values, samples, places, strict=True)]
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
     return [task.result() for task in tasks]
 
 
@@ -89,7 +109,7 @@ def _on(sample: Sample, place: str) -> str:
     return f"for {place}, with the prompt {short.repr(sample.prompt)} and the response {short.repr(sample.response)}"
 
 
-def _raised(error: Exception, sample: Sample, place: str) -> TrainingError:
+def _raised(error: BaseException, sample: Sample, place: str) -> TrainingError:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     where = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return TrainingError(f"reward_fn raised {type(error).__name__}: {error}{where} {_on(sample, place)}. Mend it.")

@@ -17,12 +17,22 @@ import urllib3
 
 from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.rollout_keywords import RolloutSettings
-from pretrain_engine.launch.rollout_server import API_KEY, FAILURE, weights_folder
+from pretrain_engine.launch.rollout_server import ADMIN_KEY, API_KEY, FAILURE, weights_folder
 from pretrain_engine.rl.generation import Generated, Request
 from pretrain_engine.rl.policy import Policy
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.training.feeding import NoBatch, on_the_first_rank
 
+_RELOAD = "/update_weights_from_disk"
+_NEUTRAL = {  # against a server's own preferences, which would make another policy of the model
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "ignore_eos": False,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
 _ATTEMPTS, _FIRST_PAUSE, _CONNECTING_SECONDS = 4, 1.0, 10
 
 
@@ -35,16 +45,16 @@ class Server:
 
     def __init__(self, url: str, r: RolloutSettings, folder: Path) -> None:
         self._url, self._settings, self._folder, self._seconds = url, r, folder, r.rollout_timeout_minutes * 60
-        key = os.environ.get(API_KEY)
-        self._pool = urllib3.PoolManager(
-            maxsize=r.rollout_micro_batch_size, retries=False, headers={"Authorization": f"Bearer {key}"} if key else {}
-        )
+        self._pool = urllib3.PoolManager(maxsize=r.rollout_micro_batch_size, retries=False)
         self._loading, self._loaded_at = threading.Lock(), -math.inf
 
     def _ask(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
         timeout = urllib3.Timeout(connect=min(_CONNECTING_SECONDS, self._seconds), read=seconds or self._seconds)
+        variable = ADMIN_KEY if path == _RELOAD else API_KEY
+        key = os.environ.get(variable) or os.environ.get(API_KEY)
+        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            answer = self._pool.request("GET" if body is None else "POST", self._url + path, json=body, timeout=timeout)
+            answer = self._pool.request(method, self._url + path, json=body, headers=headers, timeout=timeout)
         except urllib3.exceptions.ReadTimeoutError:
             raise _Passing(f"{path} got no answer in {timeout.read_timeout:g} s") from None
         except urllib3.exceptions.HTTPError as error:
@@ -53,7 +63,7 @@ class Server:
         if answer.status >= 500 or answer.status in (408, 429):
             raise _Passing(said)
         if answer.status in (401, 403):
-            raise self._failure(said, f"Set {API_KEY} to its key")
+            raise self._failure(said, f"Start it with a key, and set {variable} to that for the trainer")
         if answer.status != 200:
             raise self._failure(
                 said, f"Check that it is SGLang, started on this model, and that it sees {self._folder}"
@@ -74,9 +84,9 @@ class Server:
             time.sleep(_FIRST_PAUSE * 3**number * (number + 1 < _ATTEMPTS))
         raise self._failure(f"{last}, in {_ATTEMPTS} attempts", "Check its log, or raise rollout_timeout_minutes")
 
-    def wait_until_up(self, say: Callable[[str], None]) -> None:
+    def wait_until_up(self, say: Callable[[str], None], given_up: threading.Event) -> None:
         deadline, has_said = time.monotonic() + self._seconds, False
-        while True:
+        while not given_up.is_set():
             try:
                 self._ask("/health", seconds=min(60, self._seconds))
                 return
@@ -94,9 +104,7 @@ class Server:
 
     def load(self, version: str, unless_since: float = math.inf) -> None:
         def attempt() -> None:
-            answer = self._ask(
-                "/update_weights_from_disk", {"model_path": str(self._folder), "weight_version": version}
-            )
+            answer = self._ask(_RELOAD, {"model_path": str(self._folder), "weight_version": version})
             if not isinstance(answer, dict) or not answer.get("success"):
                 raise self._failure(f"it did not load the weights ({answer})", f"Check that it sees {self._folder}")
 
@@ -108,7 +116,7 @@ class Server:
     def generate(self, request: Request, end_ids: list[int], version: str) -> tuple[list[int], list[float], bool]:
         """The tokens, their log-probabilities, and whether they were cut off."""
         r = self._settings
-        sampling = {"temperature": r.rollout_temperature, "top_p": 1.0, "top_k": -1, "stop_token_ids": end_ids}
+        sampling = {"temperature": r.rollout_temperature, "stop_token_ids": end_ids} | _NEUTRAL
         sampling |= {"max_new_tokens": r.rollout_max_response_len, "sampling_seed": request.seed % 2**31}
 
         def attempt() -> tuple[list[int], list[float], bool]:
@@ -135,7 +143,7 @@ class Server:
         return self._retried(attempt)
 
 
-def _in_threads(works: list[Callable[[], None]], failed: threading.Event) -> None:
+def _in_threads(works: list[Callable[[], None]], failed: threading.Event, heed_stops: Callable[[], None]) -> None:
     """Raises the first error at once. An executor would wait for the others, also at exit."""
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
@@ -148,10 +156,17 @@ def _in_threads(works: list[Callable[[], None]], failed: threading.Event) -> Non
 
     for work in works:
         threading.Thread(target=carry_out, args=(work,), name="rollout client", daemon=True).start()
-    for _ in works:
-        if error := outcomes.get():
-            failed.set()
-            raise error
+    left = len(works)
+    try:
+        while left:
+            heed_stops()
+            with suppress(queue.Empty):
+                if error := outcomes.get(timeout=0.5):
+                    raise error
+                left -= 1
+    except BaseException:
+        failed.set()
+        raise
 
 
 class Sglang:
@@ -165,20 +180,25 @@ class Sglang:
         self._servers = [Server(url, r, self._folder) for url in r.urls]
         self._run = os.urandom(4).hex()  # tells these weights from another run's of the same step
 
-    def generate(self, requests: list[Request], weights_version: int) -> list[Generated]:
+    def generate(
+        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+    ) -> list[Generated]:
         if failure := self._policy.write(self._folder):
             raise NoBatch(
                 f"The weights for the rollout servers were not written to {self._folder} ({failure}). Make room."
             )
-        return on_the_first_rank(self._ranks, lambda: self._ask_all(requests, weights_version))
+        return on_the_first_rank(self._ranks, lambda: self._ask_all(requests, weights_version, heed_stops))
 
-    def _ask_all(self, requests: list[Request], weights_version: int) -> list[Generated]:
+    def _ask_all(
+        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+    ) -> list[Generated]:
         version, failed, done = f"{weights_version}-{self._run}", threading.Event(), dict[int, Generated]()
         waiting = list(enumerate(requests))[::-1]
 
         def prepare(server: Server) -> None:
-            server.wait_until_up(self._say)
-            server.load(version)
+            server.wait_until_up(self._say, failed)
+            if not failed.is_set():
+                server.load(version)
 
         def serve(server: Server) -> None:
             while not failed.is_set():
@@ -188,9 +208,9 @@ class Sglang:
                     return
                 done[number] = Generated(*server.generate(request, self._policy.end_ids, version), weights_version)
 
-        _in_threads([partial(prepare, server) for server in self._servers], failed)
+        _in_threads([partial(prepare, server) for server in self._servers], failed, heed_stops)
         lanes = (self._servers * self._settings.rollout_micro_batch_size)[: len(requests)]
-        _in_threads([partial(serve, server) for server in lanes], failed)
+        _in_threads([partial(serve, server) for server in lanes], failed, heed_stops)
         return [done[number] for number in range(len(requests))]
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import hmac
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -19,11 +20,12 @@ from pretrain_engine.serving.servers import API_KEY
 
 _CHATS = ("/v1/chat/completions", "/v1/responses")
 _PASSED_ON = (*_CHATS, "/v1/completions")  # and none of its routes that load or unload models
+_USUAL_TOKENS = 1024
 
 
 class _Gate:
-    def __init__(self, app: Any, name: str, key: str, chats: bool) -> None:
-        self._app, self._name, self._key, self._chats = app, name, key, chats
+    def __init__(self, app: Any, name: str, key: str, tokenizer: Any, context: int | None) -> None:
+        self._app, self._name, self._key, self._tokenizer, self._context = app, name, key, tokenizer, context
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
@@ -52,7 +54,7 @@ class _Gate:
             return JSONResponse({"object": "list", "data": [model]})
         if path not in _PASSED_ON:
             return _error(404, f"There is no {path}. Use {', '.join(_PASSED_ON)} or /v1/models.")
-        if path in _CHATS and not self._chats:
+        if path in _CHATS and not self._tokenizer.chat_template:
             return _error(400, f"{self._name} is a base model: it has no chat template. Use /v1/completions.")
         try:
             body = await request.json()
@@ -61,7 +63,19 @@ class _Gate:
             return _error(400, "The request's body is not a JSON object. Send one.")
         if body.get("temperature"):  # which it would ignore for a model that decodes greedily by default
             body.setdefault("generation_config", '{"do_sample": true}')
+        with suppress(Exception):  # what is wrong with a request is for the server to say
+            self._fit(body)
         return json.dumps(body).encode()
+
+    def _fit(self, body: dict[str, Any]) -> None:
+        """The server would generate past the context, which ends a model that has learned positions."""
+        if "messages" in body:
+            text = self._tokenizer.apply_chat_template(body["messages"], tokenize=False, add_generation_prompt=True)
+        else:
+            text = body["prompt"]
+        if self._context and (room := self._context - len(self._tokenizer.encode(text, verbose=False))) > 0:
+            asked = body.pop("max_completion_tokens", None) or body.get("max_tokens")
+            body["max_tokens"] = min(asked or _USUAL_TOKENS, room)
 
 
 def _error(status: int, message: str) -> JSONResponse:
@@ -70,12 +84,14 @@ def _error(status: int, message: str) -> JSONResponse:
 
 def main(model: str, name: str, host: str, port: str) -> None:
     import torch
+    from transformers import AutoConfig
     from transformers.cli.serve import Serve
 
-    chats, config = bool(load_tokenizer(model).backend.chat_template), uvicorn.Config
+    tokenizer, config = load_tokenizer(model).backend, uvicorn.Config
+    context = getattr(AutoConfig.from_pretrained(model), "max_position_embeddings", None)
 
     def gated(app: Any, **options: Any) -> Any:
-        return config(_Gate(app, name, os.environ.get(API_KEY, ""), chats), **options)
+        return config(_Gate(app, name, os.environ.get(API_KEY, ""), tokenizer, context), **options)
 
     with patch.object(uvicorn, "Config", gated):  # `Serve` builds its app and runs it in one call
         Serve(model, host=host, port=int(port), dtype="auto" if torch.cuda.is_available() else "float32")

@@ -193,7 +193,7 @@ class RunData(Feeding):
                 train.length = self.samples  # a provider that wraps ours may have asked for another number
         self._feeds(TRAIN, partial(self._replica.training_batches, at.samples, self.samples))
 
-    def next_step(self, at: Position) -> tuple[Batches, int]:
+    def next_step(self, at: Position, heed_stops: Callable[[], None]) -> tuple[Batches, int]:
         return list(self._open[TRAIN]), self._settings.seq_length
 
     def summary(self) -> Iterator[tuple[str, str]]:

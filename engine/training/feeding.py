@@ -24,6 +24,10 @@ class NoBatch(TrainingError, Shared):
     """The next step has nothing to train on. The weights and the data's position are as the last step left them."""
 
 
+class Abandoned(NoBatch):
+    """The run was asked to stop while the next step's batches were being made."""
+
+
 def on_the_first_rank[T](ranks: Ranks, work: Callable[[], T]) -> T:
     """Its result on every rank. Its TrainingError or ConfigError becomes a NoBatch on every rank."""
     outcome: Any = None
@@ -32,7 +36,9 @@ def on_the_first_rank[T](ranks: Ranks, work: Callable[[], T]) -> T:
         outcome = work() if ranks.is_first else None
     except (TrainingError, ConfigError) as error:
         failure = error
-    outcome, problem = ranks.from_rank(0, (outcome, failure and str(failure)))
+    outcome, problem, stops = ranks.from_rank(0, (outcome, failure and str(failure), isinstance(failure, Abandoned)))
+    if stops:
+        raise Abandoned
     if problem:
         raise NoBatch(problem) from failure and failure.__cause__
     result: T = outcome
@@ -55,8 +61,8 @@ class Feeding(ABC):
         """Once the model has its weights."""
 
     @abstractmethod
-    def next_step(self, at: Position) -> tuple[Batches, int]:
-        """The batches of the step after `at`, and their sequence length."""
+    def next_step(self, at: Position, heed_stops: Callable[[], None]) -> tuple[Batches, int]:
+        """The batches of the step after `at`, and their sequence length. Slow work calls `heed_stops` now and then."""
 
     def after_step(self, at: Position, step: Step) -> Record | None:
         """A record to log beside the step's own."""

@@ -10,7 +10,7 @@ from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
-from pretrain_engine.training.feeding import Feeding, NoBatch
+from pretrain_engine.training.feeding import Abandoned, Feeding, NoBatch
 from pretrain_engine.training.goodput import Goodput
 from pretrain_engine.training.hooks import Hooks
 from pretrain_engine.training.metrics import Record, TrainRecords
@@ -45,7 +45,9 @@ class Loop:
             self.hooks.call("on_train_start", at.iteration)
             stopped_by = self.stops.agreed(has_stepped=False)
         while not stopped_by and at.iteration < s.train_iters:
-            unlogged = self._step(*self._next_batches(has_stepped=at.iteration > first), is_first=at.iteration == first)
+            if not (batches := self._next_batches(has_stepped=at.iteration > first)):
+                return self._end(self.stops.agreed() or "stop")
+            unlogged = self._step(*batches, is_first=at.iteration == first)
             finished = at.iteration == s.train_iters
             saves = finished or at.is_at(s.save_interval) or at.is_at(s.exit_interval)
             validates = finished or at.is_at(s.eval_interval) or (saves and s.keep_best)
@@ -62,15 +64,17 @@ class Loop:
                 self.saver.rank_newest(validation)
         return self._end(stopped_by)
 
-    def _next_batches(self, *, has_stepped: bool) -> tuple[Batches, int]:
+    def _next_batches(self, *, has_stepped: bool) -> tuple[Batches, int] | None:
+        """None if the run was asked to stop meanwhile. Without a batch, it saves the steps so far."""
         try:
             with self._patiently("training") if self.data.takes_its_time else nullcontext():
-                return self.data.next_step(self.at)
+                return self.data.next_step(self.at, self.stops.heed)
         except NoBatch as error:
-            if not (self.saver and has_stepped):
+            self._save(None, begins=has_stepped and not self.at.is_at(self.settings.save_interval), waits=True)
+            if isinstance(error, Abandoned):
+                return None
+            if not (self.saver and self.saver.newest):
                 raise
-            is_saved = self.at.is_at(self.settings.save_interval)
-            self._save(None, begins=not is_saved, waits=True)
             raise NoBatch(f"{error} The run goes on from {self.saver.newest}.") from error.__cause__
 
     def _step(self, batches: Batches, length: int, *, is_first: bool) -> Record | None:
@@ -109,7 +113,7 @@ class Loop:
         return next(iter(records), None)
 
     def _save(self, validation: Record | None, *, begins: bool, waits: bool) -> None:
-        if not (saver := self.saver) or not (begins or saver.is_written()):
+        if not (saver := self.saver) or not (begins or waits or saver.is_written()):
             return
         with self._patiently("saving"):
             self._finish_save(saver)

@@ -32,7 +32,8 @@ def result_if_finished(cleared: Cleared, ranks: Ranks) -> Result | None:
             print(f"Warning: {folder} is damaged: {damage}.")
         if not origin.damaged:  # a kill may have come between publishing and this
             folders.point_trackers_at(origin.folder.parent, saved.iteration)
-        print(f"{origin.folder} already has {saved.iteration} steps. Raise train_iters to go on.")
+        length = "num_rollout" if "rollouts" in saved.data else "train_iters"
+        print(f"{origin.folder} already has {saved.iteration} steps. Raise {length} to go on.")
         if changes := compatibility.changes(saved, settings):
             print(f"Nothing was trained with {', '.join(changes)}. For a new run, change `save`.")
     ranks.barrier()

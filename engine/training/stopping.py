@@ -6,6 +6,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.signals import STOP_SIGNALS, Signals
+from pretrain_engine.training.feeding import Abandoned
 
 
 class Stops:
@@ -16,6 +17,11 @@ class Stops:
 
     def ask(self) -> None:
         self._is_asked = True
+
+    def heed(self) -> None:
+        """Raises `Abandoned` if a signal or `stop` has reached this rank."""
+        if self._signals.received or self._state.is_asked_to_stop():
+            raise Abandoned
 
     def agreed(self, *, has_stepped: bool = True) -> str | None:
         """The reason that any rank has. Every rank must call it."""

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url, self.key, self.lock = f"http://127.0.0.1:{self.server_port}", key, threading.Lock()
         self.model, self.version, self.loads, self.requests, self.mishaps = None, "default", 0, 0, []
+        self.admin_key = os.environ.get("SGLANG_ADMIN_API_KEY")
         self.random = torch.Generator().manual_seed(0)
 
     def handle_error(self, *_):
@@ -54,7 +56,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
+        key = server.key if self.path == "/generate" else server.admin_key
+        if self.path != "/generate" and not key:
+            return self._send(403, {"error": "Forbidden"})
+        if key and self.headers["Authorization"] != f"Bearer {key}":
             return self._send(401, {"error": "Unauthorized"})
         mishap = server.mishaps.pop(0) if server.mishaps and self.path == "/generate" else None
         if isinstance(mishap, int):

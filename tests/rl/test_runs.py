@@ -5,6 +5,7 @@ import json
 import math
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,25 @@ async def not_a_number(sample):
     return math.nan if sample.weights_version else 1
 
 
+def exits(sample):
+    return sys.exit() if sample.weights_version else 1
+
+
+def test_a_stop_abandons_a_rollout_that_hangs_and_loses_no_step(corpus):
+    async def hangs(sample):
+        if sample.weights_version:
+            Path("save/stop").touch()
+            await asyncio.sleep(600)
+        return arbitrary(sample)
+
+    result = gspo(".", keywords(corpus), reward=hangs)
+    assert (result.stopped_by, result.iteration, names()) == ("stop", 2, [2])
+    Path("save/stop").unlink(missing_ok=True)
+    gspo(".", keywords(corpus))
+    gspo("whole", keywords(corpus))
+    assert course(".") == course("whole")
+
+
 def failure_of(*arguments, **more):
     with pytest.raises(TrainingError) as caught:
         gspo(*arguments, **more)
@@ -89,7 +109,7 @@ def failure_of(*arguments, **more):
 
 @pytest.mark.parametrize(
     ("ranks", "reward", "words"),
-    [(2, fails_late, "raised ZeroDivisionError"), (1, not_a_number, "returned nan")],
+    [(2, fails_late, "raised ZeroDivisionError"), (1, not_a_number, "returned nan"), (1, exits, "raised SystemExit")],
 )
 def test_a_bad_reward_names_its_row_and_loses_nothing(worlds, corpus, ranks, reward, words):
     Path("rows.jsonl").write_text("\n" + json.dumps(PROMPTS[0]))
@@ -104,7 +124,7 @@ def test_only_finite_numbers_are_rewards(value):
     from pretrain_engine.rl.rewards import Rewards, Sample
 
     with pytest.raises(TrainingError, match=r"returned .* for here.*finite number"):
-        Rewards(lambda _: value).of([Sample("", "", None, {}, False, 0)], ["here"])
+        Rewards(lambda _: value).of([Sample("", "", None, {}, False, 0)], ["here"], lambda: None)
 
 
 MISTAKES = [
@@ -119,6 +139,8 @@ MISTAKES = [
     ({"rollout_urls": "http://localhost:30000"}, "needs `save`"),
     ({"data_path": "text"}, "data_path is for training on text"),
     ({"hidden_dropout": 0.1}, "would move GSPO's ratios"),
+    ({"rollout_top_p": 0.9}, "rollout_top_p is not a keyword"),
+    ({"rollout_devices": 1}, "recipe's `launch`"),
     ({"prompts": []}, "has no rows"),
     ({"prompts": ["text"]}, "prompts[0] is str"),
     ({"prompts": [{"prompt": [{"role": "user"}]}]}, "has list as its `prompt`"),

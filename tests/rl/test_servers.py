@@ -21,6 +21,7 @@ from tests.runs import ROOT, metric, names
 @pytest.fixture
 def servers(monkeypatch):
     monkeypatch.setattr(sglang, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "admin")
     started = [small_sglang.Server(), small_sglang.Server()]
     for server in started:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
@@ -32,6 +33,7 @@ def servers(monkeypatch):
 
 def in_small_files(*arguments):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGLANG_ADMIN_API_KEY", "admin")
         patch.setattr(policy, "SHARD_BYTES", 30_000)
         gspo(*arguments)
 
@@ -68,8 +70,11 @@ def test_a_lasting_fault_ends_the_run_with_a_checkpoint(corpus, servers, mishaps
 
 def test_a_server_that_is_absent_or_wants_a_key_is_named(corpus, servers):
     servers[0].key = "secret"
-    with pytest.raises(TrainingError, match="Set SGLANG_API_KEY"):
+    with pytest.raises(TrainingError, match="set SGLANG_API_KEY"):
         gspo(".", keywords(corpus, rollout_urls=servers[0].url))
+    servers[1].admin_key = None
+    with pytest.raises(TrainingError, match="set SGLANG_ADMIN_API_KEY"):
+        gspo(".", keywords(corpus, rollout_urls=servers[1].url))
     with socket.socket() as deaf, pytest.raises(TrainingError, match="Start it, check rollout_urls"):
         deaf.bind(("127.0.0.1", 0))
         gspo(
@@ -107,7 +112,7 @@ def test_a_server_that_cannot_start_tells_the_trainer():
         deaf.bind(("127.0.0.1", 0))
         sglang.Server(
             f"http://127.0.0.1:{deaf.getsockname()[1]}", settings, Path("save/rollout_weights")
-        ).wait_until_up(print)
+        ).wait_until_up(print, threading.Event())
 
 
 def test_slurms_script_gives_the_last_nodes_to_the_servers(corpus):

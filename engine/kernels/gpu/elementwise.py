@@ -98,6 +98,9 @@ def rope(x: torch.Tensor, angles: torch.Tensor, scale: float, *, back: bool) -> 
     """`x` is [sequence, batch, heads, head size], and `angles` [sequence, 1, 1, head size]. `back` is the gradient."""
     x, out = x if x.stride(3) == 1 else x.contiguous(), x.new_empty(x.shape)
     sizes = x.size(2), x.size(3) // 2
+    warps = 1 << min(4, (sizes[0] * sizes[1] // 1025).bit_length())  # more numbers a thread would spill
     blocks = (1 << (size - 1).bit_length() for size in sizes)
-    _rope[x.shape[:2]](x, angles.contiguous(), out, *x.stride()[:3], float(scale), back, *sizes, *blocks, num_warps=1)
+    _rope[x.shape[:2]](
+        x, angles.contiguous(), out, *x.stride()[:3], float(scale), back, *sizes, *blocks, num_warps=warps
+    )
     return out

@@ -61,7 +61,7 @@ def _add_product(
     scale_b: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
-    DEPTH: tl.constexpr,
+    depth: tl.tensor,
     TILE: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
@@ -70,7 +70,7 @@ def _add_product(
     height = tl.minimum(down - band * BAND, BAND)
     row, column = (band * BAND + place % height) * TILE, place // height * TILE
     sums = tl.zeros((TILE, TILE), tl.float32)
-    for start in range(0, DEPTH, TILE):
+    for start in range(0, depth, TILE):
         sums = tl.dot(a.load([row, start]), b.load([column, start]).T, sums, max_num_imprecise_acc=128)
     out.atomic_add([row, column], sums * (tl.load(scale_a) * tl.load(scale_b)))  # no two programs meet
 
