@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -73,6 +74,15 @@ def _first_weights(keywords: dict[str, Any]) -> Iterator[Path]:
 def follows(keywords: dict[str, Any], reference: dict[str, Any], limit: float) -> Outcome:
     _require(keywords, reference)
     return _loss_gap(_train(keywords), _train(reference)), limit
+
+
+def follows_when_compiled(keywords: dict[str, Any], limit: float) -> Outcome:
+    _require(keywords)
+    if device() == "cpu":
+        raise Skipped("a run on a CPU compiles nothing")
+    plain = _train(keywords)
+    with patch("pretrain_engine.kernels.tuning.WORTH_COMPILING", 0):
+        return _loss_gap(_train(keywords), plain), limit
 
 
 def follows_transformers() -> Outcome:
@@ -157,6 +167,8 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "local: a sliding window against FP32": partial(follows, BF16 | WINDOW, FP32 | WINDOW, 3e-3),
     "local: Muon against FP32": partial(follows, BF16 | MUON, FP32 | MUON, 3e-3),
     "local: GPT-2's layers and max-z against FP32": partial(follows, BF16 | GPT2, FP32 | GPT2, 3e-3),
+    "local: compiled experts against uncompiled": partial(follows_when_compiled, BF16 | MOE, 3e-3),
+    "local: compiled FP8 against uncompiled": partial(follows_when_compiled, BF16 | FP8, 1e-2),
     "local: full recomputation against none": partial(follows, BF16 | MOE | RECOMPUTE, BF16 | MOE, 1e-3),
     "local: offloaded optimizer against a resident one": partial(follows, EXACT | OFFLOAD, EXACT, 0),
     "local: offloaded optimizer resumes": partial(resumes, EXACT | OFFLOAD, EXACT | OFFLOAD, 0),

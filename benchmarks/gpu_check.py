@@ -24,7 +24,7 @@ import torch
 from benchmarks.device_checks import CHECKS
 from benchmarks.kernel_checks import Skipped
 
-CHECKS_SECONDS = 240
+CHECKS_SECONDS = 300
 ALL_SECONDS = 460
 
 type Row = tuple[str, str, str]  # the check; passed, skipped or FAILED; the figures or the reason

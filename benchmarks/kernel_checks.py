@@ -1,19 +1,16 @@
-"""A GPU's kernels against their formulas. Without a GPU, Triton's interpreter runs them, if TRITON_INTERPRET=1.
+"""A GPU's kernels against their formulas.
 
 A check returns the gap that it measured and the limit, and raises `Skipped` where it cannot run.
 """
 
-import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from pretrain_engine.kernels import gpu
-from pretrain_engine.kernels.adamw import AdamW
+from pretrain_engine.kernels import compiled
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.distances import Distances
@@ -56,17 +53,9 @@ def _random(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> li
     return [torch.randn(shape, device=device()).to(dtype).requires_grad_() for shape in shapes]
 
 
-@contextmanager
-def _by_triton() -> Iterator[None]:
-    if device() == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise Skipped("needs a GPU, or TRITON_INTERPRET=1")
-    with gpu.serving(device()):
-        yield
-
-
-@_by_triton()
+@compiled.serving(device())
 def fused_loss(tokens: int, dtype: torch.dtype, limit: float) -> Outcome:
-    """The last block of logits is all padding. Of few tokens a GPU keeps their gradient, and of many not."""
+    """Of few tokens a GPU keeps their gradient, and of many not."""
     hidden, weight = inputs = _random((tokens, 8), (8320, 8), dtype=dtype)
     labels, mask = torch.randint(8000, (tokens,)).to(hidden.device), (hidden[:, 0] > 0).float()
     _, total, _ = linear_cross_entropy(hidden, weight, labels, mask, VocabularyShard(0, 8000))
@@ -74,33 +63,20 @@ def fused_loss(tokens: int, dtype: torch.dtype, limit: float) -> Outcome:
     return _gap_with_gradients(total, (losses * mask).sum(), inputs), limit
 
 
-@_by_triton()
+@compiled.serving(device())
 def fused_swiglu() -> Outcome:
     both, weights = inputs = _random((5, 2, 4200), (5, 2), dtype=torch.float32)
     plain = F.silu(both[..., :2100].double()) * both[..., 2100:]
     return _gap_with_gradients(swiglu(both, weights) + swiglu(both), plain * (1 + weights.unsqueeze(2)), inputs), 1e-5
 
 
-@_by_triton()
+@compiled.serving(device())
 def fused_rope() -> Outcome:
     whole, angles = _random((7, 2, 3, 40), (7, 1, 1, 24), dtype=torch.float32)
     x, angles = whole[..., 8:32], angles.detach() * 1000  # a strided view, as keys are, and late positions
     turned = torch.cat([-x[..., 12:], x[..., :12]], -1)
     expected = 1.5 * (x * angles.double().cos() + turned * angles.double().sin())
     return _gap_with_gradients(rope(x, angles, 1.5), expected, [whole]), 1e-5
-
-
-@_by_triton()
-def fused_adamw() -> Outcome:
-    first, *gradients = (each.detach() for each in _random(*[(30, 70)] * 4, dtype=torch.float32))
-    ours, theirs, copy = first.clone(), first.double(), torch.zeros_like(first, dtype=torch.float16).view(-1)
-    group: Any = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": 0.3}
-    optimizers = AdamW([group | {"params": [ours]}], {ours: copy}, offloads=False), torch.optim.AdamW([theirs], **group)
-    for gradient in gradients:
-        ours.grad, theirs.grad = gradient, gradient.double()
-        for optimizer in optimizers:
-            optimizer.step()
-    return _largest_gap([ours, copy], [theirs, ours.half().view(-1)]), 1e-6
 
 
 def _added_in_place(apply: Callable[..., torch.Tensor], formula: Callable[..., torch.Tensor], *shapes: Any) -> float:
@@ -122,7 +98,7 @@ def plain_linear() -> Outcome:
 def linear_in_fp8() -> Outcome:
     """Rounding to FP8 errs by 4 to 6%."""
     require((8, 9))
-    with gpu.serving("cuda"):
+    with compiled.serving(device()):
         return _added_in_place(fp8_linear, F.linear, (150, 2, 264), (1208, 264)), 0.1
 
 
@@ -160,7 +136,6 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "kernel: loss in BF16, many tokens": partial(fused_loss, 21, torch.bfloat16, 2e-2),
     "kernel: SwiGLU": fused_swiglu,
     "kernel: RoPE": fused_rope,
-    "kernel: AdamW": fused_adamw,
     "kernel: linear": plain_linear,
     "kernel: linear in FP8": linear_in_fp8,
     "kernel: experts": partial(experts, [33, 1, 70, 8]),

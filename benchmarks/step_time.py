@@ -75,7 +75,7 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
 
     samples, module = engine_runs.random_samples(keywords), import_module(_CONTENDERS[contender][0])
     if contender.startswith("engine"):
-        with patch.object(module.Trainer, "step", announced(module.Trainer.step)):
+        with patch.object(module.Trainer, "step", announced(module.Trainer.step)), _as_in_a_long_run():
             engine_runs.train(keywords | {"te_fp8": contender.endswith("FP8")}, samples)
     elif contender == "stock Megatron":
         with patch.object(module.training, "train_step", announced(module.training.train_step)):
@@ -88,6 +88,10 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
             import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
         compiled = contender.endswith("compiled")
         plain_transformers.train(model, keywords, samples, compiled=compiled, before_step=before_step)
+
+
+def _as_in_a_long_run() -> Any:
+    return patch("pretrain_engine.kernels.tuning.WORTH_COMPILING", 0)
 
 
 def gemm_rate() -> float:

@@ -8,7 +8,6 @@ import pytest
 # The suite's tolerances are the CPU's. Only the GPU checks, in processes of their own, see a GPU.
 GPU_ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["TRITON_INTERPRET"] = "1"  # runs the GPU's kernels, where a test asks for them
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Many ranks share few cores. No thread should spin while it waits, or cut in on the one that woke it.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"

@@ -28,9 +28,9 @@ from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
 
 
 class LocalBackend(LocalSpecProvider):
-    def __init__(self, settings: Settings, **kwargs: Any) -> None:
+    def __init__(self, settings: Settings, device: Device, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._settings = settings
+        self._settings, self._device = settings, device
         self._gemm = fp8_linear if settings.te_fp8 else linear
 
     def column_parallel_linear(self) -> type:
@@ -42,8 +42,8 @@ class LocalBackend(LocalSpecProvider):
     def layer_norm(self, *_: Any, **__: Any) -> type:
         return Norm
 
-    def mlp_module(self, *_: Any, **__: Any) -> Any:
-        return SwigluMLP
+    def mlp_module(self, *args: Any, **kwargs: Any) -> Any:
+        return super().mlp_module(*args, **kwargs) if self._device.is_gpu else SwigluMLP  # Megatron's is compiled
 
     def core_attention(self) -> Any:
         return _attention(self._settings)
@@ -70,10 +70,10 @@ def _attention(s: Settings) -> Any:
     return partial(FusedAttention, flash=s.use_flash_attn, isolate=s.reset_attention_mask, alibi=alibi)
 
 
-def kernel_set(settings: Settings) -> AbstractContextManager[None]:
+def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[None]:
     """Inside, Megatron's spec functions give the modules of this run's kernel set."""
     if settings.transformer_impl == "local":
-        return layer_backend.local_backend(partial(LocalBackend, settings), Norm)
+        return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
     if settings.position_embedding_type == "alibi":  # Megatron does not reach TE's
         return layer_backend.te_attention(lambda _theirs: _attention(settings))
     return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()

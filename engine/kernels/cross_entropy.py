@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from pretrain_engine.config.sizing import chunk_size, keeps_slopes
-from pretrain_engine.kernels import gpu
+from pretrain_engine.kernels import compiled, gemm
 from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.gemm import product_into, widened
-from pretrain_engine.kernels.gpu import softmax
+from pretrain_engine.kernels.native import calls
 
 # A probability near 1/vocabulary is subnormal in FP16. This power of two lifts it, and is undone.
 _FP16_LIFT = 1024.0
@@ -73,6 +73,14 @@ def _large_empty(like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(like.shape, dtype=torch.float32)
 
 
+def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Less each token's largest, in place. Returns those, and the sums."""
+    if logits.is_cpu and gemm.method_of(gemm.SOFTMAX) == gemm.NATIVE:
+        return calls.exponentiate(logits)
+    top = logits.amax(1, keepdim=True).clamp_(min=-1e30)  # a rank's may all be padding
+    return top, logits.sub_(top).exp_().sum(1, keepdim=True)
+
+
 def _sweep(
     hidden: torch.Tensor,  # [tokens, h]
     weight: torch.Tensor,  # [rows, h]
@@ -100,29 +108,24 @@ def _sweep(
         result.slopes = hidden.new_empty(tokens, rows)
     elif token_weights is not None:
         result.gradients = fp32(*hidden.shape), _large_empty(weight)
-    lift, is_fused = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0, gpu.serves(hidden) and not max_z
+    lift, is_fused = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0, compiled.serves(hidden) and not max_z
     for start in range(0, tokens, chunk):
         span = slice(start, start + chunk)
         logits = buffer[: len(hidden[span])]
         product_into(logits, hidden[span], weight.T, "head")
         of_label = logits.gather(1, row_of_label[span])
-        if count_hits or not is_fused:
-            logits[:, real_rows:] = -torch.inf
+        logits[:, real_rows:] = -torch.inf
         if count_hits or max_z:
             best, place = logits.max(1, keepdim=True)
-        # Fused, these are a token's blocks of logits, and each counts with its own sum.
-        parts, sums = softmax.sums_by_block(logits, real_rows) if is_fused else (logits, None)
-        top = shard.reduce(parts.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        own_top, own_total = compiled.tops_and_totals(logits) if is_fused else exponentiate(logits)
+        top = shard.reduce(own_top.clone(), dist.ReduceOp.MAX)
         result.tops[span] = top.squeeze(1)
         if count_hits or max_z:
             likeliest = shard.reduce(torch.where(best == top, place + shard.start, shard.size), dist.ReduceOp.MIN)
         if hits is not None:
             hits[span] = likeliest.squeeze(1) == labels[span]
-        odds = parts.sub_(top).exp_()
-        own = (
-            (odds if sums is None else odds * sums).sum(1, keepdim=True),
-            torch.where(is_here[span], of_label - top, 0),
-        )
+        to_top = (own_top - top).exp_()
+        own = own_total * to_top, torch.where(is_here[span], of_label - top, 0)
         total, of_label = shard.reduce(torch.stack(own), dist.ReduceOp.SUM)
         result.losses[span] = (total.log() - of_label).squeeze(1)
         if token_weights is None:
@@ -133,8 +136,9 @@ def _sweep(
         slopes = logits if hidden.dtype == logits.dtype else None if result.slopes is None else result.slopes[span]
         slopes = torch.empty_like(logits, dtype=hidden.dtype) if slopes is None else slopes
         if is_fused:
-            softmax.slopes_into(slopes, logits, real_rows, top, total, local[span], factors)
+            compiled.slopes_into(slopes, logits, top, total, local[span], factors)
         else:
+            odds = logits if shard.group is None else logits.mul_(to_top)
             odds.scatter_add_(1, row_of_label[span], -total * is_here[span])
             if max_z:
                 odds.scatter_add_(1, place, 2 * max_z * top * total * (likeliest == place + shard.start))

@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and RoPE, with their gradients written out. The last two have Triton kernels for a GPU.
+"""RMSNorm, SwiGLU and RoPE, with their gradients written out. A GPU may compile the last two instead.
 
 Autograd would take two to three times as many passes over memory, and keep more for the backward pass.
 16-bit input is computed in FP32 and rounded once.
@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 from torch.autograd.function import once_differentiable
 
-from pretrain_engine.kernels import gpu
-from pretrain_engine.kernels.gpu import elementwise as fused
+from pretrain_engine.kernels import compiled
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -45,8 +44,6 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(both, weights)
-        if gpu.serves(both):
-            return fused.swiglu(both, weights)
         gate, linear = both.float().chunk(2, -1)
         result = F.silu(gate).mul_(linear)
         return (result if weights is None else result.mul_(weights.unsqueeze(-1))).to(both.dtype)
@@ -55,8 +52,6 @@ class _Swiglu(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         both, weights = ctx.saved_tensors
-        if gpu.serves(both):
-            return fused.swiglu_backward(both, weights, gradient)
         gate, linear = both.float().chunk(2, -1)
         of_both, of_weights = torch.empty_like(both, dtype=torch.float32), None
         of_gate, of_linear = of_both.chunk(2, -1)
@@ -69,7 +64,7 @@ class _Swiglu(torch.autograd.Function):
 
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
-    result: torch.Tensor = _Swiglu.apply(both, weights)
+    result: torch.Tensor = (compiled.swiglu if compiled.serves(both) else _Swiglu.apply)(both, weights)
     return result
 
 
@@ -108,20 +103,7 @@ class _Rope(torch.autograd.Function):
         return _turned(gradient, *ctx.factors), None, None
 
 
-class _FusedRope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-        ctx.turn = angles, scale
-        return fused.rope(x, angles, scale, back=False)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return fused.rope(gradient, *ctx.turn, back=True), None, None
-
-
 def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
     """Turns each pair of `x[..., i]` and `x[..., i + half]`. `angles` has an entry for both, and no gradient."""
-    is_fused = gpu.serves(x) and angles.shape == (len(x), 1, 1, x.size(-1))
-    result: torch.Tensor = (_FusedRope if is_fused else _Rope).apply(x, angles, scale)
+    result: torch.Tensor = (compiled.rope if compiled.serves(x) else _Rope.apply)(x, angles, scale)
     return result

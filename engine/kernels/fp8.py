@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from pretrain_engine.kernels import gpu
-from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
+from pretrain_engine.kernels import compiled
 from pretrain_engine.kernels.gemm import product
-from pretrain_engine.kernels.gpu import fp8 as fused
 
 _VALUES = torch.float8_e4m3fn
 _GRADIENTS = torch.float8_e5m2  # less precision and more range
@@ -42,16 +40,14 @@ def weights_cast_once() -> Iterator[None]:
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
     rows, columns = tensor.shape
-    padded = rows + -rows % _ALIGNMENT, columns + -columns % _ALIGNMENT
-    if gpu.serves(tensor):
-        by_rows, by_columns, scale = fused.cast(tensor, dtype, padded)
-        return Cast((by_rows, scale), (by_columns, scale))
-    largest = torch.finfo(dtype).max
-    scale = tensor.abs().amax().float().clamp(min=1e-12) / largest
-    if padded != tensor.shape:
-        tensor = F.pad(tensor, (0, padded[1] - columns, 0, padded[0] - rows))
-    small = (tensor.float() / scale).clamp_(-largest, largest).to(dtype)
-    return Cast((small, scale), (small.T, scale))
+    if rows % _ALIGNMENT or columns % _ALIGNMENT:
+        tensor = F.pad(tensor, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
+    if compiled.serves(tensor):
+        small, transposed, scale = compiled.in_fp8_both_ways(tensor.detach(), dtype)
+    else:
+        small, scale = compiled.in_fp8(tensor, dtype)
+        transposed = small.T if small.is_cpu else small.T.contiguous()
+    return Cast((small, scale), (transposed, scale))
 
 
 def _cast_weight(weight: torch.Tensor) -> Cast:
@@ -89,14 +85,11 @@ class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x8, x_scale, weight = ctx.saved_tensors
-        plain, (transposed, scale) = _cast(gradient, _GRADIENTS)
+        plain, transposed = _cast(gradient, _GRADIENTS)
         of_x = _product(plain, _cast_weight(weight).transposed, (len(gradient), weight.size(1)), gradient.dtype)
         if not ctx.needs_input_grad[1]:
             return of_x, None
-        if (buffer := buffer_of(weight)) is not None and gpu.serves(buffer) and fused.can_add_product(buffer):
-            fused.add_product(buffer, transposed, x8, scale, x_scale)
-            return of_x, nothing_more(weight)
-        return of_x, _product((transposed, scale), (x8, x_scale), weight.shape, weight.dtype)
+        return of_x, _product(transposed, (x8, x_scale), weight.shape, weight.dtype)
 
 
 def fp8_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Chooses the GEMMs, and a CPU's attention, by timing them on the run's shapes.
+"""Chooses the GEMMs, and a CPU's attention and softmax, by timing them; and whether compiling pays.
 
 The choices change the rounding, so a cache keeps them for the machine, and a checkpoint for the run.
 """
@@ -17,8 +17,9 @@ from filelock import FileLock
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import chunk_size
-from pretrain_engine.kernels import gemm, gpu
+from pretrain_engine.kernels import compiled, gemm
 from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.cross_entropy import exponentiate
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.files import replace_text
@@ -26,9 +27,11 @@ from pretrain_engine.runtime.machine import cache_home, processor
 
 type Choices = dict[str, Any]  # as a checkpoint keeps them
 
+WORTH_COMPILING = 500  # steps
 _WORTH_TIMING = 2**28  # multiply-adds in a layer's widest product
 _LARGEST_TRIAL = 2**31
 _TRIALS, _MARGIN = 5, 0.95  # another method must take this share of the usual one's time, or less
+_ROLES = (*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION, gemm.SOFTMAX)
 _GPU_LIBRARIES = ("cublas", "cublaslt")
 
 
@@ -45,7 +48,7 @@ def choose(s: Settings, device: Device, vocabulary_rows: int, saved: Choices | N
         else:
             arguments = (_cpu_methods(), *shapes, vocabulary_rows, s.seq_length)
             gemms = _cached([processor(), torch.get_num_threads(), arguments], partial(_on_cpu, *arguments))
-    return {"on_gpu": device.is_gpu, "gemms": gemms, "compiles": device.compiles}
+    return {"on_gpu": device.is_gpu, "gemms": gemms, "compiles": device.compiles and s.train_iters >= WORTH_COMPILING}
 
 
 def _at_hand() -> set[str]:
@@ -60,7 +63,7 @@ def _cpu_methods() -> list[str]:
 @contextmanager
 def applied(choices: Choices) -> Iterator[None]:
     blas = choices["gemms"].get("library")
-    with gemm.using(choices["gemms"]), gpu.serving("cuda" if choices["compiles"] else None), _preferring(blas):
+    with gemm.using(choices["gemms"]), compiled.serving("cuda" if choices["compiles"] else None), _preferring(blas):
         yield
 
 
@@ -79,7 +82,7 @@ def _preferring(blas: str | None) -> Iterator[None]:
 def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, str]:
     folder = cache_home() / "gemms"
     path, found = (
-        folder / f"{hashlib.sha256(json.dumps([torch.__version__, *key]).encode()).hexdigest()[:32]}.json",
+        folder / f"{hashlib.sha256(json.dumps([torch.__version__, _ROLES, *key]).encode()).hexdigest()[:32]}.json",
         None,
     )
     with suppress(OSError):  # a read-only home costs only the time
@@ -125,7 +128,8 @@ def _on_cpu(methods: list[str], tokens: int, hidden: int, width: int, rows: int,
     chosen = {role: fastest(role, work, methods) for role, work in zip(gemm.ROLES, works, strict=True)}
     if gemm.NATIVE in methods:  # oneDNN builds a kernel for each new shape, and an expert's always is one
         experts = _adding(gemm.EXPERTS, *_operands(tokens // 4, hidden, 2 * width, device="cpu"))
-        for role, work in ((gemm.EXPERTS, experts), (gemm.ATTENTION, partial(_attend, min(length, 1024)))):
+        softmax = partial(exponentiate, torch.zeros(256, min(rows, 32768), device="cpu"))
+        for role, work in zip(_ROLES[-3:], (experts, partial(_attend, min(length, 1024)), softmax), strict=True):
             chosen[role] = fastest(role, work, [gemm.TORCH, gemm.NATIVE])
     return chosen
 

@@ -97,8 +97,6 @@ def _unusable_fusions(s: Settings, device: Device) -> Iterator[str]:
     """Megatron turns these on for every model, and then fails on those that they do not cover."""
     if not device.compiles:  # uncompiled, they are slower than the plain operations
         yield from ("bias_swiglu_fusion", "bias_gelu_fusion", "bias_dropout_fusion")
-    if s.transformer_impl == "local" and s.disable_bias_linear and not s.hidden_dropout:
-        yield "bias_dropout_fusion"  # of one addition, which would cost the start of `torch.compile`
     if s.flags.get("glu_linear_offset") or (s.num_experts and not s.disable_bias_linear):
         yield from ("bias_swiglu_fusion", "bias_gelu_fusion")
     if not s.openai_gelu or s.num_experts:  # the fused GELU is the tanh form

@@ -42,7 +42,7 @@ def build_trainer(
         trainer = Trainer(chunk_builder(providers, settings, args, device, output, max_z), providers.forward_step)
     is_local = settings.transformer_impl == "local"
     if settings.optimizer == "adam" and (is_local or settings.optimizer_cpu_offload):
-        use_fused_adamw(trainer.optimizer, trainer.models, offloads=settings.optimizer_cpu_offload)
+        use_fused_adamw(trainer.optimizer, offloads=settings.optimizer_cpu_offload)
     if settings.te_fp8 and is_local:
         trainer.around_step = weights_cast_once
     if settings.optimizer == "muon":
@@ -61,7 +61,7 @@ def chunk_builder(
     max_z: MaxZ | None = None,
 ) -> Callable[..., torch.nn.Module]:
     def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
-        with output.released(), kernel_set(settings), shards_drawn_in_place(), _missing_te_named():
+        with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named():
             return call(providers.model, pre_process, post_process, **offered)
 
     return partial(_build_chunk, provide, settings, args, max_z)

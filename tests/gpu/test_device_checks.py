@@ -38,7 +38,7 @@ def test_on_the_gpu(on_gpu, name):
 @pytest.mark.parametrize("name", CHECKS)
 def test_rehearsal_on_the_cpu(name):
     _, verdict, detail = gpu_check.outcome_of(name)
-    assert verdict == ("skipped" if name.startswith("TE") else "passed"), detail
+    assert verdict == ("skipped" if name.startswith(("TE", "local: compiled")) else "passed"), detail
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pretrain_engine.kernels.native import calls, library
 from tests.kernels.watching import Watch
 from tests.runs import NO_TOKENIZER, metric, run
 
-NATIVE = dict.fromkeys([*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION], gemm.NATIVE)
+NATIVE = dict.fromkeys([*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION, gemm.SOFTMAX], gemm.NATIVE)
 
 
 @pytest.fixture
@@ -69,6 +69,16 @@ def test_narrower_vectors_give_the_same(built_anew, monkeypatch, narrower):
     monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, narrower))
     check_products()
     check_attention(70, 333, 80, None)
+
+
+@pytest.mark.parametrize("columns", [3, 16, 5003])
+def test_exponentials_are_torchs_with_padding_and_with_a_nan(columns):
+    logits = torch.randn(5, columns) * 20
+    logits[1, 2:], logits[2], logits[3, 1] = -torch.inf, -torch.inf, torch.nan
+    top = logits.nan_to_num(-1e30, neginf=-1e30).amax(1, keepdim=True)
+    odds = (logits.double() - top).exp()
+    results = (*calls.exponentiate(logits), logits)
+    torch.testing.assert_close(results, (top, odds.sum(1, keepdim=True).float(), odds.float()), equal_nan=True)
 
 
 def test_attention_hands_a_nan_on_so_that_the_step_is_skipped():

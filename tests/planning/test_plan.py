@@ -23,7 +23,11 @@ from tests.runs import NO_TOKENIZER, ROOT, metric, python, refusal, run
 STEPS = {"micro_batch_size": 1, "global_batch_size": 4096, "train_iters": 100}
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
+# GSPO's recipe is planned with its example.
+RECIPES = [path for path in sorted((ROOT / "examples").glob("*.yaml")) if "engine: gspo" not in path.read_text()]
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_every_shipped_recipe_fits_its_launch(recipe):
     for precision in ({}, {"te_fp8": True})[: 1 + (recipe.stem == "llama3-8b")]:
         plan = PretrainEngine.from_yaml(recipe, **precision).plan()

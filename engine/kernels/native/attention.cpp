@@ -20,16 +20,7 @@ struct Shape {
 namespace {
 
 constexpr Size QUERIES = 64, KEYS = 96;
-constexpr float LOG2_E = 1.44269504f, HIDDEN = -INFINITY;
-
-// 2^x for x <= 0, by Taylor's series around the nearest whole number. It is 0 where that would be subnormal.
-inline Floats exp2_of(Floats x) {
-  constexpr float ROUNDING = 12582912.f;  // 1.5 * 2^23: adding it leaves the whole part in the lowest bits
-  Floats shifted = x + ROUNDING, t = (x - (shifted - ROUNDING)) * 0.693147181f, sum = t * (1.f / 5040) + 1.f / 720;
-  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * t + term;
-  Floats power = (Floats)(((Ints)shifted + 127) << 23);
-  return x < -100.f ? Floats{} : sum * power;
-}
+constexpr float HIDDEN = -INFINITY;
 
 void transposed(Scratch& to, Matrix from, Size count, Size head_size, float factor) {
   for (Size d = 0; d < head_size; d++)

@@ -42,6 +42,13 @@ def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bo
         _call("product", out, a, b, *out.shape, len(b), add)
 
 
+def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Less each row's largest, in place, in a contiguous matrix. Returns those and the rows' sums, as columns."""
+    tops, totals = logits.new_empty(2, len(logits))
+    _call("exponentiate", logits, tops, totals, *logits.shape)
+    return tops.unsqueeze(1), totals.unsqueeze(1)
+
+
 def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 

@@ -1,4 +1,4 @@
-// Small FP32 matrix products in registers, for whatever vector width the compiler targets.
+// Vectors, and small FP32 matrix products in registers, for whatever vector width the compiler targets.
 #pragma once
 #include <algorithm>
 #include <cstdint>
@@ -23,6 +23,17 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 inline Floats& at(float* place) { return *reinterpret_cast<Floats*>(place); }
 inline Floats at(const float* place) { return *reinterpret_cast<const Floats*>(place); }
+
+constexpr float LOG2_E = 1.44269504f;
+
+// 2^x for x <= 0, by Taylor's series around the nearest whole number. It is 0 where that would be subnormal.
+inline Floats exp2_of(Floats x) {
+  constexpr float ROUNDING = 12582912.f;  // 1.5 * 2^23: adding it leaves the whole part in the lowest bits
+  Floats shifted = x + ROUNDING, t = (x - (shifted - ROUNDING)) * 0.693147181f, sum = t * (1.f / 5040) + 1.f / 720;
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * t + term;
+  Floats power = (Floats)(((Ints)shifted + 127) << 23);
+  return x < -100.f ? Floats{} : sum * power;
+}
 
 struct Matrix {
   float* data;

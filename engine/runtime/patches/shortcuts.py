@@ -29,11 +29,6 @@ def shortcuts(rope: Rope, embedding: Callable[..., torch.Tensor], *, on_gpu: boo
     return adapted([*common, norms_at_once if on_gpu else buckets_in_place])
 
 
-def leave_weights_to_the_optimizer(part: Any) -> None:
-    """For an optimizer that writes the 16-bit weights as it updates their masters."""
-    part._copy_main_params_to_model_params = lambda: None
-
-
 def buckets_in_place() -> Changes:
     """gloo reduces and gathers a bucket by way of whole copies, also with one replica, and sends twice what it must.
 
