@@ -122,9 +122,11 @@ def _measure(shape: str, rounds: int, steps: int, names: list[str]) -> tuple[dic
             contender = Contender(partial(_train, name, keywords), _CONTENDERS[name][0], starts_anew=anew)
             return stack.enter_context(closing(contender))
 
-        contenders, rates = {name: started(name) for name in names}, []
-        for contender in () if anew else contenders.values():
-            contender.take_turn(1, 1)
+        contenders, rates = {}, []
+        for name in names:
+            contenders[name] = started(name)
+            if not anew:  # one after another, since the engine times its GEMMs as it starts
+                contenders[name].take_turn(1, 1)
         for number in range(rounds):
             for name in names[::-1] if number % 2 else names:
                 turns[name].append(turn := contenders[name].take_turn(untimed, steps))
