@@ -129,7 +129,8 @@ def _on_cpu(methods: list[str], tokens: int, hidden: int, width: int, rows: int,
     if gemm.NATIVE in methods:  # oneDNN builds a kernel for each new shape, and an expert's always is one
         experts = _adding(gemm.EXPERTS, *_operands(tokens // 4, hidden, 2 * width, device="cpu"))
         softmax = partial(exponentiate, torch.zeros(256, min(rows, 32768), device="cpu"))
-        for role, work in zip(_ROLES[-3:], (experts, partial(_attend, min(length, 1024)), softmax), strict=True):
+        works = [experts, partial(_attend, min(length, 1024)), softmax]
+        for role, work in zip(_ROLES[-3:], works, strict=True):
             chosen[role] = fastest(role, work, [gemm.TORCH, gemm.NATIVE])
     return chosen
 
