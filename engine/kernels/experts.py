@@ -72,9 +72,11 @@ class Groups:
 
     def add_outer_products(self, sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         """Each expert's `sums[expert] += a.T @ b`."""
-        # The grouped kernel cannot add. Blackwell's is also reported to leave an idle expert's part unwritten.
-        if not a.is_cpu and sums[0].numel() < _WORTH_A_CALL and all(self._counts):
-            sums += F.grouped_mm(a.T, b, offs=self._ends)
+        if not a.is_cpu and len(a) and sums[0].numel() < _WORTH_A_CALL:  # the grouped kernel cannot add
+            products = F.grouped_mm(a.T, b, offs=self._ends)
+            if not all(self._counts):  # Blackwell's is reported to leave an idle expert's part unwritten
+                products.masked_fill_((self._ends.diff(prepend=self._ends.new_zeros(1)) == 0).view(-1, 1, 1), 0)
+            sums += products
             return
         for part, left, right in zip(sums, a.split(self._counts), b.split(self._counts), strict=True):
             if len(left):

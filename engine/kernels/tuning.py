@@ -81,10 +81,8 @@ def _preferring(blas: str | None) -> Iterator[None]:
 
 def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, str]:
     folder = cache_home() / "gemms"
-    path, found = (
-        folder / f"{hashlib.sha256(json.dumps([torch.__version__, _ROLES, *key]).encode()).hexdigest()[:32]}.json",
-        None,
-    )
+    name = hashlib.sha256(json.dumps([torch.__version__, _ROLES, *key]).encode()).hexdigest()[:32]
+    path, found = folder / f"{name}.json", None
     with suppress(OSError):  # a read-only home costs only the time
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):

@@ -13,7 +13,7 @@ from pretrain_engine.kernels.attention import FusedAttention
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.experts import GroupedExperts
-from pretrain_engine.kernels.fp8 import fp8_linear
+from pretrain_engine.kernels.fp8 import fp8_linear, weights_cast_once
 from pretrain_engine.kernels.norm import Norm
 from tests.kernels.watching import Watch
 
@@ -54,12 +54,12 @@ def attention(mask=None, **options):
     )
 
 
-def experts():
+def experts(counts=(8, 8)):
     group = SimpleNamespace(size=lambda: 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "current_device", lambda: "meta")
         module = GroupedExperts(2, CONFIG, SimpleNamespace(ep=group, expt_tp=group, expt_dp=group))
-    return module(meta(16, 32), torch.tensor([8, 8]), meta(16))[0]  # the dispatcher counts on the host
+    return module(meta(16, 32), torch.tensor(counts), meta(16))[0]  # the dispatcher counts on the host
 
 
 KERNELS = {
@@ -73,6 +73,7 @@ KERNELS = {
     "norm": lambda: Norm(CONFIG, 32).to("meta")(meta(8, 2, 32)),
     "FP8 linear": lambda: fp8_linear(meta(7, 2, 40), meta(24, 40)),
     "experts": experts,
+    "experts, one idle": lambda: experts((16, 0)),
 }
 
 
@@ -82,6 +83,19 @@ def test_kernel_stays_on_its_inputs_device(name):
         result = KERNELS[name]()
         result.backward(torch.ones_like(result))
     assert result.is_meta
+
+
+def test_within_a_step_a_weight_is_cast_to_fp8_once():
+    def casts():
+        with Watch() as watch:
+            for _ in range(2):
+                fp8_linear(meta(16, 32), weight).sum().backward()
+        return watch.calls["amax"] - 4  # of the inputs and the gradients
+
+    weight = torch.nn.Parameter(meta(16, 32))
+    with weights_cast_once():
+        assert casts() == 1
+    assert casts() == 4
 
 
 def test_first_weights_are_drawn_on_the_weights_device():

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.optimizer import clip_grads
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -114,3 +115,15 @@ def test_a_cpu_shortcut_saves_work_and_changes_nothing(name):
         usual_loss, usually_written = elements_written(keywords)
     assert loss == pytest.approx(usual_loss, rel=1e-6)
     assert written < usually_written - 10_000
+
+
+def test_the_gradients_norm_reads_no_value_on_the_host():
+    def norm_of(gradients):
+        return clip_grads.l2_norm_impl(0, None, [gradients], False)[0]
+
+    without_values = [torch.empty(3, device="meta")] * 2
+    with cpu.adapted([shortcuts.norms_at_once]):
+        assert norm_of([torch.tensor([3.0]), torch.tensor([4.0, 12.0])]).tolist() == [13]
+        assert norm_of(without_values).is_meta
+    with cpu.megatron_on_cpu(), pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        norm_of(without_values)
