@@ -1,6 +1,7 @@
 """Keeps another program's server, and ends it with all its processes when whoever started it is gone."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -9,10 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 _GRACE_SECONDS, _POLL_SECONDS = 10, 0.1
+# Below those that the system hands out, which any connection could take while a server loads its model.
+_QUIET_PORTS = range(10240, 20000)
 
 
 def free_port(host: str, port: int = 0) -> int:
     """That port, or for 0 any. Raises OSError if it cannot be listened on."""
+    if not port:
+        for candidate in random.SystemRandom().sample(_QUIET_PORTS, 50):
+            with suppress(OSError):
+                return free_port(host, candidate)
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     with socket.create_server(address[:2], family=family) as listener:
         return int(listener.getsockname()[1])

@@ -15,6 +15,7 @@ import urllib3
 
 from pretrain_engine import ConfigError, Endpoint
 from pretrain_engine.hf.generate import generate
+from pretrain_engine.launch.keeper import free_port
 from pretrain_engine.serving import servers
 from tests.runs import run
 
@@ -70,6 +71,11 @@ def test_the_command_serves_completions_behind_its_key_and_clears_up_when_it_is_
         time.sleep(0.1)
     with pytest.raises(openai.APIConnectionError):
         completed()
+
+
+def test_a_chosen_port_is_none_that_the_system_hands_out():
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    assert all(free_port("127.0.0.1") < max(lowest, 20000) for _ in range(20))
 
 
 def test_mistakes_show_before_anything_starts(base):
