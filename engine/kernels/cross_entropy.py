@@ -59,18 +59,16 @@ class _Sweep:
     slopes: torch.Tensor | None  # or, in their place, its gradient by the logits: [tokens, rows]
 
 
+def _in_huge_pages(*shape: int) -> torch.Tensor:
+    """In FP32. numpy asks the system for them, which spares a CPU most faults, and most misses on a column's walk."""
+    return torch.from_numpy(np.empty(shape, np.float32))
+
+
 @lru_cache(maxsize=1)
 def _cpu_buffer(*shape: int) -> torch.Tensor:
-    """Kept, since the system takes back a block this large at once, and faults it in again page by page."""
+    """Kept, since the system takes back a block this large at once, and faults it in again."""
     with torch.inference_mode(False):
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
-def _large_empty(like: torch.Tensor) -> torch.Tensor:
-    """In FP32. numpy asks the system for huge pages, which spares a CPU most of the faults."""
-    if like.is_cpu:
-        return torch.from_numpy(np.empty(like.shape, np.float32))
-    return like.new_empty(like.shape, dtype=torch.float32)
+        return _in_huge_pages(*shape)
 
 
 def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -107,7 +105,7 @@ def _sweep(
     if token_weights is not None and hidden.dtype == torch.bfloat16 and keeps_slopes(*hidden.shape):
         result.slopes = hidden.new_empty(tokens, rows)
     elif token_weights is not None:
-        result.gradients = fp32(*hidden.shape), _large_empty(weight)
+        result.gradients = fp32(*hidden.shape), (_in_huge_pages if weight.is_cpu else fp32)(*weight.shape)
     lift, is_fused = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0, compiled.serves(hidden) and not max_z
     for start in range(0, tokens, chunk):
         span = slice(start, start + chunk)

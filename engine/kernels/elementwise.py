@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and RoPE, with their gradients written out. A GPU may compile the last two instead.
+"""RMSNorm, SwiGLU and RoPE, with their gradients written out, where no native or compiled kernel serves.
 
 Autograd would take two to three times as many passes over memory, and keep more for the backward pass.
 16-bit input is computed in FP32 and rounded once.
@@ -11,7 +11,12 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 from torch.autograd.function import once_differentiable
 
-from pretrain_engine.kernels import compiled
+from pretrain_engine.kernels import compiled, gemm
+from pretrain_engine.kernels.native import elementwise as native
+
+
+def _is_native(x: torch.Tensor, parts: int = 1) -> bool:
+    return gemm.method_of(gemm.ELEMENTWISE) == gemm.NATIVE and native.takes(x, parts)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -36,7 +41,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
-    result: torch.Tensor = _RmsNorm.apply(x, gain, eps)
+    result: torch.Tensor = (native.RmsNorm if _is_native(x) else _RmsNorm).apply(x, gain, eps)
     return result
 
 
@@ -64,7 +69,9 @@ class _Swiglu(torch.autograd.Function):
 
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
-    result: torch.Tensor = (compiled.swiglu if compiled.serves(both) else _Swiglu.apply)(both, weights)
+    if compiled.serves(both):
+        return compiled.swiglu(both, weights)
+    result: torch.Tensor = (native.Swiglu if _is_native(both, 2) else _Swiglu).apply(both, weights)
     return result
 
 
@@ -83,6 +90,8 @@ class SwigluMLP(MLP):
 
 
 def _turned(x: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor) -> torch.Tensor:
+    if _is_native(x, 2) and x.dim() == 4 and cos.shape == (len(x), 1, 1, x.size(3)):
+        return native.turned(x, cos, torch.cat([into_first, into_second], -1))
     result = x * cos
     (first, second), (new_first, new_second) = x.chunk(2, -1), result.chunk(2, -1)
     new_first.addcmul_(second, into_first)

@@ -13,7 +13,8 @@ from pretrain_engine.kernels.native.library import library
 TORCH, ONEDNN, SWAPPED, NATIVE = "torch", "oneDNN", "oneDNN, swapped", "native"
 PRODUCTS = ("forward", "input gradient", "weight gradient")  # told apart by how their operands lie in memory
 ROLES = tuple(f"{owner} {product}" for owner in ("layer", "head") for product in PRODUCTS)
-EXPERTS, ATTENTION, SOFTMAX = "experts", "attention", "softmax"  # more roles, for torch's kernel or the native one
+# More roles, for torch's kernel or the native one.
+EXPERTS, ATTENTION, SOFTMAX, ELEMENTWISE = "experts", "attention", "softmax", "elementwise"
 SMALLEST = 2**22  # multiply-adds; below this oneDNN's set-up costs more than it gains
 
 _HALF = (torch.bfloat16, torch.float16)

@@ -1,4 +1,4 @@
-"""Chooses the GEMMs, and a CPU's attention and softmax, by timing them; and whether compiling pays.
+"""Chooses the GEMMs, and a CPU's other kernels, by timing them; and whether compiling pays.
 
 The choices change the rounding, so a cache keeps them for the machine, and a checkpoint for the run.
 """
@@ -20,6 +20,7 @@ from pretrain_engine.config.sizing import chunk_size
 from pretrain_engine.kernels import compiled, gemm
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import exponentiate
+from pretrain_engine.kernels.elementwise import swiglu
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.files import replace_text
@@ -31,7 +32,7 @@ WORTH_COMPILING = 500  # steps
 _WORTH_TIMING = 2**28  # multiply-adds in a layer's widest product
 _LARGEST_TRIAL = 2**31
 _TRIALS, _MARGIN = 5, 0.95  # another method must take this share of the usual one's time, or less
-_ROLES = (*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION, gemm.SOFTMAX)
+_ROLES = (*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION, gemm.SOFTMAX, gemm.ELEMENTWISE)
 _GPU_LIBRARIES = ("cublas", "cublaslt")
 
 
@@ -127,8 +128,8 @@ def _on_cpu(methods: list[str], tokens: int, hidden: int, width: int, rows: int,
     if gemm.NATIVE in methods:  # oneDNN builds a kernel for each new shape, and an expert's always is one
         experts = _adding(gemm.EXPERTS, *_operands(tokens // 4, hidden, 2 * width, device="cpu"))
         softmax = partial(exponentiate, torch.zeros(256, min(rows, 32768), device="cpu"))
-        works = [experts, partial(_attend, min(length, 1024)), softmax]
-        for role, work in zip(_ROLES[-3:], works, strict=True):
+        works = [experts, partial(_attend, min(length, 1024)), softmax, partial(_activate, min(tokens, 1024))]
+        for role, work in zip(_ROLES[len(gemm.ROLES) :], works, strict=True):
             chosen[role] = fastest(role, work, [gemm.TORCH, gemm.NATIVE])
     return chosen
 
@@ -152,6 +153,12 @@ def _adding(owner: str, *pairs: tuple[torch.Tensor, torch.Tensor]) -> Callable[[
 def _attend(length: int) -> None:
     heads = torch.full((1, 4, length, 64), 0.01, device="cpu", requires_grad=True)
     causal_attention(heads, heads, heads).backward(heads.detach())
+
+
+@torch.enable_grad()
+def _activate(tokens: int) -> None:
+    both = torch.full((tokens, 2048), 0.01, device="cpu", requires_grad=True)
+    swiglu(both).backward(both.detach()[:, :1024])
 
 
 def _on_gpu(dtype: torch.dtype | None, tokens: int, hidden: int, width: int) -> dict[str, str]:

@@ -9,10 +9,11 @@ import torch
 from pretrain_engine.kernels import gemm, tuning
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.native import calls, library
+from tests.kernels import test_elementwise
 from tests.kernels.watching import Watch
 from tests.runs import NO_TOKENIZER, metric, run
 
-NATIVE = dict.fromkeys([*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION, gemm.SOFTMAX], gemm.NATIVE)
+NATIVE = dict.fromkeys(tuning._ROLES, gemm.NATIVE)
 
 
 @pytest.fixture
@@ -69,6 +70,7 @@ def test_narrower_vectors_give_the_same(built_anew, monkeypatch, narrower):
     monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, narrower))
     check_products()
     check_attention(70, 333, 80, None)
+    assert not any(test_elementwise.check(name, gemm.NATIVE) for name in test_elementwise.PAIRS)
 
 
 @pytest.mark.parametrize("columns", [3, 16, 5003])

@@ -6,13 +6,6 @@
 
 #include "tiles.h"
 
-struct Heads {  // a tensor of [batch, heads, sequence, head size], contiguous in the last
-  float* data;
-  Size batch, head, position;
-
-  Matrix of(Size b, Size h) const { return {data + b * batch + h * head, position, 1}; }
-};
-
 struct Shape {
   Size batch, heads, key_heads, queries, keys, head_size;
 };
@@ -94,7 +87,7 @@ extern "C" void attend_backward(Heads of_query, Heads of_key, Heads of_value, He
         for (Size q = 0; q < count; q++) {
           Floats products = {};
           for (Size d = 0; d < size; d += LANES) products += at(&slope_rows(q, d)) * at(&out.of(b, h)(first + q, d));
-          for (int lane = 0; lane < LANES; lane++) mean[q] += products[lane];
+          mean[q] = sum_of(products);
           total[q] = totals[task * s.queries + first + q];
         }
         for (Size start = 0; start < position + count; start += KEYS) {

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from pretrain_engine.kernels.native.library import library
 
-HEAD_SIZE_MULTIPLE = 16  # the widest vector
+WIDEST_VECTOR = 16
 
 
 def _structure(*kinds: Any) -> Any:
@@ -30,7 +30,7 @@ def _argument(value: Any) -> Any:
     return (_Matrix if value.dim() == 2 else _Heads)(value.data_ptr(), *value.stride()[:3])
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
     getattr(library(), name)(*map(_argument, (*arguments, torch.get_num_threads())))
 
 
@@ -39,18 +39,18 @@ def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, add: bo
     if (*out.shape, a.size(1)) != (len(a), b.size(1), len(b)) or out.stride(1) != 1 or not a.numel() * b.numel():
         torch.addmm(out, a, b, beta=int(add), out=out)
     else:
-        _call("product", out, a, b, *out.shape, len(b), add)
+        call("product", out, a, b, *out.shape, len(b), add)
 
 
 def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Less each row's largest, in place, in a contiguous matrix. Returns those and the rows' sums, as columns."""
     tops, totals = logits.new_empty(2, len(logits))
-    _call("exponentiate", logits, tops, totals, *logits.shape)
+    call("exponentiate", logits, tops, totals, *logits.shape)
     return tops.unsqueeze(1), totals.unsqueeze(1)
 
 
-def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+def by_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _shape(query: torch.Tensor, key: torch.Tensor) -> Any:
@@ -67,7 +67,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
         out, totals = _sequence_first(query), query.new_empty(query.shape[:3].numel())
-        _call("attend", out, totals, query, key, value, _shape(query, key), scale)
+        call("attend", out, totals, query, key, value, _shape(query, key), scale)
         ctx.save_for_backward(out, totals, query, key, value)
         ctx.scale = scale
         return out
@@ -77,18 +77,18 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, of_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *_, query, key, _value = saved = ctx.saved_tensors
         of_query, of_both = _sequence_first(query), query.new_zeros(2, *query.shape[:2], *key.shape[2:])
-        _call("attend_backward", of_query, *of_both, _by_rows(of_out), *saved, _shape(query, key), ctx.scale)
+        call("attend_backward", of_query, *of_both, by_rows(of_out), *saved, _shape(query, key), ctx.scale)
         return of_query, *of_both.unflatten(2, (key.size(1), -1)).sum(3), None
 
 
 def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     (batch, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
     fits = key.shape == value.shape == (batch, key_heads, keys, size) and heads % key_heads == 0 and queries <= keys
-    return fits and query.is_cpu and query.dtype == torch.float32 and size % HEAD_SIZE_MULTIPLE == 0
+    return fits and query.is_cpu and query.dtype == torch.float32 and size % WIDEST_VECTOR == 0
 
 
 def causal_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
     """[batch, heads, sequence, head size]. The queries stand at the keys' last positions."""
     scale = query.size(3) ** -0.5 if scale is None else float(scale)
-    result: torch.Tensor = _Attention.apply(_by_rows(query), key.contiguous(), value.contiguous(), scale)
+    result: torch.Tensor = _Attention.apply(by_rows(query), key.contiguous(), value.contiguous(), scale)
     return result

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 using Size = int64_t;
@@ -24,6 +25,12 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 inline Floats& at(float* place) { return *reinterpret_cast<Floats*>(place); }
 inline Floats at(const float* place) { return *reinterpret_cast<const Floats*>(place); }
 
+inline float sum_of(Floats x) {
+  float sum = 0;
+  for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+  return sum;
+}
+
 constexpr float LOG2_E = 1.44269504f;
 
 // 2^x for x <= 0, by Taylor's series around the nearest whole number. It is 0 where that would be subnormal.
@@ -42,6 +49,13 @@ struct Matrix {
   float& operator()(Size row, Size column) const { return data[row * down + column * across]; }
   Matrix from(Size row, Size column = 0) const { return {data + row * down + column * across, down, across}; }
   Matrix T() const { return {data, across, down}; }
+};
+
+struct Heads {  // a tensor of [batch, heads, sequence, head size], contiguous in the last
+  float* data;
+  Size batch, head, position;
+
+  Matrix of(Size b, Size h) const { return {data + b * batch + h * head, position, 1}; }
 };
 
 // A thread's own zeroed matrix, which starts on a cache line.
@@ -89,15 +103,35 @@ inline void strip(Matrix c, Matrix a, Matrix b, Size rows, Size depth, bool add)
   for (; j < columns; j += LANES) strip<1>(c.from(0, j), a, b.from(0, j), rows, depth, add);
 }
 
+// Turns a square of LANES by LANES. Interleaving its halves, once for each bit of an index, does that.
+template <int... LANE>
+inline void turn(Matrix to, Matrix from, std::integer_sequence<int, LANE...>) {
+  Floats rows[] = {at(&from(LANE, 0))...};
+#pragma GCC unroll 4
+  for (int bit = 1; bit < LANES; bit *= 2) {
+    Floats before[] = {rows[LANE]...};
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES / 2; i++) {
+      Floats even = before[i], odd = before[i + LANES / 2];
+      rows[2 * i] = Floats{(LANE % 2 ? odd : even)[LANE / 2]...};
+      rows[2 * i + 1] = Floats{(LANE % 2 ? odd : even)[(LANES + LANE) / 2]...};
+    }
+  }
+  ((at(&to(0, LANE)) = rows[LANE]), ...);
+}
+
 inline void copy(Matrix to, Matrix from, Size rows, Size columns) {
   if (from.across != 1 && from.down == 1) {  // read along the source's memory
     std::swap(rows, columns);
     to = to.T(), from = from.T();
   }
+  Size whole = from.across == 1 ? columns / LANES * LANES : 0, turned = to.down == 1 ? rows / LANES * LANES : 0;
+  for (Size i = 0; i < turned; i += LANES)
+    for (Size j = 0; j < whole; j += LANES) turn(to.from(i, j), from.from(i, j), std::make_integer_sequence<int, LANES>());
   for (Size i = 0; i < rows; i++) {
-    Size j = 0;
-    if (to.across == 1 && from.across == 1)
-      for (; j + LANES <= columns; j += LANES) at(&to(i, j)) = at(&from(i, j));
+    Size j = i < turned ? whole : 0;
+    if (to.across == 1)
+      for (; j < whole; j += LANES) at(&to(i, j)) = at(&from(i, j));
     for (; j < columns; j++) to(i, j) = from(i, j);
   }
 }
