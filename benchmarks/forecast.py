@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.forked_ranks import Job
 from pretrain_engine import PretrainEngine
-from pretrain_engine.kernels import cross_entropy
 
 LIMIT = 0.15
 _DENSE: dict[str, Any] = {
@@ -98,7 +97,6 @@ def measure(keywords: dict[str, Any], folder: str) -> int:
         torch.cuda.reset_peak_memory_stats()
         engine.run()
         return torch.cuda.max_memory_allocated()
-    cross_entropy._cpu_buffer.cache_clear()
     with _Live() as live:
         engine.run()
     return live.peak

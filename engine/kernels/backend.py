@@ -13,7 +13,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.kernels import tuning
+from pretrain_engine.kernels import host_buffers, tuning
 from pretrain_engine.kernels.accumulation import embedding
 from pretrain_engine.kernels.attention import FusedAttention
 from pretrain_engine.kernels.elementwise import SwigluMLP, rope
@@ -88,6 +88,7 @@ def chosen_kernels(settings: Settings, device: Device, choices: tuning.Choices) 
     with (
         shortcuts.shortcuts(rope, embedding, on_gpu=device.is_gpu) if is_local else nullcontext(),
         tuning.applied(choices),
+        host_buffers.kept(),
     ):
         yield
 

@@ -1,15 +1,13 @@
 """The output layer and the cross-entropy as one function, which holds only a chunk of the logits."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from pretrain_engine.config.sizing import chunk_size, keeps_slopes
-from pretrain_engine.kernels import compiled, gemm
+from pretrain_engine.kernels import compiled, gemm, host_buffers
 from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.gemm import product_into, widened
 from pretrain_engine.kernels.native import calls
@@ -59,18 +57,6 @@ class _Sweep:
     slopes: torch.Tensor | None  # or, in their place, its gradient by the logits: [tokens, rows]
 
 
-def _in_huge_pages(*shape: int) -> torch.Tensor:
-    """In FP32. numpy asks the system for them, which spares a CPU most faults, and most misses on a column's walk."""
-    return torch.from_numpy(np.empty(shape, np.float32))
-
-
-@lru_cache(maxsize=1)
-def _cpu_buffer(*shape: int) -> torch.Tensor:
-    """Kept, since the system takes back a block this large at once, and faults it in again."""
-    with torch.inference_mode(False):
-        return _in_huge_pages(*shape)
-
-
 def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Less each token's largest, in place. Returns those, and the sums."""
     if logits.is_cpu and gemm.method_of(gemm.SOFTMAX) == gemm.NATIVE:
@@ -99,13 +85,14 @@ def _sweep(
     def fp32(*shape: int) -> torch.Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
 
-    buffer = _cpu_buffer(chunk, rows) if hidden.device.type == "cpu" else fp32(chunk, rows)
+    large = host_buffers.take if hidden.is_cpu else fp32
+    buffer = large(chunk, rows)
     hits = torch.empty_like(labels, dtype=torch.bool) if count_hits else None
     result = _Sweep(fp32(tokens), fp32(tokens), hits, None, None)
     if token_weights is not None and hidden.dtype == torch.bfloat16 and keeps_slopes(*hidden.shape):
         result.slopes = hidden.new_empty(tokens, rows)
     elif token_weights is not None:
-        result.gradients = fp32(*hidden.shape), (_in_huge_pages if weight.is_cpu else fp32)(*weight.shape)
+        result.gradients = fp32(*hidden.shape), large(*weight.shape)
     lift, is_fused = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0, compiled.serves(hidden) and not max_z
     for start in range(0, tokens, chunk):
         span = slice(start, start + chunk)
@@ -153,6 +140,7 @@ def _sweep(
             if late is not None:
                 of_hidden *= late
         del slopes
+    host_buffers.give_back(buffer)
     if result.gradients is not None and lift != 1:
         for gradient in result.gradients:
             gradient /= lift
@@ -174,6 +162,7 @@ def _gradients(
     if buffer is None:
         return of_hidden, of_weight.mul_(factor).to(weight.dtype)
     buffer.addcmul_(of_weight, factor)
+    host_buffers.give_back(of_weight)
     return of_hidden, nothing_more(weight)
 
 

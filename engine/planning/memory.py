@@ -102,15 +102,16 @@ class Forecast:
 
         # The peak comes in the output head, in a layer's backward pass, in the embedding's, or in the update.
         moments = [(held + in_a_layer, 0.0)]
+        of_table = 4 * rows * s.hidden_size * (not self.is_gpu and not s.normalize_output_layer)
         if is_last:
-            moments.append((held, self._head(tokens, rows)))
+            moments.append((held, self._head(tokens, rows) - of_table))
         if is_first and self.uses_te:  # the `local` kernels add its rows in place
             moments.append((held - whole, table * width * (2 if tables == 1 and is_last else 1)))
         if has_16_bit_gradients:
             moments.append((owned * 4, 0))
         activations, logits = max(moments, key=sum)
-        if is_last and not self.is_gpu:  # the CPU keeps this buffer
-            logits += 4 * chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows
+        if is_last and not self.is_gpu:  # the CPU keeps both of the head's buffers
+            logits += 4 * chunk_size(tokens, rows, is_cpu=True) * rows + of_table
         offloaded = owned * 4 * self._moments * (s.optimizer_cpu_offload and self.is_gpu)
         return Stage(
             layers=layers,

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pretrain_engine.kernels import host_buffers
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from tests.kernels.watching import Watch
 
@@ -62,3 +63,28 @@ def test_logits_are_computed_once_and_only_a_chunk_is_held(monkeypatch, use):
     assert watch.largest == 64 * 512
     assert watch.calls["addmm"] == 3 * 1024 // 64
     assert watch.calls["equal"] == (use != "the masked sum"), "the built-in use must not stop a GPU"
+
+
+def test_micro_batches_reuse_buffers_but_never_one_that_is_still_needed(monkeypatch):
+    hidden, weight, labels, mask = inputs()
+    made, empty = [], host_buffers.np.empty
+    monkeypatch.setattr(host_buffers.np, "empty", lambda shape, dtype: made.append(shape) or empty(shape, dtype))
+
+    def loss(factor):
+        return linear_cross_entropy(hidden * factor, weight, labels, mask, VocabularyShard(0, VOCABULARY))[1]
+
+    def expected(*factors):
+        losses = (F.cross_entropy(hidden * n @ weight[:VOCABULARY].T, labels, reduction="none") for n in factors)
+        return torch.autograd.grad((sum(losses) * mask).sum(), weight)
+
+    weight.main_grad = torch.zeros_like(weight)
+    with host_buffers.kept():
+        loss(1).backward()
+        loss(2).backward()
+        assert len(made) == 2
+        handed_out = torch.autograd.grad(loss(3), weight)
+        for in_flight in [loss(4), loss(5)]:  # as in a pipeline
+            in_flight.backward()
+    torch.testing.assert_close(
+        (*handed_out, weight.main_grad), expected(3) + expected(1, 2, 4, 5), rtol=1e-4, atol=1e-3
+    )

@@ -28,7 +28,8 @@ class Swiglu(torch.autograd.Function):
     def forward(ctx: Any, both: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(both, weights)
         out = both.new_empty(*both.shape[:-1], both.size(-1) // 2, dtype=torch.float32)
-        call("swiglu", rows := _matrix(out), _matrix(both), _vector(weights), *rows.shape)
+        rows = _matrix(out)
+        call("swiglu", rows, _matrix(both), _vector(weights), *rows.shape)
         return out.to(both.dtype)
 
     @staticmethod
