@@ -6,6 +6,7 @@
 import hmac
 import json
 import os
+import re
 import sys
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,7 @@ from pretrain_engine.serving.servers import API_KEY
 _CHATS = ("/v1/chat/completions", "/v1/responses")
 _PASSED_ON = (*_CHATS, "/v1/completions")  # and none of its routes that load or unload models
 _USUAL_TOKENS = 1024
+_MODEL_FIELD = re.compile(rb'"model": ?"(?:[^"\\]|\\.)*"')  # within a string, these quotes would be escaped
 
 
 class _Gate:
@@ -42,7 +44,15 @@ class _Gate:
                 return unread.pop() if unread else await receive()
 
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
-            await self._app(scope | {"path": path, "raw_path": path.encode(), "headers": headers}, replayed, send)
+            scope = scope | {"path": path, "raw_path": path.encode(), "headers": headers}
+            await self._app(scope, replayed, lambda message: send(self._renamed(message)))
+
+    def _renamed(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The server's answers name the model by its folder. Each part of a stream is whole events."""
+        if "headers" in message:
+            return message | {"headers": [pair for pair in message["headers"] if pair[0] != b"content-length"]}
+        field = b'"model":' + json.dumps(self._name).encode()
+        return message | {"body": _MODEL_FIELD.sub(lambda _: field, message.get("body", b""))}
 
     async def _answer(self, path: str, request: Request) -> JSONResponse | bytes:
         """Or the body to pass on."""

@@ -56,6 +56,8 @@ def test_the_command_serves_completions_behind_its_key_and_clears_up_when_it_is_
         assert len({completed(temperature=1.0, seed=seed) for seed in range(4)}) > 1
         unbounded = client.completions.create(model="save", prompt="the cat", temperature=0)
         assert unbounded.usage.total_tokens <= 16, "the model's context"
+        parts = client.completions.create(model="save", prompt="the cat", max_tokens=3, stream=True)
+        assert {answer.model for answer in (unbounded, *parts)} == {"save"}
         assert [model.id for model in client.models.list()] == ["save"]
         with pytest.raises(openai.BadRequestError, match=r"no chat template\. Use /v1/completions"):
             client.chat.completions.create(model="save", messages=[{"role": "user", "content": "a"}])
