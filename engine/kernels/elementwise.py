@@ -4,6 +4,7 @@ Autograd would take two to three times as many passes over memory, and keep more
 16-bit input is computed in FP32 and rounded once.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -89,22 +90,29 @@ class SwigluMLP(MLP):
         return self.linear_fc2(swiglu(self.linear_fc1(hidden_states)[0], per_token_scale))
 
 
-def _turned(x: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor) -> torch.Tensor:
-    if _is_native(x, 2) and x.dim() == 4 and cos.shape == (len(x), 1, 1, x.size(3)):
-        return native.turned(x, cos, torch.cat([into_first, into_second], -1))
-    result = x * cos
-    (first, second), (new_first, new_second) = x.chunk(2, -1), result.chunk(2, -1)
-    new_first.addcmul_(second, into_first)
-    new_second.addcmul_(first, into_second)
+def _turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`x * same`, plus `x` with its halves swapped times `other`."""
+    if _is_native(x, 2) and x.dim() == 4 and same.shape == (len(x), 1, 1, x.size(3)):
+        return native.turned(x, same, other)
+    result = x * same
+    for half, source, factor in zip(result.chunk(2, -1), x.chunk(2, -1)[::-1], other.chunk(2, -1), strict=True):
+        half.addcmul_(source, factor)
     return result.to(x.dtype)
+
+
+@lru_cache(maxsize=1)
+def _factors(angles: torch.Tensor, scale: float, _version: object) -> tuple[torch.Tensor, ...]:
+    """`_turned`'s `same`, then its `other` forwards and backwards. Every layer asks for those of the same angles."""
+    early, late = (angles.sin() * scale).chunk(2, -1)
+    return angles.cos() * scale, torch.cat([-early, late], -1), torch.cat([late, -early], -1)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-        cos, (early, late) = angles.cos() * scale, (angles.sin() * scale).chunk(2, -1)
-        ctx.factors = cos, late, -early
-        return _turned(x, cos, -early, late)
+        same, forwards, backwards = _factors(angles, scale, object() if angles.is_inference() else angles._version)
+        ctx.factors = same, backwards
+        return _turned(x, same, forwards)
 
     @staticmethod
     @once_differentiable

@@ -3,12 +3,15 @@
 The system takes a block this large back as soon as it is freed, and clears it again for the next micro-batch.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+_CACHE_LINE = 64  # bytes
 
 _spare: deque[torch.Tensor] = deque(maxlen=0)
 
@@ -29,8 +32,10 @@ def take(*shape: int) -> torch.Tensor:
         if buffer.shape == shape:
             del _spare[place]
             return buffer
+    block = np.empty(4 * (count := math.prod(shape)) + _CACHE_LINE, np.uint8)
+    aligned = np.frombuffer(block.data, np.float32, count, -block.ctypes.data % _CACHE_LINE)
     with torch.inference_mode(False):
-        return torch.from_numpy(np.empty(shape, np.float32))
+        return torch.from_numpy(aligned.reshape(shape))
 
 
 def give_back(buffer: torch.Tensor) -> None:

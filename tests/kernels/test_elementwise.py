@@ -68,3 +68,11 @@ def test_the_native_swiglu_is_torchs_at_the_extremes_and_of_no_rows():
         for x in (both.requires_grad_(), both[:0]):
             results = [(each, *torch.autograd.grad(each.sum(), x)) for each in (swiglu(x), plain_swiglu(x))]
             torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_rope_follows_angles_that_change_in_place(inference):
+    with torch.inference_mode(inference):
+        x, angles = torch.randn(LENGTH, 2, 3, WIDTH), ANGLES.clone()
+        for _ in range(2):
+            torch.testing.assert_close(rope(x, angles.add_(1), 1.0), _apply_rotary_pos_emb_bshd(x, angles))

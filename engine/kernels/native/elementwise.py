@@ -62,10 +62,7 @@ class RmsNorm(torch.autograd.Function):
 
 
 def turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """`x * same`, plus `x` with its halves swapped times `other`.
-
-    `x` is [sequence, batch, heads, head size], and the factors are [sequence, 1, 1, head size].
-    """
+    """RoPE. `x` is [sequence, batch, heads, head size], and the factors are [sequence, 1, 1, head size]."""
     out = x.new_empty(x.shape, dtype=torch.float32)
     result, heads = (each.permute(1, 2, 0, 3) for each in (out, by_rows(x.float())))
     call("rope", result, heads, _matrix(same), _matrix(other), *heads.shape[:3], x.size(3) // 2)

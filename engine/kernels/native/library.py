@@ -13,7 +13,7 @@ from pretrain_engine.runtime.machine import cache_home, processor
 
 _HERE = Path(__file__).parent
 # OpenMP's runtime is the one that torch has loaded, so both share their threads.
-_FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ("-std=c++17", "-O3", "-funroll-loops", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _COMPILING_SECONDS = 120
 
 
