@@ -42,7 +42,8 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
-    result: torch.Tensor = (native.RmsNorm if _is_native(x) else _RmsNorm).apply(x, gain, eps)
+    fits = gain.shape == x.shape[-1:]  # the native kernels check no bounds
+    result: torch.Tensor = (native.RmsNorm if fits and _is_native(x) else _RmsNorm).apply(x, gain, eps)
     return result
 
 
@@ -72,7 +73,8 @@ def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Ten
     """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
     if compiled.serves(both):
         return compiled.swiglu(both, weights)
-    result: torch.Tensor = (native.Swiglu if _is_native(both, 2) else _Swiglu).apply(both, weights)
+    fits = weights is None or weights.shape == both.shape[:-1]
+    result: torch.Tensor = (native.Swiglu if fits and _is_native(both, 2) else _Swiglu).apply(both, weights)
     return result
 
 

@@ -61,6 +61,13 @@ def test_rows_that_are_no_whole_vectors_stay_torchs(name):
     assert check(name, gemm.NATIVE, width=40)
 
 
+@pytest.mark.parametrize("kernel", [lambda x, factors: rms_norm(x, factors, 0.1), swiglu])
+@pytest.mark.parametrize("length", [16, 128])
+def test_factors_of_the_wrong_length_are_refused(kernel, length):
+    with gemm.using({gemm.ELEMENTWISE: gemm.NATIVE}), pytest.raises(RuntimeError, match="must match the size"):
+        kernel(torch.ones(64, 64), torch.ones(length))
+
+
 def test_the_native_swiglu_is_torchs_at_the_extremes_and_of_no_rows():
     both = torch.ones(2, 32)
     both[0, :8] = torch.tensor([-1e30, -200, -70, 0, 200, 1e30, torch.inf, torch.nan])
