@@ -1,20 +1,20 @@
 """Pretrain language models on Megatron Core, with one script for a laptop and a cluster."""
 
-import os
-
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.config.errors import ConfigError, TrainingError
 from pretrain_engine.launch.handle import RunHandle
 from pretrain_engine.pretrain import ModelType, PretrainEngine
 from pretrain_engine.rl.engine import GSPOEngine
 from pretrain_engine.rl.rewards import Sample
+from pretrain_engine.runtime.environment import set_before_cuda_starts
 from pretrain_engine.runtime.output import hide_optional_package_warnings
+from pretrain_engine.runtime.te_import import try_te_before_megatron
 from pretrain_engine.serving.endpoint import Endpoint
 
 # Here, and not in run(): a script with providers of its own imports Megatron at its top.
 hide_optional_package_warnings()
-# Megatron needs this for tp and cp before Blackwell. CUDA reads it once, and that import starts CUDA.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+set_before_cuda_starts()
+try_te_before_megatron()
 
 __all__ = [
     "Callback",

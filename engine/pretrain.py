@@ -16,6 +16,7 @@ from pretrain_engine.config.errors import collect_into, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.runtime import environment
 from pretrain_engine.runtime.provider_calls import Providers
 
 if TYPE_CHECKING:
@@ -118,7 +119,10 @@ class PretrainEngine:
         """
         started = time.monotonic()
         import_paths.refuse_while_importing()
+        with environment.speed_variables(self._request.given):  # before torch is imported
+            return self._run(started)
 
+    def _run(self, started: float) -> "Result":
         from pretrain_engine.training.run import execute
 
         own = (

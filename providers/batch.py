@@ -1,20 +1,10 @@
 """`get_batch`: one micro-batch on the device, cut for this rank."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
-from megatron.core.utils import get_batch_on_this_cp_rank
-from megatron.training import get_args, get_tokenizer
-
-from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.data.documents import DocumentRules
-from pretrain_engine.data.loader import Feed
-
-_KEYS = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
-_ITEM = "A dataset item is seq_length + 1 token ids, or a dict with `tokens` and shifted `labels` of seq_length each."
+from pretrain_engine.data.batches import KEYS, read_batch
+from pretrain_engine.runtime.cuda_graphs import StaticBatches
 
 
 def get_batch(data_iterator: Iterator[Any] | None, vp_stage: int | None = None) -> dict[str, Any]:
@@ -25,71 +15,7 @@ def get_batch(data_iterator: Iterator[Any] | None, vp_stage: int | None = None) 
     are isolated; pass it to the model as it is. All are None on a stage that was given no dataset.
     """
     if data_iterator is None:
-        return dict.fromkeys(_KEYS)
-    args, tp_group = get_args(), parallel_state.get_tensor_model_parallel_group()
-    rules = DocumentRules.from_args(args, get_tokenizer())
-    device = torch.device(torch.cuda.current_device())
-
-    # One tensor, so one copy and one broadcast. The mask travels as the bits of a float64.
-    packed = torch.empty(
-        (4, args.micro_batch_size, args.seq_length), dtype=torch.long, pin_memory=device.type == "cuda"
-    )
-    if tp_group.rank() == 0:
-        _pack(next(data_iterator), packed, rules, args.token_id_limit)
-        if args.position_embedding_type == "learned_absolute" and packed[2].max() >= args.max_position_embeddings:
-            raise ConfigError(
-                f"The data holds the position {packed[2].max()}, beyond max_position_embeddings="
-                f"{args.max_position_embeddings}. Raise that, or mend the data's position_ids."
-            )
-    on_device = packed.to(device, non_blocking=True)
-    if tp_group.size() > 1:
-        dist.broadcast(on_device, group=tp_group, group_src=0)
-
-    tokens, labels, position_ids, mask_bits = on_device
-    batch = {
-        "tokens": tokens,
-        "labels": labels,
-        "loss_mask": mask_bits.view(torch.float64).float(),
-        "position_ids": position_ids,
-    }
-    if args.context_parallel_size > 1:
-        batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
-    if rules.reset_attention_mask:
-        batch["attention_mask"] = rules.document_ids(packed[0] if tp_group.rank() == 0 else tokens.cpu())
-    if isinstance(data_iterator, Feed):
-        data_iterator.last = batch  # validation's accuracy reads the mask there
-    return {key: batch.get(key) for key in _KEYS}
-
-
-def _pack(batch: Any, packed: torch.Tensor, rules: DocumentRules, id_limit: int | None) -> None:
-    fields = _fields(batch, packed.shape[1:])
-    tokens, labels = fields["tokens"].long(), fields["labels"].long()
-    if id_limit and (tokens.min() < 0 or max(tokens.max(), labels.max()) >= id_limit):
-        worst = int(tokens.min() if tokens.min() < 0 else max(tokens.max(), labels.max()))
-        raise ConfigError(
-            f"The data holds the token id {worst}, and the vocabulary has ids 0 to {id_limit - 1}. "
-            "Use the tokenizer that the data was made with, or raise vocab_size."
-        )
-    # A negative label, such as transformers' -100, is not predicted.
-    mask = rules.loss_mask(tokens, fields.get("loss_mask", torch.ones(())).double() * (labels >= 0))
-    packed[0], packed[1] = tokens, labels.clamp(min=0)
-    packed[2], packed[3] = rules.position_ids(tokens, fields.get("position_ids")), mask.view(torch.long)
-
-
-def _fields(batch: Any, shape: torch.Size) -> dict[str, torch.Tensor]:
-    if isinstance(batch, list | tuple) and len(batch) == 1:  # from a TensorDataset
-        batch = batch[0]
-    if isinstance(batch, torch.Tensor):
-        if batch.shape != (shape[0], shape[1] + 1):
-            raise ConfigError(f"A batch has the shape {list(batch.shape)}, not {[shape[0], shape[1] + 1]}. {_ITEM}")
-        batch = {"tokens": batch[:, :-1], "labels": batch[:, 1:]}
-    if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
-        found = f"a dict with {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-        raise ConfigError(f"A batch is {found}. {_ITEM}")
-    fields = {key: batch[key].cpu() for key in _KEYS if key != "attention_mask" and key in batch}
-    for key, tensor in fields.items():
-        if tensor.shape != shape:
-            raise ConfigError(f"A batch's {key} have the shape {list(tensor.shape)}, not {list(shape)}. {_ITEM}")
-        if key != "loss_mask" and tensor.is_floating_point():
-            raise ConfigError(f"A batch's {key} are {tensor.dtype}. Give whole numbers.")
-    return fields
+        return dict.fromkeys(KEYS)
+    if isinstance(data_iterator, StaticBatches):
+        return data_iterator.take()
+    return read_batch(data_iterator)

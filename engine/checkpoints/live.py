@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
+from megatron.core.fp8_utils import is_float8tensor
 
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
@@ -43,9 +44,14 @@ class LiveMatrices:
         filled = 0
         for piece in self._pieces[key, index]:
             is_own, target = piece.owner == self._rank, matrix[piece.box]
-            values = self._own[piece.number].data.detach().contiguous() if is_own else target.contiguous()
+            values = _plain(self._own[piece.number].data) if is_own else target.contiguous()
             dist.broadcast(values, piece.owner)
             filled += target.copy_(values).numel()
         if filled != matrix.numel():
             raise RuntimeError(f"The ranks hold {filled} of the {matrix.numel()} numbers of {key} at {index}.")
         return matrix
+
+
+def _plain(weights: torch.Tensor) -> torch.Tensor:
+    weights = weights.detach()
+    return (weights.dequantize() if is_float8tensor(weights) else weights).contiguous()

@@ -17,6 +17,7 @@ import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
+from pretrain_engine.checkpoints import moments
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, Placed, place_pieces
@@ -139,17 +140,20 @@ def _restore_masters(folder: Path, placed: list[Placed], stored: dict[str, Any])
 def _restore_optimizer(
     folder: Path, saved: Description, trainer: Trainer, placed: list[Placed], stored: dict[str, Any]
 ) -> None:
-    steps, wanted = saved.counters["optimizer_steps"], []
+    steps = saved.counters["optimizer_steps"]
+    wanted, rooms = [], []
     for each in placed:
         master, inner = each.piece.master, each.piece.inner
         for kind in (kind for kind in STATE_KINDS[saved.keywords["optimizer"]] if each.state_key(kind) in stored):
-            place = getattr(inner, "new_moment", None)  # an optimizer that offloads them has their memory
-            inner.state[master][kind] = place(master, kind) if place else torch.zeros_like(master)
-            wanted += each.shards(inner.state[master][kind], kind)
+            room = moments.room_for(each.piece, kind)
+            rooms.append((each.piece, kind, room))
+            wanted += each.shards(room, kind)
             if isinstance(inner, torch.optim.Adam | torch.optim.AdamW):
                 device = master.device if inner.defaults.get("fused") else "cpu"
                 inner.state[master]["step"] = torch.tensor(float(steps), device=device)
     _fill(wanted, folder)
+    for piece, kind, room in rooms:
+        moments.take(piece, kind, room)
 
     for part in parts(trainer.optimizer):
         if type(part.optimizer).__name__ == "FusedAdam":  # TE's and Apex's count steps by group

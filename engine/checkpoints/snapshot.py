@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.strategies import torch as torch_format
+from megatron.core.fp8_utils import is_float8tensor
 
+from pretrain_engine.checkpoints import moments
 from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, place_pieces
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
+from pretrain_engine.runtime.pinned_memory import host_tensor
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
 from pretrain_engine.runtime.trainer import Trainer
 
@@ -43,14 +46,18 @@ class Snapshots:
         entries = [*trained, *rest]
         if self._settings.async_save:
             entries = [self._copied(entry) if isinstance(entry, ShardedTensor) else entry for entry in entries]
+            if torch.cuda.is_available():
+                torch.cuda.current_stream().synchronize()
         by_key, _, _ = torch_format._replace_state_dict_keys_with_sharded_keys(dict(enumerate(entries)))
         return Snapshot(torch_format.mcore_to_pyt_state_dict(by_key), poisoned, self._counters())
 
     def _trained(self) -> Iterator[Any]:
         for placed in self._placed:
             piece = placed.piece
-            # A rank's own span of the weights is current even where their gather is still to come.
-            yield from placed.shards(piece.parameter.detach().view(-1)[piece.span])
+            if is_float8tensor(piece.parameter):  # saved as a run without `fp8_param_gather` would
+                yield from placed.shards(piece.master.to(piece.parameter.dtype))
+            else:  # a rank's own span of the weights is current even where their gather is still to come
+                yield from placed.shards(piece.parameter.detach().view(-1)[piece.span])
             if self._settings.no_save_optim:
                 continue
             if piece.master.dtype != piece.parameter.dtype:
@@ -58,14 +65,14 @@ class Snapshots:
             state = piece.inner.state.get(piece.master, {})  # empty until a step succeeds
             for kind in STATE_KINDS[self._settings.optimizer]:
                 if state.get(kind) is not None:
-                    yield from placed.shards(state[kind], kind)
+                    yield from placed.shards(moments.stored(piece, kind), kind)
 
     def _copied(self, shard: Any) -> Any:
         place, data = _place(shard), shard.data
         buffer = self._buffers.get(place)
         if buffer is None or (buffer.shape, buffer.dtype) != (data.shape, data.dtype):
-            buffer = self._buffers[place] = torch.empty(data.shape, dtype=data.dtype, device="cpu")
-        return replace(shard, data=buffer.copy_(data))
+            buffer = self._buffers[place] = host_tensor(data.shape, data.dtype, pinned=data.is_cuda)
+        return replace(shard, data=buffer.copy_(data, non_blocking=True))
 
     def _counters(self) -> dict[str, Any]:
         inner = [part.optimizer for part in parts(self._trainer.optimizer)]
@@ -91,5 +98,8 @@ def _first_poisoned(shards: list[Any], is_sound: Callable[[float], bool]) -> str
     shards = [shard for shard in shards if shard.data.numel()]
     # The extremes carry any NaN or infinity, and need no tensor of the same size.
     extremes = [torch.stack(shard.data.aminmax()).float() for shard in shards]
-    pairs = zip(shards, (ends.tolist() for ends in extremes), strict=True)
+    on_host = [ends.to("cpu", non_blocking=True) for ends in extremes]
+    if torch.cuda.is_available():
+        torch.cuda.current_stream().synchronize()
+    pairs = zip(shards, (ends.tolist() for ends in on_host), strict=True)
     return next((shard.key for shard, ends in pairs if not all(map(is_sound, ends))), None)

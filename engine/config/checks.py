@@ -230,7 +230,7 @@ def one_precision_and_activation(s: Settings) -> Iterator[str]:
     if len(chosen := chosen + [name for name in ("squared_relu", "quick_geglu") if s.flags.get(name)]) > 1:
         yield f"{chosen[0]}=True and {chosen[1]}=True exclude each other. Keep one of them."
     for name in s.flags:
-        if name.startswith("fp8") and not s.te_fp8:
+        if name.startswith("fp8") and not s.te_fp8 and (name != "fp8_param_gather" or s.flags[name]):
             yield f"{name} is for FP8 training. Add te_fp8=True, or remove it."
 
 
@@ -325,6 +325,11 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[str]:
     ]
     if s.moe_token_dispatcher_type == "flex":
         needs_te.append("moe_token_dispatcher_type='flex'")
+    if s.cuda_graphs == "transformer_engine":
+        needs_te.append("cuda_graph_impl='transformer_engine'")
+    elif s.cuda_graphs and s.num_experts:
+        needs_te.append("A CUDA graph of experts")  # ours copy their sizes from the host
+    needs_te += [f"{name}='fp16'" for name in ("exp_avg_dtype", "exp_avg_sq_dtype") if s.flags.get(name) == "fp16"]
     for name in needs_te:
         yield (
             f"{name} is carried out by Transformer Engine alone, and this run uses the `local` kernels. "

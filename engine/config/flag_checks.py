@@ -20,6 +20,9 @@ _SWITCHES = {  # flags, and the keyword and value without which nothing reads th
     "recompute_method recompute_num_layers": ("recompute_granularity", "full"),
     "recompute_modules": ("recompute_granularity", "selective"),
     "moe_router_bias_update_rate": ("moe_router_enable_expert_bias", True),
+    "manual_gc_*": ("manual_gc", True),
+    "exp_avg_*": ("use_precision_aware_optimizer", True),
+    "delay_wgrad_compute": ("overlap_moe_expert_parallel_comm", True),
     "loss_scale initial_loss_scale min_loss_scale loss_scale_window hysteresis": ("fp16", True),
 }
 _RANGES = {
@@ -50,6 +53,9 @@ def flags_have_their_switch(s: Settings) -> Iterator[str]:
         is_usual = name not in KEYWORDS and s.flags[name] == megatron_flags()[name].default
         if not is_usual and (switch := lacks_its_switch(name, given)):
             yield f"{name} has no effect without {switch}. Add that, or remove {name}."
+    for name in ("cuda_graph_modules", "cuda_graph_warmup_steps"):
+        if s.flags.get(name) not in (None, [], megatron_flags()[name].default) and not s.cuda_graphs:
+            yield f"{name} has no effect without cuda_graph_impl. Add that, or remove {name}."
     if ("start_weight_decay" in given or "end_weight_decay" in given) and "weight_decay_incr_style" not in given:
         yield "A changing weight decay needs all of start_weight_decay, end_weight_decay and weight_decay_incr_style."
 

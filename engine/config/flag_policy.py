@@ -42,7 +42,10 @@ PATTERNS = {
         lr_wsd_decay_style lr_wsd_decay_iters lr_warmup_fraction lr_warmup_init start_weight_decay
         end_weight_decay weight_decay_incr_style override_opt_param_scheduler loss_scale initial_loss_scale
         min_loss_scale loss_scale_window hysteresis grad_reduce_in_bf16 accumulate_allreduce_grads_in_fp32
-        empty_unused_memory_level
+        empty_unused_memory_level use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype
+
+        manual_gc manual_gc_interval manual_gc_eval cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps
+        overlap_param_gather_with_optimizer_step overlap_moe_expert_parallel_comm
 
         ddp_num_buckets ddp_bucket_size ddp_pad_buckets_for_high_nccl_busbw
         ddp_reduce_scatter_with_fp32_accumulation align_grad_reduce align_param_gather
@@ -59,7 +62,7 @@ PATTERNS = {
         num_layers_at_*_in_bf16 te_rng_tracker use_te_activation_func fused_residual_rmsnorm
         moe_permute_fusion moe_router_fusion moe_shared_expert_overlap moe_router_padding_for_quantization
         moe_flex_dispatcher_* cpu_offloading_* multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim
-        qk_pos_emb_head_dim v_head_dim rope_type
+        qk_pos_emb_head_dim v_head_dim rope_type fp8_param_gather delay_wgrad_compute
     """,
     Reach.OWN_MODEL: """
         hybrid_layer_pattern is_hybrid_model mamba_state_dim mamba_head_dim mamba_num_* use_mamba_mem_eff_path
@@ -74,6 +77,12 @@ PATTERNS = {
     """,
 }
 
+# Megatron's validation is not told of these. It would keep master weights in a form that only TE can read, and
+# refuses the last with sharded checkpoints.
+CARRIED_OUT_HERE = (
+    "use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype overlap_param_gather_with_optimizer_step"
+)
+
 # What the engine does whatever it is told. Asking for exactly this is no mistake.
 FIXED = {
     "calculate_per_token_loss": True,
@@ -81,6 +90,7 @@ FIXED = {
     "dist_ckpt_optim_fully_reshardable": True,
     "rerun_mode": "disabled",
     "enable_one_logger": False,
+    "main_params_dtype": "fp32",
     "check_for_nan_in_loss_and_grad": False,  # Megatron's check ends the run, where the engine's skips the step
 }
 # Switches for what the engine's own loop always does. True is no mistake, and Megatron is not told.
@@ -97,6 +107,8 @@ _ADVICE = {
         "Use eval_iters=-1 for whole sets, and valid_data_path={name: prefix} for several."
     ),
     "ckpt_step": "Give `load` that step's iter_* folder.",
+    "main_grads_dtype": "Use grad_reduce_in_bf16=True for gradients in BF16.",
+    "enable_cuda_graph external_cuda_graph cuda_graph_scope*": "Use cuda_graph_impl and cuda_graph_modules.",
     "finetune": "Use pretrained_checkpoint in place of `load`.",
     "save_retain_interval": "Use keep_last or keep_best.",
     "exit_signal": "SIGTERM, SIGUSR1 and SIGINT always save and stop. Remove it.",

@@ -81,7 +81,7 @@ class Architecture:
     normalization: Literal["RMSNorm", "LayerNorm"] = keyword("RMSNorm", "The kind of norm.")
     group_query_attention: Switch = keyword(True, "Share key and value heads as `num_query_groups` says.")
     use_flash_attn: Switch = keyword(
-        True, "Use FlashAttention: flash-attn under Transformer Engine, PyTorch's own under `local`."
+        True, "Use the [fastest fused attention](kernels.md#attention). False leaves out FlashAttention."
     )
     init_method_std: Positive = keyword(0.02, "Standard deviation of the first weights.")
     attention_dropout: Probability = keyword(0.0, "Dropout on attention probabilities.")
@@ -206,6 +206,12 @@ class Precision:
     te_fp8: Switch = keyword(False, "FP8 in the layers' GEMMs, with either kernel set.", arg=False)
     transformer_impl: Literal["local", "transformer_engine"] | None = keyword(
         None, "The kernel set.", chosen="`transformer_engine` on a GPU where it is installed, else `local`"
+    )
+    compile_kernels: Switch | None = keyword(
+        None,
+        "[Compile](kernels.md#compiling) fused kernels at start-up.",
+        arg=False,
+        chosen="on a GPU: Megatron's always, and the engine's own in a run of 500 steps or more",
     )
     gemm_tuning: Switch = keyword(
         True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](performance.md#tuning).", arg=False
@@ -359,6 +365,12 @@ class Settings(
     def chunks(self) -> int:
         """Model chunks on each pipeline stage."""
         return self.virtual_pipeline_model_parallel_size or 1
+
+    @property
+    def cuda_graphs(self) -> str | None:
+        """The kind of CUDA graphs, if the run has any."""
+        kind: str = self.flags.get("cuda_graph_impl", "none")
+        return None if kind == "none" else kind
 
     @property
     def profiled_ranks(self) -> list[int]:

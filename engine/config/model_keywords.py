@@ -55,6 +55,11 @@ def of_the_model(keywords: Mapping[str, Any]) -> Model:
     return {name: value for name, value in keywords.items() if is_model_keyword(name) and value is not None}
 
 
+def window_of(window_size: Any) -> Any:
+    """As a list, where it is in Megatron's notation."""
+    return [int(each) for each in re.findall(r"-?\d+", window_size)] if isinstance(window_size, str) else window_size
+
+
 def complete(keywords: Mapping[str, Any]) -> Model:
     """Every keyword of the model, with the value that takes effect. One that nothing reads has its default."""
     model = _defaults() | of_the_model(keywords)
@@ -76,8 +81,7 @@ def complete(keywords: Mapping[str, Any]) -> Model:
     model |= {name: layer_pattern(model[name]) for name in ("window_attn_skip_freq", "moe_layer_freq")}
     if isinstance(every := model["window_attn_skip_freq"], int):
         model["window_attn_skip_freq"] = [int((layer + 1) % every != 0) for layer in layers]
-    if isinstance(model["window_size"], str):  # Megatron's notation
-        model["window_size"] = [int(each) for each in re.findall(r"-?\d+", model["window_size"])]
+    model["window_size"] = window_of(model["window_size"])
     if (
         not model["window_size"]
         or model["window_size"][0] < 0

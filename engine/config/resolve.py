@@ -13,6 +13,7 @@ from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
 from pretrain_engine.config.model_keywords import is_model_keyword
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.run_checks import RUN_CHECKS
+from pretrain_engine.config.speed_checks import SPEED_CHECKS
 from pretrain_engine.config.spelling import Given, read_keywords
 
 _WITHOUT_EFFECT = {
@@ -37,6 +38,7 @@ class _Draft:
         raise _Unusable
 
     chunks = Settings.chunks
+    cuda_graphs = Settings.cuda_graphs
 
 
 class _OpenFlags(dict[str, Any]):
@@ -65,7 +67,7 @@ class Request:
         own_data: bool = False,
         checks: Sequence[Check] = (),
     ) -> None:
-        self._checks = (*CHECKS, *RUN_CHECKS, *checks)
+        self._checks = (*CHECKS, *RUN_CHECKS, *SPEED_CHECKS, *checks)
         self._given, self.own_model, self._own_data = read_keywords(keywords), own_model, own_data
         own = set(self._given.values)
         self._warnings = (*_fill_from_args_defaults(self._given), *_idle_keywords(self._given.values))

@@ -120,6 +120,8 @@ def refused(given: Mapping[str, Any]) -> Iterator[str]:
             and value
         ):
             yield f"{name}={value} would move GSPO's ratios by far more than eps_clip. Remove it."
+        elif name in ("cuda_graph_impl", "tp_comm_overlap") and value not in ("none", False):
+            yield f"{name}={value!r} needs one length for all batches, and GSPO's responses vary. Remove it."
         elif name == "tokenizer_type" and value != KEYWORDS[name].default:
             yield f"tokenizer_type={value!r} cannot render prompts. Remove it, and give a Hugging Face tokenizer_model."
 

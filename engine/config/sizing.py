@@ -20,6 +20,7 @@ _PEAK_TFLOPS = {
 # FP32 logits held at once: 64 MiB on a CPU, and on a GPU 1 GiB, which keeps its GEMMs large.
 _CPU_LOGITS = 2**24
 _GPU_LOGITS = 2**28
+MASK_ALIGNMENT = 16  # of a mask's rows and its first column, for a GPU's attention kernel
 
 
 def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
@@ -30,6 +31,27 @@ def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
 def keeps_slopes(tokens: int, hidden: int) -> bool:
     """Whether a GPU's head keeps the logits' BF16 gradient, which is then no larger than its weight's FP32 one."""
     return tokens <= 2 * hidden
+
+
+def padded_vocabulary(vocab_size: int, flags: dict[str, Any], tp: int) -> int:
+    """The rows of the embedding, by Megatron's rule."""
+    multiple = flags.get("make_vocab_size_divisible_by", 128) * tp
+    return int(flags.get("padded_vocab_size") or -(-vocab_size // multiple) * multiple)
+
+
+def query_block(*, is_cpu: bool) -> int:
+    """The queries that attention takes at once, where it needs a mask."""
+    return 192 if is_cpu else 512
+
+
+def mask_shape(length: int, reach: int | None, block: int) -> tuple[int, int]:
+    """Rows and columns of the one mask that serves all blocks of a sequence, with room to align each."""
+
+    def aligned(size: int) -> int:
+        return size + -size % MASK_ALIGNMENT
+
+    rows = aligned(min(block, length)) + MASK_ALIGNMENT
+    return rows, rows + aligned(length if reach is None else min(length, reach))
 
 
 def peak_tflops(card: str) -> float | None:

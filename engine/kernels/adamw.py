@@ -1,36 +1,42 @@
-"""PyTorch's fused AdamW in place of the optimizer that Megatron chose by what happens to import."""
+"""The run's AdamW, in place of the one that Megatron chose by what happens to import."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch.optim.adamw import adamw
 
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.optimizer_parts import parts
+from pretrain_engine.runtime.pinned_memory import host_tensor
+
+type MomentTypes = dict[str, torch.dtype]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_PASSING = 2**24  # numbers of each offloaded moment that are on the device at once
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PASSING = 2**24  # numbers of each moment that are on the device in FP32 at once
 
 
-class OffloadedAdamW(torch.optim.AdamW):
-    """The moments stay in host memory, and pass through the device in pieces, so the result is the same.
+class PiecewiseAdamW(torch.optim.AdamW):
+    """For moments that stay in host memory, or in BF16. They pass through torch's fused kernel in FP32 pieces.
 
     Megatron's own offloading updates on the CPU, with other rounding, from a second copy of the weights.
     """
 
-    def __init__(self, groups: Any) -> None:
+    def __init__(self, groups: Any, types: MomentTypes, *, offloads: bool) -> None:
         super().__init__(groups, fused=True)
+        self._types = types
+        self._on_host = {kind: self._host_memory(dtype) for kind, dtype in types.items()} if offloads else None
+
+    def _host_memory(self, dtype: torch.dtype) -> dict[torch.Tensor, torch.Tensor]:
         masters = [master for group in self.param_groups for master in group["params"]]
         sizes = [master.numel() for master in masters]
-        moments = torch.zeros(len(_MOMENTS), sum(sizes), device="cpu")
-        self._on_host = dict(zip(masters, moments.split(sizes, 1), strict=False))
-        if any(master.is_cuda for master in masters):  # torch's own pinned memory comes in powers of two
-            driver: Any = torch.cuda.cudart()
-            torch.cuda.check_error(driver.cudaHostRegister(moments.data_ptr(), moments.nbytes, 0))
-            weakref.finalize(self, lambda: driver.cudaHostUnregister(moments.data_ptr())).atexit = False
+        block = host_tensor([sum(sizes)], dtype, pinned=any(master.is_cuda for master in masters))
+        return dict(zip(masters, block.split(sizes), strict=False))
 
     def new_moment(self, master: torch.Tensor, kind: str) -> torch.Tensor:
-        return self._on_host[master][_MOMENTS.index(kind)].view(master.shape)
+        if self._on_host is None:
+            return torch.zeros_like(master, dtype=self._types[kind])
+        return self._on_host[kind][master].view(master.shape)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -38,24 +44,36 @@ class OffloadedAdamW(torch.optim.AdamW):
             for master in group["params"]:
                 if master.grad is not None:
                     self._update(master, master.grad, group)
-        if torch.cuda.is_available():
+        if self._on_host is not None and torch.cuda.is_available():
             torch.cuda.current_stream().synchronize()  # a checkpoint reads the moments from the host
 
     def _update(self, master: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        if not (state := self.state[master]):
+        state = self.state[master]
+        if not state:
             state |= {kind: self.new_moment(master, kind) for kind in _MOMENTS} | {"step": master.new_zeros(())}
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
         pieces = (each.view(-1).split(_PASSING) for each in (master, gradient, *(state[kind] for kind in _MOMENTS)))
-        for weights, slopes, *kept in zip(*pieces, strict=True):
-            mean, square = (each.to(master.device, non_blocking=True, copy=True) for each in kept)
-            adamw([weights], [slopes], [mean], [square], [], [state["step"].clone()], fused=True, **options)
-            for on_host, moment in zip(kept, (mean, square), strict=True):
-                on_host.copy_(moment, non_blocking=True)
+        for weights, grads, *kept in zip(*pieces, strict=True):
+            mean, square = (each.to(master.device, non_blocking=True, copy=True).float() for each in kept)
+            adamw([weights], [grads], [mean], [square], [], [state["step"].clone()], fused=True, **options)
+            for stored, moment in zip(kept, (mean, square), strict=True):
+                stored.copy_(moment.to(stored.dtype), non_blocking=True)
         state["step"] += 1
 
 
-def use_fused_adamw(optimizer: Any, *, offloads: bool) -> None:
+def use_adamw(optimizer: Any, s: Settings) -> None:
+    types = {kind: _TYPES[s.flags.get(f"{kind}_dtype", "fp32")] for kind in _MOMENTS}
+    is_fp32 = set(types.values()) == {torch.float32}
     for part in parts(optimizer):
-        groups = [group | {"fused": True, "foreach": None} for group in part.optimizer.param_groups]
-        part.optimizer = OffloadedAdamW(groups) if offloads else torch.optim.AdamW(groups, fused=True)
+        groups = part.optimizer.param_groups
+        if s.transformer_impl != "local" and not s.optimizer_cpu_offload:
+            if not is_fp32:
+                fused_adam = type(part.optimizer)  # TE's
+                part.optimizer = fused_adam(groups, **{f"{kind}_dtype": dtype for kind, dtype in types.items()})
+            continue
+        groups = [group | {"fused": True, "foreach": None} for group in groups]
+        if is_fp32 and not s.optimizer_cpu_offload:
+            part.optimizer = torch.optim.AdamW(groups, fused=True)
+        else:
+            part.optimizer = PiecewiseAdamW(groups, types, offloads=s.optimizer_cpu_offload)

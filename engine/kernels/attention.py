@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pretrain_engine.config.errors import ConfigError, raise_if_any
-from pretrain_engine.kernels.causal import attend, causal_attention, document_bounds
+from pretrain_engine.kernels.causal import causal_attention, document_bounds
 from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from pretrain_engine.kernels.gemm import widened
-
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from pretrain_engine.kernels.sdpa import attend, fastest_kernels
 
 
 def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
@@ -55,7 +53,7 @@ class FusedAttention(torch.nn.Module):
         )
         self.config, self.attn_mask_type, self.softmax_scale = config, attn_mask_type, softmax_scale
         self.flash, self.isolate = flash, isolate
-        self.distances = Distances(_own_slopes(config) if alibi else None, _reach(config, layer_number))
+        self.distances = Distances(_own_slopes(config) if alibi else None, reach_of(config, layer_number))
         self.cp_group = None
         if config.context_parallel_size > 1:
             self.cp_group = getattr(pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
@@ -92,17 +90,14 @@ class FusedAttention(torch.nn.Module):
         with ExitStack() as stack:
             if options["dropout_p"]:  # each tp rank has its own heads, so it needs its own random numbers
                 stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
-            if not self.flash or documents is not None:  # cuDNN builds a graph for each new length
-                unwanted = [SDPBackend.FLASH_ATTENTION] * (not self.flash) + [SDPBackend.CUDNN_ATTENTION] * bool(
-                    documents
-                )
-                stack.enter_context(sdpa_kernel([each for each in _BACKENDS if each not in unwanted]))
+            lengths_vary = documents is not None or self.distances.matter(len(key)) or self.cp_group is not None
+            stack.enter_context(fastest_kernels(flash=self.flash, lengths_vary=lengths_vary))
             if self.cp_group is not None:
                 context = self._across_ranks(query, key, value, documents, options)
             elif dense:
                 q, k, v = map(_heads_first, (query, key, value))
                 if self.distances.matter(keys := k.size(2)):
-                    further = self.distances.dense(q, keys, keys)
+                    further = self.distances.bias(q, keys, keys, 0)
                     attention_bias = further if attention_bias is None else attention_bias + further
                 context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
             else:
@@ -141,11 +136,12 @@ def _own_slopes(config: Any) -> tuple[float, ...]:
     return tuple(alibi_slopes(config.num_attention_heads)[first : first + heads])
 
 
-def _reach(config: Any, layer_number: int) -> int | None:
+def reach_of(config: Any, layer_number: int) -> int | None:
+    """The earlier keys that a query of this layer sees, or None for all."""
     if not is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number):
         return None
     before, after = config.window_size
-    if after:
+    if after > 0 or (after < 0 <= before):
         raise ConfigError(f"window_size={[before, after]} looks ahead, and attention is causal. Use [{before}, 0].")
     return int(before) if before >= 0 else None
 

@@ -13,15 +13,16 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.kernels import host_buffers, tuning
+from pretrain_engine.kernels import compiled, host_buffers, te_attention
 from pretrain_engine.kernels.accumulation import embedding
 from pretrain_engine.kernels.attention import FusedAttention
+from pretrain_engine.kernels.distances import masks_kept
 from pretrain_engine.kernels.elementwise import SwigluMLP, rope
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.linear import linear, with_gemm
 from pretrain_engine.kernels.norm import Norm
-from pretrain_engine.kernels.packed_attention import with_isolation
+from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.patches import layer_backend, shortcuts
 from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
@@ -76,18 +77,25 @@ def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[Non
         return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
     if settings.position_embedding_type == "alibi":  # Megatron does not reach TE's
         return layer_backend.te_attention(lambda _theirs: _attention(settings))
-    return layer_backend.te_attention(with_isolation) if settings.reset_attention_mask else nullcontext()
+    extend = partial(
+        te_attention.extended,
+        isolate=settings.reset_attention_mask,
+        flash=settings.use_flash_attn,
+        has_fused_kernel=te_choices.has_fused_attention() or te_choices.attention_is_tes_alone(settings),
+    )
+    return layer_backend.te_attention(extend)
 
 
 @contextmanager
-def chosen_kernels(settings: Settings, device: Device, choices: tuning.Choices) -> Iterator[None]:
+def running_kernels(settings: Settings, device: Device) -> Iterator[None]:
     """For the whole of a run, not only while its model is built."""
     if not device.is_gpu:
         reuse_freed_memory()
     is_local = settings.transformer_impl == "local"
     with (
         shortcuts.shortcuts(rope, embedding, on_gpu=device.is_gpu) if is_local else nullcontext(),
-        tuning.applied(choices),
+        compiled.outlasting_the_compiler(),
+        masks_kept(),
         host_buffers.kept(),
     ):
         yield

@@ -1,18 +1,17 @@
 """Causal attention over a run of queries, within documents, on fused kernels.
 
-All tensors are [batch, heads, sequence, head size]. No score matrix is made, and no dense mask but on a GPU
-for ALiBi or a window.
+All tensors are [batch, heads, sequence, head size]. Memory grows in proportion to the length: no score matrix is
+made, and a mask has the rows of one block of queries.
 """
 
 from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.nn.attention.bias import causal_lower_right
 
-from pretrain_engine.kernels import gemm
-from pretrain_engine.kernels.distances import Distances
+from pretrain_engine.config.sizing import query_block
+from pretrain_engine.kernels import gemm, sdpa
+from pretrain_engine.kernels.distances import Distances, block_bias
 from pretrain_engine.kernels.native import calls
 
 
@@ -21,24 +20,41 @@ def document_bounds(document_ids: torch.Tensor) -> list[int]:
     return [0, *(torch.diff(document_ids).nonzero().flatten() + 1).tolist(), len(document_ids)]
 
 
-def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any = None, **options: Any
+class _Span(torch.autograd.Function):
+    """Returns some positions of a tensor, and the tensor to take the next span from.
+
+    A plain slice's gradient is as long as the whole sequence. Along this chain, all spans add theirs to one tensor.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.span = slice(start, stop)
+        ctx.shape = tensor.shape
+        return tensor[:, :, start:stop], tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad_span: torch.Tensor, grad: torch.Tensor | None) -> tuple[torch.Tensor, None, None]:
+        if grad is None:
+            grad = grad_span.new_zeros(ctx.shape)
+        grad[:, :, ctx.span] += grad_span
+        return grad, None, None
+
+
+def _in_blocks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, distances: Distances, longest: int, **options: Any
 ) -> torch.Tensor:
-    """`scaled_dot_product_attention`, with shared key heads in a form that its fused kernels take."""
-    repeats = query.size(1) // key.size(1)
-    shares_heads = query.device.type == "cpu" or (mask is None and _has_flash(query))
-    if repeats > 1 and not shares_heads:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=shares_heads, **options)
-
-
-def _has_flash(query: torch.Tensor) -> bool:
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and torch.backends.cuda.flash_sdp_enabled()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+    """Each block of queries takes only the keys that it can see."""
+    strip = distances.strip(query, longest)
+    stop = key.size(2) - query.size(2)
+    contexts = []
+    for block in query.split(query_block(is_cpu=query.is_cpu), 2):
+        start = 0 if distances.reach is None else max(0, stop - distances.reach)
+        stop += block.size(2)
+        keys, key = _Span.apply(key, start, stop)
+        values, value = _Span.apply(value, start, stop)
+        contexts.append(sdpa.attend(block, keys, values, block_bias(strip, block.size(2), stop - start), **options))
+    return torch.cat(contexts, 2)
 
 
 def _last_queries(
@@ -46,18 +62,21 @@ def _last_queries(
 ) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
     queries, keys = query.size(2), key.size(2)
-    is_plain = not (distances.matter(keys) or options.get("dropout_p"))
-    if is_plain and gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value):
-        return calls.causal_attention(query, key, value, options.get("scale"))
-    if queries == keys and not distances.matter(keys):
-        return attend(query, key, value, is_causal=True, **options)
-    if not query.is_cuda:
-        return attend(query.flip(2), key, value, distances.for_reversed_queries(query, keys), **options).flip(2)
-    if distances.matter(keys):
-        return attend(query, key, value, distances.dense(query, keys, longest), **options)
-    bias = causal_lower_right(1, 1)  # its constructor reserves host memory for a mask of that size
-    bias.seq_len_q, bias.seq_len_kv = queries, keys
-    return attend(query, key, value, bias, **options)
+    dropout = options.get("dropout_p", 0.0)
+    if not distances.matter(keys):
+        if not dropout and gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value):
+            return calls.causal_attention(query, key, value, options.get("scale"))
+        if queries == keys:
+            return sdpa.attend(query, key, value, is_causal=True, **options)
+    if distances.slopes is None and sdpa.has_flash(query, key, value, dropout):
+        return sdpa.flash(query, key, value, distances.reach, **options)
+    if distances.slopes is None and distances.reach is not None and queries == keys:
+        # Until the window is full it hides nothing, and a kernel without a mask is faster.
+        sizes = [distances.reach + 1, queries - distances.reach - 1]
+        early, late = query.split(sizes, 2)
+        first = _last_queries(early, key[:, :, : sizes[0]], value[:, :, : sizes[0]], distances, longest, **options)
+        return torch.cat([first, _in_blocks(late, key, value, distances, longest, **options)], 2)
+    return _in_blocks(query, key, value, distances, longest, **options)
 
 
 def causal_attention(

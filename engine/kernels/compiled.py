@@ -1,5 +1,6 @@
 """What a GPU would do in many passes over memory, in plain operations of which `torch.compile` makes one or two."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -8,36 +9,52 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-_device_type: str | None = None
+BACKEND = "inductor"
+
+_failed: set[Callable[..., Any]] | None = None
 
 
 @contextmanager
-def serving(device_type: str | None) -> Iterator[None]:
-    """Inside, the kernels hand the tensors of that device to these functions."""
-    global _device_type
-    before, _device_type = _device_type, device_type
+def outlasting_the_compiler() -> Iterator[None]:
+    """Inside, a function that fails to compile runs as it is written.
+
+    A new shape compiles it again, perhaps hours after it was checked, and a full disk is enough to fail that.
+    """
+    global _failed
+    _failed = set()
     try:
         yield
     finally:
-        _device_type = before
-
-
-def serves(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == _device_type
+        _failed = None
 
 
 def _at_first_use[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     @cache
-    def built(device_type: str | None) -> Any:  # a CPU only rehearses, and traces without building
-        return torch.compile(function, backend="inductor" if device_type == "cuda" else "aot_eager")
+    def built(backend: str) -> Callable[P, T]:
+        return torch.compile(function, backend=backend)
 
-    return wraps(function)(lambda *args, **kwargs: built(_device_type)(*args, **kwargs))
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _failed and function in _failed:
+            return function(*args, **kwargs)
+        try:
+            return built(BACKEND)(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if _failed is None:
+                raise
+            _failed.add(function)
+            cause = str(error).strip().partition("\n")[0]
+            warnings.warn(f"{function.__name__} goes on uncompiled: {cause}", stacklevel=2)
+            return function(*args, **kwargs)
+
+    return call
 
 
 @_at_first_use
-def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
+def rope(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`x * same`, plus `x` with its halves swapped times `other`."""
     first, second = x.float().chunk(2, -1)
-    return ((x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()) * scale).to(x.dtype)
+    return (x * same + torch.cat([second, first], -1) * other).to(x.dtype)
 
 
 @_at_first_use

@@ -9,8 +9,10 @@ import torch.distributed as dist
 from pretrain_engine.config.sizing import chunk_size, keeps_slopes
 from pretrain_engine.kernels import compiled, gemm, host_buffers
 from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
+from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.gemm import product_into, widened
 from pretrain_engine.kernels.native import calls
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 # A probability near 1/vocabulary is subnormal in FP16. This power of two lifts it, and is undone.
 _FP16_LIFT = 1024.0
@@ -40,12 +42,12 @@ class MaxZ:
     def note(self, tops: torch.Tensor, mask: torch.Tensor | None) -> None:
         self._sums += torch.stack([_masked_sum(tops.square(), mask), _masked_sum(torch.ones_like(tops), mask)])
 
-    def take(self) -> dict[str, float]:
+    def take(self) -> dict[str, torch.Tensor]:
         """Its weighted mean since the last call. Every rank must call it."""
         dist.all_reduce(self._sums)
-        squares, tokens = self._sums.tolist()
+        squares, tokens = self._sums.double()
         self._sums.zero_()
-        return {"max_z_loss": self.weight * squares / (tokens or 1)}
+        return {"max_z_loss": self.weight * squares / torch.where(tokens == 0, 1, tokens)}
 
 
 @dataclass
@@ -93,7 +95,8 @@ def _sweep(
         result.slopes = hidden.new_empty(tokens, rows)
     elif token_weights is not None:
         result.gradients = fp32(*hidden.shape), large(*weight.shape)
-    lift, is_fused = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0, compiled.serves(hidden) and not max_z
+    lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
+    is_fused = serves(Kernel.COMPILED_LOSS) and not max_z
     for start in range(0, tokens, chunk):
         span = slice(start, start + chunk)
         logits = buffer[: len(hidden[span])]
@@ -204,7 +207,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             wanted = of_losses if of_sum is None else of_losses + of_sum * mask
             factor = wanted.gather(0, wanted.abs().argmax(0, keepdim=True))
             token_weights = torch.where(factor == 0, 0, wanted / factor)
-            if sweep and not torch.equal(token_weights, mask):
+            if sweep and (is_capturing(mask) or not torch.equal(token_weights, mask)):  # a graph cannot ask
                 sweep = None
         buffer = buffer_of(weight) if ctx.needs_input_grad[1] else None
         sweep = sweep or _sweep(hidden, weight, labels, ctx.shard, token_weights, max_z=ctx.max_z)

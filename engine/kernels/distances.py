@@ -1,11 +1,27 @@
 """What attention makes of the distance to a key: ALiBi's penalty, and a sliding window."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any
 
 import torch
 
-_ALIGNMENT = 16  # a GPU's kernel copies a mask whose rows are not a multiple of this
+from pretrain_engine.config.sizing import MASK_ALIGNMENT, mask_shape, query_block
+
+_strips: dict[Any, torch.Tensor] | None = None
+
+
+@contextmanager
+def masks_kept() -> Iterator[None]:
+    """Inside, all layers and steps share their masks."""
+    global _strips
+    before = _strips
+    _strips = {}
+    try:
+        yield
+    finally:
+        _strips = before
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -23,25 +39,34 @@ class Distances:
     def matter(self, keys: int) -> bool:
         return self.slopes is not None or (self.reach is not None and self.reach < keys - 1)
 
-    def bias(self, distance: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """[1, heads or 1, *distance.shape], to add to the scores. A later key has a negative distance."""
-        slopes = torch.tensor(self.slopes or [0.0], device=distance.device).view(1, -1, *[1] * distance.dim())
-        is_hidden = (distance < 0) if self.reach is None else (distance < 0) | (distance > self.reach)
-        return (slopes * -distance).to(dtype).masked_fill_(is_hidden, -torch.inf)
+    def bias(self, like: torch.Tensor, queries: int, keys: int, first_distance: int) -> torch.Tensor:
+        """[1, heads or 1, queries, keys], to add to the scores. The first query is that far after the first key."""
+        distance = torch.arange(queries, device=like.device).unsqueeze(1) - torch.arange(keys, device=like.device)
+        distance += first_distance
+        is_hidden = distance < 0
+        if self.reach is not None:
+            is_hidden |= distance > self.reach
+        slopes = self.slopes or (0.0,)
+        bias = like.new_empty(1, len(slopes), queries, keys)
+        for head, slope in enumerate(slopes):  # one by one, or all would be there in FP32 as well
+            bias[0, head] = distance * -slope
+        return bias.masked_fill_(is_hidden, -torch.inf)
 
-    def for_reversed_queries(self, query: torch.Tensor, keys: int) -> torch.Tensor:
-        """With the queries reversed, a distance depends on i + j alone, so windows on one vector are the mask."""
-        queries = query.size(2)
-        line = self.bias(keys - 1 - torch.arange(queries + keys - 1, device=query.device), query.dtype)
-        return line.as_strided((1, line.size(1), queries, keys), (line.stride(0), line.stride(1), 1, 1))
+    def strip(self, like: torch.Tensor, length: int) -> torch.Tensor:
+        """The bias of one block of queries, from which `block_bias` cuts that of any block in `length` tokens."""
+        rows, columns = mask_shape(length, self.reach, query_block(is_cpu=like.is_cpu))
+        key = (self, like.dtype, like.device)
+        strip = _strips.get(key) if _strips else None
+        if strip is None or strip.size(2) < rows or strip.size(3) < columns:
+            with torch.inference_mode(False):
+                strip = self.bias(like, rows, columns, columns - rows)
+            if _strips is not None:
+                _strips[key] = strip
+        return strip
 
-    def dense(self, query: torch.Tensor, keys: int, longest: int) -> torch.Tensor:
-        """A view of one square, which all layers and all documents of up to `longest` tokens share."""
-        return _square(self, longest, query.dtype, query.device)[:, :, keys - query.size(2) : keys, :keys]
 
-
-@lru_cache(maxsize=1)
-def _square(distances: Distances, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        places = torch.arange(length + -length % _ALIGNMENT, device=device)
-        return distances.bias(places.unsqueeze(1) - places, dtype)
+def block_bias(strip: torch.Tensor, queries: int, keys: int) -> torch.Tensor:
+    """A view for queries that stand at the keys' last positions. It starts at a column that a GPU's kernel takes."""
+    first_column = strip.size(3) - strip.size(2) - (keys - queries)
+    shift = -first_column % MASK_ALIGNMENT
+    return strip.narrow(2, shift, queries).narrow(3, first_column + shift, keys)

@@ -13,7 +13,9 @@ from megatron.core.transformer.mlp import MLP
 from torch.autograd.function import once_differentiable
 
 from pretrain_engine.kernels import compiled, gemm
+from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.native import elementwise as native
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 
 def _is_native(x: torch.Tensor, parts: int = 1) -> bool:
@@ -71,7 +73,7 @@ class _Swiglu(torch.autograd.Function):
 
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
-    if compiled.serves(both):
+    if serves(Kernel.COMPILED_SWIGLU):
         return compiled.swiglu(both, weights)
     fits = weights is None or weights.shape == both.shape[:-1]
     result: torch.Tensor = (native.Swiglu if fits and _is_native(both, 2) else _Swiglu).apply(both, weights)
@@ -94,6 +96,8 @@ class SwigluMLP(MLP):
 
 def _turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """`x * same`, plus `x` with its halves swapped times `other`."""
+    if serves(Kernel.COMPILED_ROPE):
+        return compiled.rope(x.detach(), same, other)
     if _is_native(x, 2) and x.dim() == 4 and same.shape == (len(x), 1, 1, x.size(3)):
         return native.turned(x, same, other)
     result = x * same
@@ -112,7 +116,8 @@ def _factors(angles: torch.Tensor, scale: float, _version: object) -> tuple[torc
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-        same, forwards, backwards = _factors(angles, scale, object() if angles.is_inference() else angles._version)
+        version = object() if angles.is_inference() or is_capturing(angles) else angles._version
+        same, forwards, backwards = _factors(angles, scale, version)
         ctx.factors = same, backwards
         return _turned(x, same, forwards)
 
@@ -124,5 +129,5 @@ class _Rope(torch.autograd.Function):
 
 def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
     """Turns each pair of `x[..., i]` and `x[..., i + half]`. `angles` has an entry for both, and no gradient."""
-    result: torch.Tensor = (compiled.rope if compiled.serves(x) else _Rope.apply)(x, angles, scale)
+    result: torch.Tensor = _Rope.apply(x, angles, scale)
     return result

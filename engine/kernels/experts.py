@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.elementwise import swiglu
 from pretrain_engine.kernels.gemm import EXPERTS, product_into
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 _WORTH_A_CALL = 2**22  # numbers in an expert's matrix: a further pass over fewer costs a GPU less than a call does
 
@@ -53,6 +54,7 @@ class Groups:
     """Rows that are sorted by expert. A GPU multiplies them in one call; for a CPU that call is itself a loop."""
 
     def __init__(self, rows_by_expert: torch.Tensor, device: torch.device) -> None:
+        self._is_one_call = device.type != "cpu" and serves(Kernel.GROUPED_GEMM)
         self._counts: list[int] = rows_by_expert.tolist()
         self._ends = rows_by_expert.cumsum(0, dtype=torch.int32).to(device, non_blocking=True)
 
@@ -62,7 +64,7 @@ class Groups:
         return result
 
     def products(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        if not x.is_cpu and len(x):
+        if self._is_one_call and len(x):
             return F.grouped_mm(x, matrices, offs=self._ends)
         out = x.new_empty(len(x), matrices.size(2), dtype=torch.float32)
         for part, rows, matrix in zip(out.split(self._counts), x.split(self._counts), matrices, strict=True):
@@ -72,7 +74,7 @@ class Groups:
 
     def add_outer_products(self, sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         """Each expert's `sums[expert] += a.T @ b`."""
-        if not a.is_cpu and len(a) and sums[0].numel() < _WORTH_A_CALL:  # the grouped kernel cannot add
+        if self._is_one_call and len(a) and sums[0].numel() < _WORTH_A_CALL:  # the grouped kernel cannot add
             products = F.grouped_mm(a.T, b, offs=self._ends)
             if not all(self._counts):  # Blackwell's is reported to leave an idle expert's part unwritten
                 products.masked_fill_((self._ends.diff(prepend=self._ends.new_zeros(1)) == 0).view(-1, 1, 1), 0)

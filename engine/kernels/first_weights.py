@@ -7,7 +7,7 @@ its place in the whole tensor. So a rank computes its own shard alone, on its ow
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class DrawLog(TorchDispatchMode):
         super().__init__()
         self._dtype = dtype
         self._by_address: dict[int, _Draw] = {}
+        self._by_shape: dict[torch.Size, list[_Draw]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _DRAWS or (kwargs or {}).get("generator") or args[0].is_meta:
@@ -49,6 +50,7 @@ class DrawLog(TorchDispatchMode):
         draw = _Draw(func is torch.ops.aten.normal_.default, a, b, self._checksum(target))
         # A module may wrap the memory in a new parameter, or keep the parameter and cast its memory.
         self._by_address[target.data_ptr()] = vars(target)["_first_draw"] = draw
+        self._by_shape.setdefault(target.shape, []).append(draw)
         return target
 
     def _checksum(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -56,8 +58,13 @@ class DrawLog(TorchDispatchMode):
         bits = torch.int32 if self._dtype == torch.float32 else torch.int16
         return tensor.detach().to(self._dtype).view(bits).sum(dtype=torch.int32)
 
-    def draw_of(self, parameter: torch.Tensor) -> _Draw | None:
+    def draw_of(self, parameter: Any) -> _Draw | None:
         """None where the provider did not draw it, or changed it afterwards, say by loading weights."""
+        if _is_fp8(parameter):  # TE has cast what it drew, and kept a copy
+            checksum = self._checksum(parameter.get_high_precision_init_val()).item()
+            return next(
+                (each for each in self._by_shape.get(parameter.shape, ()) if each.checksum.item() == checksum), None
+            )
         draw = vars(parameter).pop("_first_draw", None) or self._by_address.get(parameter.data_ptr())
         return draw if draw and draw.checksum.item() == self._checksum(parameter).item() else None
 
@@ -69,13 +76,24 @@ def redraw(model: Any, log: DrawLog, seed: int, vocab_size: int) -> None:
     for entry in tensor_entries(model):
         if not (draw := draws.get(entry.data)):
             continue
+        parameter = entry.data
+        if _is_fp8(parameter):
+            entry = replace(entry, data=torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device))
         for shard in shards_of(entry):
             _fill(shard, draw, seed)
             if shard.allow_shape_mismatch:  # how Megatron marks a tensor whose rows are padded
                 shard.data[max(0, vocab_size - shard.global_offset[0]) :] = 0
+        if _is_fp8(parameter):
+            parameter.quantize_(entry.data)
+            parameter.get_high_precision_init_val().copy_(entry.data)  # the optimizer's masters come from this
     for module in model.modules():
         if isinstance(module, LanguageModule) and (module.pre_process or module.post_process):
             module.setup_embeddings_and_output_layer()  # copies tied embeddings to the last stage again
+
+
+def _is_fp8(parameter: torch.Tensor) -> bool:
+    """With `fp8_param_gather`."""
+    return hasattr(parameter, "get_high_precision_init_val")
 
 
 def _fill(shard: Any, draw: _Draw, seed: int) -> None:

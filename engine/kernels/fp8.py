@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from pretrain_engine.kernels import compiled
+from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.gemm import product
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 _VALUES = torch.float8_e4m3fn
 _GRADIENTS = torch.float8_e5m2  # less precision and more range
@@ -42,7 +44,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
     rows, columns = tensor.shape
     if rows % _ALIGNMENT or columns % _ALIGNMENT:
         tensor = F.pad(tensor, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
-    if compiled.serves(tensor):
+    if serves(Kernel.COMPILED_FP8_CASTS):
         small, transposed, scale = compiled.in_fp8_both_ways(tensor.detach(), dtype)
     else:
         small, scale = compiled.in_fp8(tensor, dtype)
@@ -51,7 +53,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
 
 
 def _cast_weight(weight: torch.Tensor) -> Cast:
-    if _cast_weights is None or not isinstance(weight, torch.nn.Parameter) or weight.is_cpu:
+    if _cast_weights is None or not isinstance(weight, torch.nn.Parameter) or weight.is_cpu or is_capturing(weight):
         return _cast(weight, _VALUES)
     if weight not in _cast_weights:
         _cast_weights[weight] = _cast(weight, _VALUES)

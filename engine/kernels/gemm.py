@@ -8,6 +8,7 @@ import torch
 
 from pretrain_engine.kernels.native import calls
 from pretrain_engine.kernels.native.library import library
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 # How a CPU multiplies. oneDNN copies its left operand unless that is contiguous, so the order matters.
 TORCH, ONEDNN, SWAPPED, NATIVE = "torch", "oneDNN", "oneDNN, swapped", "native"
@@ -15,6 +16,13 @@ PRODUCTS = ("forward", "input gradient", "weight gradient")  # told apart by how
 ROLES = tuple(f"{owner} {product}" for owner in ("layer", "head") for product in PRODUCTS)
 # More roles, for torch's kernel or the native one.
 EXPERTS, ATTENTION, SOFTMAX, ELEMENTWISE = "experts", "attention", "softmax", "elementwise"
+KERNEL_OF_ROLE = {
+    **{role: Kernel.TUNED_GEMMS if role.startswith("layer") else Kernel.TUNED_HEAD_GEMMS for role in ROLES},
+    EXPERTS: Kernel.NATIVE_EXPERTS,
+    ATTENTION: Kernel.NATIVE_ATTENTION,
+    SOFTMAX: Kernel.NATIVE_SOFTMAX,
+    ELEMENTWISE: Kernel.NATIVE_ELEMENTWISE,
+}
 SMALLEST = 2**22  # multiply-adds; below this oneDNN's set-up costs more than it gains
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -56,7 +64,7 @@ def using(methods: Mapping[str, str]) -> Iterator[None]:
 
 
 def method_of(role: str) -> str:
-    method = _methods.get(role, TORCH)
+    method = _methods.get(role, TORCH) if serves(KERNEL_OF_ROLE[role]) else TORCH
     return TORCH if method == NATIVE and not library() else method  # chosen on a machine that has a compiler
 
 
@@ -87,7 +95,9 @@ def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, owner: str, *, add: bool = False) -> None:
     """`out = a @ b`, or `out += a @ b`. With 16-bit inputs, `out` may be FP32, and on a CPU it must."""
     a, b = widened(a), widened(b)
-    if a.dtype != out.dtype:
+    if a.dtype != out.dtype and not serves(Kernel.FP32_OUTPUT):
+        (out.add_ if add else out.copy_)(a @ b)
+    elif a.dtype != out.dtype:
         torch.addmm(out, a, b, beta=int(add), out_dtype=out.dtype, out=out)
     elif (method := _method(owner, a, b)) == TORCH:
         torch.addmm(out, a, b, beta=int(add), out=out)

@@ -118,6 +118,11 @@ def _is_stock(gpt: Any, layer: Any) -> bool:
     return is_plain and not overridden and not layer._forward_hooks
 
 
+def summed_loss(**arguments: Any) -> torch.Tensor:
+    """An `output_processor` for a model with a `LossHead`."""
+    return masked_sum(_loss_from_hidden_states(**arguments), arguments["loss_mask"])
+
+
 def _loss_from_hidden_states(
     *,
     hidden_states: torch.Tensor,

@@ -1,4 +1,4 @@
-"""Chooses the GEMMs, and a CPU's other kernels, by timing them; and whether compiling pays.
+"""Chooses the GEMMs, and a CPU's other kernels, by timing them.
 
 The choices change the rounding, so a cache keeps them for the machine, and a checkpoint for the run.
 """
@@ -17,29 +17,27 @@ from filelock import FileLock
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import chunk_size
-from pretrain_engine.kernels import compiled, gemm
+from pretrain_engine.kernels import gemm
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import exponentiate
 from pretrain_engine.kernels.elementwise import swiglu
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.runtime.machine import cache_home, processor
 
-type Choices = dict[str, Any]  # as a checkpoint keeps them
-
-WORTH_COMPILING = 500  # steps
 _WORTH_TIMING = 2**28  # multiply-adds in a layer's widest product
 _LARGEST_TRIAL = 2**31
 _TRIALS, _MARGIN = 5, 0.95  # another method must take this share of the usual one's time, or less
-_ROLES = (*gemm.ROLES, gemm.EXPERTS, gemm.ATTENTION, gemm.SOFTMAX, gemm.ELEMENTWISE)
+_ROLES = tuple(gemm.KERNEL_OF_ROLE)
 _GPU_LIBRARIES = ("cublas", "cublaslt")
 
 
-def choose(s: Settings, device: Device, vocabulary_rows: int, saved: Choices | None) -> Choices:
-    """`saved` are those of the checkpoint that the run continues, which stand on the same kind of device."""
-    if saved and saved["on_gpu"] == device.is_gpu and (device.is_gpu or set(saved["gemms"].values()) <= _at_hand()):
-        return saved | {"compiles": saved["compiles"] and device.compiles}
+def choose(s: Settings, device: Device, vocabulary_rows: int, saved: dict[str, str] | None) -> dict[str, str]:
+    """A method for each role. `saved` are those of the run so far, on the same kind of device."""
+    if saved is not None and (device.is_gpu or set(saved.values()) <= _at_hand()):
+        return saved
     tokens, width = s.micro_batch_size * s.seq_length // s.cp, s.ffn_hidden_size // s.tp
     gemms = {} if device.is_gpu else gemm.by_rule()
     if s.gemm_tuning and s.transformer_impl == "local" and tokens * s.hidden_size * width >= _WORTH_TIMING:
@@ -49,7 +47,7 @@ def choose(s: Settings, device: Device, vocabulary_rows: int, saved: Choices | N
         else:
             arguments = (_cpu_methods(), *shapes, vocabulary_rows, s.seq_length)
             gemms = _cached([processor(), torch.get_num_threads(), arguments], partial(_on_cpu, *arguments))
-    return {"on_gpu": device.is_gpu, "gemms": gemms, "compiles": device.compiles and s.train_iters >= WORTH_COMPILING}
+    return gemms
 
 
 def _at_hand() -> set[str]:
@@ -62,9 +60,8 @@ def _cpu_methods() -> list[str]:
 
 
 @contextmanager
-def applied(choices: Choices) -> Iterator[None]:
-    blas = choices["gemms"].get("library")
-    with gemm.using(choices["gemms"]), compiled.serving("cuda" if choices["compiles"] else None), _preferring(blas):
+def applied(methods: dict[str, str]) -> Iterator[None]:
+    with gemm.using(methods), _preferring(methods.get("library") if serves(Kernel.TUNED_GEMMS) else None):
         yield
 
 

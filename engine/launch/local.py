@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError, TrainingError
+from pretrain_engine.runtime.environment import users_environment
 from pretrain_engine.runtime.signals import STOP_SIGNALS
 
 ON_THIS_MACHINE = ("--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1")
@@ -56,7 +57,8 @@ def under_torchrun(
     processes, ending = int(options[options.index("--nproc_per_node") + 1]), Ending()
     command = [sys.executable, "-m", __name__, *options, "--signals_to_handle", "SIGHUP,SIGQUIT"]
     with tempfile.TemporaryDirectory() as name:
-        folder, variables = Path(name), {**os.environ, **environment, _FOLDER: name, _PARENT: str(os.getpid())}
+        folder = Path(name)
+        variables = {**users_environment(), **environment, _FOLDER: name, _PARENT: str(os.getpid())}
         torchrun = subprocess.Popen([*command, "-m", "pretrain_engine", "train", *arguments], env=variables)
 
         def pass_on(number: int, _frame: object) -> None:

@@ -29,6 +29,7 @@ from pretrain_engine.launch.handle import RunHandle
 from pretrain_engine.launch.job import Job, is_locked, slurm
 from pretrain_engine.launch.local import ON_THIS_MACHINE
 from pretrain_engine.runtime import run_state
+from pretrain_engine.runtime.environment import users_environment
 from pretrain_engine.runtime.files import replace_text, why_unwritable
 
 
@@ -205,6 +206,6 @@ def _environment() -> dict[str, str]:
     """The ranks find the packages that lie beside the calling script."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not script or Path(script).suffix != ".py" or Path(script).name == "__main__.py":
-        return dict(os.environ)
+        return users_environment()
     folders = filter(None, (os.environ.get("PYTHONPATH"), str(Path(script).resolve().parent)))
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
+    return {**users_environment(), "PYTHONPATH": os.pathsep.join(folders)}

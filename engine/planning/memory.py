@@ -6,7 +6,7 @@ from itertools import accumulate
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.parameters import Parameters
-from pretrain_engine.config.sizing import chunk_size, keeps_slopes
+from pretrain_engine.config.sizing import chunk_size, keeps_slopes, mask_shape, padded_vocabulary, query_block
 from pretrain_engine.planning.layout import Layout
 
 
@@ -43,7 +43,8 @@ class Forecast:
         self.is_sparse: list[int] = self.model["moe_layer_freq"] if self.model["num_experts"] else [0] * s.num_layers
         self._sparse_before = [0, *accumulate(self.is_sparse)]
         tables = self.parameters.embedding * (2 if s.untie_embeddings_and_output_weights else 1)
-        self._moments = {"adam": 2, "sgd": 1, "muon": 1 + tables / self.parameters.total}[s.optimizer]
+        halved = sum(s.flags.get(name, "fp32") != "fp32" for name in ("exp_avg_dtype", "exp_avg_sq_dtype"))
+        self._moments = {"adam": 2 - halved / 2, "sgd": 1, "muon": 1 + tables / self.parameters.total}[s.optimizer]
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -66,9 +67,7 @@ class Forecast:
 
     def _vocabulary_rows(self, layout: Layout) -> int:
         """On one device."""
-        multiple = self.settings.flags.get("make_vocab_size_divisible_by", 128) * layout.tp
-        padded = self.settings.flags.get("padded_vocab_size") or -(-self.model["vocab_size"] // multiple) * multiple
-        return int(padded // layout.tp)
+        return padded_vocabulary(self.model["vocab_size"], self.settings.flags, layout.tp) // layout.tp
 
     def _stage(self, layout: Layout, number: int, dense: int, sparse: int, kept: list[float]) -> Stage:
         s, p, width, layers = self.settings, self.parameters, self.width, dense + sparse
@@ -86,6 +85,8 @@ class Forecast:
             s.fp16 and not s.flags.get("accumulate_allreduce_grads_in_fp32")
         )
         fp8_copies = (plain + routed - tables * table) * (2 if s.te_fp8 and self.is_gpu else 0)
+        if s.flags.get("fp8_param_gather"):  # the FP8 weights and their transposes stand in for the 16-bit ones
+            fp8_copies = 0
 
         tokens = layout.micro_batch_size * s.seq_length // layout.cp
         stream = tokens * s.hidden_size * width / (layout.tp if layout.sp else 1)  # one tensor between two layers
@@ -187,12 +188,16 @@ class Forecast:
         return float(size * passing)
 
     def _attention_mask(self, layout: Layout) -> int:
+        """All layers share it. A GPU's 16-bit kernels need none but for ALiBi."""
         s, window = self.settings, self.model["window_size"]
-        if not self.is_gpu:
+        is_alibi = s.position_embedding_type == "alibi"
+        has_flash = self.is_gpu and self.is_16_bit and (s.use_flash_attn or self.uses_te)
+        if not is_alibi and (has_flash or not (window or layout.cp > 1)):
             return 0
-        if s.position_embedding_type == "alibi":
-            return s.num_attention_heads // layout.tp * s.seq_length**2 * self.width
-        return s.seq_length**2 * self.width if window and not self.uses_te else 0
+        reach = window[0] if window and window[0] >= 0 else None
+        rows, columns = mask_shape(s.seq_length, reach, query_block(is_cpu=not self.is_gpu))
+        heads = s.num_attention_heads // layout.tp if is_alibi else 1
+        return heads * rows * columns * (self.width if self.is_gpu else 4)
 
     def _head(self, tokens: int, rows: int) -> float:
         """It takes the FP32 gradients of its weight and of its input along with the loss."""

@@ -71,9 +71,12 @@ def _tensors(batch: MicroBatch) -> dict[str, torch.Tensor]:
     return named
 
 
-def forward_step(batches: Iterator[MicroBatch], model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+def forward_step(
+    batches: Iterator[MicroBatch], model: Any, return_schedule_plan: bool = False
+) -> tuple[Any, Callable[..., Any]]:
     tensors = _tensors(batch := next(batches))
-    output = model(tensors["tokens"], tensors["position_ids"], None, labels=tensors["labels"])
+    call = model.build_schedule_plan if return_schedule_plan else model
+    output = call(tensors["tokens"], tensors["position_ids"], None, labels=tensors["labels"])
     return output, partial(_loss, batch, tensors["loss_mask"].bool(), tensors["generators"])
 
 

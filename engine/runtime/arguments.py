@@ -5,17 +5,16 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import cache
-from importlib import metadata
 from typing import Any
 
 from megatron.training.arguments import add_megatron_arguments
-from packaging.version import Version
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.config.flag_policy import FIXED
+from pretrain_engine.config.flag_policy import CARRIED_OUT_HERE, FIXED, matches
 from pretrain_engine.config.keywords import KEYWORDS, Settings, megatron_arg
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.te_choices import te_args
 
 
 @cache
@@ -37,6 +36,8 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
         "eval_iters": max(settings.eval_iters, 0),
         "create_attention_mask_in_dataloader": False,
         "save_tokenizer_assets": False,  # the checkpoint's description brings the tokenizer
+        # A wait for the GPU. The engine's guard has all ranks agree already, on all but FP16's overflows.
+        "check_optimizer_step_success": settings.fp16,
         "tensorboard_dir": None,  # or Megatron opens a writer of its own
     }
     if settings.optimizer == "muon":  # the engine's own, in the place of Megatron's Adam
@@ -46,9 +47,15 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
     if settings.chunks == 1:
         values.pop("num_virtual_stages_per_pipeline_rank", None)
 
+    values |= {name: value for name, value in settings.flags.items() if not matches(name, CARRIED_OUT_HERE)}
+    if settings.transformer_impl == "transformer_engine":
+        values |= te_args(settings)
+    if device.is_gpu and not device.compiles:  # also where a flag asks for it: it has a Triton kernel
+        values["bias_swiglu_fusion"] = False
+
     args = copy.deepcopy(megatron_parser().parse_args([]))
     actions = {action.dest: action for action in megatron_parser()._actions}
-    for arg, value in (values | settings.flags).items():
+    for arg, value in values.items():
         setattr(args, arg, _parsed(actions[arg], value))
     return args
 
@@ -56,12 +63,18 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
 def _parsed(action: argparse.Action, value: Any) -> Any:
     """Applies Megatron's own reader to a value that its command line takes in a notation."""
     reader = action.type
+    if action.dest == "cuda_graph_modules":
+        return [_read(action, each) for each in value]
     if not callable(reader) or reader in (int, float, str, bool) or action.nargs is not None:
         return value
     if action.dest == "window_size" and isinstance(value, list):
         return tuple(value)
+    return _read(action, value)
+
+
+def _read(action: Any, value: Any) -> Any:
     try:
-        return reader(value) if isinstance(value, str) else value
+        return action.type(value) if isinstance(value, str) else value
     except (ValueError, AssertionError, KeyError, SyntaxError) as error:
         raise ConfigError(f"{action.dest}={value!r} is not valid: {error}") from error
 
@@ -90,7 +103,7 @@ def _kernel_args(settings: Settings, device: Device) -> dict[str, Any]:
         return values | {"apply_rope_fusion": False, "no_persist_layer_norm": True}
     # Current scaling, as in `local`. Megatron's default, `delayed`, has a pickled state that TE will not load.
     fp8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if settings.te_fp8 else {}
-    return values | fp8 | {"attention_backend": _te_attention_backend(settings)}
+    return values | fp8
 
 
 def _unusable_fusions(s: Settings, device: Device) -> Iterator[str]:
@@ -101,24 +114,6 @@ def _unusable_fusions(s: Settings, device: Device) -> Iterator[str]:
         yield from ("bias_swiglu_fusion", "bias_gelu_fusion")
     if not s.openai_gelu or s.num_experts:  # the fused GELU is the tanh form
         yield "bias_gelu_fusion"
-
-
-def _te_attention_backend(s: Settings) -> str:
-    """Naming a backend turns the others off, so `auto` stands wherever flash-attn cannot serve."""
-    if not (s.bf16 or s.fp16):
-        return "auto"
-    if not s.use_flash_attn:
-        return "fused"
-    head = s.flags.get("kv_channels", s.hidden_size // s.num_attention_heads)
-    is_plain = s.flags.get("softmax_type", "vanilla") == "vanilla" and not s.flags.get("multi_latent_attention")
-    return "flash" if is_plain and head % 8 == 0 and head <= 128 and _te_takes_flash_attn() else "auto"
-
-
-def _te_takes_flash_attn() -> bool:
-    try:
-        return Version("2.7.3") <= Version(metadata.version("flash-attn")) <= Version("2.8.3")
-    except metadata.PackageNotFoundError:
-        return False
 
 
 def _schedule_args(settings: Settings) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import get_args
 from megatron.training.training import get_model
 
+from pretrain_engine.runtime.host_groups import on_host
 from pretrain_engine.runtime.losses import per_token
 
 type Batches = list[Iterator[Any] | None]  # one iterator a model chunk
@@ -33,10 +34,10 @@ class Chunks:
         """Without memory for gradients or an optimizer."""
         return Chunks(get_model(build_chunk, wrap_with_ddp=False), forward_step)
 
-    def forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+    def forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
         """The user's forward step, with its loss function in the three-value form."""
         self.on_micro_batch()
-        output, loss_func = self._forward_step(batches, model)
+        output, loss_func = self._forward_step(batches, model, **options)
         return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
 
     def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int, length: int = 0) -> list[Any]:
@@ -78,5 +79,5 @@ def from_last_stage[T](value: T) -> T:
     group = parallel_state.get_pipeline_model_parallel_group()
     values = [value]
     if group.size() > 1:
-        dist.broadcast_object_list(values, group=group, group_src=group.size() - 1)
+        dist.broadcast_object_list(values, group=on_host(group), group_src=group.size() - 1)
     return values[0]

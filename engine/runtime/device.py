@@ -14,6 +14,8 @@ import torch
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.te_choices import missing_flash_attn
+from pretrain_engine.runtime.te_import import te_has_softcapping, te_problem
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,21 @@ class Device:
     name: str
     capability: tuple[int, int] | None = None  # None on CPU
     compiles: bool = False  # Megatron's Triton and `torch.compile` fusions can be built, and pay
+    has_te: bool = False  # Transformer Engine imports, and can run here
 
     @property
     def is_gpu(self) -> bool:
         return self.capability is not None
 
+    @property
+    def has_cuda_graphs(self) -> bool:
+        return self.is_gpu
+
     def reaches(self, capability: tuple[int, int]) -> bool:
         return self.capability is not None and self.capability >= capability
+
+
+CPU = Device("CPU")
 
 
 def installed(package: str) -> bool:
@@ -35,7 +45,7 @@ def installed(package: str) -> bool:
 
 
 @contextmanager
-def claimed_device() -> Iterator[Device]:
+def claimed_device(*, on_cpu: bool = False) -> Iterator[Device]:
     """Selects this rank's GPU, or its share of the CPU's cores, unless the user has set them."""
     threads = torch.get_num_threads()
     if not _user_set_threads():
@@ -43,7 +53,7 @@ def claimed_device() -> Iterator[Device]:
         if (ranks_here := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
             torch.set_num_threads(max(1, cores // ranks_here))
     try:
-        yield _claim_gpu() if torch.cuda.is_available() else Device("CPU")
+        yield _claim_gpu() if torch.cuda.is_available() and not on_cpu else CPU
     finally:
         torch.set_num_threads(threads)
 
@@ -67,7 +77,8 @@ def _claim_gpu() -> Device:
             "or rehearse on the CPU with CUDA_VISIBLE_DEVICES= set to nothing."
         )
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0"))) % count)
-    return Device(torch.cuda.get_device_name(), torch.cuda.get_device_capability(), _has_c_compiler())
+    name = torch.cuda.get_device_name()
+    return Device(name, torch.cuda.get_device_capability(), _has_c_compiler(), has_te=te_problem() is None)
 
 
 def _has_c_compiler() -> bool:
@@ -78,7 +89,7 @@ def _has_c_compiler() -> bool:
 
 def with_device_defaults(settings: Settings, device: Device) -> Settings:
     settings = replace(settings, bf16=device.reaches((8, 0)) if settings.bf16 is None else settings.bf16)
-    has_te = device.is_gpu and installed("transformer_engine") and not _has_cp_in_fp32(settings)
+    has_te = device.has_te and not _has_cp_in_fp32(settings)
     return replace(
         settings,
         distributed_backend=settings.distributed_backend or ("nccl" if device.is_gpu else "gloo"),
@@ -94,6 +105,9 @@ def _has_cp_in_fp32(settings: Settings) -> bool:
 def _te_problems(s: Settings) -> Iterator[str]:
     if _has_cp_in_fp32(s):
         yield f"Transformer Engine has no FP32 attention for cp={s.cp}. Use bf16=True, or transformer_impl='local'."
+    yield from missing_flash_attn(s)
+    if s.flags.get("attn_logit_softcapping") and not te_has_softcapping():
+        yield "attn_logit_softcapping is not carried out by the installed Transformer Engine's attention. Remove it."
     if not s.te_fp8:
         return
     sizes = {
@@ -101,6 +115,11 @@ def _te_problems(s: Settings) -> Iterator[str]:
         "ffn_hidden_size": (s.ffn_hidden_size, 16 * s.tp),
         "micro_batch_size * seq_length": (s.micro_batch_size * s.seq_length, 8 * s.cp),
     }
+    if "moe_ffn_hidden_size" in s.flags:
+        sizes["moe_ffn_hidden_size"] = (
+            s.flags["moe_ffn_hidden_size"],
+            16 * s.flags.get("expert_tensor_parallel_size", s.tp),
+        )
     for name, (size, multiple) in sizes.items():
         if size % multiple:
             yield (
@@ -115,11 +134,18 @@ def device_problems(settings: Settings, device: Device) -> Iterator[str]:
     if settings.distributed_backend == "nccl" and not device.is_gpu:
         yield "distributed_backend='nccl' needs a GPU, and there is none. Remove it: CPU runs use gloo."
     if settings.transformer_impl == "transformer_engine":
-        if not device.is_gpu:
+        if device.has_te:
+            yield from _te_problems(settings)
+        elif device.is_gpu:
+            yield f"transformer_impl='transformer_engine' {te_problem()}. Install the `te` extra, or use 'local'."
+        else:
             yield "transformer_impl='transformer_engine' needs a GPU, and there is none. Remove it, or use 'local'."
-        elif not installed("transformer_engine"):
-            yield "transformer_impl='transformer_engine' is not installed. Install the `te` extra, or use 'local'."
-        yield from _te_problems(settings)
+    if settings.flags.get("overlap_moe_expert_parallel_comm") and not (settings.bf16 or settings.fp16):
+        yield "overlap_moe_expert_parallel_comm=True needs a 16-bit model. Add bf16=True, or remove it."
+    if settings.cuda_graphs and not device.has_cuda_graphs:
+        yield f"cuda_graph_impl={settings.cuda_graphs!r} needs a GPU, and there is none. Remove it."
+    if settings.compile_kernels and device.is_gpu and not device.compiles:
+        yield "compile_kernels=True needs gcc or clang, and Python's headers. Install them, or remove it."
     if device.is_gpu and settings.bf16 and not device.reaches((8, 0)):
         yield f"bf16=True needs an Ampere GPU or newer, and this is a {device.name}. Use fp16=True."
     if device.is_gpu and settings.te_fp8 and not device.reaches((8, 9)):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer.cuda_graphs import is_graph_warmup
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.transformer.moe.router import Router
 
@@ -41,6 +42,8 @@ class ExpertMetrics:
     def _count(self, router: Any, _inputs: Any, outputs: tuple[torch.Tensor, torch.Tensor]) -> None:
         if not torch.is_grad_enabled():  # validation, or the first pass of a recomputed layer
             return
+        if is_graph_warmup():  # a warm-up on no real batch
+            return
         routes = outputs[1]  # [tokens, experts] of bool, or [tokens, topk] of expert numbers
         if routes.dtype == torch.bool:
             self._tokens[router.layer_number - 1] += routes.sum(0)
@@ -48,8 +51,11 @@ class ExpertMetrics:
             chosen = routes.flatten().long()
             self._tokens[router.layer_number - 1].index_add_(0, chosen.clamp(min=0), (chosen >= 0).long())
 
-    def take(self, micro_batches_in_job: int) -> dict[str, Any]:
-        """The metrics since the last call. Every rank must call it."""
+    def clear(self) -> None:
+        self._tokens.zero_()
+
+    def take(self, micro_batches_in_job: int) -> dict[str, torch.Tensor]:
+        """The metrics since `clear`. Every rank must call it."""
         losses: dict[str, torch.Tensor] = {}
         get_moe_metrics_tracker().report(  # also clears the tracker, which train_step never does
             loss_scale=parallel_state.get_data_parallel_world_size() / micro_batches_in_job,
@@ -61,12 +67,11 @@ class ExpertMetrics:
             total_loss_dict=losses,
         )
         dist.all_reduce(self._tokens)
-        tokens = self._tokens.cpu().double()
-        self._tokens.zero_()
-        tokens = tokens[tokens.sum(1) > 0]
+        tokens = self._tokens.double()
         load = tokens / tokens.mean(1, keepdim=True)  # 1 is an even share
-        return {name: value.item() for name, value in losses.items()} | {
-            "expert_load": load.mean(0).tolist(),
-            "expert_load_max": load.max().item(),
-            "expert_load_min": load.min().item(),
+        is_reached = tokens.sum(1, keepdim=True) > 0  # a dense layer is not
+        return {name: value.reshape(()) for name, value in losses.items()} | {
+            "expert_load": load.nanmean(0),
+            "expert_load_max": torch.where(is_reached, load, 0).max(),
+            "expert_load_min": torch.where(is_reached, load, torch.inf).min(),
         }

@@ -27,15 +27,24 @@ def per_token(
         loss = loss * tokens_in_micro_batch
         tokens = torch.full((), tokens_in_micro_batch, dtype=torch.int, device=loss.device)
     else:
-        tokens = torch.as_tensor(values[1], device=loss.device).detach().to(torch.int).reshape(())
+        tokens = on_device(values[1], loss.device).detach().to(torch.int).reshape(())
     count = tokens.float()
     report.setdefault(LM_LOSS, (loss, count))
     return loss, tokens, {name: _weighed(value, count) for name, value in report.items()}
 
 
+def on_device(value: Any, device: Any) -> torch.Tensor:
+    """A number is filled in there, since copying it from the host would wait for the GPU."""
+    return (
+        torch.full((), value, device=device)
+        if isinstance(value, int | float)
+        else torch.as_tensor(value, device=device)
+    )
+
+
 def _weighed(value: Any, count: torch.Tensor) -> torch.Tensor:
     """A mean, or a (sum, count) that may already be summed over ranks, as this micro-batch's share."""
     parts = value if isinstance(value, tuple | list) else [value]
-    flat = torch.cat([torch.as_tensor(part, device=count.device).detach().float().reshape(-1) for part in parts])
+    flat = torch.cat([on_device(part, count.device).detach().float().reshape(-1) for part in parts])
     scale = count if len(flat) == 1 else torch.where(flat[1] > 0, count / flat[1], 0)
     return torch.stack([flat[0] * scale, count])

@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,9 +21,13 @@ from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.arguments import megatron_args
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.environment import variables
+from pretrain_engine.runtime.host_groups import host_groups
 from pretrain_engine.runtime.output import MegatronOutput
+from pretrain_engine.runtime.patches import early_gather, te_state
 from pretrain_engine.runtime.patches.cpu import megatron_on_cpu, megatron_uncompiled
 from pretrain_engine.runtime.ranks import Ranks, Shared
+from pretrain_engine.runtime.te_choices import te_variables
 
 
 @contextmanager
@@ -49,13 +52,19 @@ def megatron_started(
     """Inside, `get_args()`, `get_tokenizer()` and the parallel groups work. Yields the args."""
     with ExitStack() as stack:
         stack.callback(gc.collect)
-        stack.callback(_restore_te_variables, dict(os.environ))
+        stack.enter_context(te_state.left_as_found(has_user_buffers=settings.flags.get("tp_comm_overlap", False)))
+        if settings.transformer_impl == "transformer_engine":
+            stack.enter_context(variables(te_variables(settings)))
         if settings.flags.get("deterministic_mode") and not torch.are_deterministic_algorithms_enabled():
             stack.callback(torch.use_deterministic_algorithms, False)  # Megatron turns it on for the process
         if not device.is_gpu:
-            stack.enter_context(megatron_on_cpu())
+            stack.enter_context(megatron_on_cpu(has_te=device.has_te))
         elif not device.compiles:
             stack.enter_context(megatron_uncompiled())
+            if settings.transformer_impl == "transformer_engine":  # which compiles parts of its ring attention
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if settings.cuda_graphs and device.is_gpu:  # Megatron moves the process to a stream of its own
+            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())
         stack.push(lambda _kind, error, _traceback: _take_down(error, ranks))
 
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
@@ -70,6 +79,9 @@ def megatron_started(
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
             initialize_megatron(allow_no_cuda=True, training=True, skip_dependency_compilation=True)
             _settle_vocabulary(args, settings)
+        if settings.flags.get(early_gather.NAME):
+            early_gather.turn_on_after_validation()
+        stack.enter_context(host_groups(settings, ranks))
         # What providers read, and Megatron's validation or start-up would have acted on.
         args.tensorboard_dir = settings.tensorboard_dir
         args.validation_set_names = list(data_paths.named_prefixes("valid", settings.valid_data_path))
@@ -109,9 +121,3 @@ def _settle_vocabulary(args: argparse.Namespace, settings: Settings) -> None:
         )
     config = get_run_config()
     config.tokenizer.padded_vocab_size = config.model.vocab_size = args.padded_vocab_size
-
-
-def _restore_te_variables(before: dict[str, str]) -> None:
-    """Megatron sets the attention backend in the environment, and refuses to find another one there."""
-    for name in [name for name in os.environ if name.startswith("NVTE_") and name not in before]:
-        del os.environ[name]

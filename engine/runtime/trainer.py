@@ -1,6 +1,6 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +15,11 @@ from megatron.training import get_args, get_timers, get_train_state
 from megatron.training.training import force_param_sync, setup_model_and_optimizer, train_step
 
 from pretrain_engine.runtime.chunks import Batches, Chunks, from_last_stage
+from pretrain_engine.runtime.cuda_graphs import BatchReader, CudaGraphs
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
 from pretrain_engine.runtime.losses import LM_LOSS
+from pretrain_engine.runtime.optimizer_parts import parts
+from pretrain_engine.runtime.patches import early_gather
 from pretrain_engine.runtime.patches.step_guard import StepGuard
 
 
@@ -34,15 +37,20 @@ class Step:
 
 
 class Trainer(Chunks):
-    def __init__(self, build_chunk: Callable[..., torch.nn.Module], forward_step: Callable[..., Any]) -> None:
+    def __init__(
+        self, build_chunk: Callable[..., torch.nn.Module], forward_step: Callable[..., Any], read_batch: BatchReader
+    ) -> None:
         chunks, self.optimizer, self.scheduler = setup_model_and_optimizer(
             ModelType.encoder_or_decoder, model_provider_func=build_chunk
         )
         super().__init__(chunks, forward_step)
-        self.further_metrics: Callable[[], dict[str, float]] = dict  # called on every rank, after each step
+        self.further_metrics: Callable[[], dict[str, torch.Tensor]] = dict  # called on every rank, after each step
         self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
         self._guard = StepGuard(self.optimizer, self.models)
         self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
+        self._graphs = CudaGraphs(self.chunks, self.config, self.optimizer, read_batch)
+        if getattr(self._args, early_gather.NAME):
+            early_gather.leave_out_the_experts(self.chunks[0])
         for chunk in self.chunks:
             self._connect(get_model_config(chunk))
             chunk.train()
@@ -62,8 +70,8 @@ class Trainer(Chunks):
         if self._args.overlap_param_gather and self._args.align_param_gather:
             config.param_sync_func = of_each_chunk("start_param_sync")
 
-    def _guarded_forward(self, batches: Iterator[Any] | None, model: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
-        output, loss_func = self.forward(batches, model)
+    def _guarded_forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
+        output, loss_func = self.forward(batches, model, **options)
         return output, lambda output: self._guard.noting(*loss_func(output))
 
     def step(self, batches: Batches, length: int) -> Step:
@@ -71,6 +79,9 @@ class Trainer(Chunks):
         state = get_train_state()
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
+        self._graphs.before_step()
+        if self._experts:
+            self._experts.clear()  # a capture runs the layers on made-up input
         self._guard.begin()
         with self.around_step():
             report, skipped, _, _, _, grad_norm, *_ = train_step(
@@ -80,21 +91,36 @@ class Trainer(Chunks):
                 self.optimizer,
                 self.scheduler,
                 self.config,
-                lambda **options: get_forward_backward_func()(**options | {"seq_length": length}),
+                lambda **options: self._graphs.around(get_forward_backward_func())(**options | {"seq_length": length}),
                 iteration=state.iteration,
             )
         self.set_position(state.iteration + 1, state.consumed_train_samples + self._args.global_batch_size)
-        means = from_last_stage({name: value.item() for name, value in report.items()})
+        means = self._measured(report)
         loss = means.pop(LM_LOSS)
-        means |= self.further_metrics()
-        if self._experts:
-            means |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
-        if self._args.fp16:
-            means["loss_scale"] = self.optimizer.get_loss_scale().item()
         lr = self.scheduler.get_lr({}) if lr is None else lr
         lowers_scale = bool(skipped) and self._guard.lowered_the_scale()
         faulty = self._guard.faulty_micro_batches() if skipped else []
         return Step(loss, grad_norm, lr, bool(skipped), lowers_scale, means, faulty)
+
+    def _measured(self, report: dict[str, torch.Tensor]) -> dict[str, Any]:
+        """All is computed first, and read with one wait for the GPU."""
+        further = self.further_metrics()
+        if self._experts:
+            further |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
+        if self._args.fp16:
+            further["loss_scale"] = self.optimizer.get_loss_scale().reshape(())
+        of_last_stage, of_all = _on_host(report, further)
+        return from_last_stage(of_last_stage) | of_all
+
+    def weights_from_masters(self) -> None:
+        """For FP8 weights, which are cast with a scale that all their replicas agree on. Every rank must call it."""
+        with torch.no_grad():
+            for part in parts(self.optimizer):
+                part._copy_main_params_to_model_params()
+
+    def close(self) -> None:
+        self._graphs.close()
+        super().close()
 
     def gather_weights(self) -> None:
         """With the overlapped gather, a step leaves each replica only its own share of the new weights."""
@@ -107,3 +133,14 @@ class Trainer(Chunks):
         """Providers read the run's position from either place, by their age."""
         for holder in (get_train_state(), get_args()):
             holder.iteration, holder.consumed_train_samples = iteration, consumed_samples
+
+
+def _on_host(*groups: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
+    """Each tensor as a number, or a vector as a list."""
+    tensors = [tensor.double().reshape(-1) for group in groups for tensor in group.values()]
+    values = iter(torch.cat(tensors).tolist() if tensors else ())
+
+    def taken(tensor: torch.Tensor) -> Any:
+        return [next(values) for _ in tensor] if tensor.dim() else next(values)
+
+    return [{name: taken(tensor) for name, tensor in group.items()} for group in groups]

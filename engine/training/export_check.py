@@ -14,6 +14,9 @@ from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.scoring import scorer
 
 _TOKENS = 256
+# Where two experts tie for a token, rounding alone may send it to different ones. A wrong export shows in every
+# sample, so the closest one counts.
+_SAMPLES_FOR_EXPERTS = 4
 _BYTES_A_PARAMETER = 8  # one model at a time in FP32, and what loading it holds beside
 _TOLERANCE = 1e-3  # of the largest logit. A misplaced row or a lost setting is far beyond it
 _ROUNDED_HEAD_TOLERANCE = 2e-2  # where normalised rows were rounded to 16 bits again
@@ -30,9 +33,17 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
         )
 
     length = min(_TOKENS, model["max_position_embeddings"])
-    ids = torch.randint(model["vocab_size"], (1, length), generator=torch.Generator().manual_seed(0))
-    expected = _megatrons(providers, checkpoint, saved, ids)[..., : model["vocab_size"]]
-    gap, largest = float((_transformers(export, ids) - expected).abs().max()), float(expected.abs().max())
+    samples = _SAMPLES_FOR_EXPERTS if model["num_experts"] else 1
+    ids = torch.randint(model["vocab_size"], (samples, length), generator=torch.Generator().manual_seed(0))
+    try:
+        expected = _megatrons(providers, checkpoint, saved, ids)[..., : model["vocab_size"]]
+        gaps = (_transformers(export, ids) - expected).abs().amax((1, 2))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        return "The logits are not compared: the memory ran out."
+    gap = float(gaps.min())
+    largest = float(expected.abs().max())
     is_rounded = model.get("normalize_output_layer") and (saved.keywords["bf16"] or saved.keywords["fp16"])
     found = (
         f"transformers' logits differ from the checkpoint's by at most {gap:.1e}, where the largest is {largest:.3g}"
@@ -47,10 +58,13 @@ def _megatrons(providers: Providers, checkpoint: Path, saved: Description, ids: 
     keywords = {"bf16": False, "transformer_impl": "local", "seq_length": ids.size(1)}
     if not saved.tokenizer:  # whose files may be gone, and are not needed
         keywords |= {"tokenizer_type": "NullTokenizer", "vocab_size": saved.model["vocab_size"]}
-    with scorer(providers) as job, job.loaded(job.clear(str(checkpoint), keywords, any_tokenizer=True)) as loaded:
+    # On the CPU, as transformers' model is: a GPU has less memory, and may multiply in TF32.
+    with (
+        scorer(providers, on_cpu=True) as job,
+        job.loaded(job.clear(str(checkpoint), keywords, any_tokenizer=True)) as loaded,
+    ):
         gpt = loaded.chunks.models[0].eval()
-        ids = ids.to(next(gpt.parameters()).device)
-        logits: torch.Tensor = gpt(ids, torch.arange(ids.size(1), device=ids.device).expand_as(ids), None).cpu()
+        logits: torch.Tensor = gpt(ids, torch.arange(ids.size(1)).expand_as(ids), None)
         for parameter in gpt.parameters():  # Megatron's modules refer to each other, so they would go too late
             parameter.data = parameter.new_empty(0)
         return logits

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from pretrain_engine.callbacks.base import Callback, Run, overrides
+from pretrain_engine.callbacks.garbage import ManualCollection
 from pretrain_engine.callbacks.norms import Norms
 from pretrain_engine.callbacks.profiler import Profiler
 from pretrain_engine.config.keywords import Settings
@@ -23,6 +24,11 @@ from pretrain_engine.training.stopping import Stops
 def built_in_callbacks(s: Settings, ranks: Ranks, stack: ExitStack) -> Iterator[Callback]:
     if s.log_params_norm:
         yield Norms(s.log_interval, ranks)
+    if s.flags.get("manual_gc"):
+        interval = s.flags.get("manual_gc_interval", 0)
+        collection = ManualCollection(interval, after_validation=s.flags.get("manual_gc_eval", True))
+        stack.callback(collection.close)
+        yield collection
     if s.profile and ranks.rank in s.profiled_ranks:
         profiler = Profiler(s.profile_step_start, s.profile_step_end)
         stack.callback(profiler.close)

@@ -13,7 +13,8 @@ from megatron.core.transformer.module import MegatronModule
 
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.kernels.adamw import use_fused_adamw
+from pretrain_engine.data.batches import read_batch
+from pretrain_engine.kernels.adamw import use_adamw
 from pretrain_engine.kernels.amendments import amend
 from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
 from pretrain_engine.kernels.cross_entropy import MaxZ
@@ -21,10 +22,11 @@ from pretrain_engine.kernels.first_weights import DrawLog, redraw
 from pretrain_engine.kernels.fp8 import weights_cast_once
 from pretrain_engine.kernels.head import install_head, predicted_ids
 from pretrain_engine.kernels.muon import use_muon
-from pretrain_engine.runtime.device import Device, installed
+from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.patches.shard_initialization import shards_drawn_in_place
 from pretrain_engine.runtime.provider_calls import Providers, call
+from pretrain_engine.runtime.te_import import te_problem
 from pretrain_engine.runtime.trainer import Trainer
 
 _MUST_MATCH = (
@@ -39,10 +41,11 @@ def build_trainer(
     weight = settings.max_z_loss_coeff
     max_z = MaxZ(weight, "cuda" if device.is_gpu else "cpu") if weight else None
     with output.captured():
-        trainer = Trainer(chunk_builder(providers, settings, args, device, output, max_z), providers.forward_step)
+        build = chunk_builder(providers, settings, args, device, output, max_z)
+        trainer = Trainer(build, providers.forward_step, read_batch)
     is_local = settings.transformer_impl == "local"
-    if settings.optimizer == "adam" and (is_local or settings.optimizer_cpu_offload):
-        use_fused_adamw(trainer.optimizer, offloads=settings.optimizer_cpu_offload)
+    if settings.optimizer == "adam":
+        use_adamw(trainer.optimizer, settings)
     if settings.te_fp8 and is_local:
         trainer.around_step = weights_cast_once
     if settings.optimizer == "muon":
@@ -61,23 +64,24 @@ def chunk_builder(
     max_z: MaxZ | None = None,
 ) -> Callable[..., torch.nn.Module]:
     def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
-        with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named():
+        with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named(device):
             return call(providers.model, pre_process, post_process, **offered)
 
     return partial(_build_chunk, provide, settings, args, max_z)
 
 
 @contextmanager
-def _missing_te_named() -> Iterator[None]:
-    """Without TE, Megatron's TE layers are mocks, which fail in ways that say nothing."""
+def _missing_te_named(device: Device) -> Iterator[None]:
+    """Without TE, Megatron's TE layers are mocks, which fail in ways that say nothing. Without a GPU, so do TE's."""
     try:
         yield
     except Exception as error:
-        *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-        if frame.f_globals["__name__"] != "unittest.mock" or installed("transformer_engine"):
+        modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_tes = modules[-1] == "unittest.mock" or any("transformer_engine" in name for name in modules)
+        if device.has_te or not is_tes:
             raise
         raise ConfigError(
-            "The model provider builds Transformer Engine's layers, and that is not installed. Use "
+            f"The model provider builds Transformer Engine's layers, and that {te_problem() or 'needs a GPU'}. Use "
             "get_gpt_layer_local_spec, or choose the spec by get_args().transformer_impl."
         ) from error
 

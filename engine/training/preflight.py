@@ -40,6 +40,10 @@ class Cleared:
     heritage: Heritage
     guard: MemoryGuard | None = None
 
+    @property
+    def tokenizer_size(self) -> int | None:
+        return self.tokenizer.identity["vocab_size"] if self.tokenizer else None
+
 
 def preflight(request: Request, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock) -> Cleared:
     """Raises one ConfigError, the same on every rank, with all that any rank finds."""

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from megatron.core.fp8_utils import is_float8tensor
+
 from pretrain_engine.checkpoints import compatibility, folders, restore
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
@@ -71,7 +73,7 @@ def _import(importer: Importer, chunks: Chunks, ranks: Ranks) -> list[str]:
     used = used.union(*ranks.gather(used))
     with ranks.checked_together():
         notes = list(importer.left_out(used))
-        importer.fill(shards)
+        importer.fill(shard for shard in shards if not is_float8tensor(shard.data))  # those follow their masters
     return notes
 
 
@@ -92,6 +94,8 @@ def load(
         _check_fit(origin, trainer, architecture, ranks)
         with ranks.checked_together():
             notes += restore.restore(origin, trainer, s)
+    if s.flags.get("fp8_param_gather"):
+        trainer.weights_from_masters()
     trainer.gather_weights()
     if origin.keyword == "save" and (s.load or s.pretrained_checkpoint):
         notes.append(f"{s.load or s.pretrained_checkpoint} is not read, since `save` holds a checkpoint.")

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,15 @@ from pretrain_engine.checkpoints.lock import SaveLock
 from pretrain_engine.checkpoints.saved_model import PROVENANCE
 from pretrain_engine.checkpoints.writer import not_written
 from pretrain_engine.config.errors import TrainingError
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
-from pretrain_engine.kernels import tuning
-from pretrain_engine.kernels.backend import chosen_kernels
+from pretrain_engine.kernels.backend import running_kernels
+from pretrain_engine.kernels.selection import select
 from pretrain_engine.runtime.device import Device, claimed_device
 from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.output import MegatronOutput
-from pretrain_engine.runtime.provider_calls import Providers
+from pretrain_engine.runtime.provider_calls import Providers, accepts
 from pretrain_engine.runtime.ranks import Ranks, join
 from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.session import megatron_started
@@ -79,6 +80,8 @@ def execute(
             ExitStack() as stack,
         ):
             cleared = preflight(request, callbacks, device, ranks, lock)
+            with ranks.checked_together() as problems:
+                problems += _forward_step_problems(cleared.settings, providers)
             _note_the_start(state, cleared)
             if not (result := resuming.result_if_finished(cleared, ranks)):
                 job = _Job(providers, feeding, callbacks, references, started, device, ranks, signals, output, state)
@@ -86,6 +89,14 @@ def execute(
                     result = _train(job, cleared, stack)
             state.end(result.iteration, result.stopped_by)
             return result
+
+
+def _forward_step_problems(s: Settings, providers: Providers) -> Iterator[str]:
+    if s.flags.get("overlap_moe_expert_parallel_comm") and not accepts(providers.forward_step, "return_schedule_plan"):
+        yield (
+            "overlap_moe_expert_parallel_comm=True needs a forward_step that takes return_schedule_plan, and then "
+            "returns model.build_schedule_plan(...) in place of the output. Add that, or remove the flag."
+        )
 
 
 def _note_the_start(state: RunState, cleared: Cleared) -> None:
@@ -97,20 +108,21 @@ def _note_the_start(state: RunState, cleared: Cleared) -> None:
 
 
 def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
-    s, tokenizer, origin = cleared.settings, cleared.tokenizer, cleared.origin
-    device, ranks, output = job.device, job.ranks, job.output
+    tokenizer, origin = cleared.tokenizer, cleared.origin
+    ranks, output = job.ranks, job.output
+    continued = origin.continued if origin else None
+    kept = continued.counters.get("kernels") if continued else None
+    kernels = select(cleared.settings, job.device, ranks, cleared.tokenizer_size, kept)
+    stack.enter_context(kernels.applied())
+    s, device = kernels.settings, kernels.device
+    cleared = replace(cleared, settings=s)
     save, logs = Path(s.save) if s.save else None, Path(str(s.tensorboard_dir))
     importer = resuming.importer_of(cleared.heritage, ranks)
     args = stack.enter_context(
         megatron_started(s, device, ranks, output, stack.enter_context(tokenizer_folder(tokenizer)))
     )
     args.tokenizer_source = tokenizer.name if tokenizer else None  # `tokenizer_model` may be a converted copy
-    continued = origin.continued if origin else None
-    kept = continued.counters.get("kernels") if continued else None
-    kernels = ranks.from_rank(
-        0, tuning.choose(s, device, args.padded_vocab_size // s.tp, kept) if ranks.is_first else {}
-    )
-    stack.enter_context(chosen_kernels(s, device, kernels))
+    stack.enter_context(running_kernels(s, device))
 
     own = origin if origin and origin.keyword == "save" else None
     at = Position.after(continued)
@@ -131,7 +143,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
             reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, resumes=own is not None)
         )
     output.write_to(logs / "megatron.log" if ranks.is_first else None)
-    for line in (*summary(s, device, ranks.world_size, trainer, architecture.parameters, data), *notes):
+    for line in (*summary(kernels, ranks.world_size, trainer, architecture.parameters, data), *kernels.notes, *notes):
         report.say(line)
     for warning in (*warnings, *s.warnings, *data.warnings(), *unfinished_decay(s, trainer)):
         report.say(f"Warning: {warning}")
@@ -145,8 +157,9 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     if save:
         with ranks.checked_together():
             newest = own.folder if own else None
+            record = kernels.record()
             saver = Saver(
-                save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest, kernels
+                save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest, record
             )
     earlier = continued.seconds if own and continued else {}
     goodput = Goodput(save if ranks.is_first else None, ledger.id, earlier, job.started)

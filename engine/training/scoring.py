@@ -12,8 +12,8 @@ from pretrain_engine.config.checks import layout_problems
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
-from pretrain_engine.kernels import tuning
-from pretrain_engine.kernels.backend import chosen_kernels
+from pretrain_engine.kernels.backend import running_kernels
+from pretrain_engine.kernels.selection import select
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device, claimed_device, device_problems, with_device_defaults
 from pretrain_engine.runtime.failures import failing_together
@@ -78,26 +78,28 @@ class Scorer:
 
     @contextmanager
     def loaded(self, cleared: Cleared) -> Iterator[Loaded]:
-        s, origin = cleared.settings, cleared.origin
+        origin = cleared.origin
         assert isinstance(origin, Origin)
-        with ExitStack() as stack:
+        untuned = replace(cleared.settings, gemm_tuning=False)
+        kernels = select(untuned, self.device, self.ranks, cleared.tokenizer_size, None)
+        s, device = kernels.settings, kernels.device
+        with kernels.applied(), ExitStack() as stack:
             importer = resuming.importer_of(cleared.heritage, self.ranks)
             folder = stack.enter_context(tokenizer_folder(cleared.tokenizer))
-            args = stack.enter_context(megatron_started(s, self.device, self.ranks, self.output, folder))
-            kernels = tuning.choose(replace(s, gemm_tuning=False), self.device, args.padded_vocab_size, None)
-            stack.enter_context(chosen_kernels(s, self.device, kernels))
+            args = stack.enter_context(megatron_started(s, device, self.ranks, self.output, folder))
+            stack.enter_context(running_kernels(s, device))
             with self.output.captured():
-                build = chunk_builder(self.providers, s, args, self.device, self.output)
+                build = chunk_builder(self.providers, s, args, device, self.output)
                 chunks = Chunks.for_scoring(build, self.providers.forward_step)
                 stack.callback(chunks.close)
                 architecture = read_architecture(chunks, s, args, self.ranks)
                 notes = resuming.load_weights(origin, importer, chunks, architecture, self.ranks)
-            yield Loaded(chunks, s, args, notes)
+            yield Loaded(chunks, s, args, [*kernels.notes, *notes])
 
 
 @contextmanager
-def scorer(providers: Providers) -> Iterator[Scorer]:
-    with claimed_device() as device:
+def scorer(providers: Providers, *, on_cpu: bool = False) -> Iterator[Scorer]:
+    with claimed_device(on_cpu=on_cpu) as device:
         ranks = join(device, None, Settings.distributed_timeout_minutes)
         with failing_together(ranks), MegatronOutput() as output:
             yield Scorer(providers, device, ranks, output)

@@ -5,14 +5,14 @@ from typing import Any
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.samples import TrainingSamples
-from pretrain_engine.runtime.device import Device
+from pretrain_engine.kernels.selection import Selection
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.feeding import TRAIN, Feeding, Name
+from pretrain_engine.training.speed_summary import speed_summary
 
 
-def summary(
-    s: Settings, device: Device, world_size: int, trainer: Trainer, parameters: int, data: Feeding
-) -> Iterator[str]:
+def summary(kernels: Selection, world_size: int, trainer: Trainer, parameters: int, data: Feeding) -> Iterator[str]:
+    s, device = kernels.settings, kernels.device
     replicas = world_size // (s.tp * s.pp * s.cp)
     layout = [f"dp={replicas}", f"tp={s.tp}{' with sp' if s.sp and s.tp > 1 else ''}", f"pp={s.pp}"]
     layout += [
@@ -23,6 +23,7 @@ def summary(
         ("device", f"{device.name}, {world_size} process{'es' if world_size > 1 else ''}"),
         ("layout", ", ".join(layout)),
         ("kernels", f"{s.transformer_impl}, {precision}{' with FP8 GEMMs' if s.te_fp8 else ''}"),
+        *speed_summary(kernels, replicas),
         ("parameters", f"{parameters:,}"),
         *data.summary(),
         ("logs", str(s.tensorboard_dir)),

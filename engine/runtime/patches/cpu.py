@@ -17,12 +17,13 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 
 from pretrain_engine.runtime.patches.cpu_torch import torch_without_cuda
+from pretrain_engine.runtime.patches.without_te import torch_kernels
 
 type Changes = Iterator[tuple[Any, str, Any]]  # an owner, the name of its attribute, and the new value
 
 
-def megatron_on_cpu() -> AbstractContextManager[None]:
-    return adapted(ADAPTATIONS)
+def megatron_on_cpu(*, has_te: bool = False) -> AbstractContextManager[None]:
+    return adapted(ADAPTATIONS if has_te else [*ADAPTATIONS, torch_kernels])
 
 
 def megatron_uncompiled() -> AbstractContextManager[None]:

@@ -64,6 +64,7 @@ def torch_without_cuda() -> ModuleType:
     stream = _InOrder()
     memory = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
     cuda = {
+        "is_available": lambda: False,  # also beside a GPU that is not to be used
         "current_device": lambda: "cpu",
         "device_count": lambda: 1,  # at 0, Megatron makes no parallel groups
         "get_device_properties": lambda *_: SimpleNamespace(major=0, minor=0),

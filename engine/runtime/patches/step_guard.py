@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pretrain_engine.runtime.losses import on_device
 from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
 
 
@@ -24,6 +25,7 @@ class StepGuard:
         ]
         self._before: list[torch.Tensor] = []
         self._losses: list[torch.Tensor] = []
+        self._losses_are_old = True
         self._norms: list[Any] = []
         self._may_mend = False
         for name in ("step", "prepare_grads", "get_grad_norm", "step_with_ready_grads"):
@@ -32,9 +34,14 @@ class StepGuard:
     def begin(self) -> None:
         """Call it before each step."""
         self._before = [getattr(module, name).clone() for module, name in self._buffers]
-        self._losses, self._norms = [], []
+        self._norms = []
+        self._losses_are_old = True
 
     def noting(self, loss: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
+        """A step that a CUDA graph replays does not come here. It writes to the tensors noted at its capture."""
+        if self._losses_are_old:
+            self._losses = []
+            self._losses_are_old = False
         self._losses.append(loss.detach().clone())
         return loss, *rest
 
@@ -63,9 +70,9 @@ class StepGuard:
 
     def _prepare_grads(self) -> Any:
         before = self._scalers[0].state_dict() if len(self._scalers) > 1 else None
-        can_fall = all(hasattr(each, "min_scale") and bool(each.scale > each.min_scale) for each in self._scalers[:1])
+        can_fall = [hasattr(each, "min_scale") and each.scale > each.min_scale for each in self._scalers[:1]]
         overflowed = self._megatrons("prepare_grads")
-        self._may_mend = overflowed and can_fall
+        self._may_mend = overflowed and all(can_fall)  # read only then, as it waits for the GPU
         if overflowed and before:
             for scaler in self._scalers:
                 scaler.load_state_dict(before)
@@ -83,7 +90,7 @@ class StepGuard:
             if copies := [gradient for gradient in gradients if gradient is not None and gradient not in counted]:
                 self._norms.append(torch.nn.utils.get_total_norm(copies))
         device, watched = torch.cuda.current_device(), (*self._losses, *self._norms)
-        values = torch.cat([torch.as_tensor(value, device=device).float().reshape(-1) for value in watched])
+        values = torch.cat([on_device(value, device).float().reshape(-1) for value in watched])
         faults = values.isfinite().logical_not().sum()
         dist.all_reduce(faults)
         return not faults.item() and self._megatrons("step_with_ready_grads")

@@ -1,0 +1,128 @@
+"""Checks of the speed settings, and of what Transformer Engine's attention cannot do."""
+
+from collections.abc import Iterator
+
+from pretrain_engine.config.checks import Check
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.model_keywords import window_of
+
+_MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
+
+
+def window_looks_back(s: Settings) -> Iterator[str]:
+    """A model of the user's own may not be causal, so its attention decides."""
+    window = window_of(s.flags.get("window_size"))
+    if s.own_model or not isinstance(window, list) or list(map(type, window)) != [int, int]:
+        return
+    before, after = window
+    if after > 0 or (after < 0 <= before):
+        yield f"window_size={window} looks ahead, and attention is causal. Use [{before}, 0]."
+
+
+def cp_exchange_fits_the_attention(s: Settings) -> Iterator[str]:
+    if s.cp == 1:
+        return
+    exchanges = set(s.flags.get("cp_comm_type", ["p2p"]))
+    if s.flags.get("softmax_type", "vanilla") != "vanilla" and exchanges != {"a2a"}:
+        yield f"With cp={s.cp}, softmax_type={s.flags['softmax_type']!r} needs cp_comm_type='a2a'. Add that."
+
+
+def te_has_the_backend(s: Settings) -> Iterator[str]:
+    if s.flags.get("attention_backend") == "local" and "spec" not in s.flags:
+        yield "attention_backend='local' is for Megatron's own layers. Remove it, and use transformer_impl='local'."
+
+
+def flex_has_ranks(s: Settings) -> Iterator[str]:
+    if s.moe_token_dispatcher_type == "flex" and s.ep * s.flags.get("expert_tensor_parallel_size", s.tp) == 1:
+        yield "moe_token_dispatcher_type='flex' sends tokens between ranks, and ep=1. Raise ep, or remove it."
+
+
+def moments_can_be_kept(s: Settings) -> Iterator[str]:
+    if s.flags.get("use_precision_aware_optimizer") and s.optimizer != "adam":
+        yield f"use_precision_aware_optimizer=True is for AdamW, and optimizer={s.optimizer!r}. Change one of them."
+    for name in _MOMENTS:
+        if s.flags.get(name) == "fp8":
+            yield f"{name}='fp8' is not carried out: moments have 16 or 32 bits. Use 'bf16'."
+        elif s.flags.get(name) == "fp16" and s.optimizer_cpu_offload:
+            yield f"{name}='fp16' needs Transformer Engine's AdamW, which does not offload. Use 'bf16'."
+
+
+def fp8_weights_are_sharded(s: Settings) -> Iterator[str]:
+    if s.flags.get("fp8_param_gather") and not s.use_distributed_optimizer:
+        yield "fp8_param_gather=True needs the distributed optimizer, which is AdamW's. Change one of them."
+
+
+def early_gather_has_chunks(s: Settings) -> Iterator[str]:
+    name = "overlap_param_gather_with_optimizer_step"
+    if not s.flags.get(name):
+        return
+    if not s.overlap_param_gather:
+        yield f"{name}=True needs overlap_param_gather=True, with the distributed optimizer. Change one of them."
+    if not _is_interleaved(s):
+        yield (
+            f"{name}=True gathers a stage's first chunk while the others are updated, and this run has one chunk. "
+            "Add virtual_pipeline_model_parallel_size, or remove it."
+        )
+    if s.cuda_graphs == "full_iteration":
+        yield f"{name}=True starts a gather outside the graph of cuda_graph_impl='full_iteration'. Keep one of them."
+
+
+def _is_interleaved(s: Settings) -> bool:
+    other_spellings = ("num_layers_per_virtual_pipeline_stage", "pipeline_model_parallel_layout")
+    return s.chunks > 1 or any(name in s.flags for name in other_spellings)
+
+
+def expert_overlap_has_an_exchange(s: Settings) -> Iterator[str]:
+    name = "overlap_moe_expert_parallel_comm"
+    if not s.flags.get(name):
+        return
+    if s.ep == 1:
+        yield f"{name}=True hides the exchanges of ep, and ep=1. Raise ep, or remove it."
+    if s.pp > 1 and not _is_interleaved(s):
+        yield f"{name}=True with pp={s.pp} needs an interleaved pipeline. Add virtual_pipeline_model_parallel_size."
+    if s.moe_token_dispatcher_type == "allgather":
+        yield f"{name}=True needs moe_token_dispatcher_type='alltoall' or 'flex'. Change one of them."
+
+
+def graphs_hold_fixed_work(s: Settings) -> Iterator[str]:
+    """A CUDA graph repeats the kernels that it saw, so nothing inside may depend on a value that the host reads."""
+    if not s.cuda_graphs:
+        return
+    graphs = f"cuda_graph_impl={s.cuda_graphs!r}"
+    modules = set(s.flags.get("cuda_graph_modules", ())) - {"full"}  # none means whole layers
+    if s.cuda_graphs == "local":  # it captures a GPT layer whole, or not at all
+        modules = set()
+    by_module = "cuda_graph_impl='transformer_engine' with cuda_graph_modules"
+    if s.reset_attention_mask and (not modules or "attn" in modules):
+        yield (
+            f"{graphs} would keep one batch's documents for all, and reset_attention_mask=True. "
+            f"Remove one of them, or use {by_module} that leave out 'attn'."
+        )
+    has_fixed_experts = s.flags.get("moe_pad_expert_input_to_capacity") and s.moe_token_dispatcher_type != "allgather"
+    if s.num_experts and not modules and not has_fixed_experts:
+        yield (
+            f"{graphs} needs fixed shapes, and an expert's number of tokens varies. Use {by_module}="
+            "['attn', 'moe_router', 'moe_preprocess'], or moe_pad_expert_input_to_capacity=True."
+        )
+    if s.cuda_graphs == "full_iteration" and s.fp16 and "loss_scale" not in s.flags:
+        yield f"{graphs} would keep FP16's first loss scale. Use bf16=True, or a fixed loss_scale."
+
+
+def intervals_are_not_negative(s: Settings) -> Iterator[str]:
+    for name in ("manual_gc_interval", "cuda_graph_warmup_steps"):
+        if s.flags.get(name, 0) < 0:
+            yield f"{name}={s.flags[name]} is not valid. Give a whole number from 0."
+
+
+SPEED_CHECKS: list[Check] = [
+    window_looks_back,
+    cp_exchange_fits_the_attention,
+    te_has_the_backend,
+    flex_has_ranks,
+    moments_can_be_kept,
+    fp8_weights_are_sharded,
+    early_gather_has_chunks,
+    expert_overlap_has_an_exchange,
+    graphs_hold_fixed_work,
+    intervals_are_not_negative,
+]

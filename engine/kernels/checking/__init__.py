@@ -1,0 +1,1 @@
+"""Holds each fast kernel against its plain formula, on the run's device, before it serves."""

@@ -1,0 +1,150 @@
+"""Trials of the engine's own kernels and of Megatron's fusions. Each returns its gap to the formula."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions import fused_bias_dropout, fused_bias_gelu, fused_bias_swiglu
+
+from pretrain_engine.kernels import elementwise
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.checking import formulas
+from pretrain_engine.kernels.checking.comparing import Function, Sizes, compare, largest
+from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.kernels.distances import Distances, alibi_slopes
+from pretrain_engine.kernels.experts import Groups
+from pretrain_engine.kernels.fp8 import fp8_linear
+from pretrain_engine.kernels.gemm import widened
+from pretrain_engine.kernels.linear import linear
+from pretrain_engine.kernels.sdpa import fastest_kernels
+
+
+@dataclass(frozen=True)
+class AttentionForm:
+    """What a run asks of attention, beyond being causal."""
+
+    window: bool = False
+    alibi: bool = False
+    documents: bool = False
+    later_queries: bool = False  # as under cp
+
+    def variants(self) -> list["AttentionForm"]:
+        """A model with windows may also have layers without."""
+        return [self, replace(self, window=False)] if self.window else [self]
+
+    def reach(self, length: int) -> int | None:
+        return length // 4 if self.window else None
+
+    def second_document(self, length: int) -> int:
+        """At an odd place, as real ones are."""
+        return length // 8 * 5 + 1 if self.documents else 0
+
+
+def attention(sizes: Sizes, form: AttentionForm) -> float:
+    return largest(_attention(sizes, variant) for variant in form.variants())
+
+
+def _attention(sizes: Sizes, form: AttentionForm) -> float:
+    length = sizes.attended()
+    start = length // 2 if form.later_queries else 0
+    distances = Distances(tuple(alibi_slopes(sizes.heads)) if form.alibi else None, form.reach(length))
+    cut = form.second_document(length)
+
+    def kernel(*tensors: torch.Tensor) -> torch.Tensor:
+        query, key, value = map(widened, tensors)
+        with fastest_kernels(flash=True, lengths_vary=form != AttentionForm()):
+            return causal_attention(query, key, value, start, [[0, cut, length]] if cut else None, distances)
+
+    keys = (length, 1, sizes.key_heads, sizes.head_size)
+    inputs = sizes.random((length - start, 1, sizes.heads, sizes.head_size), keys, keys)
+    formula = partial(formulas.attention, reach=distances.reach, slopes=distances.slopes, second_document=cut)
+    return compare(kernel, formula, *(tensor.permute(1, 2, 0, 3) for tensor in inputs))
+
+
+def linear_layers(sizes: Sizes, kernel: Function = linear) -> float:
+    gaps = []
+    for widths in ((sizes.hidden, 2 * sizes.ffn), (sizes.ffn, sizes.hidden)):
+        tokens, inputs, outputs = sizes.product(*widths)
+        x, weight = sizes.random((tokens, inputs), (outputs, inputs))
+        gaps.append(compare(kernel, F.linear, x, weight * inputs**-0.5, adds_in_place=True))
+    return largest(gaps)
+
+
+def fp8_layers(sizes: Sizes) -> float:
+    return linear_layers(sizes, fp8_linear)
+
+
+def experts(sizes: Sizes) -> float:
+    gaps = []
+    for widths in ((sizes.hidden, 2 * sizes.expert_ffn), (sizes.expert_ffn, sizes.hidden)):
+        tokens, inputs, outputs = sizes.product(*widths)
+        counts = formulas.rows_by_expert(min(4, sizes.experts), tokens // 8 + 1)
+        x, weights = sizes.random((sum(counts), inputs), (len(counts), outputs, inputs))
+        groups = Groups(torch.tensor(counts, device="cpu"), x.device)
+        formula = partial(formulas.experts, counts=counts)
+        gaps.append(compare(groups.linear, formula, x, weights * inputs**-0.5, adds_in_place=True))
+    return largest(gaps)
+
+
+def loss(sizes: Sizes) -> float:
+    # A compiled loss follows the number of rows, so of a huge output layer it is the width that is cut.
+    rows = sizes.vocabulary_rows if sizes.device == "cuda" else min(sizes.vocabulary_rows, 8192)
+    tokens = sizes.product(sizes.hidden, rows)[0]
+    width = min(sizes.hidden, 1024)
+    hidden, weight, draws = sizes.random((tokens, width), (rows, width), (tokens,))
+    real_rows = max(1, rows - 3)  # the rest is padding
+    labels = torch.arange(tokens, device=sizes.device) * 7919 % real_rows
+    mask = (draws > -1).float()
+
+    def kernel(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return linear_cross_entropy(hidden, weight, labels, mask, VocabularyShard(0, real_rows))[1]
+
+    def formula(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return (F.cross_entropy(hidden @ weight[:real_rows].T, labels, reduction="none") * mask).sum()
+
+    return compare(kernel, formula, hidden, weight * width**-0.5, adds_in_place=True)
+
+
+def rope(sizes: Sizes) -> float:
+    length, batch = sizes.positions()
+    head_size = sizes.head_size + sizes.head_size % 2
+    angles = formulas.rope_angles(length, head_size, sizes.device)
+    (x,) = sizes.random((length, batch, sizes.heads, head_size))
+    return compare(lambda x: elementwise.rope(x, angles, 1.0), partial(formulas.rope, angles=angles), x)
+
+
+def swiglu(sizes: Sizes) -> float:
+    """With a weight for each row, as experts have, and without."""
+    length, batch = sizes.positions()
+    (both,) = sizes.random((length * batch, 2 * (sizes.expert_ffn if sizes.experts else sizes.ffn)))
+    (weights,) = sizes.random((length * batch,), dtype=torch.float32)
+    variants = [(both, weights)] if sizes.experts else []
+    if sizes.device == "cpu":  # a GPU's dense layers have Megatron's
+        variants.append((both,))
+    return largest(compare(elementwise.swiglu, formulas.swiglu, *inputs) for inputs in variants)
+
+
+def cpu_elementwise(sizes: Sizes) -> float:
+    x, gain = sizes.random((*sizes.positions(), sizes.hidden), (sizes.hidden,))
+    of_norm = compare(partial(elementwise.rms_norm, eps=1e-5), formulas.rms_norm, x, gain)
+    return largest([of_norm, swiglu(sizes), rope(sizes)])
+
+
+def megatron_fusions(sizes: Sizes, is_gated: bool) -> float:
+    positions = sizes.positions()
+    x, residual = sizes.random((*positions, sizes.hidden), (*positions, sizes.hidden))
+    add = fused_bias_dropout.get_bias_dropout_add(training=True, fused=True)
+    gaps = [compare(lambda x, residual: add((x, None), residual, 0.0), torch.add, x, residual)]
+    if not is_gated:
+        x, bias = sizes.random((*positions, sizes.ffn), (sizes.ffn,))
+        of_gelu = compare(fused_bias_gelu.bias_gelu_impl, lambda x, b: F.gelu(x + b, approximate="tanh"), x, bias)
+        return largest([*gaps, of_gelu])
+    (both,) = sizes.random((*positions, 2 * sizes.ffn))
+    gaps.append(compare(lambda both: fused_bias_swiglu.bias_swiglu_impl(both, None), formulas.swiglu, both))
+    if sizes.experts:
+        tokens = positions[0] * positions[1]
+        both, weights = sizes.random((tokens, 2 * sizes.expert_ffn), (tokens, 1))
+        weighted = fused_bias_swiglu.weighted_bias_swiglu_impl
+        gaps.append(compare(lambda both, weights: weighted(both, None, weights), formulas.swiglu, both, weights))
+    return largest(gaps)

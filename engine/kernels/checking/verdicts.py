@@ -1,0 +1,77 @@
+"""Runs a candidate's trial, unless this machine already knows how it ends."""
+
+import hashlib
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Set
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from pretrain_engine.kernels import compiled, tuning
+from pretrain_engine.kernels.checking.candidates import Candidate
+from pretrain_engine.kernels.checking.comparing import Sizes
+from pretrain_engine.runtime.fast_kernels import Kernel, serving
+from pretrain_engine.runtime.files import replace_text
+from pretrain_engine.runtime.machine import cache_home, processor
+
+_PACKAGES = ("torch", "triton", "megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "flash-attn-4")
+_LONGEST_CAUSE = 200
+
+
+@cache
+def _versions() -> list[object]:
+    """Of all that a kernel is made of."""
+    sources = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".cpp", ".h"):
+            sources.update(path.read_bytes())
+    packages = [found.version for name in _PACKAGES for found in metadata.distributions(name=name)]
+    return [sources.hexdigest(), packages, torch.version.cuda]
+
+
+def _machine(sizes: Sizes) -> list[object]:
+    programs = [shutil.which(os.environ.get(variable) or usual) for variable, usual in (("CC", "gcc"), ("CXX", "c++"))]
+    compilers = [(program, Path(program).stat().st_mtime) for program in programs if program]
+    if sizes.device == "cpu":
+        return [processor(), compilers]
+    driver = Path("/proc/driver/nvidia/version")
+    return [
+        torch.cuda.get_device_name(),
+        torch.backends.cudnn.version(),
+        driver.exists() and driver.read_text(),
+        compilers,
+    ]
+
+
+def measure(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> float:
+    """The candidate's gap to its formula, beside the kernels that have `passed`."""
+    with serving({*passed, candidate.kernel}), tuning.applied(gemms), warnings.catch_warnings(action="ignore"):
+        return candidate.trial(sizes, *candidate.arguments)
+
+
+def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> str | None:
+    """None for a sound kernel. An error is not cached, so that a mended installation counts at once."""
+    setting = [candidate.kernel, candidate.arguments, sizes, gemms, sorted(passed), compiled.BACKEND]
+    name = hashlib.sha256(repr([_versions(), _machine(sizes), setting]).encode()).hexdigest()[:32]
+    path = cache_home() / "checks" / f"{name}.json"
+    try:
+        gap = float(json.loads(path.read_bytes())["gap"])
+    except (OSError, ValueError, KeyError, TypeError):
+        try:
+            gap = measure(candidate, sizes, gemms, passed)
+        except torch.OutOfMemoryError:  # no fault of the kernel's, and the run will say if it lacks memory too
+            return None
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            return f"it raises {type(error).__name__}: {first_line[:_LONGEST_CAUSE].rstrip('.')}"
+        with suppress(OSError):  # a read-only home costs only the time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(path, json.dumps({"kernel": candidate.kernel, "gap": gap}))
+    limit = sizes.limit(fp8=candidate.is_fp8)
+    return None if gap <= limit else f"it differs from its formula by {gap:.2g}, and the limit is {limit}"

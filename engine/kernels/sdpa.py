@@ -1,0 +1,71 @@
+"""PyTorch's fused attention kernels: which of them may serve, and calls that never copy shared key heads.
+
+All tensors are [batch, heads, sequence, head size].
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
+
+_FASTEST_FIRST = {
+    Kernel.CUDNN_ATTENTION: SDPBackend.CUDNN_ATTENTION,
+    Kernel.FLASH_ATTENTION: SDPBackend.FLASH_ATTENTION,
+    Kernel.EFFICIENT_ATTENTION: SDPBackend.EFFICIENT_ATTENTION,
+}
+_FLASH_ALIGNMENT = 8  # of the head size
+
+
+def fastest_kernels(*, flash: bool, lengths_vary: bool) -> AbstractContextManager[None]:
+    """Inside, each call takes the first kernel that can carry it out."""
+    unwanted = set()
+    if not flash:
+        unwanted.add(Kernel.FLASH_ATTENTION)
+    if lengths_vary:  # cuDNN builds a graph for each new length
+        unwanted.add(Kernel.CUDNN_ATTENTION)
+    backends = [backend for kernel, backend in _FASTEST_FIRST.items() if serves(kernel) and kernel not in unwanted]
+    return sdpa_kernel([*backends, SDPBackend.MATH], set_priority=True)
+
+
+def has_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout_p: float = 0.0) -> bool:
+    if not query.is_cuda or query.size(3) % _FLASH_ALIGNMENT:
+        return False
+    call = torch.backends.cuda.SDPAParams(query, key, value, None, dropout_p, False, True)
+    return torch.backends.cuda.can_use_flash_attention(call)
+
+
+def flash(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    reach: int | None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+) -> torch.Tensor:
+    """Causal, with the queries at the keys' last positions. `scaled_dot_product_attention` takes no window."""
+    window = {} if reach is None else {"window_size_left": reach, "window_size_right": 0}
+    sequence_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    outputs = torch.ops.aten._flash_attention_forward(
+        *sequence_first, None, None, query.size(2), key.size(2), dropout_p, True, False, scale=scale, **window
+    )
+    context: torch.Tensor = outputs[0]
+    return context.transpose(1, 2)
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None = None, **options: Any
+) -> torch.Tensor:
+    repeats = query.size(1) // key.size(1)
+    if repeats == 1 or query.is_cpu or (mask is None and has_flash(query, key, value, options.get("dropout_p", 0.0))):
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=repeats > 1, **options)
+    # The memory-efficient kernel wants a key head for each query head. So each call takes one of every group.
+    has_heads = mask is not None and mask.dim() == 4 and mask.size(1) > 1
+    contexts = []
+    for member, heads in enumerate(query.unflatten(1, (-1, repeats)).unbind(2)):
+        own_mask = mask[:, member::repeats] if mask is not None and has_heads else mask
+        contexts.append(F.scaled_dot_product_attention(heads, key, value, own_mask, **options))
+    return torch.stack(contexts, 2).flatten(1, 2)

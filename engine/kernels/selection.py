@@ -1,0 +1,90 @@
+"""Settles a run's kernels before Megatron starts: the fastest that prove right on every rank's device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.sizing import padded_vocabulary
+from pretrain_engine.kernels import tuning
+from pretrain_engine.kernels.checking.candidates import Candidates
+from pretrain_engine.kernels.checking.comparing import Sizes
+from pretrain_engine.kernels.checking.verdicts import fault_of
+from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.fast_kernels import Kernel, serving
+from pretrain_engine.runtime.ranks import Ranks, SharedConfigError
+
+WORTH_COMPILING = 500  # steps
+_USUAL_VOCABULARY = 32768  # of Megatron's own tokenizers, only Megatron knows the size
+
+
+@dataclass(frozen=True)
+class Selection:
+    settings: Settings  # with the kernel set that serves
+    device: Device  # which compiles only if Megatron's fusions serve
+    gemms: dict[str, str]
+    compiles: bool
+    kernels: list[Kernel]
+    rejected: list[str]
+    notes: list[str]
+
+    def record(self) -> dict[str, Any]:
+        """For a checkpoint. Other kernels would round differently, so a run that goes on keeps these."""
+        return {"on_gpu": self.device.is_gpu, "gemms": self.gemms, "compiles": self.compiles, "rejected": self.rejected}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with serving(self.kernels), tuning.applied(self.gemms):
+            yield
+
+
+def select(
+    s: Settings, device: Device, ranks: Ranks, tokenizer_size: int | None, saved: dict[str, Any] | None
+) -> Selection:
+    """Every rank must call it. `saved` is the record in the checkpoint that the run continues."""
+    if not saved or saved["on_gpu"] != device.is_gpu:
+        saved = {}
+    has_compiler = not ranks.any_has([not device.compiles])[0]
+    device = replace(device, compiles=has_compiler and s.compile_kernels is not False)
+    compiles = s.compile_kernels
+    if compiles is None:
+        compiles = device.compiles and saved.get("compiles", s.train_iters >= WORTH_COMPILING)
+    vocab_size = s.flags.get("vocab_size") or tokenizer_size or _USUAL_VOCABULARY
+    rows = max(1, padded_vocabulary(vocab_size, s.flags, s.tp) // s.tp)
+    gemms = ranks.from_rank(0, tuning.choose(s, device, rows, saved.get("gemms")) if ranks.is_first else {})
+
+    sizes = Sizes.of(s, "cuda" if device.is_gpu else "cpu", rows)
+    passed: set[Kernel] = set()
+    kernels, rejected, notes = [], [], []
+    for candidate in Candidates(s, device, sizes, gemms, compiles, passed):
+        kernel = candidate.kernel
+        if kernel in saved.get("rejected", ()) and not candidate.fix:
+            fault: str | None = "the run has done without since an earlier check"
+        else:
+            fault = _first_of(ranks.gather(fault_of(candidate, sizes, gemms, passed)))
+        if fault is None:
+            passed.add(kernel)
+            kernels.append(kernel)
+        elif candidate.fix:
+            raise SharedConfigError(
+                f"Nothing can take the place of {kernel} on this {device.name}, and {fault}. {candidate.fix}"
+            )
+        else:
+            rejected.append(str(kernel))
+            notes.append(f"Warning: {kernel} gives way to the next kernel: {fault}.")
+    if device.is_gpu:
+        torch.cuda.empty_cache()
+
+    if Kernel.TE_LAYERS not in passed:
+        s = replace(s, transformer_impl="local")
+    device = replace(device, compiles=Kernel.MEGATRON_FUSIONS in passed)
+    return Selection(s, device, gemms, compiles, kernels, rejected, notes)
+
+
+def _first_of(faults: list[str | None]) -> str | None:
+    if all(faults):
+        return faults[0]
+    return next((f"on rank {rank} {fault}" for rank, fault in enumerate(faults) if fault), None)

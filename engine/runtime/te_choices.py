@@ -1,0 +1,114 @@
+"""Which of Transformer Engine's kernels a run asks for, and how Megatron and TE are told of those that serve."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
+
+# Megatron's name of each fused attention, and TE's switch for it.
+_ATTENTIONS = {
+    Kernel.TE_FLASH_ATTENTION: ("flash", "NVTE_FLASH_ATTN"),
+    Kernel.TE_CUDNN_ATTENTION: ("fused", "NVTE_FUSED_ATTN"),
+}
+_FUSIONS = {
+    Kernel.TE_ROPE: "apply_rope_fusion",
+    Kernel.TE_GROUPED_GEMM: "moe_grouped_gemm",
+    Kernel.TE_PERMUTATION: "moe_permute_fusion",
+    Kernel.TE_ROUTER: "moe_router_fusion",
+}
+
+
+def has_flash_attn(version: int | None = None) -> bool:
+    """Whether TE found a release that it takes, of that major version or of any."""
+    found = sys.modules["transformer_engine.pytorch.attention.dot_product_attention.utils"].FlashAttentionUtils
+    installed = {2: found.is_installed, 3: found.v3_is_installed, 4: found.v4_is_installed}
+    return bool(installed.get(version) if version else any(installed.values()))
+
+
+def attention_is_tes_alone(s: Settings) -> bool:
+    """Then the engine has no formula to check it by, and no attention to put in its place."""
+    return bool(
+        s.flags.get("softmax_type", "vanilla") != "vanilla"
+        or s.flags.get("attn_logit_softcapping")
+        or s.flags.get("multi_latent_attention")
+        or s.flags.get("attention_backend") in ("unfused", "local")
+    )
+
+
+def _asked_backend(s: Settings) -> str:
+    usual = "auto" if s.use_flash_attn or not (s.bf16 or s.fp16) else "fused"
+    return str(s.flags.get("attention_backend", "flash" if s.flags.get("flash_attention_version") else usual))
+
+
+def wanted_attentions(s: Settings) -> list[Kernel]:
+    """TE has none of them in FP32."""
+    if not (s.bf16 or s.fp16) or s.position_embedding_type == "alibi" or attention_is_tes_alone(s):
+        return []
+    asked = _asked_backend(s)
+    wanted = []
+    for kernel, (backend, switch) in _ATTENTIONS.items():
+        is_there = kernel is not Kernel.TE_FLASH_ATTENTION or has_flash_attn()
+        if is_there and asked in ("auto", backend) and os.environ.get(switch) != "0":
+            wanted.append(kernel)
+    return wanted
+
+
+def wanted_fusions(s: Settings) -> list[Kernel]:
+    wanted = []
+    if s.position_embedding_type in ("rope", "yarn") and not s.disable_te_fused_rope:
+        wanted.append(Kernel.TE_ROPE)
+    if not s.num_experts:
+        return wanted
+    if s.moe_grouped_gemm is not False:
+        wanted.append(Kernel.TE_GROUPED_GEMM)
+    if s.flags.get("moe_permute_fusion", True):
+        wanted.append(Kernel.TE_PERMUTATION)
+    if s.flags.get("moe_router_fusion", s.flags.get("moe_router_dtype") != "fp64"):
+        wanted.append(Kernel.TE_ROUTER)
+    return wanted
+
+
+def backend_of(attention: Kernel) -> str:
+    return _ATTENTIONS[attention][0]
+
+
+def missing_flash_attn(s: Settings) -> Iterator[str]:
+    version = s.flags.get("flash_attention_version")
+    if _asked_backend(s) == "flash" and not has_flash_attn(version):
+        asked = f"flash_attention_version={version}" if version else "attention_backend='flash'"
+        yield f"{asked} needs a flash-attn that Transformer Engine takes, and it found none. Install it, or remove that."
+
+
+def has_fused_attention() -> bool:
+    return any(map(serves, _ATTENTIONS))
+
+
+def _attention_backend(s: Settings) -> str:
+    """With `auto`, TE takes cuDNN's from Hopper on, and flash-attn's before. Naming one turns the other off."""
+    backends = [backend for kernel, (backend, _) in _ATTENTIONS.items() if serves(kernel)]
+    if len(backends) == 1:
+        return backends[0]
+    return _asked_backend(s) if attention_is_tes_alone(s) else "auto"
+
+
+def switches_of(backend: str) -> dict[str, str]:
+    switches = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
+    return {switch: str(int(backend in ("auto", name))) for name, switch in switches.items()}
+
+
+def te_args(s: Settings) -> dict[str, Any]:
+    """They come before the user's flags, which say only what to try."""
+    wanted = wanted_fusions(s)
+    values: dict[str, Any] = {arg: kernel in wanted and serves(kernel) for kernel, arg in _FUSIONS.items()}
+    return values | {"attention_backend": _attention_backend(s)}
+
+
+def te_variables(s: Settings) -> dict[str, str]:
+    """What TE takes only from the environment. Megatron refuses to find values there that differ from its args."""
+    values = switches_of(_attention_backend(s))
+    if s.flags.get("apply_query_key_layer_scaling"):
+        values["NVTE_APPLY_QK_LAYER_SCALING"] = "1"
+    return values

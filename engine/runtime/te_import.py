@@ -1,0 +1,46 @@
+"""Whether Transformer Engine imports. Imports no torch until it is asked."""
+
+import inspect
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+NOT_INSTALLED = "is not installed"
+_PACKAGE = "transformer_engine"
+
+
+@cache
+def te_problem() -> str | None:
+    """Why TE cannot be imported, or None where it can. A TE that fails is hidden from later imports.
+
+    Megatron expects an ImportError of a missing TE. An installed one raises OSError without a driver, and one that
+    was built for another torch imports without its `pytorch` part.
+    """
+    if find_spec(_PACKAGE) is None:
+        return NOT_INSTALLED
+    try:
+        import_module(f"{_PACKAGE}.pytorch")
+    except Exception as error:
+        for name in [name for name in sys.modules if name.startswith(f"{_PACKAGE}.")]:
+            del sys.modules[name]
+        sys.modules[_PACKAGE] = None  # type: ignore[assignment]
+        first_line = str(error).strip().partition("\n")[0]
+        return f"does not import ({type(error).__name__}: {first_line})"
+    return None
+
+
+def te_has_softcapping() -> bool:
+    return "softcap" in inspect.signature(import_module(f"{_PACKAGE}.pytorch").DotProductAttention.__init__).parameters
+
+
+class _BeforeMegatron:
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "megatron.core":
+            te_problem()
+
+
+def try_te_before_megatron() -> None:
+    """A user's script may import Megatron long before it calls the engine."""
+    sys.meta_path.insert(0, _BeforeMegatron())
