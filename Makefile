@@ -5,7 +5,7 @@ READY := .venv/.ready
 
 setup: $(READY)
 
-$(READY): setup.py pyproject.toml constraints.txt
+$(READY): setup.py pyproject.toml constraints.txt $(wildcard tests/te/requirements.txt)
 	scripts/setup.sh
 	touch $@
 

@@ -50,3 +50,10 @@ packages=(--constraint constraints.txt --editable '.[dev,data,fast,serve,wandb]'
 if [ -z "$uv" ] || ! "$uv" pip install --python .venv/bin/python --compile-bytecode "${packages[@]}"; then
   .venv/bin/python -m pip install "${packages[@]}"
 fi
+
+# Transformer Engine's Python alone, for tests/te. It lies apart, or Megatron would import it in every process.
+rm -rf .venv/te
+packages=(--target .venv/te --no-deps --requirement tests/te/requirements.txt)
+if [ -z "$uv" ] || ! "$uv" pip install --python .venv/bin/python --compile-bytecode "${packages[@]}"; then
+  .venv/bin/python -m pip install "${packages[@]}"
+fi

@@ -14,6 +14,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 with suppress(OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+from tests.te import stand_in  # noqa: E402
 from tests.worlds import World, set_imports_aside  # noqa: E402
 
 
@@ -27,6 +28,15 @@ def worlds():
     """`worlds(n).run(function, ...)` calls the function on n ranks, which all tests share."""
     started = {}
     yield lambda size: started.setdefault(size, World(size))
+    for world in started.values():
+        world.stop()
+
+
+@pytest.fixture(scope="session")
+def te_worlds():
+    """The same, with ranks in which Transformer Engine's Python runs on the stand-in's kernels."""
+    started = {}
+    yield lambda size: started.setdefault(size, World(size, stand_in.install))
     for world in started.values():
         world.stop()
 

@@ -1,6 +1,7 @@
 """Ranks that stay alive between tests, because starting them costs more than a tiny run."""
 
 import gc
+import multiprocessing
 import os
 import pickle
 import time
@@ -22,8 +23,10 @@ def set_imports_aside():
     gc.freeze()
 
 
-def _serve(variables, connection):
+def _serve(variables, connection, prepare):
     os.environ.update(variables)
+    if prepare:
+        prepare()
     set_imports_aside()
     while request := connection.recv_bytes():
         try:
@@ -36,22 +39,26 @@ def _serve(variables, connection):
 
 
 class World:
-    def __init__(self, size):
+    def __init__(self, size, prepare=None):
+        """With `prepare`, each rank is a new interpreter, which calls that before it imports the libraries."""
         self.size = size
+        self._prepare = prepare
         self._ranks = {}
 
     def _start(self):
-        context, port = forking(), free_port()
+        context = multiprocessing.get_context("spawn") if self._prepare else forking()
+        port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank_variables(rank, self.size, port), theirs))
+            variables = rank_variables(rank, self.size, port)
+            process = context.Process(target=_serve, args=(variables, theirs, self._prepare))
             process.start()
             theirs.close()
             self._ranks[ours] = process
 
     def run(self, function, *args, timeout=180, **kwargs):
         """Each rank's result. A failure or a time-out fails the test, and the next one gets new ranks."""
-        if self.size == 1:
+        if self.size == 1 and not self._prepare:
             return [function(*args, **kwargs)]
         if not self._ranks:
             self._start()

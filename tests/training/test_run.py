@@ -39,10 +39,10 @@ def test_files_and_summary_of_a_run(on_text, corpus, capsys):
     assert [event.step for event in events.Scalars("valid/perplexity")] == [3, 4]
 
     shown = capsys.readouterr().out.splitlines()
-    labels = ["device", "layout", "kernels", "parameters", "steps", "data", "data", "valid", "test", "logs"]
+    labels = ["device", "layout", "kernels", "checked", "parameters", "steps", "data", "data", "valid", "test", "logs"]
     assert [line.split()[0] for line in shown] == labels + ["step"] * 8 + ["goodput"]
-    assert shown[3].split()[1] == f"{2 * 300 * 32 + 2 * (32 * 96 + 3 * 32 * 64 + 64) + 32:,}"
-    assert "75.0% of the samples" in shown[5]
+    assert shown[4].split()[1] == f"{2 * 300 * 32 + 2 * (32 * 96 + 3 * 32 * 64 + 64) + 32:,}"
+    assert "75.0% of the samples" in shown[6]
     assert [line[21:] for line in Path("logs/train.log").read_text().splitlines()] == shown
 
     run("again", yaml.safe_load(Path("logs/config.yaml").read_text()), save=None, tensorboard_dir="again/logs")
