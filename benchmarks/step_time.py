@@ -4,10 +4,12 @@ A step is data loading, every micro-batch, clipping, AdamW and logging. Run it o
 """
 
 import argparse
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +20,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import engine_runs
+from benchmarks.compiling import forced_compiling
 from benchmarks.turns import Contender, Turn
 from pretrain_engine import PretrainEngine
 from pretrain_engine.config.sizing import peak_tflops
@@ -37,17 +40,43 @@ SHAPES = {
     "deep": (12, 256, 768, 4, 2, 2048, 2048, 1, 2),
     "moe": (4, 384, 768, 6, 2, 8192, 512, 4, 8, 8),
     "medium": (8, 1024, 3072, 16, 4, 32000, 2048, 4, 8),
+    "wide": (8, 2048, 8192, 16, 4, 128256, 4096, 2, 8),  # gpu-check's: real widths and lengths, and few layers
 } | _FOR_A_GPU
-_CONTENDERS = {  # with what each imports, and the package without which it is left out
-    "engine": ("pretrain_engine.training.run", None),
-    "engine FP8": ("pretrain_engine.training.run", None),
-    "stock Megatron": ("benchmarks.stock_megatron", None),
-    "transformers": ("benchmarks.plain_transformers", None),
-    "transformers compiled": ("benchmarks.plain_transformers", None),
-    "transformers Liger": ("benchmarks.plain_transformers", "liger_kernel"),
-    "litgpt compiled": ("benchmarks.plain_litgpt", "litgpt"),
+
+
+@dataclass(frozen=True)
+class ContenderSpec:
+    module: str  # what it imports
+    keywords: dict[str, Any] = field(default_factory=dict)  # on top of the shape's
+    package: str | None = None  # without which it is left out
+    needs_gpu: bool = False
+
+    def lacking(self) -> str | None:
+        """What this machine lacks for it."""
+        if self.needs_gpu and not torch.cuda.is_available():
+            return "a GPU"
+        if self.package and not find_spec(self.package):
+            return self.package
+        return None
+
+
+_ENGINE = "pretrain_engine.training.run"
+_STOCK = "benchmarks.stock_megatron"
+_TRANSFORMERS = "benchmarks.plain_transformers"
+_FP8 = {"te_fp8": True}
+_TE = {"transformer_impl": "transformer_engine"}
+CONTENDERS = {  # gpu-check times them in this order
+    "engine": ContenderSpec(_ENGINE),
+    "engine FP8": ContenderSpec(_ENGINE, _FP8, needs_gpu=True),
+    "engine TE": ContenderSpec(_ENGINE, _TE, "transformer_engine", needs_gpu=True),
+    "engine TE FP8": ContenderSpec(_ENGINE, _TE | _FP8, "transformer_engine", needs_gpu=True),
+    "stock Megatron TE": ContenderSpec(_STOCK, _TE, "transformer_engine", needs_gpu=True),
+    "stock Megatron": ContenderSpec(_STOCK),
+    "transformers": ContenderSpec(_TRANSFORMERS),
+    "transformers compiled": ContenderSpec(_TRANSFORMERS),
+    "transformers Liger": ContenderSpec(_TRANSFORMERS, package="liger_kernel", needs_gpu=True),
+    "litgpt compiled": ContenderSpec("benchmarks.plain_litgpt", package="litgpt"),
 }
-_ON_A_GPU_ALONE = ("engine FP8", "transformers Liger")
 
 
 def keywords_of(shape: str, steps: int) -> dict[str, Any]:
@@ -73,11 +102,14 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
 
         return call
 
-    samples, module = engine_runs.random_samples(keywords), import_module(_CONTENDERS[contender][0])
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as in a script, and are not spawned
+    keywords = keywords | CONTENDERS[contender].keywords
+    samples = engine_runs.random_samples(keywords)
+    module = import_module(CONTENDERS[contender].module)
     if contender.startswith("engine"):
-        with patch.object(module.Trainer, "step", announced(module.Trainer.step)), _as_in_a_long_run():
-            engine_runs.train(keywords | {"te_fp8": contender.endswith("FP8")}, samples)
-    elif contender == "stock Megatron":
+        with patch.object(module.Trainer, "step", announced(module.Trainer.step)), forced_compiling(keywords) as forced:
+            engine_runs.train(forced, samples)
+    elif contender.startswith("stock Megatron"):
         with patch.object(module.training, "train_step", announced(module.training.train_step)):
             module.train(keywords, samples)
     else:
@@ -90,8 +122,26 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
         plain_transformers.train(model, keywords, samples, compiled=compiled, before_step=before_step)
 
 
-def _as_in_a_long_run() -> Any:
-    return patch("pretrain_engine.kernels.tuning.WORTH_COMPILING", 0)
+def time_alone(name: str, shape: str, untimed: int, steps: int) -> Turn | None:
+    """One turn of one contender, or None if it fails."""
+    training = partial(_train, name, keywords_of(shape, untimed + steps + 1))  # a step ends where the next starts
+    with closing(Contender(training, CONTENDERS[name].module, starts_anew=True)) as contender:
+        return contender.take_turn(untimed, steps)
+
+
+def _step_flops(shape: str) -> float:
+    return PretrainEngine(**keywords_of(shape, 1), tokenizer_type="NullTokenizer").plan().flops
+
+
+def mfu(shape: str, step_seconds: float) -> float | None:
+    """Against the card's dense BF16 peak, where that is known."""
+    peak = peak_tflops(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
+    return _step_flops(shape) / step_seconds / 1e12 / peak if peak else None
+
+
+def speed_in_words(tokens_per_second: float, mfu: float | None) -> str:
+    speed = f"{tokens_per_second:,.0f} tokens/s"
+    return f"{speed}, MFU {mfu:.1%}" if mfu else speed
 
 
 def gemm_rate() -> float:
@@ -119,7 +169,7 @@ def _measure(shape: str, rounds: int, steps: int, names: list[str]) -> tuple[dic
     with ExitStack() as stack:
 
         def started(name: str) -> Contender:
-            contender = Contender(partial(_train, name, keywords), _CONTENDERS[name][0], starts_anew=anew)
+            contender = Contender(partial(_train, name, keywords), CONTENDERS[name].module, starts_anew=anew)
             return stack.enter_context(closing(contender))
 
         contenders, rates = {}, []
@@ -164,11 +214,12 @@ def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> li
     """What was measured, and its target. A negative target is an upper limit."""
     on_gpu, ours, is_small = torch.cuda.is_available(), turns["engine"], shape == "small"
     has_targets = shape in (_FOR_A_GPU if on_gpu else ("small", "deep", "moe"))
-    flops = PretrainEngine(**keywords_of(shape, 1), tokenizer_type="NullTokenizer").plan().flops
+    flops = _step_flops(shape)
     share = median(flops / turn.step_seconds / rate for turn, rate in zip(ours, rates, strict=True))
     results = [(f"of the GEMM rate, {median(rates) / 1e9:,.0f} GFLOP/s", share, 0.75 if is_small else None)]
-    if peak := on_gpu and peak_tflops(torch.cuda.get_device_name()):
-        results.append(("of the card's peak", flops / median(turn.step_seconds for turn in ours) / peak / 1e12, 0.5))
+    of_the_peak = mfu(shape, median(turn.step_seconds for turn in ours))
+    if of_the_peak:
+        results.append(("of the card's peak", of_the_peak, 0.5))
     if leads := [_ratio(ours, each) for name, each in turns.items() if not name.startswith("engine")]:
         results.append(("times the fastest peer", min(leads), 1.35 if is_small else 1.15))
     if stock := turns.get("stock Megatron"):
@@ -184,11 +235,7 @@ def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> li
 
 def main() -> int:
     on_gpu = torch.cuda.is_available()
-    available = [
-        name
-        for name, (_, package) in _CONTENDERS.items()
-        if (not package or find_spec(package)) and (on_gpu or name not in _ON_A_GPU_ALONE)
-    ]
+    available = [name for name, spec in CONTENDERS.items() if not spec.lacking()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="llama-1b" if on_gpu else "small")
     parser.add_argument("--rounds", type=int, default=3 if on_gpu else 7)
