@@ -1,20 +1,21 @@
-"""What must hold on a GPU. `gpu_check` runs these there, and the tests rehearse them on the CPU.
+"""Short runs that must agree with one another: at real widths and lengths on a GPU, and tiny ones on a CPU.
 
 A check returns the gap that it measured and the limit, and raises `Skipped` where it cannot run.
 """
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from benchmarks import engine_runs, kernel_checks, step_time
+from benchmarks import engine_runs, step_time
+from benchmarks.check_results import Check
+from benchmarks.compiling import forced_compiling
 from benchmarks.kernel_checks import Outcome, Skipped, device, gap, require
 from pretrain_engine import GSPOEngine
 from pretrain_engine.providers import gpt_forward_step
@@ -23,15 +24,28 @@ from pretrain_engine.runtime.device import installed
 type Steps = Sequence[dict[str, Any]]
 
 STEPS = 12
-# The vocabulary needs no padding, which stock Megatron would let into the softmax.
-FP32 = step_time.keywords_of("tiny", STEPS) | {"hidden_size": 128, "lr": 1e-3, "min_lr": 1e-4, "bf16": False}
+# The vocabularies need no padding, which stock Megatron would let into the softmax.
+TINY = step_time.keywords_of("tiny", STEPS) | {"hidden_size": 128, "lr": 1e-3, "min_lr": 1e-4, "bf16": False}
+REAL: dict[str, Any] = TINY | {
+    "hidden_size": 2048,
+    "ffn_hidden_size": 5632,
+    "num_attention_heads": 16,
+    "num_query_groups": 4,
+    "vocab_size": 32000,
+    "seq_length": 4096,
+    "max_position_embeddings": 4096,
+    "micro_batch_size": 1,
+    "lr": 1e-4,  # a wider model moves further at the same rate, and training magnifies rounding
+    "min_lr": 1e-5,
+}
+FP32: dict[str, Any] = REAL if device() == "cuda" else TINY
 BF16 = FP32 | {"bf16": True}
 TE = BF16 | {"transformer_impl": "transformer_engine"}
 MOE = {"num_experts": 4, "moe_aux_loss_coeff": 0.01}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 FP8 = {"te_fp8": True}
 ALIBI = {"position_embedding_type": "alibi", "normalize_output_layer": True}
-WINDOW = {"window_size": [15, 0]}
+WINDOW = {"window_size": [FP32["seq_length"] // 4 - 1, 0]}
 MUON = {"optimizer": "muon"}
 GPT2 = {
     "position_embedding_type": "learned_absolute",
@@ -44,10 +58,14 @@ GPT2 = {
 RECOMPUTE = {"recompute_granularity": "full"}
 OFFLOAD = {"optimizer_cpu_offload": True}
 EXACT = BF16 | {"deterministic_mode": True}
-SAMPLES = engine_runs.random_samples(FP32, ids=40)
+# GSPO's checks have a vocabulary of 8 tokens and responses as long, so real widths would tell no more.
+GSPO = TINY | {"bf16": True}
+SAMPLES = engine_runs.random_samples(FP32, ids=FP32["vocab_size"] * 5 // 64)
+
+_reference_runs: dict[str, Steps] = {}
 
 
-def _require(*runs: dict[str, Any]) -> None:
+def require_for(*runs: dict[str, Any]) -> None:
     on_gpu = torch.cuda.is_available()
     for keywords in runs:
         if keywords["transformer_impl"] != "local" and not (on_gpu and installed("transformer_engine")):
@@ -59,7 +77,15 @@ def _train(keywords: dict[str, Any], **more: Any) -> Steps:
     return engine_runs.train(keywords | more, SAMPLES)
 
 
-def _loss_gap(ours: Steps, theirs: Steps) -> float:
+def reference_run(keywords: dict[str, Any]) -> Steps:
+    """Trained once, since many checks are held against the same run."""
+    key = repr(keywords)
+    if key not in _reference_runs:
+        _reference_runs[key] = _train(keywords)
+    return _reference_runs[key]
+
+
+def loss_gap(ours: Steps, theirs: Steps) -> float:
     losses, expected = (torch.tensor([step["loss"] for step in run]).double() for run in (ours, theirs))
     return gap(losses / expected, torch.ones(len(theirs)))
 
@@ -72,17 +98,17 @@ def _first_weights(keywords: dict[str, Any]) -> Iterator[Path]:
 
 
 def follows(keywords: dict[str, Any], reference: dict[str, Any], limit: float) -> Outcome:
-    _require(keywords, reference)
-    return _loss_gap(_train(keywords), _train(reference)), limit
+    require_for(keywords, reference)
+    return loss_gap(_train(keywords), reference_run(reference)), limit
 
 
 def follows_when_compiled(keywords: dict[str, Any], limit: float) -> Outcome:
-    _require(keywords)
+    require_for(keywords)
     if device() == "cpu":
         raise Skipped("a run on a CPU compiles nothing")
-    plain = _train(keywords)
-    with patch("pretrain_engine.kernels.tuning.WORTH_COMPILING", 0):
-        return _loss_gap(_train(keywords), plain), limit
+    plain = reference_run(keywords)
+    with forced_compiling(keywords) as compiled:
+        return loss_gap(_train(compiled), plain), limit
 
 
 def follows_transformers() -> Outcome:
@@ -94,42 +120,43 @@ def follows_transformers() -> Outcome:
     with _first_weights(FP32) as save:
         export(save / "iter_0000001", save / "model")
         model = LlamaForCausalLM.from_pretrained(save / "model").to(device())
-        return _loss_gap(_train(FP32), plain_transformers.train(model, FP32, SAMPLES)), 1e-4
+        return loss_gap(reference_run(FP32), plain_transformers.train(model, FP32, SAMPLES)), 1e-4
 
 
 def follows_stock(keywords: dict[str, Any]) -> Outcome:
-    _require(keywords)
+    require_for(keywords)
     from benchmarks import stock_megatron
 
     with _first_weights(keywords) as save:
         theirs = stock_megatron.train(keywords | {"pretrained_checkpoint": save}, SAMPLES)
-    return _loss_gap(_train(keywords), theirs), 3e-3
+    return loss_gap(reference_run(keywords), theirs), 3e-3
 
 
 def resumes(first: dict[str, Any], second: dict[str, Any], limit: float) -> Outcome:
     """Goes back to the middle of a finished run. GPU kernels add in any order, so the limit is not 0."""
-    _require(first, second)
+    require_for(first, second)
     with tempfile.TemporaryDirectory() as save:
         whole = _train(first, save=save, save_interval=STEPS // 2)
         shutil.rmtree(Path(save, f"iter_{STEPS:07d}"))
-        return _loss_gap(_train(second, save=save), whole[STEPS // 2 :]), limit
+        return loss_gap(_train(second, save=save), whole[STEPS // 2 :]), limit
 
 
 def isolates(keywords: dict[str, Any]) -> Outcome:
     """The second document's losses, after one first document and after another."""
-    _require(keywords)
+    require_for(keywords)
     seen = []
+    boundary = keywords["seq_length"] // 3
 
     def forward_step(batches: Any, model: torch.nn.Module) -> Any:
         losses, loss_func = gpt_forward_step(batches, model)
-        seen.append(losses.detach()[:, 21:])
+        seen.append(losses.detach()[:, boundary + 1 :])
         return losses, loss_func
 
     for shift in (0, 100):
         samples = [sample.clone() for sample in SAMPLES]
         for sample in samples:
-            sample[:20] += shift
-            sample[20] = keywords["vocab_size"] - 1  # the end of a document
+            sample[:boundary] += shift
+            sample[boundary] = keywords["vocab_size"] - 1  # the end of a document
         more = {"reset_attention_mask": True, "train_iters": 1, "init_method_std": 0.1}
         engine_runs.train(keywords | more | {"forward_step": forward_step}, samples)
     return gap(*torch.cat(seen).chunk(2)), 1e-6
@@ -137,7 +164,7 @@ def isolates(keywords: dict[str, Any]) -> Outcome:
 
 def generates_as_it_trains(keywords: dict[str, Any]) -> Outcome:
     """GSPO's gap between transformers' log-probabilities and the trainer's, after the weights have moved far."""
-    _require(keywords)
+    require_for(keywords)
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["</s>", *"abcdefg"])}, "a"))
@@ -153,8 +180,7 @@ def generates_as_it_trains(keywords: dict[str, Any]) -> Outcome:
         return float(torch.tensor([each["logprob_gap"] for each in engine_runs.records(folder, "rollout")]).max()), 2e-2
 
 
-CHECKS: dict[str, Callable[[], Outcome]] = {
-    **kernel_checks.CHECKS,
+LOCAL_CHECKS: dict[str, Check] = {
     "local: FP32 against transformers": follows_transformers,
     "local: BF16 against FP32": partial(follows, BF16, FP32, 3e-3),
     "local: BF16 against stock pretrain()": partial(follows_stock, BF16),
@@ -177,9 +203,9 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "local: resume with dropout": partial(resumes, BF16 | DROPOUT, BF16 | DROPOUT, 3e-4),
     "local: document isolation": partial(isolates, BF16),
     "local: isolation with ALiBi": partial(isolates, BF16 | ALIBI),
-    "local: GSPO with experts, offloaded": partial(generates_as_it_trains, BF16 | MOE | OFFLOAD),
-    "TE: GSPO": partial(generates_as_it_trains, TE),
-    "TE: offloaded optimizer against its own": partial(follows, TE | OFFLOAD, TE, 1e-3),
+    "local: GSPO with experts, offloaded": partial(generates_as_it_trains, GSPO | MOE | OFFLOAD),
+}
+TE_CHECKS: dict[str, Check] = {
     "TE: against stock pretrain()": partial(follows_stock, TE),
     "TE: against local": partial(follows, TE, BF16, 3e-3),
     "TE: FP8 against FP32": partial(follows, TE | FP8, FP32, 2e-2),
@@ -191,4 +217,6 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "TE: resume local's experts": partial(resumes, BF16 | MOE, TE | MOE, 3e-3),
     "TE: local resumes its checkpoint": partial(resumes, TE, BF16, 1e-3),
     "TE: local resumes its experts": partial(resumes, TE | MOE, BF16 | MOE, 3e-3),
+    "TE: offloaded optimizer against its own": partial(follows, TE | OFFLOAD, TE, 1e-3),
+    "TE: GSPO": partial(generates_as_it_trains, GSPO | {"transformer_impl": "transformer_engine"}),
 }

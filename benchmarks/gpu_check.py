@@ -1,108 +1,111 @@
-"""Checks the engine on one GPU, times it against its peers, and prints a table: `make gpu-check`.
-
-The checks share a process, since starting one costs more than most of them. After a failure the
-rest get a new one, because a CUDA error spoils every later call.
-"""
+"""Checks the engine on a GPU, in parts that each end within a deadline: `make gpu-check`. See docs/gpu-check.md."""
 
 import argparse
-import json
 import os
+import platform
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from contextlib import redirect_stdout
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-import pretrain_engine  # noqa: F401  (first, to keep Megatron's import quiet)
+from benchmarks.check_results import Report
+from benchmarks.check_worker import run_checks
 
-# isort: split
-import torch
-
-from benchmarks.device_checks import CHECKS
-from benchmarks.kernel_checks import Skipped
-
-CHECKS_SECONDS = 300
-ALL_SECONDS = 460
-
-type Row = tuple[str, str, str]  # the check; passed, skipped or FAILED; the figures or the reason
+PART_MINUTES = 9
+_PACKAGES = ("torch", "triton", "megatron-core", "transformers", "transformer-engine", "flash-attn")
 
 
-def outcome_of(name: str) -> Row:
-    try:
-        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-            gap, limit = CHECKS[name]()
-    except Skipped as reason:
-        return name, "skipped", str(reason)
-    except Exception as error:
-        traceback.print_exc()
-        return name, "FAILED", f"{type(error).__name__}: {error}".partition("\n")[0][:100]
-    return name, "passed" if gap <= limit else "FAILED", f"gap {gap:.1e}, limit {limit:.0e}"
-
-
-def _run_module(arguments: list[str], deadline: float, **variables: str) -> str | None:
-    """Says how the process ended, unless it ended well. At the deadline its children end with it."""
-    child = subprocess.Popen([sys.executable, "-m", *arguments], env=os.environ | variables, process_group=0)
-    try:
-        status = child.wait(deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
-        return "the time ran out"
-    finally:
-        if child.poll() is None:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-    return f"the process ended with status {status}" if status else None
-
-
-def run_checks(names: list[str], deadline: float) -> list[Row]:
-    rows: list[Row] = []
-    while waiting := names[len(rows) :]:
-        with tempfile.NamedTemporaryFile("r") as results:
-            arguments = ["benchmarks.gpu_check", "--child", results.name, *waiting]
-            mishap = _run_module(arguments, deadline, NVIDIA_TF32_OVERRIDE="0")  # FP32 is a reference here
-            rows += [tuple(json.loads(line)) for line in results]
-        if mishap and len(rows) < len(names):
-            rows.append((names[len(rows)], "FAILED", mishap))
-    return rows
-
-
-def _serve(names: list[str], results: Path) -> None:
-    with results.open("w", buffering=1) as lines:
-        for name in names:
-            print(name, file=sys.stderr)
-            row = outcome_of(name)
-            lines.write(json.dumps(row) + "\n")
-            if row[1] == "FAILED":
-                return
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the checks whose names hold one of these")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.child:
-        _serve(args.words, args.child)
-        return 0
-    if not torch.cuda.is_available():
-        print("gpu-check needs a CUDA GPU, and torch sees none. `make test` checks the CPU.", file=sys.stderr)
-        return 1
-    names = [name for name in CHECKS if not args.words or any(word in name for word in args.words)]
-    if not names:
-        parser.error(f"no check's name holds any of {args.words}")
+    parser.add_argument("--part", action="append", default=[], help="run only this part; may be repeated")
+    parser.add_argument("--list", action="store_true", help="print the parts and their checks, and run none")
+    parser.add_argument("--minutes", type=float, default=PART_MINUTES, help="each part's deadline (%(default)s)")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="the JSON report (runs/gpu-check/TIME.json)")
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, with tiny sizes")
+    return parser
 
-    started = time.monotonic()
-    rows = run_checks(names, started + CHECKS_SECONDS)
-    if not args.words:
-        options = ["--shape", "medium", "--only", "engine", "stock Megatron", "transformers", "transformers compiled"]
-        mishap = _run_module(["benchmarks.step_time", *options], started + ALL_SECONDS)
-        rows.append(("benchmark", "FAILED" if mishap else "passed", mishap or "see the table above"))
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, {time.monotonic() - started:.0f} s")
-    for name, verdict, detail in rows:
-        print(f"{name:<54}{verdict:<9}{detail}")
-    return int(any(verdict == "FAILED" for _, verdict, _ in rows))
+
+def _plan(parser: argparse.ArgumentParser, parts: list[str], words: list[str]) -> dict[str, list[str]]:
+    """The names of the chosen checks, by part."""
+    from benchmarks.check_parts import PARTS
+
+    for part in parts:
+        if part not in PARTS:
+            parser.error(f"there is no part {part!r}. Use one of {', '.join(PARTS)}.")
+    plan = {}
+    for part, checks in PARTS.items():
+        names = [name for name in checks if not words or any(word in name for word in words)]
+        if names and (not parts or part in parts):
+            plan[part] = names
+    if not plan:
+        parser.error(f"no check's name holds any of {words}")
+    return plan
+
+
+def _machine() -> dict[str, Any]:
+    import torch
+
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = None
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return {"gpus": gpus, "rehearsal": not gpus, "versions": versions}
+
+
+def _default_output() -> Path:
+    from pretrain_engine.runtime.files import why_unwritable
+
+    folder = Path("runs/gpu-check")
+    if why_unwritable(folder):  # an image's copy of the checkout may be read-only
+        folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
+    return folder / time.strftime("%Y%m%d-%H%M%S.json")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """The exit status is 0 if every check passed or was skipped, 2 for a mistake in the arguments, and else 1."""
+    started = time.monotonic()  # the imports count against the first part, as they do against a machine's time limit
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if not args.minutes > 0:
+        parser.error("--minutes must be above 0")
+    if args.output and args.output.exists() and not args.output.is_file():
+        parser.error(f"{args.output} is not a plain file, and the report would replace it. Choose another --output.")
+    if args.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before torch is imported, here and in every worker
+    plan = _plan(parser, args.part, args.words)
+    if args.list:
+        for part, names in plan.items():
+            print(part, *names, sep="\n  ")
+        return 0
+    machine = _machine()
+    if not machine["gpus"] and not args.rehearse:
+        print("gpu-check needs a CUDA GPU, and torch sees none. --rehearse runs it on the CPU.", file=sys.stderr)
+        return 1
+    output = args.output or _default_output()
+    try:
+        report = Report(output, machine, plan)
+    except OSError as error:
+        parser.error(f"{output} cannot be written: {error}. Choose another --output.")
+
+    where = ", ".join(machine["gpus"]) or "A rehearsal on the CPU"
+    print(f"{where}, torch {machine['versions']['torch']}. The report is in {output}.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a job's time limit then acts as Ctrl-C does
+    try:
+        for part, names in plan.items():
+            print(f"\nPart {part}, within {args.minutes:g} minutes", flush=True)
+            run_checks(names, started + 60 * args.minutes, report.add)
+            started = time.monotonic()
+    except KeyboardInterrupt:
+        print("\nStopped by a signal.")
+    report.print_summary()
+    return 0 if report.ok else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,17 @@
+"""gpu-check's parts, the most telling first. To add a check, add a line to its part's dictionary."""
+
+import pretrain_engine  # noqa: F401  (first, to keep Megatron's import quiet)
+
+# isort: split
+from benchmarks import device_checks, job_checks, kernel_checks, layout_checks, speed_checks
+from benchmarks.check_results import Check
+
+PARTS: dict[str, dict[str, Check]] = {
+    "main": job_checks.CHECKS,
+    "kernel": {**kernel_checks.CHECKS},
+    "local": device_checks.LOCAL_CHECKS,
+    "TE": job_checks.TE_CHECKS | device_checks.TE_CHECKS,
+    "speed": speed_checks.CHECKS,
+    "layout": layout_checks.CHECKS,
+}
+CHECKS = {name: check for part in PARTS.values() for name, check in part.items()}
