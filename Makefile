@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint install-check generated benchmark gpu-check slurm-check
+.PHONY: setup demo test lint install-check generated benchmark gpu-check gpu-bundle gpu-bundle-check slurm-check
 
 setup: $(READY)
 
@@ -41,4 +41,10 @@ slurm-check: $(READY)
 
 # `make gpu-check PYTHON=/path/to/python` uses that interpreter as it is, and installs nothing.
 gpu-check: $(if $(PYTHON),,$(READY))
-	"$(or $(PYTHON),$(BIN)/python)" scripts/in_checkout.py -m benchmarks.gpu_check
+	"$(or $(PYTHON),$(BIN)/python)" scripts/in_checkout.py -m benchmarks.gpu_check $(ARGS)
+
+gpu-bundle: $(READY)
+	$(BIN)/python -m scripts.gpu_bundle
+
+gpu-bundle-check: gpu-bundle
+	scripts/rehearse_bundle.sh $(ARGS)
