@@ -69,6 +69,7 @@ def main() -> None:
         "PYTHONSAFEPATH": "1",  # or a checkout in the working folder would stand in for the bundle's `benchmarks`
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "NO",  # or transformers would look for kernels on the hub as it loads a model
     }
     arguments = sys.argv[1:]
     if arguments[:1] != ["-m"]:

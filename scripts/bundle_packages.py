@@ -12,13 +12,12 @@ from packaging.utils import canonicalize_name
 
 # The borrowed machine's own. Its torch brings the triton that was built for it.
 EXPECTED = ("torch", "triton")
-# Large, and never imported by a run without a network. The rehearsal would show it if one were.
+# Large, and never imported by a run without a network. After adding one, run `make gpu-bundle-check`.
 LEFT_OUT = {
     "grpcio": "TensorBoard's viewer",
     "tensorboard-data-server": "TensorBoard's viewer",
     "pillow": "TensorBoard's images",
     "hf-xet": "downloads from the hub",
-    "kernels": "downloads from the hub",
 }
 _UNUSED_FOLDERS = {"__pycache__", "tests"}
 _UNUSED_FILES = ("*.pyi", "*.a", "tensorboard/webfiles.zip")

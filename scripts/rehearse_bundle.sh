@@ -1,9 +1,8 @@
 #!/usr/bin/env bash
 # Runs the GPU bundle as a borrowed machine would, but on the CPU: from a copy, with an empty home, no network, and a
-# Python that has only torch. The arguments go to gpu-check; without any it runs the main part.
+# Python that has only torch. The arguments go to gpu-check.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-[ $# -gt 0 ] || set -- --part main
 
 isolated=(unshare --map-root-user --net)
 if ! "${isolated[@]}" ip link set lo up; then
