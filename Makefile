@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint install-check generated benchmark gpu-check gpu-bundle gpu-bundle-check slurm-check
+.PHONY: setup demo test test-all lint install-check generated benchmark gpu-check gpu-bundle gpu-bundle-check slurm-check
 
 setup: $(READY)
 
@@ -13,6 +13,9 @@ demo: $(READY)
 	$(BIN)/pretrain-engine demo
 
 test: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # mypy and import-linter cannot follow setup.py's mapping of two folders, so they get one.

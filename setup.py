@@ -35,7 +35,8 @@ setup(
         "urllib3>=2",
     ],
     extras_require={
-        "te": ["transformer-engine[pytorch]>=2.18", "flash-attn>=2.7.3,<=2.8.3"],
+        # The releases that tests/te runs, and no others: TE's Python changes with each.
+        "te": ["transformer-engine[pytorch]==2.18.0", "flash-attn==2.8.3"],
         "data": ["zstandard", "pyarrow", "h5py", "datasets", "sentencepiece", "protobuf"],
         "fast": ["gigatoken>=0.10"],
         "serve": ["transformers[serving]"],

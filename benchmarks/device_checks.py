@@ -15,8 +15,7 @@ import torch
 
 from benchmarks import engine_runs, step_time
 from benchmarks.check_results import Check
-from benchmarks.compiling import forced_compiling
-from benchmarks.kernel_checks import Outcome, Skipped, device, gap, require
+from benchmarks.kernel_checks import Outcome, Skipped, device, gap, require, traced_on_a_cpu
 from pretrain_engine import GSPOEngine
 from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.device import installed
@@ -58,6 +57,12 @@ GPT2 = {
 RECOMPUTE = {"recompute_granularity": "full"}
 OFFLOAD = {"optimizer_cpu_offload": True}
 EXACT = BF16 | {"deterministic_mode": True}
+HALF_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+FP8_WEIGHTS = FP8 | {"fp8_param_gather": True}
+STEP_GRAPH = {"cuda_graph_impl": "full_iteration"}
+LAYER_GRAPHS = {"cuda_graph_impl": "local"}
+TE_GRAPHS = {"cuda_graph_impl": "transformer_engine"}
+ROUTER_GRAPHS = TE_GRAPHS | {"cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]}
 # GSPO's checks have a vocabulary of 8 tokens and responses as long, so real widths would tell no more.
 GSPO = TINY | {"bf16": True}
 SAMPLES = engine_runs.random_samples(FP32, ids=FP32["vocab_size"] * 5 // 64)
@@ -70,6 +75,8 @@ def require_for(*runs: dict[str, Any]) -> None:
     for keywords in runs:
         if keywords["transformer_impl"] != "local" and not (on_gpu and installed("transformer_engine")):
             raise Skipped("needs Transformer Engine on a GPU")
+        if "cuda_graph_impl" in keywords and not on_gpu:
+            raise Skipped("needs a GPU")
         require((8, 9) if keywords.get("te_fp8") else (8, 0) if keywords["bf16"] else (0, 0))
 
 
@@ -104,11 +111,9 @@ def follows(keywords: dict[str, Any], reference: dict[str, Any], limit: float) -
 
 def follows_when_compiled(keywords: dict[str, Any], limit: float) -> Outcome:
     require_for(keywords)
-    if device() == "cpu":
-        raise Skipped("a run on a CPU compiles nothing")
-    plain = reference_run(keywords)
-    with forced_compiling(keywords) as compiled:
-        return loss_gap(_train(compiled), plain), limit
+    with traced_on_a_cpu():
+        compiled = _train(keywords, compile_kernels=True)
+    return loss_gap(compiled, reference_run(keywords)), limit
 
 
 def follows_transformers() -> Outcome:
@@ -219,4 +224,16 @@ TE_CHECKS: dict[str, Check] = {
     "TE: local resumes its experts": partial(resumes, TE | MOE, BF16 | MOE, 3e-3),
     "TE: offloaded optimizer against its own": partial(follows, TE | OFFLOAD, TE, 1e-3),
     "TE: GSPO": partial(generates_as_it_trains, GSPO | {"transformer_impl": "transformer_engine"}),
+}
+SETTING_CHECKS: dict[str, Check] = {
+    "setting: 16-bit moments": partial(follows, BF16 | HALF_MOMENTS, BF16, 3e-3),
+    "setting: 16-bit moments resume": partial(resumes, BF16 | HALF_MOMENTS, BF16 | HALF_MOMENTS, 1e-3),
+    "setting: a graph of the step": partial(follows, BF16 | STEP_GRAPH, BF16, 1e-3),
+    "setting: graphs of the layers": partial(follows, BF16 | LAYER_GRAPHS, BF16, 1e-3),
+    "setting: FP8 weights with TE": partial(follows, TE | FP8_WEIGHTS, TE | FP8, 3e-3),
+    "setting: FP8 weights with TE resume": partial(resumes, TE | FP8_WEIGHTS, TE | FP8_WEIGHTS, 1e-3),
+    "setting: 16-bit moments with TE": partial(follows, TE | HALF_MOMENTS, TE, 3e-3),
+    "setting: a graph of the step with TE": partial(follows, TE | STEP_GRAPH, TE, 1e-3),
+    "setting: graphs of the layers with TE": partial(follows, TE | TE_GRAPHS, TE, 1e-3),
+    "setting: graphs around the experts with TE": partial(follows, TE | MOE | ROUTER_GRAPHS, TE | MOE, 3e-3),
 }

@@ -3,11 +3,12 @@
 import gc
 import multiprocessing
 import os
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from pretrain_engine.launch import keeper
 
 _IMPORTED_LATE = ("megatron.core.tokenizers.text", "megatron.core.tokenizers.text.libraries")
 
@@ -19,9 +20,8 @@ def forking() -> Any:
 
 
 def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+    """None that the system hands out: while the ranks start, a gloo group of another job could be given it."""
+    return keeper.free_port("127.0.0.1")
 
 
 def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:

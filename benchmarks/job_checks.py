@@ -13,7 +13,6 @@ import torch
 
 from benchmarks import demo_text, engine_runs, step_time
 from benchmarks.check_results import Check, Finding
-from benchmarks.compiling import forced_compiling
 from benchmarks.device_checks import require_for
 from benchmarks.kernel_checks import device, require
 from pretrain_engine import PretrainEngine
@@ -91,7 +90,7 @@ def _kernels_in_words(saved: Description) -> str:
 def fast_path_problems(saved: Description) -> list[str]:
     """By the checkpoint's record of what served, since a run falls back to plain kernels without an error."""
     kernels = saved.counters["kernels"]
-    problems = []
+    problems = [f"{kernel} failed its check at start-up" for kernel in kernels["rejected"]]
     if kernels["on_gpu"]:
         if not saved.keywords["bf16"]:
             problems.append("the run was not in BF16")
@@ -107,9 +106,8 @@ def _train(folder: str, keywords: dict[str, Any], *providers: Any) -> _Run:
     on_gpu = device() == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    places = {"save": f"{folder}/save", "tensorboard_dir": folder, "no_save_optim": True}
-    with forced_compiling(keywords | places) as compiled:
-        result = PretrainEngine(*providers, **compiled).run()
+    places: dict[str, Any] = {"save": f"{folder}/save", "tensorboard_dir": folder, "no_save_optim": True}
+    result = PretrainEngine(*providers, **keywords | places | step_time.as_in_a_long_run()).run()
     saved = Description.read(Path(str(result.checkpoint)))
     return _Run(engine_runs.records(folder), saved, torch.cuda.max_memory_allocated() if on_gpu else None)
 

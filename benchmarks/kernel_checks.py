@@ -1,11 +1,13 @@
-"""A GPU's kernels against their formulas.
+"""A GPU's kernels against their formulas, at awkward sizes.
 
 A check returns the gap that it measured and the limit, and raises `Skipped` where it cannot run.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ from pretrain_engine.kernels.elementwise import rope, swiglu
 from pretrain_engine.kernels.experts import Groups
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.linear import linear
+from pretrain_engine.runtime.fast_kernels import Kernel, serving
 
 type Outcome = tuple[float, float]
 
@@ -33,6 +36,17 @@ def device() -> str:
 def require(capability: tuple[int, int]) -> None:
     if torch.cuda.is_available() and torch.cuda.get_device_capability() < capability:
         raise Skipped(f"needs compute capability {capability[0]}.{capability[1]}")
+
+
+def traced_on_a_cpu() -> AbstractContextManager[object]:
+    """A rehearsal traces the compiled functions and does not build them, which would take it minutes."""
+    return patch.object(compiled, "BACKEND", "inductor" if device() == "cuda" else "aot_eager")
+
+
+@contextmanager
+def _all_kernels() -> Iterator[None]:
+    with serving(Kernel), traced_on_a_cpu():
+        yield
 
 
 def gap(result: torch.Tensor, expected: torch.Tensor) -> float:
@@ -53,7 +67,7 @@ def _random(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> li
     return [torch.randn(shape, device=device()).to(dtype).requires_grad_() for shape in shapes]
 
 
-@compiled.serving(device())
+@_all_kernels()
 def fused_loss(tokens: int, dtype: torch.dtype, limit: float) -> Outcome:
     """Of few tokens a GPU keeps their gradient, and of many not."""
     hidden, weight = inputs = _random((tokens, 8), (8320, 8), dtype=dtype)
@@ -63,14 +77,14 @@ def fused_loss(tokens: int, dtype: torch.dtype, limit: float) -> Outcome:
     return _gap_with_gradients(total, (losses * mask).sum(), inputs), limit
 
 
-@compiled.serving(device())
+@_all_kernels()
 def fused_swiglu() -> Outcome:
     both, weights = inputs = _random((5, 2, 4200), (5, 2), dtype=torch.float32)
     plain = F.silu(both[..., :2100].double()) * both[..., 2100:]
     return _gap_with_gradients(swiglu(both, weights) + swiglu(both), plain * (1 + weights.unsqueeze(2)), inputs), 1e-5
 
 
-@compiled.serving(device())
+@_all_kernels()
 def fused_rope() -> Outcome:
     whole, angles = _random((7, 2, 3, 40), (7, 1, 1, 24), dtype=torch.float32)
     x, angles = whole[..., 8:32], angles.detach() * 1000  # a strided view, as keys are, and late positions
@@ -98,7 +112,7 @@ def plain_linear() -> Outcome:
 def linear_in_fp8() -> Outcome:
     """Rounding to FP8 errs by 4 to 6%."""
     require((8, 9))
-    with compiled.serving(device()):
+    with _all_kernels():
         return _added_in_place(fp8_linear, F.linear, (150, 2, 264), (1208, 264)), 0.1
 
 

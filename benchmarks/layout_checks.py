@@ -20,6 +20,7 @@ from pretrain_engine import PretrainEngine
 _RANKS = 2
 _LOSS_LIMIT = 3e-3
 _GRAD_NORM_LIMIT = 2e-2
+_OVERLAPPED_EP = {"ep": 2, "overlap_moe_expert_parallel_comm": True}
 
 
 def _become_rank(variables: dict[str, str]) -> None:
@@ -93,4 +94,9 @@ CHECKS: dict[str, Check] = {
     "layout: pp=2 with TE": partial(trains_as_one_process, TE, {"pp": 2}),
     "layout: cp=2 with TE": partial(trains_as_one_process, TE, {"cp": 2}),
     "layout: ep=2 with TE": partial(trains_as_one_process, TE | MOE, {"ep": 2}),
+    "layout: ep=2, overlapped": partial(trains_as_one_process, BF16 | MOE, _OVERLAPPED_EP),
+    "layout: ep=2 with TE, overlapped": partial(
+        trains_as_one_process, TE | MOE, _OVERLAPPED_EP | {"delay_wgrad_compute": True}
+    ),
+    "layout: tp=2 with TE, overlapped": partial(trains_as_one_process, TE, {"tp": 2, "tp_comm_overlap": True}),
 }

@@ -20,10 +20,10 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import engine_runs
-from benchmarks.compiling import forced_compiling
 from benchmarks.turns import Contender, Turn
 from pretrain_engine import PretrainEngine
 from pretrain_engine.config.sizing import peak_tflops
+from pretrain_engine.runtime.device import claimed_device
 
 _FIELDS = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
@@ -65,11 +65,14 @@ _STOCK = "benchmarks.stock_megatron"
 _TRANSFORMERS = "benchmarks.plain_transformers"
 _FP8 = {"te_fp8": True}
 _TE = {"transformer_impl": "transformer_engine"}
+_GRAPHED = {"cuda_graph_impl": "full_iteration", "cuda_graph_warmup_steps": 1, "manual_gc": True}
 CONTENDERS = {  # gpu-check times them in this order
     "engine": ContenderSpec(_ENGINE),
     "engine FP8": ContenderSpec(_ENGINE, _FP8, needs_gpu=True),
     "engine TE": ContenderSpec(_ENGINE, _TE, "transformer_engine", needs_gpu=True),
     "engine TE FP8": ContenderSpec(_ENGINE, _TE | _FP8, "transformer_engine", needs_gpu=True),
+    "engine graphed": ContenderSpec(_ENGINE, _GRAPHED, needs_gpu=True),
+    "engine TE FP8 graphed": ContenderSpec(_ENGINE, _TE | _FP8 | _GRAPHED, "transformer_engine", needs_gpu=True),
     "stock Megatron TE": ContenderSpec(_STOCK, _TE, "transformer_engine", needs_gpu=True),
     "stock Megatron": ContenderSpec(_STOCK),
     "transformers": ContenderSpec(_TRANSFORMERS),
@@ -107,8 +110,8 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
     samples = engine_runs.random_samples(keywords)
     module = import_module(CONTENDERS[contender].module)
     if contender.startswith("engine"):
-        with patch.object(module.Trainer, "step", announced(module.Trainer.step)), forced_compiling(keywords) as forced:
-            engine_runs.train(forced, samples)
+        with patch.object(module.Trainer, "step", announced(module.Trainer.step)):
+            engine_runs.train(keywords | as_in_a_long_run(), samples)
     elif contender.startswith("stock Megatron"):
         with patch.object(module.training, "train_step", announced(module.training.train_step)):
             module.train(keywords, samples)
@@ -120,6 +123,12 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
             import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
         compiled = contender.endswith("compiled")
         plain_transformers.train(model, keywords, samples, compiled=compiled, before_step=before_step)
+
+
+def as_in_a_long_run() -> dict[str, Any]:
+    """On a GPU that has a compiler, a long run compiles its kernels by itself."""
+    with claimed_device() as card:
+        return {"compile_kernels": True} if card.compiles else {}
 
 
 def time_alone(name: str, shape: str, untimed: int, steps: int) -> Turn | None:

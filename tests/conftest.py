@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import tempfile
 from contextlib import suppress
 
 import pytest
@@ -13,6 +14,13 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 with suppress(OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# No test may depend on what an earlier suite or a real run has cached, or leave its verdicts to them.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory(prefix="pretrain-engine-tests-")
+    os.environ["XDG_CACHE_HOME"] = _CACHE.name
+
+pytest.register_assert_rewrite("tests.te.cases")
 
 from tests.te import stand_in  # noqa: E402
 from tests.worlds import World, set_imports_aside  # noqa: E402

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import tensor_parallel
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.order import keyed_number, permuted
+from pretrain_engine.runtime.random_streams import set_stream_states, stream_states
 from pretrain_engine.runtime.signals import children_spared, hold_back_signals
 
 
@@ -79,12 +79,11 @@ def seeded_on_device(seed: int) -> Iterator[None]:
     with seeded(seed), torch.random.fork_rng(gpus, enabled=bool(gpus)):
         if gpus:
             torch.cuda.manual_seed(seed)
-        tracker = tensor_parallel.get_cuda_rng_tracker()
-        streams = tracker.get_states()
+        streams = stream_states()
         try:
             yield
         finally:
-            tracker.set_states(streams)
+            set_stream_states(streams)
 
 
 class ByPosition(Dataset[Any]):

@@ -12,6 +12,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from megatron.training import checkpointing, get_run_config
 
+from pretrain_engine.runtime.random_streams import set_stream_states, stream_states
 from pretrain_engine.runtime.trainer import Trainer
 
 
@@ -31,7 +32,10 @@ def begin_checkpoint(trainer: Trainer, iteration: int, root: Path) -> list[Any]:
     """
     strategy = _Intercept()
     # The optimizer is ours to save, and the writer checks that the shards fit together.
-    with patch.multiple(get_run_config().checkpoint, save_optim=False, ckpt_assume_constant_structure=True):
+    with (
+        patch.multiple(get_run_config().checkpoint, save_optim=False, ckpt_assume_constant_structure=True),
+        patch.object(tensor_parallel.get_cuda_rng_tracker(), "get_states", return_value=stream_states()),
+    ):
         checkpointing.save_checkpoint(
             iteration, trainer.chunks, None, None, 0, {"save_strategy": strategy}, save=str(root)
         )
@@ -54,11 +58,4 @@ def set_random_state(saved: list[dict[str, Any]]) -> None:
     torch.set_rng_state(state["torch_rng_state"])
     if torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda_rng_state"])
-    tracker = tensor_parallel.get_cuda_rng_tracker()
-    graph_safe = tensor_parallel.is_graph_safe_cuda_rng_tracker(tracker)
-    tracker.set_states(
-        {
-            name: tensor_parallel.convert_cuda_rng_state(value, to_graphable=graph_safe)
-            for name, value in state["rng_tracker_states"].items()
-        }
-    )
+    set_stream_states(state["rng_tracker_states"])

@@ -79,7 +79,7 @@ def missing_flash_attn(s: Settings) -> Iterator[str]:
     version = s.flags.get("flash_attention_version")
     if _asked_backend(s) == "flash" and not has_flash_attn(version):
         asked = f"flash_attention_version={version}" if version else "attention_backend='flash'"
-        yield f"{asked} needs a flash-attn that Transformer Engine takes, and it found none. Install it, or remove that."
+        yield f"{asked} needs a flash-attn that Transformer Engine takes, and there is none. Install one."
 
 
 def has_fused_attention() -> bool:

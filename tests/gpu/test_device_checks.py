@@ -17,7 +17,7 @@ from tests.runs import NO_TOKENIZER, ROOT, python, run
 
 # `make gpu-bundle-check` rehearses the first, which takes minutes. The others have tests of their own below.
 ELSEWHERE = ("main: the demo's", "speed:", "layout:")
-NEEDS_A_GPU = ("TE:", "local: compiled")
+NEEDS_A_GPU = ("TE", "graph")
 SLOW = ("main:", "local: BF16 against stock", "local: FP32 against transformers", "local: GSPO")
 
 
@@ -53,7 +53,7 @@ def test_on_the_gpu(has_gpu, gpu_environment, tmp_path, part):
 )
 def test_rehearsal_on_the_cpu(name):
     result = rehearse(name)
-    assert result.status == ("skipped" if name.startswith(NEEDS_A_GPU) else "passed"), result.detail
+    assert result.status == ("skipped" if any(word in name for word in NEEDS_A_GPU) else "passed"), result.detail
 
 
 def test_no_two_parts_share_a_name():
@@ -87,11 +87,12 @@ def test_a_run_off_the_fast_path_is_noticed(tmp_path):
     untuned = Description.read(run(tmp_path, NO_TOKENIZER, mock_data=True, train_iters=1).checkpoint)
     assert job_checks.fast_path_problems(untuned) == ["no C++ kernel served, which needs a C++ compiler with OpenMP"]
 
-    def on_gpu(bf16, compiles):
-        kernels = untuned.counters["kernels"] | {"on_gpu": True, "compiles": compiles}
+    def on_gpu(bf16, compiles, rejected=()):
+        kernels = untuned.counters["kernels"] | {"on_gpu": True, "compiles": compiles, "rejected": rejected}
         return job_checks.fast_path_problems(replace(untuned, keywords={"bf16": bf16}, counters={"kernels": kernels}))
 
     assert on_gpu(bf16=True, compiles=True) == []
+    assert on_gpu(bf16=True, compiles=True, rejected=["grouped GEMM"]) == ["grouped GEMM failed its check at start-up"]
     assert on_gpu(bf16=False, compiles=True) == ["the run was not in BF16"]
     assert on_gpu(bf16=True, compiles=False) == ["nothing was compiled, which needs a C compiler and Python's headers"]
 

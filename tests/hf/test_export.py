@@ -1,8 +1,9 @@
 import json
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import create_autospec
+from unittest.mock import Mock, create_autospec
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from pretrain_engine.hf.export import export
 from pretrain_engine.hf.families import llama
 from pretrain_engine.hf.generate import generate
 from pretrain_engine.providers import gpt_model_provider
+from pretrain_engine.runtime import device
 from pretrain_engine.training import export_check
 from tests.hf.models import assert_same_logits, loaded, with_own_module
 from tests.runs import NO_TOKENIZER, ROOT, python, run
@@ -89,6 +91,37 @@ def test_the_check_catches_scrambled_rows_unless_the_model_is_too_large_for_it(m
     monkeypatch.setattr(export_check, "free_memory", lambda: 1000)
     export_command(Path("save"), Path("model"))
     assert "The logits are not compared" in capsys.readouterr().out
+
+
+def test_the_check_stays_off_the_gpu_and_a_lack_of_memory_keeps_the_export(monkeypatch, capsys):
+    run(".", NO_TOKENIZER, train_iters=1)
+    with monkeypatch.context() as beside_a_gpu:
+        beside_a_gpu.setattr(device, "torch", Mock(wraps=torch))
+        beside_a_gpu.setattr(device.torch.cuda, "is_available", lambda: True)
+        beside_a_gpu.setattr(device, "_claim_gpu", lambda: pytest.fail("a GPU has less memory, and multiplies in TF32"))
+        export_command(Path("save"), Path("model"))
+    assert "logits differ from the checkpoint's by at most" in capsys.readouterr().out
+
+    monkeypatch.setattr(export_check, "_transformers", lambda *_: torch.empty(2**50))
+    export_command(Path("save"), Path("kept"))
+    assert "The logits are not compared: the memory ran out." in capsys.readouterr().out
+    assert loaded("kept").config.model_type == "llama"
+
+
+@pytest.mark.parametrize("spoiled", [1, 4])
+def test_a_token_at_another_expert_refuses_no_export_unless_every_sample_differs(monkeypatch, spoiled):
+    run(".", NO_TOKENIZER, train_iters=1, num_experts=8)
+    logits_of = export_check._transformers
+
+    def with_flipped_experts(*arguments):
+        logits = logits_of(*arguments)
+        logits[:spoiled, 5:] += 0.11
+        return logits
+
+    monkeypatch.setattr(export_check, "_transformers", with_flipped_experts)
+    with pytest.raises(ConfigError, match="logits differ") if spoiled == 4 else nullcontext():
+        export_command(Path("save"), Path("model"))
+    assert Path("model").exists() == (spoiled == 1)
 
 
 def test_an_upload_is_private_and_holds_only_the_export(on_text, monkeypatch):

@@ -1,5 +1,5 @@
-from dataclasses import replace
-from itertools import pairwise
+import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,11 +7,13 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 
-from pretrain_engine import ConfigError
+from pretrain_engine import Callback, ConfigError, PretrainEngine
+from pretrain_engine.kernels import sdpa
 from pretrain_engine.kernels.attention import FusedAttention
 from pretrain_engine.kernels.causal import causal_attention, document_bounds
-from pretrain_engine.kernels.packed_attention import with_isolation
+from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from tests.kernels.watching import Watch
+from tests.runs import NO_TOKENIZER, run
 
 CONFIG = TransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=4, num_query_groups=2, attention_dropout=0)
 IDS = torch.tensor([[0] * 5 + [1] + [2] * 6, [0] * 9 + [1] * 3], dtype=torch.int32)
@@ -75,7 +77,7 @@ def test_no_score_matrix_or_dense_mask_is_made(start, documents):
     query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in inputs(2048))
     with Watch() as watch:
         causal_attention(query[:, :, start:], key, value, start, documents).sum().backward()
-    assert watch.largest <= query.numel() < 512 * 1948
+    assert watch.largest <= (256 * 2048 if start else query.numel())  # later queries have a mask for one block
     assert watch.calls["_scaled_dot_product_flash_attention_for_cpu"] > 0
 
 
@@ -84,27 +86,45 @@ def test_isolation_that_a_forward_step_drops_is_an_error():
         FusedAttention(CONFIG, AttnMaskType.causal, isolate=True)(*inputs(), None)
 
 
-class PackedOnly(torch.nn.Module):
-    """The contract of Megatron's TE attention for packed input: [tokens, heads, size] to [tokens, hidden]."""
-
-    def __init__(self, config, **_):
-        super().__init__()
-
-    def forward(self, query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params):
-        self.was_called = True
-        assert (attention_mask, packed_seq_params.qkv_format) == (None, "thd")
-        assert packed_seq_params.cu_seqlens_q.dtype == torch.int32
-        spans = [slice(*ends) for ends in pairwise(packed_seq_params.cu_seqlens_q.tolist())]
-        assert max(span.stop - span.start for span in spans) <= packed_seq_params.max_seqlen_q
-        pieces = [[tensor[span, None] for tensor in (query, key, value)] for span in spans]
-        return torch.cat([by_formula(*piece, CAUSAL[0, 0, : len(piece[0]), : len(piece[0])]) for piece in pieces])[:, 0]
+def work_and_memory(length, distances):
+    """The scores that a pass computes, and its largest tensor."""
+    query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in inputs(length))
+    with patch.object(sdpa, "attend", wraps=sdpa.attend) as attend, Watch() as watch:
+        causal_attention(query, key, value, distances=distances).sum().backward()
+    return sum(call.args[0].size(2) * call.args[1].size(2) for call in attend.call_args_list), watch.largest
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_te_gets_documents_as_packed_sequences_except_in_fp32(dtype):
-    tensors = inputs()
-    config = replace(CONFIG, params_dtype=dtype)
-    attention = with_isolation(PackedOnly)(config=config, attn_mask_type=AttnMaskType.causal)
-    result = attention(*tensors, IDS, attn_mask_type=AttnMaskType.causal, attention_bias=None, packed_seq_params=None)
-    assert_same(result, by_formula(*tensors, ISOLATED), tensors)
-    assert hasattr(attention, "was_called") == (dtype != torch.float32)
+def test_a_windows_work_and_memory_and_alibis_memory_grow_in_proportion_to_the_length():
+    short, long = (work_and_memory(length, Distances(reach=127)) for length in (1024, 4096))
+    assert long[0] < 4.4 * short[0] and long[0] < 4096**2 / 10
+    assert long[1] <= 4 * short[1]
+    short, long = (work_and_memory(length, Distances(tuple(alibi_slopes(4)))) for length in (1024, 4096))
+    assert long[1] <= 4 * short[1]
+
+
+LONG = NO_TOKENIZER | {"seq_length": 1024, "max_position_embeddings": 1024, "train_iters": 2}
+
+
+@pytest.mark.parametrize("keywords", [{"position_embedding_type": "alibi"}, {"window_size": [255, 0]}])
+def test_a_run_makes_one_mask_which_the_plan_counts_and_which_ends_with_the_run(keywords):
+    keywords = LONG | keywords
+    masks, bias = [], Distances.bias
+
+    def noted(*arguments):
+        mask = bias(*arguments)
+        masks.append((weakref.ref(mask), mask.nbytes))
+        return mask
+
+    class Forgets(Callback):  # those of the start-up's checks
+        def on_train_start(self, run):
+            masks.clear()
+
+    with patch.object(Distances, "bias", noted):
+        run(".", keywords, save=None, global_batch_size=2, eval_iters=0, callbacks=[Forgets()])
+    ((reference, size),) = masks
+    assert reference() is None
+
+    def planned(keywords):
+        return PretrainEngine(**keywords).plan(device="cpu").stages[0]["activations"]
+
+    assert planned(keywords) - planned(LONG) == pytest.approx(size, rel=0.2)

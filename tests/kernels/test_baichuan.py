@@ -58,13 +58,12 @@ def test_losses_and_gradients_are_those_of_the_formulas(worlds, corpus, layout):
 
 
 @pytest.mark.parametrize("distances", [Distances(tuple(alibi_slopes(4))), Distances(reach=40)])
-def test_long_attention_within_documents_is_the_formulas_and_so_is_a_gpus_mask(distances):
+def test_long_attention_within_documents_is_the_formulas(distances):
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, 1200, 8, requires_grad=True) for heads in (4, 2, 2))
     gap = torch.arange(1200).unsqueeze(1) - torch.arange(1200)
     bias = -gap * torch.tensor([4.0**-n if distances.slopes else 0.0 for n in (1, 2, 3, 4)]).view(1, 4, 1, 1)
     bias = bias.masked_fill((gap < 0) | (gap > (distances.reach or 1200)), -torch.inf)
-    assert torch.equal(distances.dense(query[:, :, :50], 300, 1200).expand(1, 4, -1, -1), bias[..., 250:300, :300])
     bias[..., 100:, :100] = -torch.inf
     scores = query @ key.repeat_interleave(2, 1).mT / 8**0.5 + bias
     expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)

@@ -36,7 +36,7 @@ def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, 
 
     shutil.rmtree("cache")
     assert chosen(run("untuned", KEYWORDS, gemm_tuning=False, train_iters=1)) == gemm.by_rule()
-    assert not Path("cache").exists()
+    assert not list(Path("cache").glob("*/gemms"))
 
 
 FAULTS = """

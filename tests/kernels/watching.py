@@ -25,5 +25,6 @@ class Watch(TorchDispatchMode):
             return kwargs["out"]
         result = func(*args, **(kwargs or {}))
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            self.largest = max(self.largest, tensor.untyped_storage().nbytes() // tensor.element_size())
+            if not tensor.is_sparse:
+                self.largest = max(self.largest, tensor.untyped_storage().nbytes() // tensor.element_size())
         return result

@@ -1,6 +1,6 @@
 """What a GPU run would choose and pass to Megatron, as far as that can be seen without one."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from unittest.mock import patch
 
@@ -18,18 +18,20 @@ from megatron.training.arguments import validate_args
 from benchmarks.engine_runs import stored
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.providers import gpt_model_provider
-from pretrain_engine.runtime import arguments, device
+from pretrain_engine.runtime import arguments, te_choices
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
+from pretrain_engine.runtime.fast_kernels import Kernel, serving
 from pretrain_engine.runtime.patches.cpu import megatron_on_cpu
 from tests.runs import NO_TOKENIZER, run
 
-H100, A100, V100 = (Device(*card, compiles=True) for card in (("H100", (9, 0)), ("A100", (8, 0)), ("V100", (7, 0))))
+H100, A100, V100 = (
+    Device(*card, compiles=True, has_te=True) for card in (("H100", (9, 0)), ("A100", (8, 0)), ("V100", (7, 0)))
+)
 
 
 @pytest.fixture
 def with_te(monkeypatch):
-    monkeypatch.setattr(device, "installed", lambda package: package == "transformer_engine")
-    monkeypatch.setattr(arguments, "_te_takes_flash_attn", lambda: True)
+    monkeypatch.setattr(te_choices, "has_flash_attn", lambda version=None: True)
 
 
 def on(card, **keywords):
@@ -57,8 +59,9 @@ def test_defaults_follow_the_device(with_te):
 
 
 def test_a_gpu_without_te_gets_the_local_kernels():
-    assert on(H100).transformer_impl == "local"
-    assert "is not installed" in next(device_problems(on(H100, transformer_impl="transformer_engine"), H100))
+    card = replace(H100, has_te=False)
+    assert on(card).transformer_impl == "local"
+    assert "is not installed" in next(device_problems(on(card, transformer_impl="transformer_engine"), card))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,9 @@ def test_a_gpu_without_te_gets_the_local_kernels():
         (H100, {"cp": 2, "bf16": False, "transformer_impl": "transformer_engine"}, "no FP32 attention"),
         (H100, {"no_gradient_accumulation_fusion": False}, "needs Apex"),
         (Device("CPU"), {"transformer_impl": "transformer_engine"}, "needs a GPU"),
+        (Device("CPU"), {"cuda_graph_impl": "local"}, "cuda_graph_impl='local' needs a GPU"),
+        (Device("CPU"), {"num_experts": 4, "ep": 2, "overlap_moe_expert_parallel_comm": True}, "needs a 16-bit model"),
+        (Device("H100", (9, 0)), {"compile_kernels": True}, "compile_kernels=True needs gcc or clang"),
     ],
 )
 def test_what_the_device_cannot_do_is_refused(with_te, card, keywords, words):
@@ -84,15 +90,12 @@ def test_what_the_device_cannot_do_is_refused(with_te, card, keywords, words):
         (
             {},
             {
-                "attention_backend": AttnBackend.flash,
+                "attention_backend": AttnBackend.auto,
                 "bf16": True,
                 "fp8": None,
                 "bias_activation_fusion": True,
             },
         ),
-        ({"use_flash_attn": False}, {"attention_backend": AttnBackend.fused}),
-        ({"kv_channels": 6}, {"attention_backend": AttnBackend.auto}),
-        ({"bf16": False}, {"attention_backend": AttnBackend.auto}),
         ({"te_fp8": True}, {"fp8": "hybrid", "fp8_recipe": "tensorwise"}),
         ({"te_fp8": True, "fp8_margin": 1}, {"fp8_recipe": "delayed", "fp8_margin": 1}),
         ({"tp": 2, "cp": 2}, {"sequence_parallel": True, "context_parallel_size": 2}),
@@ -115,7 +118,8 @@ def test_what_the_device_cannot_do_is_refused(with_te, card, keywords, words):
     ids=lambda value: ",".join(value),
 )
 def test_keywords_reach_megatrons_te_config(with_te, keywords, expected):
-    config = config_on(H100, 4, disable_te_fused_rope=True, **keywords)  # Megatron checks that TE has that
+    with serving(set(Kernel) - {Kernel.TE_ROPE, Kernel.TE_PERMUTATION}):  # Megatron checks that TE has them
+        config = config_on(H100, 4, **keywords)
     assert config.transformer_impl == "transformer_engine"
     assert {name: getattr(config, name) for name in expected} == expected
 

@@ -34,10 +34,10 @@ class HasFp8Weights(Callback):
     ids=["dp", "tp", "ep"],
 )
 def test_fp8_weights_train_and_are_saved_as_without_them(te_worlds, layout):
-    keywords = FP8 | TE | layout
+    keywords = FP8 | TE | layout | {"clip_grad": 0}  # the norm is added up in another order
     te_worlds(2).run(sound, "usual", keywords)
     te_worlds(2).run(stopped_and_resumed, "gathered", keywords | GATHER | {"callbacks": [HasFp8Weights()]})
-    assert_same_course("gathered", "usual", 0)
+    assert_same_course("gathered", "usual", 1e-6)
     ours, theirs = (stored(Path(folder, "save/iter_0000004")) for folder in ("gathered", "usual"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

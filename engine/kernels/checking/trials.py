@@ -119,7 +119,7 @@ def swiglu(sizes: Sizes) -> float:
     length, batch = sizes.positions()
     (both,) = sizes.random((length * batch, 2 * (sizes.expert_ffn if sizes.experts else sizes.ffn)))
     (weights,) = sizes.random((length * batch,), dtype=torch.float32)
-    variants = [(both, weights)] if sizes.experts else []
+    variants: list[tuple[torch.Tensor, ...]] = [(both, weights)] if sizes.experts else []
     if sizes.device == "cpu":  # a GPU's dense layers have Megatron's
         variants.append((both,))
     return largest(compare(elementwise.swiglu, formulas.swiglu, *inputs) for inputs in variants)

@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +21,12 @@ from pretrain_engine.runtime.patches.cpu_torch import torch_without_cuda
 from pretrain_engine.runtime.patches.without_te import torch_kernels
 
 type Changes = Iterator[tuple[Any, str, Any]]  # an owner, the name of its attribute, and the new value
+
+# Those of `overlap_moe_expert_parallel_comm`. Megatron would import them too late to be adapted.
+_IMPORTED_IN_A_STEP = (
+    "megatron.core.models.common.model_chunk_schedule_plan",
+    "megatron.core.models.common.fine_grained_callables",
+)
 
 
 def megatron_on_cpu(*, has_te: bool = False) -> AbstractContextManager[None]:
@@ -40,6 +47,8 @@ def adapted(adaptations: Iterable[Callable[[], Changes]]) -> Iterator[None]:
 
 
 def _megatron_modules() -> list[ModuleType]:
+    for name in _IMPORTED_IN_A_STEP:
+        import_module(name)
     return [module for name, module in list(sys.modules.items()) if name.startswith("megatron.") and module]
 
 

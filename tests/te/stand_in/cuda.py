@@ -1,8 +1,9 @@
 """What TE, Megatron and the engine must see of a GPU, beyond what the engine's own CPU support gives them."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -22,6 +23,17 @@ def _at_once(function):
     function()
 
 
+def _waited_for(exchange):
+    """TE's ring waits twice for some exchanges, which NCCL allows. gloo would wait for a second message."""
+
+    def call(*args):
+        for request in exchange(*args):
+            request.wait()
+        return []
+
+    return call
+
+
 def pretend_to_te():
     stand_in = _torch_with_graphs()
     vars(stand_in.cuda).update(
@@ -34,6 +46,8 @@ def pretend_to_te():
             module.torch = stand_in
     vars(sys.modules["transformer_engine.pytorch.distributed"]).update(_lazy_init=lambda: None, _lazy_call=_at_once)
 
+    ring = sys.modules["transformer_engine.pytorch.attention.dot_product_attention.context_parallel"]
+    ring.flash_attn_p2p_communicate = _waited_for(ring.flash_attn_p2p_communicate)
     sys.modules["transformer_engine.pytorch.graph"].make_weak_ref = graphs.same_memory
     float8_tensor = sys.modules["transformer_engine.pytorch"].Float8Tensor
     float8_tensor.type = lambda tensor: torch.Tensor.type(tensor).replace("torch.", "torch.cuda.")
@@ -45,9 +59,11 @@ def pretend_to_te():
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
 
 
+@contextmanager
 def _one_by_one(group, async_ops):
     """gloo would join a group of buckets into one tensor, and garble FP8 bytes beside BF16 numbers."""
-    return nullcontext(SimpleNamespace(wait=lambda: None))
+    with patch.object(torch.distributed, "all_reduce", _blocking(torch.distributed.all_reduce)):
+        yield SimpleNamespace(wait=lambda: None)
 
 
 def _blocking(collective):

@@ -88,8 +88,9 @@ def _by_route(rows, row_ids):
 
 
 def permute_with_mask_map(x, row_ids, probs, scale, pad_offsets, tokens, experts, count, width, scale_width):
+    """In a backward pass TE derives `experts` from the width of its own kernel's map, which ours lacks."""
     assert scale is None and pad_offsets is None
-    rows = _sorted(x.unsqueeze(1).expand(-1, experts, -1), row_ids, count)
+    rows = _sorted(x.unsqueeze(1).expand(-1, row_ids.size(1), -1), row_ids, count)
     return rows, None, None if probs is None else _sorted(probs, row_ids, count)
 
 
