@@ -16,6 +16,7 @@ from pretrain_engine.kernels.checking.verdicts import fault_of
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
 from pretrain_engine.runtime.ranks import Ranks, SharedConfigError
+from pretrain_engine.runtime.te_import import TESTED_RELEASE, te_release
 
 WORTH_COMPILING = 500  # steps
 _USUAL_VOCABULARY = 32768  # of Megatron's own tokenizers, only Megatron knows the size
@@ -80,6 +81,11 @@ def select(
 
     if Kernel.TE_LAYERS not in passed:
         s = replace(s, transformer_impl="local")
+    elif te_release() != TESTED_RELEASE:
+        notes.append(
+            f"Warning: Transformer Engine {te_release()} is installed, and the engine is tested only with "
+            f"{TESTED_RELEASE}. Install that, or run `make gpu-check` first."
+        )
     device = replace(device, compiles=Kernel.MEGATRON_FUSIONS in passed)
     return Selection(s, device, gemms, compiles, kernels, rejected, notes)
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+TESTED_RELEASE = "2.18.0"
 NOT_INSTALLED = "is not installed"
 _PACKAGE = "transformer_engine"
 
@@ -29,6 +30,12 @@ def te_problem() -> str | None:
         first_line = str(error).strip().partition("\n")[0]
         return f"does not import ({type(error).__name__}: {first_line})"
     return None
+
+
+def te_release() -> str:
+    """Without the commit that NVIDIA's images add."""
+    version: str = import_module(_PACKAGE).__version__
+    return version.partition("+")[0]
 
 
 def te_has_softcapping() -> bool:

@@ -1,0 +1,52 @@
+"""A sliding window's time against full attention's, forward and backward, in interleaved rounds."""
+
+import argparse
+import sys
+import time
+from statistics import median
+
+import torch
+
+from benchmarks.kernel_checks import device
+from pretrain_engine.kernels import gemm
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.distances import Distances, masks_kept
+
+_HEADS, _KEY_HEADS, _HEAD_SIZE = 8, 2, 64
+
+
+def seconds(inputs: list[torch.Tensor], distances: Distances, method: str) -> float:
+    query, key, value = inputs
+    started = time.perf_counter()
+    with gemm.using({gemm.ATTENTION: method}):
+        causal_attention(query, key, value, distances=distances).backward(query.detach())
+    if query.is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=32768 if device() == "cuda" else 8192)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    dtype = torch.bfloat16 if device() == "cuda" else torch.float32
+    shapes = [(options.length, 1, heads, _HEAD_SIZE) for heads in (_HEADS, _KEY_HEADS, _KEY_HEADS)]
+    inputs = [torch.randn(shape, device=device(), dtype=dtype).permute(1, 2, 0, 3).requires_grad_() for shape in shapes]
+
+    missed = False
+    for share in (16, 8, 4, 2):
+        window = Distances(reach=options.length // share - 1)
+        ratios = []
+        with masks_kept():
+            for _ in range(options.rounds + 1):  # the first builds the mask and the C++ kernels
+                full = min(seconds(inputs, Distances(), method) for method in (gemm.TORCH, gemm.NATIVE))
+                ratios.append(seconds(inputs, window, gemm.NATIVE) / full)
+        del ratios[0]
+        print(f"a window of 1/{share}: {median(ratios):.2f} of the time ({min(ratios):.2f} to {max(ratios):.2f})")
+        missed |= median(ratios) >= 1
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
