@@ -13,7 +13,7 @@ from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
 from pretrain_engine.config.model_keywords import is_model_keyword
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.run_checks import RUN_CHECKS
-from pretrain_engine.config.speed_checks import SPEED_CHECKS
+from pretrain_engine.config.speed_checks import SPEED_CHECKS, coarse_moments
 from pretrain_engine.config.spelling import Given, read_keywords
 
 _WITHOUT_EFFECT = {
@@ -127,7 +127,7 @@ class Request:
             "inherited": frozenset(taken),
             "own_model": self.own_model,
             "own_data": self._own_data,
-            "warnings": (*self._warnings, *warnings),
+            "warnings": (*self._warnings, *warnings, *coarse_moments(values)),
         }
         draft = cast(Settings, _Draft(fields))
         for check in self._checks:

@@ -1,8 +1,10 @@
 """Checks of the speed settings, and of what Transformer Engine's attention cannot do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pretrain_engine.config.checks import Check
+from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import window_of
 
@@ -45,6 +47,16 @@ def moments_can_be_kept(s: Settings) -> Iterator[str]:
             yield f"{name}='fp8' is not carried out: moments have 16 or 32 bits. Use 'bf16'."
         elif s.flags.get(name) == "fp16" and s.optimizer_cpu_offload:
             yield f"{name}='fp16' needs Transformer Engine's AdamW, which does not offload. Use 'bf16'."
+
+
+def coarse_moments(values: Mapping[str, Any]) -> Iterator[str]:
+    """A warning. BF16 cannot hold a change of less than 0.2 to 0.4%."""
+    beta = values.get("adam_beta2", megatron_flags()["adam_beta2"].default)
+    if values.get("exp_avg_sq_dtype") == "bf16" and beta > 0.99:
+        yield (
+            f"With exp_avg_sq_dtype='bf16', the decay of adam_beta2={beta} is lost in rounding, so the second moment "
+            "can rise and hardly fall. Use adam_beta2=0.95, or keep that moment in FP32."
+        )
 
 
 def fp8_weights_are_sharded(s: Settings) -> Iterator[str]:
@@ -98,6 +110,9 @@ def graphs_hold_fixed_work(s: Settings) -> Iterator[str]:
             f"{graphs} would keep one batch's documents for all, and reset_attention_mask=True. "
             f"Remove one of them, or use {by_module} that leave out 'attn'."
         )
+    is_alibi = s.position_embedding_type == "alibi"
+    if s.cuda_graphs == "transformer_engine" and is_alibi and (not modules or "attn" in modules):
+        yield f"{graphs} would give ALiBi a square mask. Use cuda_graph_modules without 'attn', or another kind."
     has_fixed_experts = s.flags.get("moe_pad_expert_input_to_capacity") and s.moe_token_dispatcher_type != "allgather"
     if s.num_experts and not modules and not has_fixed_experts:
         yield (

@@ -12,10 +12,10 @@ from pretrain_engine.config.sizing import padded_vocabulary
 from pretrain_engine.kernels import tuning
 from pretrain_engine.kernels.checking.candidates import Candidates
 from pretrain_engine.kernels.checking.comparing import Sizes
-from pretrain_engine.kernels.checking.verdicts import fault_of
+from pretrain_engine.kernels.checking.verdicts import Fault, fault_of
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
-from pretrain_engine.runtime.ranks import Ranks, SharedConfigError
+from pretrain_engine.runtime.ranks import Ranks, SharedConfigError, SharedTrainingError
 from pretrain_engine.runtime.te_import import TESTED_RELEASE, te_release
 
 WORTH_COMPILING = 500  # steps
@@ -63,19 +63,27 @@ def select(
     for candidate in Candidates(s, device, sizes, gemms, compiles, passed):
         kernel = candidate.kernel
         if kernel in saved.get("rejected", ()) and not candidate.fix:
-            fault: str | None = "the run has done without since an earlier check"
+            fault: Fault | None = Fault("the run has done without since an earlier check")
         else:
-            fault = _first_of(ranks.gather(fault_of(candidate, sizes, gemms, passed)))
+            fault = _worst_of(ranks.gather(fault_of(candidate, sizes, gemms, passed)))
         if fault is None:
             passed.add(kernel)
             kernels.append(kernel)
-        elif candidate.fix:
+            continue
+        if candidate.fix:
             raise SharedConfigError(
-                f"Nothing can take the place of {kernel} on this {device.name}, and {fault}. {candidate.fix}"
+                f"Nothing can take the place of {kernel} on this {device.name}, and {fault.reason}. {candidate.fix}"
             )
-        else:
+        if fault.has_broken_the_gpu:
+            raise SharedTrainingError(
+                f"The check of {kernel} has left the GPU unusable for this process: {fault.reason}. "
+                "Run the same command again, and the run does without that kernel."
+            )
+        notes.append(f"Warning: {kernel} gives way to the next kernel: {fault.reason}.")
+        if not (saved and fault.may_pass):  # one resume on a broken node must not cost the rest of the run a kernel
             rejected.append(str(kernel))
-            notes.append(f"Warning: {kernel} gives way to the next kernel: {fault}.")
+    if compiles or device.compiles:
+        torch.compiler.reset()  # after the trials' shapes, torch would compile slower code that fits any shape
     if device.is_gpu:
         torch.cuda.empty_cache()
 
@@ -90,7 +98,12 @@ def select(
     return Selection(s, device, gemms, compiles, kernels, rejected, notes)
 
 
-def _first_of(faults: list[str | None]) -> str | None:
-    if all(faults):
-        return faults[0]
-    return next((f"on rank {rank} {fault}" for rank, fault in enumerate(faults) if fault), None)
+def _worst_of(faults: list[Fault | None]) -> Fault | None:
+    """Of each rank's."""
+    found = {rank: fault for rank, fault in enumerate(faults) if fault}
+    if not found:
+        return None
+    rank = max(found, key=lambda rank: found[rank].has_broken_the_gpu)
+    if len(found) == len(faults):
+        return found[rank]
+    return replace(found[rank], reason=f"on rank {rank} {found[rank].reason}")

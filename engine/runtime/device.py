@@ -14,7 +14,7 @@ import torch
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.runtime.te_choices import missing_flash_attn
+from pretrain_engine.runtime.te_choices import beyond_the_fused_router, missing_flash_attn
 from pretrain_engine.runtime.te_import import te_has_softcapping, te_problem
 
 
@@ -108,6 +108,13 @@ def _te_problems(s: Settings) -> Iterator[str]:
     yield from missing_flash_attn(s)
     if s.flags.get("attn_logit_softcapping") and not te_has_softcapping():
         yield "attn_logit_softcapping is not carried out by the installed Transformer Engine's attention. Remove it."
+    if s.flags.get("moe_router_fusion") and beyond_the_fused_router(s):
+        yield f"moe_router_fusion=True cannot carry out {beyond_the_fused_router(s)}. Remove one of them."
+    if s.cuda_graphs == "transformer_engine" and (not s.bf16 or s.flags.get("fp32_residual_connection")):
+        yield (
+            "cuda_graph_impl='transformer_engine' rounds each layer's input to BF16. Use bf16=True without "
+            "fp32_residual_connection, or another kind of graph."
+        )
     if not s.te_fp8:
         return
     sizes = {

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -50,6 +51,9 @@ def speed_variables(keywords: Mapping[str, Any]) -> Iterator[None]:
         wanted[CONNECTIONS] = connections
     users = users_environment()
     unset = [name for name in wanted if name not in users and _OTHER_SPELLINGS.get(name) not in users]
+    torch = sys.modules.get("torch")
+    if _ALLOCATOR in unset and torch and torch.cuda.is_initialized():  # as TE's import leaves it
+        torch._C._accelerator_setAllocatorSettings(wanted[_ALLOCATOR])  # it has read the environment already
     with variables({name: wanted[name] for name in unset}):
         yield
 

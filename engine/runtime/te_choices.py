@@ -66,9 +66,20 @@ def wanted_fusions(s: Settings) -> list[Kernel]:
         wanted.append(Kernel.TE_GROUPED_GEMM)
     if s.flags.get("moe_permute_fusion", True):
         wanted.append(Kernel.TE_PERMUTATION)
-    if s.flags.get("moe_router_fusion", s.flags.get("moe_router_dtype") != "fp64"):
+    if s.flags.get("moe_router_fusion", not beyond_the_fused_router(s)):
         wanted.append(Kernel.TE_ROUTER)
     return wanted
+
+
+def beyond_the_fused_router(s: Settings) -> str | None:
+    """What the run asks of its routers that TE's fused one cannot do."""
+    if s.flags.get("moe_router_dtype") == "fp64":
+        return "moe_router_dtype='fp64'"
+    if s.flags.get("deterministic_mode"):
+        return "deterministic_mode=True"
+    if "quantile_balancing" in (s.moe_router_load_balancing_type or ()):
+        return "moe_router_load_balancing_type='quantile_balancing'"
+    return None
 
 
 def backend_of(attention: Kernel) -> str:

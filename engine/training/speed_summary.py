@@ -7,6 +7,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.kernels.selection import Selection
 from pretrain_engine.runtime import environment, te_choices
+from pretrain_engine.runtime.fast_kernels import Kernel
 from pretrain_engine.runtime.te_import import te_problem
 
 _SWITCHES = {
@@ -52,7 +53,7 @@ def _advice_on_gpu(kernels: Selection) -> Iterator[str]:
         yield f"with Transformer Engine (the `te` extra), which {te_problem()}"
     elif s.transformer_impl != "local" and not device.reaches((9, 0)) and not te_choices.has_flash_attn():
         yield "with flash-attn (the `te` extra), which is not installed"
-    if not device.compiles and s.compile_kernels is None and not kernels.rejected:
+    if not device.compiles and s.compile_kernels is None and Kernel.MEGATRON_FUSIONS not in kernels.rejected:
         yield "with gcc and Python's headers, which compiled kernels need"
     wanted = environment.connections_for(s.as_keywords())
     if os.environ.get(environment.CONNECTIONS) != wanted and not environment.is_users(environment.CONNECTIONS):

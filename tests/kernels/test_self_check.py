@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import warnings
 from pathlib import Path
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from pretrain_engine.kernels.checking import verdicts
 from pretrain_engine.kernels.native import calls
 from pretrain_engine.kernels.native import elementwise as native
 from pretrain_engine.runtime.fast_kernels import COMPILED, Kernel
-from tests.runs import NO_TOKENIZER, metric, refusal, run
+from tests.runs import NO_TOKENIZER, failure, metric, refusal, run
 
 # Wide enough for the tuned GEMMs to serve.
 WIDE = NO_TOKENIZER | {"hidden_size": 256, "ffn_hidden_size": 512, "vocab_size": 1024, "micro_batch_size": 8}
@@ -197,6 +198,25 @@ def test_a_resumed_run_keeps_the_kernels_that_it_began_with(all_native):
         run(".", KEYWORDS, exit_interval=1)
     assert record(run(".", KEYWORDS))["rejected"] == [Kernel.NATIVE_ATTENTION]
     assert course() == course("whole")
+
+
+def test_an_error_at_one_resume_does_not_cost_the_rest_of_the_run_its_kernel(all_native):
+    run(".", KEYWORDS, exit_interval=1)
+    shutil.rmtree("cache")
+    with patch.object(calls, "causal_attention", raising(None)):
+        assert record(run(".", KEYWORDS))["rejected"] == []
+    assert given_way() == [Kernel.NATIVE_ATTENTION]
+
+
+def test_a_kernel_that_breaks_the_device_is_named_and_the_next_start_does_without_it(all_native, plain_course):
+    with (
+        patch.object(calls, "causal_attention", raising(None)),
+        patch.object(verdicts, "_device_answers", return_value=False),
+    ):
+        assert failure(".", KEYWORDS).startswith("The check of C++ attention has left the GPU unusable")
+    run(".", KEYWORDS)
+    assert given_way() == [Kernel.NATIVE_ATTENTION]
+    assert course() == plain_course
 
 
 def test_the_checks_leave_the_runs_random_numbers_alone():

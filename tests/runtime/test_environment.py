@@ -2,8 +2,10 @@
 
 import json
 import os
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from pretrain_engine import Callback
 from pretrain_engine.runtime import environment
@@ -59,6 +61,15 @@ def test_connections_follow_the_layout(layout, connections):
 def test_connections_stay_as_cuda_has_read_them(monkeypatch):
     monkeypatch.setattr(environment, "_cuda_has_started", lambda: True)
     assert during()[CONNECTIONS] == "1"
+
+
+def test_an_allocator_that_has_read_the_environment_is_told_directly(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with patch.object(torch._C, "_accelerator_setAllocatorSettings") as tell:
+        during()
+        monkeypatch.setenv(ALLOCATOR, "expandable_segments:False")
+        during()
+    tell.assert_called_once_with("expandable_segments:True")
 
 
 def test_graphs_do_not_have_nccl_register_expandable_segments():

@@ -69,6 +69,10 @@ def own_model(pre_process, post_process, config):
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping is not carried out"),
         ({"flash_attention_version": 3}, "flash_attention_version=3 needs a flash-attn"),
         ({"attention_backend": "local"}, "use transformer_impl='local'"),
+        (MOE | {"moe_router_fusion": True, "deterministic_mode": True}, "cannot carry out deterministic_mode=True"),
+        ({"cuda_graph_impl": "transformer_engine", "bf16": False}, "rounds each layer's input to BF16"),
+        ({"cuda_graph_impl": "transformer_engine", "fp32_residual_connection": True}, "rounds each layer's input"),
+        ({"cuda_graph_impl": "transformer_engine", "position_embedding_type": "alibi"}, "give ALiBi a square mask"),
         ({"softmax_type": "learnable", "cp": 2}, "needs cp_comm_type='a2a'"),
         (MOE | {"moe_token_dispatcher_type": "flex"}, "sends tokens between ranks"),
         (MOE | {"te_fp8": True, "moe_ffn_hidden_size": 24}, "moe_ffn_hidden_size to be a multiple of 16"),
@@ -77,6 +81,16 @@ def own_model(pre_process, post_process, config):
 )
 def test_what_te_cannot_do_is_refused_by_name(te_worlds, keywords, words):
     assert words in te_worlds(1).run(refusal, ".", BF16 | keywords)[0]
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"deterministic_mode": True}, {"moe_router_load_balancing_type": "quantile_balancing", "moe_aux_loss_coeff": 0}],
+    ids=["deterministic", "quantile"],
+)
+def test_the_fused_router_is_no_default_where_it_cannot_serve(te_worlds, keywords):
+    (seen,) = te_worlds(1).run(sound, ".", ONE_STEP | MOE | keywords)
+    assert "permute_with_mask_map" in seen.calls and "fused_topk_with_score_function_fwd" not in seen.calls
 
 
 def scaled(kernel, *args, **kwargs):

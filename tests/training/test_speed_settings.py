@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
@@ -52,6 +53,14 @@ HALF = {"use_precision_aware_optimizer": True}
 def test_a_combination_that_cannot_work_is_refused_with_its_fix(keywords, words):
     with pytest.raises(ConfigError, match=words):
         resolve(NO_TOKENIZER | keywords)
+
+
+def test_a_second_moment_that_bf16_would_freeze_gets_a_warning():
+    assert (torch.tensor(0.67).bfloat16().float() * 0.999).bfloat16() == torch.tensor(0.67).bfloat16()
+    keywords = NO_TOKENIZER | HALF | {"exp_avg_sq_dtype": "bf16", "save": "s"}
+    (warning,) = resolve(keywords).warnings
+    assert "the decay of adam_beta2=0.999 is lost in rounding" in warning
+    assert not resolve(keywords | {"adam_beta2": 0.95}).warnings
 
 
 def test_manual_gc_collects_at_its_steps_alone_and_ends_with_the_run():

@@ -126,6 +126,8 @@ class Candidates:
         fix = None
         if needs_te or s.own_model or "transformer_impl" in s.explicit:
             fix = "Install the Transformer Engine that was built for this torch, or use transformer_impl='local'."
+        if self._fp8_recipe() not in (None, "tensorwise", "delayed"):
+            fix = f"Remove fp8_recipe={self._fp8_recipe()!r}, which needs a recent GPU and CUDA."
         arguments = (s.normalization, self._fp8_recipe())
         return Candidate(Kernel.TE_LAYERS, te_trials.linear_layers, arguments, s.te_fp8, fix)
 

@@ -7,6 +7,7 @@ import shutil
 import warnings
 from collections.abc import Set
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -55,13 +56,23 @@ def measure(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: S
         return candidate.trial(sizes, *candidate.arguments)
 
 
-def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> str | None:
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    may_pass: bool = False  # an error, such as that of a full disk
+    has_broken_the_gpu: bool = False  # for this process
+
+
+def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> Fault | None:
     """None for a sound kernel. An error is not cached, so that a mended installation counts at once."""
     setting = [candidate.kernel, candidate.arguments, sizes, gemms, sorted(passed), compiled.BACKEND]
     name = hashlib.sha256(repr([_versions(), _machine(sizes), setting]).encode()).hexdigest()[:32]
     path = cache_home() / "checks" / f"{name}.json"
     try:
-        gap = float(json.loads(path.read_bytes())["gap"])
+        verdict = json.loads(path.read_bytes())
+        if "crash" in verdict:
+            return Fault(str(verdict["crash"]))
+        gap = float(verdict["gap"])
     except (OSError, ValueError, KeyError, TypeError):
         try:
             gap = measure(candidate, sizes, gemms, passed)
@@ -69,9 +80,26 @@ def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: 
             return None
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
-            return f"it raises {type(error).__name__}: {first_line[:_LONGEST_CAUSE].rstrip('.')}"
-        with suppress(OSError):  # a read-only home costs only the time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(path, json.dumps({"kernel": candidate.kernel, "gap": gap}))
+            reason = f"it raises {type(error).__name__}: {first_line[:_LONGEST_CAUSE].rstrip('.')}"
+            if _device_answers(sizes):
+                return Fault(reason, may_pass=True)
+            _keep(path, {"kernel": candidate.kernel, "crash": reason})  # so that the next start does without it
+            return Fault(reason, has_broken_the_gpu=True)
+        _keep(path, {"kernel": candidate.kernel, "gap": gap})
     limit = sizes.limit(fp8=candidate.is_fp8)
-    return None if gap <= limit else f"it differs from its formula by {gap:.2g}, and the limit is {limit}"
+    return None if gap <= limit else Fault(f"it differs from its formula by {gap:.2g}, and the limit is {limit}")
+
+
+def _device_answers(sizes: Sizes) -> bool:
+    """After an illegal address, every call to CUDA fails."""
+    try:
+        torch.ones((), device=sizes.device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _keep(path: Path, verdict: dict[str, object]) -> None:
+    with suppress(OSError):  # a read-only home costs only the time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(path, json.dumps(verdict))
