@@ -33,7 +33,7 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
         )
 
     length = min(_TOKENS, model["max_position_embeddings"])
-    samples = _SAMPLES_FOR_EXPERTS if model["num_experts"] else 1
+    samples = _SAMPLES_FOR_EXPERTS if model.get("num_experts") else 1
     ids = torch.randint(model["vocab_size"], (samples, length), generator=torch.Generator().manual_seed(0))
     try:
         expected = _megatrons(providers, checkpoint, saved, ids)[..., : model["vocab_size"]]

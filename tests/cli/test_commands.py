@@ -93,7 +93,7 @@ def test_under_torchrun_one_rank_speaks_and_nothing_warns(on_text, monkeypatch):
     keywords = on_text | {"tp": 2, "save": "save", "lr_decay_iters": None}
     done = python(*torchrun_options(2), "-m", "pretrain_engine", "train", *assignments(keywords))
     assert (done.returncode, done.stderr) == (0, "")
-    labels = ["device", "layout", "kernels", "parameters", "steps", "data", "logs"] + ["step"] * 5 + ["goodput"]
+    labels = ["device", "layout", "kernels", "checked", "parameters", "steps", "data", "logs"] + ["step"] * 5 + ["goodput"]
     assert [line.split()[0] for line in done.stdout.splitlines()] == labels
 
 

@@ -100,6 +100,6 @@ def test_a_run_on_them_is_torchs_and_goes_on_without_a_compiler(monkeypatch, req
     monkeypatch.setenv("CXX", "no-such-compiler")
     run(".", keywords)
     assert gemm.NATIVE not in tuning._cpu_methods()
-    assert not Path("cache").exists()
+    assert [path.name for path in Path("cache").glob("*/*")] == ["checks"]
     for key in ("loss", "grad_norm"):
         assert metric(".", key) == pytest.approx(metric("torch", key), rel=1e-5)
