@@ -22,8 +22,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 pytest.register_assert_rewrite("tests.te.cases")
 
+from benchmarks.worlds import World, set_imports_aside, share_one_gloo_thread  # noqa: E402
 from tests.te import stand_in  # noqa: E402
-from tests.worlds import World, set_imports_aside  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +51,7 @@ def te_worlds():
 
 def pytest_collection_finish():
     set_imports_aside()
+    share_one_gloo_thread()
 
 
 @pytest.fixture(autouse=True)

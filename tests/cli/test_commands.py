@@ -79,6 +79,7 @@ def test_a_mistake_is_a_message_and_status_2(command, arguments, words):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_mistake_that_ranks_find_is_said_once_without_a_traceback():
     keywords = assignments(SHAPE | {"tokenizer_model": "./nowhere"})
     done = python("-m", "pretrain_engine", "train", *keywords, "--nproc", 2)
@@ -93,10 +94,13 @@ def test_under_torchrun_one_rank_speaks_and_nothing_warns(on_text, monkeypatch):
     keywords = on_text | {"tp": 2, "save": "save", "lr_decay_iters": None}
     done = python(*torchrun_options(2), "-m", "pretrain_engine", "train", *assignments(keywords))
     assert (done.returncode, done.stderr) == (0, "")
-    labels = ["device", "layout", "kernels", "checked", "parameters", "steps", "data", "logs"] + ["step"] * 5 + ["goodput"]
+    labels = (
+        ["device", "layout", "kernels", "checked", "parameters", "steps", "data", "logs"] + ["step"] * 5 + ["goodput"]
+    )
     assert [line.split()[0] for line in done.stdout.splitlines()] == labels
 
 
+@pytest.mark.slow
 def test_demo_does_the_whole_job(command, monkeypatch):
     """On fewer steps. `make demo` runs it whole."""
     shorter = {"train_iters=560": "train_iters=20", "lr_warmup_iters=40": "lr_warmup_iters=5"}

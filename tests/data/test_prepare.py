@@ -94,6 +94,7 @@ def test_it_goes_on_from_the_inputs_that_it_finished_and_redoes_those_that_chang
     assert (read_back(), len(list(Path("out").iterdir()))) == (everything, 3)
 
 
+@pytest.mark.slow
 def test_a_killed_command_leaves_no_half_and_goes_on(tokenizer, corpus, everything, ids_of):
     long = "the cat sees a dog " * 150_000
     write("in/9.txt", long)

@@ -51,6 +51,7 @@ def test_laptop(corpus):
     assert records("runs/laptop/logs", "valid")[0]["loss"] < math.log(300) - 1
 
 
+@pytest.mark.slow
 def test_custom_providers(worlds):
     short = {"train_iters": 3, "log_interval": 1, "save": None}
     run_example("custom_providers.py", **short, tensorboard_dir="one")

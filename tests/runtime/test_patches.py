@@ -1,5 +1,6 @@
 """Each change to Megatron is needed: a run that works with it fails, or goes wrong, without it."""
 
+import re
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -24,32 +25,35 @@ def with_separate_streams(batches, model):
 
 
 MOE = {"num_experts": 4, "train_iters": 1}
-NEEDED_BY = {
-    "cuda_calls": (1, {}),
-    "moves_to_cuda": (1, {}),
-    "parameter_types": (1, {}),
-    "random_state": (1, {"forward_step": with_separate_streams}),
-    "compiled_functions": (1, MOE),
-    "split_sizes": (2, MOE | {"ep": 2}),
-    "uneven_collectives": (4, MOE | {"ep": 2, "tp": 2}),
+NEEDED_BY = {  # processes, keywords, and words of the error without it
+    "cuda_calls": (1, {}, "parallel group is not initialized"),
+    "moves_to_cuda": (1, {}, "must be cuda device"),
+    "parameter_types": (1, {}, "must be one of torch.cuda.FloatTensor"),
+    "random_state": (1, {"forward_step": with_separate_streams}, "AssertionError.*equal"),
+    "compiled_functions": (1, MOE, "Detected recompile"),
+    "split_sizes": (2, MOE | {"ep": 2}, "alltoall_base.*incompatible function arguments"),
+    "uneven_collectives": (4, MOE | {"ep": 2, "tp": 2}, "allgather: invalid tensor size"),
 }
 
 
-def works(keywords, without=None):
+def error_of(keywords, without=None):
     torch.compiler.reset()
     kept = [adaptation for adaptation in cpu.ADAPTATIONS if adaptation.__name__ != without]
     with patch.object(cpu, "ADAPTATIONS", kept), torch.compiler.set_stance("fail_on_recompile"):
         try:
-            return run(".", NO_TOKENIZER | keywords, save=None).iteration > 0
-        except Exception:
-            return False
+            run(".", NO_TOKENIZER | keywords, save=None)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+    return None
 
 
 @pytest.mark.parametrize("name", [adaptation.__name__ for adaptation in cpu.ADAPTATIONS])
 def test_cpu_adaptation_is_needed(worlds, name):
-    processes, keywords = NEEDED_BY[name]
-    assert all(worlds(processes).run(works, keywords))
-    assert not any(worlds(processes).run(works, keywords, without=name))
+    processes, keywords, words = NEEDED_BY[name]
+    assert worlds(processes).run(error_of, keywords) == [None] * processes
+    errors = worlds(processes).run(error_of, keywords, without=name)
+    worlds(processes).stop()  # an exchange that was broken off would meet the next test's
+    assert any(re.search(words, error or "") for error in errors), errors[0]
 
 
 def test_torch_is_as_before_after_a_run():

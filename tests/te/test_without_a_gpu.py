@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.worlds import World
 from pretrain_engine.providers import gpt_model_provider
 from tests.runs import NO_TOKENIZER, assignments, metric, python, refusal, run
 from tests.te import stand_in
-from tests.worlds import World
 
 MOE = NO_TOKENIZER | {"num_experts": 4, "clip_grad": 0.1}
 VARIANTS = {

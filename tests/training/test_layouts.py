@@ -154,7 +154,21 @@ def name_of(value):
     return ",".join(f"{key}={item}" for key, item in value.items()) or "dp" if isinstance(value, dict) else value
 
 
-@pytest.mark.parametrize(("processes", "model", "layout"), CASES, ids=name_of)
+# In `make test`: each kind of parallelism once.
+QUICK = [
+    (2, "tied", {}),
+    (2, "dense", {"tp": 2}),
+    (2, "tied", CHUNKS),
+    (2, "isolated", {"cp": 2}),
+    (2, "moe", {"ep": 2}),
+]
+
+
+@pytest.mark.parametrize(
+    ("processes", "model", "layout"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
+    ids=name_of,
+)
 def test_layout_trains_as_one_process_does(worlds, one_process, tmp_path, processes, model, layout):
     expected = one_process(model)
     results = worlds(processes).run(train, tmp_path, BASE | MODELS[model] | layout)
