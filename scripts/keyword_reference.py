@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config import value_types
-from pretrain_engine.config.flag_policy import FIXED, Reach, reach_of
-from pretrain_engine.config.flags import megatron_flags
-from pretrain_engine.config.keywords import GROUPS, KEYWORDS, REQUIRED, megatron_arg
+from pretrain_engine.config.flag_policy import FIXED
+from pretrain_engine.config.keywords import GROUPS, KEYWORDS, REQUIRED
 from pretrain_engine.config.rollout_keywords import RolloutSettings
+from pretrain_engine.config.table import TABLE
+from pretrain_engine.config.table.rows import Effect, Reach
 
 PAGE = Path(__file__).parents[1] / "docs/keywords.md"
 
@@ -26,6 +27,8 @@ These are the keywords of `PretrainEngine` and of `pretrain-engine train`. They 
 - Switches take `True` and `False`, or `1` and `0`. `None` means unset, except for `lr_decay_iters`.
 - A default gives way to a keyword that contradicts it: `use_distributed_optimizer=False` alone also
   turns off `overlap_param_gather`. Two keywords that contradict each other are an error.
+- "Changes" says what a keyword can change. One that changes the layout, speed or memory leaves the training as it
+  is, beyond rounding. A keyword that lacks what it "needs" is refused, or named in a warning at start-up and in `plan`.
 - A keyword's name in Megatron works too: `tensor_model_parallel_size` for `tp`, `add_bias_linear` for
   the opposite of `disable_bias_linear`.
 - Six defaults differ from LLMBoost's. `tp` is 1, not 8, so that it starts on one device. `mock_data`
@@ -37,8 +40,7 @@ _FLAGS = """\
 
 Any other keyword is a flag of megatron-core 0.21, with underscores for dashes, under its command-line
 name (`norm_epsilon`) or its name in `args` (`layernorm_epsilon`). Those below act. Any other is refused
-by name, unless its value is what happens anyway. The tests train with the common ones; the rest go
-to Megatron untried. The engine always runs with {fixed}.
+by name, unless its value is what happens anyway. The engine always runs with {fixed}.
 """
 
 
@@ -49,20 +51,35 @@ def _row(declared: Field[Any]) -> str:
         value_types.describe(declared.type),
         declared.metadata["chosen"] or default,
         declared.metadata["doc"],
+        *(_acting(declared.name) if declared.name in TABLE else ("the training", "")),
     )
     return f"| {' | '.join(cells)} |"
+
+
+def _acting(name: str) -> tuple[str, str]:
+    """What it changes, and what it needs for that."""
+    row = TABLE[name]
+    if row.instead:
+        return f"nothing: {row.instead}", ""
+    return row.effect.value, "; ".join(condition.words for condition in row.when)
+
+
+def _flags(reach: Reach) -> str:
+    names = sorted(name for name, row in TABLE.items() if row.reach is reach and name not in KEYWORDS)
+    if all(TABLE[name].effect is Effect.PROVIDER for name in names):
+        return textwrap.fill(", ".join(f"`{name}`" for name in names), 110)
+    rows = (f"| `{name}` | {' | '.join(_acting(name))} |" for name in names)
+    return "\n".join(["| flag | changes | needs |", "|---|---|---|", *rows])
 
 
 def render() -> str:
     sections = [_INTRODUCTION]
     for group in (*GROUPS, RolloutSettings):
         rows = "\n".join(map(_row, fields(group)))
-        sections.append(f"## {group.__doc__}\n\n| keyword | takes | default | meaning |\n|---|---|---|---|\n{rows}\n")
+        header = "| keyword | takes | default | meaning | changes | needs |\n|---|---|---|---|---|---|"
+        sections.append(f"## {group.__doc__}\n\n{header}\n{rows}\n")
     sections.append(_FLAGS.format(fixed=", ".join(f"`{arg}={value!r}`" for arg, value in FIXED.items())))
-    args = sorted({flag.arg for flag in megatron_flags().values()} - set(map(megatron_arg, KEYWORDS)))
-    for reach in Reach:
-        names = ", ".join(f"`{arg}`" for arg in args if reach_of(arg) is reach)
-        sections.append(f"### {reach.value}\n\n{textwrap.fill(names, 110)}\n")
+    sections += [f"### {reach.value}\n\n{_flags(reach)}\n" for reach in Reach]
     return "\n".join(sections)
 
 

@@ -6,15 +6,20 @@ from math import gcd, isqrt
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import one_of
 from pretrain_engine.config.flag_checks import flags_are_in_range, flags_have_their_switch
-from pretrain_engine.config.flag_policy import Reach, reach_of
+from pretrain_engine.config.flag_policy import reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.table.rows import Reach
 
 type Check = Callable[[Settings], Iterator[str]]
 
 CHECKS: list[Check] = [flags_are_in_range, flags_have_their_switch]
 
 UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+NO_FIRST_WEIGHTS = (
+    "perform_initialization=False leaves the weights unset, and no checkpoint gives any. "
+    "Remove it, or add pretrained_checkpoint."
+)
 _OWN_STAGES = ("pipeline_model_parallel_layout", "hybrid_layer_pattern")
 
 
@@ -171,6 +176,8 @@ def position_keywords_agree(s: Settings) -> Iterator[str]:
 def yarn_stands_alone(s: Settings) -> Iterator[str]:
     if s.position_embedding_type != "yarn":
         return
+    if s.flags.get("rotary_interleaved"):
+        yield "Megatron's YaRN cannot carry out rotary_interleaved=True. Remove it, or use plain RoPE."
     for name in ("rotary_percent", "use_rope_scaling", "rotary_seq_len_interpolation_factor"):
         if (value := s.flags.get(name)) and value != megatron_flags()[name].default:
             yield (
@@ -258,6 +265,27 @@ def experts_fit(s: Settings) -> Iterator[str]:
 
 
 @check
+def experts_can_have_biases(s: Settings) -> Iterator[str]:
+    if not s.num_experts or s.disable_bias_linear:
+        return
+    if s.flags.get("moe_shared_expert_intermediate_size"):
+        yield (
+            "A shared expert has no biases, and disable_bias_linear=False. "
+            "Remove that, or moe_shared_expert_intermediate_size."
+        )
+    if s.flags.get("expert_tensor_parallel_size", s.tp) > 1:
+        yield "Experts with biases (disable_bias_linear=False) cannot be split. Use expert_tensor_parallel_size=1."
+
+
+@check
+def first_weights_come_from_somewhere(s: Settings) -> Iterator[str]:
+    """Whether `save` holds any is known only at the start."""
+    has_a_source = s.own_model or s.load or s.pretrained_checkpoint or s.save
+    if not s.flags.get("perform_initialization", True) and not has_a_source:
+        yield NO_FIRST_WEIGHTS
+
+
+@check
 def names_are_known_to_megatron(s: Settings) -> Iterator[str]:
     for name in ("tokenizer_type", "moe_router_load_balancing_type"):
         flag, value = megatron_flags()[name], getattr(s, name)
@@ -340,7 +368,7 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[str]:
 def shape_problems(s: Settings) -> Iterator[str]:
     """Whether the model can be split as the keywords say."""
     of_tp = (tp_divides_heads, tp_divides_ffn, muon_has_whole_matrices)
-    for each in (*of_tp, sequence_can_be_split, stages_divide_layers, experts_fit):
+    for each in (*of_tp, sequence_can_be_split, stages_divide_layers, experts_fit, experts_can_have_biases):
         yield from each(s)
 
 
@@ -372,6 +400,10 @@ def layout_problems(s: Settings, world_size: int) -> Iterator[str]:
             f"ep={s.ep}, expert_tensor_parallel_size={expert_tp} and pp={s.pp} need a multiple of "
             f"{expert_replica} processes, but this job has {processes}. Change one of them."
         )
+    instances = s.flags.get("num_distributed_optimizer_instances", 1)
+    for replicas in {world_size // (s.tp * s.pp), world_size // expert_replica} if instances > 1 else ():
+        if replicas % instances:
+            yield f"num_distributed_optimizer_instances={instances} does not divide the {replicas} replicas. Lower it."
     at_once = s.micro_batch_size * (world_size // replica)
     below = s.global_batch_size // at_once * at_once
     if below != s.global_batch_size:
@@ -380,8 +412,22 @@ def layout_problems(s: Settings, world_size: int) -> Iterator[str]:
             f"{s.micro_batch_size} times {world_size // replica} data-parallel replicas. "
             f"Use global_batch_size={one_of(size for size in (below, below + at_once) if size)}."
         )
-    elif s.chunks > 1 and "microbatch_group_size_per_vp_stage" not in s.flags and below // at_once % s.pp:
+    elif _has_chunks(s):
+        yield from _micro_batches_fill_their_groups(s, at_once)
+
+
+def _has_chunks(s: Settings) -> bool:
+    size, stages = s.flags.get("num_layers_per_virtual_pipeline_stage"), s.flags.get("pipeline_model_parallel_layout")
+    return s.chunks > 1 or bool(size and size * s.pp < s.num_layers) or str(stages).count("|") >= s.pp
+
+
+def _micro_batches_fill_their_groups(s: Settings, at_once: int) -> Iterator[str]:
+    count, group = s.global_batch_size // at_once, s.flags.get("microbatch_group_size_per_vp_stage", s.pp)
+    size = f"pp={s.pp}" if group == s.pp else f"microbatch_group_size_per_vp_stage={group}"
+    if group < s.pp:
+        yield f"{size} is below pp={s.pp}. Raise it."
+    elif count < group or 0 < count % group < s.pp:
         yield (
-            f"An interleaved pipeline takes micro-batches in groups of pp={s.pp}, and global_batch_size="
-            f"{s.global_batch_size} gives {below // at_once}. Use a multiple of {at_once * s.pp}."
+            f"An interleaved pipeline takes micro-batches in groups of {size}, and global_batch_size="
+            f"{s.global_batch_size} gives {count}. Use a multiple of {at_once * group}."
         )

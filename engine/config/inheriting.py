@@ -25,6 +25,8 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
             found["tokenizer_model"] = preset.tokenizer
         found = preset.defaults(dict(given)) | found
 
+    was_scaled = found.get("use_rope_scaling")
+
     def drop(patterns: str) -> None:
         for name in [name for name in found if matches(name, patterns)]:
             del found[name]
@@ -43,7 +45,7 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
     if scales_plainly and found.get("position_embedding_type") == "yarn":
         drop("position_embedding_type")
     if context := found.get("max_position_embeddings"):  # a scaling that is switched on starts from the context so far
-        if given.get("use_rope_scaling") and not found.get("use_rope_scaling"):
+        if given.get("use_rope_scaling") and not was_scaled:
             found["rope_original_max_position_embeddings"] = context
         if given.get("position_embedding_type") == "yarn" != found.get("position_embedding_type"):
             found["yarn_original_max_position_embeddings"] = context

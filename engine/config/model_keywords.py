@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from pretrain_engine.config.flag_policy import matches, reach_of
-from pretrain_engine.config.flags import megatron_flags
-from pretrain_engine.config.keywords import KEYWORDS, REQUIRED
+from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.layer_patterns import layer_pattern
+from pretrain_engine.config.table import TABLE
+from pretrain_engine.config.table.rows import Effect, default_of
 
 type Model = dict[str, Any]
 
@@ -20,13 +20,6 @@ SHAPE = """
     layernorm_zero_centered_gamma num_experts moe_ffn_hidden_size moe_layer_freq
     moe_shared_expert_intermediate_size vocab_size
 """.split()
-_FURTHER = """
-    max_position_embeddings rotary_* use_rope_scaling rope_* no_rope_freq yarn_* mscale* layernorm_epsilon qk_l2_norm
-    openai_gelu squared_relu quick_geglu glu_linear_offset activation_func_* use_mup mup_* window_* softmax_type
-    attn_logit_softcapping attention_output_gate normalize_output_layer multi_latent_attention *_lora_rank qk_*head_dim
-    v_head_dim moe_shared_expert_gate moe_router_topk* moe_router_score_function moe_router_pre_softmax
-    moe_router_num_groups moe_router_group_topk moe_router_enable_expert_bias
-"""
 _WHEN_UNSET = {
     "rotary_base": 10000,
     "rope_low_freq_factor": 1.0,
@@ -42,9 +35,7 @@ _WHEN_UNSET = {
 
 @cache
 def _defaults() -> Model:
-    defaults = {flag.arg: flag.default for flag in megatron_flags().values() if reach_of(flag.arg)}
-    defaults |= {name: None if field.default is REQUIRED else field.default for name, field in KEYWORDS.items()}
-    return {name: value for name, value in defaults.items() if name in SHAPE or matches(name, _FURTHER)} | _WHEN_UNSET
+    return {name: default_of(name) for name, row in TABLE.items() if row.effect is Effect.MODEL} | _WHEN_UNSET
 
 
 def is_model_keyword(name: str) -> bool:

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import Any, cast
 
 from pretrain_engine.config.checks import CHECKS, Check, missing_data
+from pretrain_engine.config.combinations import COMBINATION_CHECKS
 from pretrain_engine.config.defaults import dependent_defaults
 from pretrain_engine.config.errors import ConfigError, collect_into, one_of
 from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpoint
@@ -15,13 +16,6 @@ from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.run_checks import RUN_CHECKS
 from pretrain_engine.config.speed_checks import SPEED_CHECKS, coarse_moments
 from pretrain_engine.config.spelling import Given, read_keywords
-
-_WITHOUT_EFFECT = {
-    "no_async_tensor_model_parallel_allreduce": "Megatron always overlaps that all-reduce",
-    "use_contiguous_parameters_in_local_ddp": "Megatron always keeps gradients in contiguous buffers",
-    "use_mcore_models": "the model is always a Megatron Core one",
-    "no_masked_softmax_fusion": "attention is one fused kernel, softmax included",
-}
 
 
 class _Unusable(Exception):
@@ -67,10 +61,10 @@ class Request:
         own_data: bool = False,
         checks: Sequence[Check] = (),
     ) -> None:
-        self._checks = (*CHECKS, *RUN_CHECKS, *SPEED_CHECKS, *checks)
+        self._checks = (*CHECKS, *RUN_CHECKS, *SPEED_CHECKS, *COMBINATION_CHECKS, *checks)
         self._given, self.own_model, self._own_data = read_keywords(keywords), own_model, own_data
         own = set(self._given.values)
-        self._warnings = (*_fill_from_args_defaults(self._given), *_idle_keywords(self._given.values))
+        self._warnings = (*_fill_from_args_defaults(self._given), *_unsaved(self._given.values))
         self._last_resorts = self._given.values.keys() - own - {"preset"}  # from args_defaults
         self._given.problems += _unknown_preset(self._given)
         named = {*self._given.values, *self._given.unusable}
@@ -172,10 +166,6 @@ def _fill_from_args_defaults(given: Given) -> list[str]:
     return lost
 
 
-def _idle_keywords(given: dict[str, Any]) -> Iterator[str]:
-    for name, instead in _WITHOUT_EFFECT.items():
-        if given.get(name, KEYWORDS[name].default) != KEYWORDS[name].default:
-            yield f"{name}={given[name]} has no effect: {instead}."
+def _unsaved(given: dict[str, Any]) -> Iterator[str]:
     if "save" not in given:
-        interval = f", and save_interval={given['save_interval']} has no effect" if "save_interval" in given else ""
-        yield f"No `save` folder is set: nothing of this run will be kept{interval}."
+        yield "No `save` folder is set: nothing of this run will be kept."

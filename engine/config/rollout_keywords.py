@@ -9,10 +9,11 @@ from typing import Any
 from pretrain_engine.config import value_types
 from pretrain_engine.config.checks import divisors
 from pretrain_engine.config.errors import one_of, raise_if_any
-from pretrain_engine.config.flag_policy import Reach, reach_of
+from pretrain_engine.config.flag_policy import reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings, keyword
 from pretrain_engine.config.spelling import Given, read_declared
+from pretrain_engine.config.table.rows import Reach
 from pretrain_engine.config.value_types import Amount, Count, Names, Positive, Probability
 
 _URL = re.compile(r"https?://(\[[0-9a-fA-F:.]+\]|[^\s/:@?#]+)(:\d{1,5})?(/[^\s?#]*)?")

@@ -5,6 +5,7 @@ from typing import Any
 
 from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.planning import search, sources, timing, wording
 from pretrain_engine.planning.cards import DEVICES_A_NODE, GIB, Card, card_of
@@ -48,7 +49,10 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
     layout = Layout.of(s, devices)
     card = card_of(device, layout.devices)
     forecast = Forecast(s, vocab_size, is_gpu=card.is_gpu)
-    clock, warnings = timing.Timing(forecast, card), [*notes, *_warnings(s)]
+    clock, warnings = (
+        timing.Timing(forecast, card),
+        [*notes, *_warnings(s), *idle_keywords(s, devices, is_gpu=card.is_gpu)],
+    )
     layouts = search.fitting(forecast, card, devices, _LISTED) if devices else []
     if problems := list(layout_problems(s, layout.devices)):
         if not layouts or s.explicit & set(_CHOSEN):

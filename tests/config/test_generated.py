@@ -1,8 +1,7 @@
-from fnmatch import filter as matching
-
-from pretrain_engine.config.flag_policy import FIXED, PATTERNS
+from pretrain_engine.config.flag_policy import FIXED
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
+from pretrain_engine.config.table import TABLE
 from scripts import keyword_reference
 from scripts import megatron_flags as flag_table
 
@@ -18,4 +17,4 @@ def test_keyword_reference_is_the_declarations():
 def test_every_megatron_name_that_we_use_exists():
     args = {flag.arg for flag in megatron_flags().values()}
     assert {megatron_arg(name) for name in KEYWORDS} - {None} | FIXED.keys() <= args
-    assert [pattern for text in PATTERNS.values() for pattern in text.split() if not matching(args, pattern)] == []
+    assert KEYWORDS.keys() <= TABLE.keys() <= KEYWORDS.keys() | args

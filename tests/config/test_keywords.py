@@ -6,6 +6,7 @@ import pytest
 from pretrain_engine import ConfigError, ModelType, PretrainEngine
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.checks import layout_problems
+from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.resolve import resolve
 from tests.runs import SHAPE, python
 
@@ -236,9 +237,12 @@ def test_args_defaults_fill_only_what_is_unset_and_losers_are_logged():
 
 
 def test_keywords_that_choose_nothing_warn():
-    warnings = resolve(REQUIRED | {"use_mcore_models": False, "save_interval": 10}).warnings
-    assert "use_mcore_models=False has no effect" in warnings[0]
-    assert "nothing of this run will be kept, and save_interval=10 has no effect" in warnings[1]
+    settings = resolve(REQUIRED | {"use_mcore_models": False, "save_interval": 10})
+    assert settings.warnings == ("No `save` folder is set: nothing of this run will be kept.",)
+    assert list(idle_keywords(settings, 1, is_gpu=False)) == [
+        "save_interval=10 has no effect without save.",
+        "use_mcore_models=False has no effect: the model is always a Megatron Core one.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,84 @@
+"""Flags that Megatron refuses together, but only as it starts, and in its own names or with a bare assertion."""
+
+import re
+from collections.abc import Iterator
+from itertools import combinations
+
+from pretrain_engine.config.checks import UNEVEN_ENDS, Check
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.table.rows import Values
+
+_LAYOUT = "pipeline_model_parallel_layout"
+_CHUNK_SIZE = "num_layers_per_virtual_pipeline_stage"
+_COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+_CLAMP, _SOFT_CLAMP = "activation_func_clamp_value", "activation_func_tanh_clamp_scale"
+_EP_OVERLAP = "overlap_moe_expert_parallel_comm"
+
+_EXCLUSIVE = [
+    *combinations((_LAYOUT, _CHUNK_SIZE, "virtual_pipeline_model_parallel_size"), 2),
+    *((_LAYOUT, name) for name in (*UNEVEN_ENDS, *_COUNTED_ENDS)),
+    *((end, name) for end in UNEVEN_ENDS for name in (_CHUNK_SIZE, *_COUNTED_ENDS)),
+    (_CLAMP, _SOFT_CLAMP),
+    ("quick_geglu", _SOFT_CLAMP),
+    ("ddp_bucket_size", "ddp_num_buckets"),
+    (_EP_OVERLAP, "moe_layer_recompute"),
+    (_EP_OVERLAP, "distribute_saved_activations"),
+]
+
+
+def flags_exclude_each_other(s: Settings) -> Iterator[str]:
+    def is_given(name: str) -> bool:
+        return s.chunks > 1 if name == "virtual_pipeline_model_parallel_size" else bool(s.flags.get(name))
+
+    for first, second in _EXCLUSIVE:
+        if is_given(first) and is_given(second):
+            yield f"{first} and {second} exclude each other. Keep one of them."
+
+
+def clamps_fit_the_activation(s: Settings) -> Iterator[str]:
+    run = Values(s)
+    if run.activation_func_clamp_value and s.swiglu and not s.num_experts:
+        yield f"Megatron carries out {_CLAMP} for SwiGLU only in a model with experts. Add num_experts, or remove it."
+    if run.activation_func_clamp_value and s.swiglu and run.glu_linear_offset:
+        yield f"With SwiGLU, {_CLAMP} and glu_linear_offset exclude each other. Keep one of them."
+    if run.activation_func_tanh_clamp_scale_linear and not (s.swiglu and run.activation_func_tanh_clamp_scale):
+        yield f"{_SOFT_CLAMP}_linear needs swiglu=True and {_SOFT_CLAMP}. Add them, or remove it."
+
+
+def recomputation_is_of_one_kind(s: Settings) -> Iterator[str]:
+    run = Values(s)
+    is_full = run.recompute_granularity == "full"
+    for name in ("recompute_activations", "moe_layer_recompute"):
+        if is_full and getattr(run, name):
+            yield f"{name}=True is selective, and recompute_granularity='full'. Keep one of them."
+    if run.distribute_saved_activations and not (is_full and s.tp > 1 and not s.sp):
+        yield "distribute_saved_activations=True needs recompute_granularity='full' and tp without sp. Add them."
+    if run.overlap_moe_expert_parallel_comm and is_full and (s.attention_dropout or s.hidden_dropout):
+        yield f"{_EP_OVERLAP}=True cannot recompute dropout. Use recompute_granularity='selective', or no dropout."
+
+
+def layer_patterns_fit(s: Settings) -> Iterator[str]:
+    period = s.flags.get("no_rope_freq")
+    if isinstance(period, int) and period > 0 and s.num_layers % period:
+        yield f"no_rope_freq={period} does not divide num_layers={s.num_layers}. Give a 0 or 1 for each layer."
+    stages = s.flags.get(_LAYOUT)
+    if isinstance(stages, str) and re.fullmatch("[EtL|,]+", stages) and stages.count("t") != s.num_layers:
+        yield f"{_LAYOUT}={stages!r} has {stages.count('t')} layers, and num_layers={s.num_layers}. Change one of them."
+
+
+def a_constant_decay_has_no_ends(s: Settings) -> Iterator[str]:
+    ends = {name: s.flags.get(name) for name in ("start_weight_decay", "end_weight_decay")}
+    style = s.flags.get("weight_decay_incr_style")
+    if style == "constant" and not set(ends.values()) <= {None, s.weight_decay}:
+        yield "weight_decay_incr_style='constant' takes weight_decay alone. Remove its start and end, or use 'linear'."
+    elif style not in (None, "constant") and None in ends.values():
+        yield f"weight_decay_incr_style={style!r} needs start_weight_decay and end_weight_decay. Add them."
+
+
+COMBINATION_CHECKS: list[Check] = [
+    flags_exclude_each_other,
+    clamps_fit_the_activation,
+    recomputation_is_of_one_kind,
+    layer_patterns_fit,
+    a_constant_decay_has_no_ends,
+]
