@@ -13,9 +13,13 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
+import torch
 
 from benchmarks.forked_ranks import Job
 from pretrain_engine import Callback, PretrainEngine
+from pretrain_engine.checkpoints.replicas import Replicas
 
 _TARGET = 1 / 3
 _KEYWORDS: dict[str, Any] = {
@@ -53,13 +57,21 @@ class _Waits(Callback):
 
 def _rank(folder: Path, keywords: dict[str, Any]) -> None:
     waits = _Waits()
-    PretrainEngine(**_KEYWORDS | keywords, tensorboard_dir=folder / "logs", callbacks=waits).run()
+    comparisons, compare = [], Replicas.differences
+
+    def timed(replicas: Replicas) -> Any:
+        torch.distributed.barrier()  # or the time would hold the wait for the other rank's step
+        started = time.perf_counter()
+        found = compare(replicas)
+        comparisons.append(time.perf_counter() - started)
+        return found
+
+    with patch.object(Replicas, "differences", timed):
+        PretrainEngine(**_KEYWORDS | keywords, tensorboard_dir=folder / "logs", callbacks=waits).run()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     with (folder / "measured").open("a") as file:
-        print(
-            json.dumps({"waits": list(waits.waits.values()), "steps": list(waits.steps.values()), "peak": peak}),
-            file=file,
-        )
+        times = {"waits": list(waits.waits.values()), "steps": list(waits.steps.values()), "comparisons": comparisons}
+        print(json.dumps(times | {"peak": peak}), file=file)
 
 
 def _measure(folder: Path, **keywords: Any) -> dict[str, Any]:
@@ -105,7 +117,10 @@ def main() -> None:
     ratios = [ours / theirs for ours, theirs in zip(waits[True], waits[False], strict=True)]
     ratio = statistics.median(ratios)
     print(f"The wait is {ratio:.2f} of the blocking one ({min(ratios):.2f} to {max(ratios):.2f}). Target: 1/3.")
-    sys.exit(ratio >= _TARGET)
+    comparing = statistics.median(seconds for run in runs[False] for seconds in run["comparisons"])
+    share = comparing / statistics.median(waits[False])
+    print(f"Comparing the replicas takes {comparing * 1000:.0f} ms, {share:.2%} of a blocking save. Target: 1%.")
+    sys.exit(ratio >= _TARGET or share >= 0.01)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 
 from pretrain_engine.callbacks.base import Callback, Run
+from pretrain_engine.runtime.norms import squared_norm
 from pretrain_engine.runtime.optimizer_parts import owned_pieces
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import entries_by_tensor
@@ -46,7 +47,7 @@ class Norms(Callback):
         for name, master in self._masters:
             for row, tensor in enumerate((master, master.grad)):
                 if tensor is not None:
-                    squares[row, self._names.index(name)] += torch.linalg.vector_norm(tensor).double() ** 2
+                    squares[row, self._names.index(name)] += squared_norm(tensor)
         torch.distributed.all_reduce(squares)
         limit, norm = run.keywords["clip_grad"], record["grad_norm"]
         unclip = max(1, (norm + _CLIP_EPSILON) / limit) if limit and norm and math.isfinite(norm) else 1

@@ -36,7 +36,10 @@ class Described(Protocol):
 
 def beyond_keywords(saved: Described) -> list[str]:
     """What the model has that the built-in provider cannot build."""
-    facts = saved.model
+    return facts_beyond_keywords(saved.model)
+
+
+def facts_beyond_keywords(facts: dict[str, Any]) -> list[str]:
     found = [f"the module {name}" for name in facts["own_modules"]]
     if facts["class"] != "GPTModel" and facts["class"] not in facts["own_modules"]:
         found.append(f"the class {facts['class']}")

@@ -7,7 +7,7 @@ of the whole tensor, so each rank writes and reads its own numbers, and nothing 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -16,7 +16,6 @@ from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_te
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.optimizer_parts import Owned, owned_pieces
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
-from pretrain_engine.runtime.trainer import Trainer
 
 type Shape = tuple[int, ...]
 
@@ -64,7 +63,14 @@ class Placed:
         ]
 
 
-def place_pieces(trainer: Trainer) -> list[Placed]:
+class Optimized(Protocol):
+    """A trainer, or the run that a callback sees."""
+
+    models: list[Any]
+    optimizer: Any
+
+
+def place_pieces(trainer: Optimized) -> list[Placed]:
     entries = entries_by_tensor(trainer.models)
     return [
         Placed(piece, entry.without_data(), _boxes(piece, entry))

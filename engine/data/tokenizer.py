@@ -1,5 +1,6 @@
 """Loads a tokenizer from a hub id, a folder or a file, with errors that say what to do."""
 
+import copy
 import hashlib
 import json
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.data import tokenizer_files
 
 PROBE = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\n    1\treturn x  \n"
+WITH_A_VOCAB_FILE = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")  # of Megatron's types
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 _START_TOKENS = ("<|begin_of_text|>", "<s>", "<bos>", "<BOS>", "[BOS]", "[CLS]", "<|endoftext|>")
 
@@ -23,16 +25,35 @@ class Tokenizer:
     sentencepiece: bytes | None = None  # the model that `backend` was converted from
 
     @cached_property
+    def _vocabulary(self) -> list[tuple[int, str]]:
+        return sorted((number, token) for token, number in self.backend.get_vocab().items())
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """What token data and checkpoints record. The fingerprint covers each id and its token."""
-        vocabulary = sorted((number, token) for token, number in self.backend.get_vocab().items())
         end = self.backend.eos_token_id
         return {
             "name": self.name,
-            "fingerprint": hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),
-            "vocab_size": vocabulary[-1][0] + 1,
+            "fingerprint": _fingerprint(self._vocabulary),
+            "vocab_size": self._vocabulary[-1][0] + 1,
             "eod": self.backend.sep_token_id if end is None else end,
         }
+
+    def extends(self, identity: dict[str, Any]) -> bool:
+        """Whether it has that tokenizer's ids, and perhaps more after them."""
+        if identity["fingerprint"] == self.identity["fingerprint"]:
+            return True
+        shared = [entry for entry in self._vocabulary if entry[0] < identity["vocab_size"]]
+        return bool(_fingerprint(shared) == identity["fingerprint"])
+
+    def extended(self, special_tokens: list[str], chat_template: str | None) -> "Tokenizer":
+        if not special_tokens and chat_template is None:
+            return self
+        backend = copy.deepcopy(self.backend)
+        backend.add_special_tokens({"extra_special_tokens": special_tokens}, replace_extra_special_tokens=False)
+        if chat_template is not None:
+            backend.chat_template = chat_template
+        return Tokenizer(self.name, backend, loads_by_name=False)
 
     @cached_property
     def file_that_differs(self) -> str | None:
@@ -60,6 +81,34 @@ class Tokenizer:
         return self.backend.bos_token_id is not None and self.backend.encode("a")[:1] == [self.backend.bos_token_id]
 
 
+def _fingerprint(vocabulary: list[tuple[int, str]]) -> str:
+    return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
+
+def load_vocabulary_files(kind: str, vocab_file: str, merge_file: str | None) -> Tokenizer:
+    """For Megatron's GPT-2 and BERT types, which would pass over the files and fetch a published tokenizer."""
+    if kind == "GPT2BPETokenizer" and not merge_file:
+        raise ConfigError("vocab_file is half of a GPT2BPETokenizer. Add merge_file.")
+    given = {"vocab_file": vocab_file, "merge_file": merge_file}
+    files = {keyword: Path(name).expanduser() for keyword, name in given.items() if name}
+    raise_if_any(
+        f"{keyword}={str(file)!r} is not a file. Check the path."
+        for keyword, file in files.items()
+        if not file.is_file()
+    )
+    try:
+        if kind == "GPT2BPETokenizer":
+            backend = _with_end_token(tokenizer_files.from_vocabulary_and_merges(*files.values()))
+        else:
+            backend = tokenizer_files.from_word_pieces(files["vocab_file"], lower_case=kind != "BertWordPieceCase")
+    except Exception as error:  # tokenizers raises a bare one
+        raise ConfigError(explain_failure("tokenizer", vocab_file, error)) from error
+    tokenizer = Tokenizer(vocab_file, backend, loads_by_name=False)
+    if kind == "BertWordPieceCase":  # as Megatron does, for T5
+        return tokenizer.extended([f"<extra_id_{number}>" for number in range(100)], None)
+    return tokenizer
+
+
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists() and is_meant_as_path(name):
@@ -68,13 +117,14 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
         if model := tokenizer_files.sentencepiece_model(path):
             return Tokenizer(name, tokenizer_files.from_sentencepiece(model), False, model.read_bytes())
         if pair := tokenizer_files.vocabulary_and_merges(path):
-            return Tokenizer(name, _with_end_token(tokenizer_files.from_vocabulary_and_merges(*pair)), False)
+            bare = tokenizer_files.from_vocabulary_and_merges(*pair)
+            return Tokenizer(name, tokenizer_files.by_the_models_class(pair[0], bare) or _with_end_token(bare), False)
     except ConfigError:
         raise
     except Exception as error:
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
     folder = path.parent if path.is_file() and path.name == "tokenizer.json" else path
-    is_described = any((folder / file).is_file() for file in ("tokenizer_config.json", "config.json"))
+    is_described = any((folder / file).is_file() for file in tokenizer_files.CONFIGS)
     bare_file = path if path.is_file() else folder / "tokenizer.json"
     source = str(folder) if path.exists() else name
 
@@ -134,7 +184,8 @@ def _with_end_token(backend: Any) -> Any:
 
 
 def is_meant_as_path(name: str) -> bool:
-    return name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith((".json", ".model"))
+    is_a_file = name.endswith((".json", ".model")) or bool(tokenizer_files.VERSIONED_MODEL.search(name))
+    return name.startswith((".", "/", "~")) or name.count("/") > 1 or is_a_file
 
 
 def explain_failure(kind: str, name: str, error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Tokenizers that come as bare files: a SentencePiece model, or GPT-2's vocabulary and merges."""
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.text.reading import package
 
+VERSIONED_MODEL = re.compile(r"\.model\.v\d\w*$", re.IGNORECASE)  # as Mistral names them
+CONFIGS = ("tokenizer_config.json", "config.json")
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"), ("vocab.json", "vocab.bpe"))
 
 
@@ -19,7 +22,9 @@ def _bare_files(path: Path) -> list[Path]:
 
 
 def sentencepiece_model(path: Path) -> Path | None:
-    models = [file for file in _bare_files(path) if file.suffix.lower() == ".model"]
+    files = _bare_files(path)
+    models = [file for file in files if file.suffix.lower() == ".model"]
+    models = models or [file for file in files if VERSIONED_MODEL.search(file.name)]
     if len(models) > 1:
         raise ConfigError(f"{path} holds several SentencePiece models. Give the file of one, such as {models[0]}.")
     return models[0] if models else None
@@ -66,3 +71,24 @@ def from_vocabulary_and_merges(vocabulary: Path, merges: Path) -> Any:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([each for each in ("<|endoftext|>", "<s>", "</s>") if each in tokenizer.get_vocab()])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def by_the_models_class(vocabulary: Path, bare: Any) -> Any | None:
+    """The files' tokenizer as a config beside them defines it. The files do not say how text is split into words."""
+    from transformers import AutoTokenizer
+
+    folder = vocabulary.parent
+    if vocabulary.name != "vocab.json" or not any((folder / name).is_file() for name in CONFIGS):
+        return None
+    try:
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError):  # the config of a model that transformers does not know
+        return None
+    return backend if bare.get_vocab().items() <= backend.get_vocab().items() else None
+
+
+def from_word_pieces(vocabulary: Path, *, lower_case: bool) -> Any:
+    from tokenizers.models import WordPiece
+    from transformers import BertTokenizer
+
+    return BertTokenizer(vocab=WordPiece.read_file(str(vocabulary)), do_lower_case=lower_case)

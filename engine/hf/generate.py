@@ -12,6 +12,7 @@ from pretrain_engine.checkpoints import folders, foreign
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.tokenizer import explain_failure, load_tokenizer
+from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.hf.export import export
 
 
@@ -51,6 +52,8 @@ def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: floa
             name = stack.enter_context(tempfile.TemporaryDirectory())
             export(checkpoint, Path(name))
         model = _load(name, source)
+        if is_ours:
+            require_the_trained_model(checkpoint, model)
         tokenizer = load_tokenizer(name)
 
         # `prepare` adds no start token, so a model trained here has seen none.

@@ -88,7 +88,9 @@ class FusedAttention(torch.nn.Module):
 
         options = {"scale": self.softmax_scale, "dropout_p": self.config.attention_dropout * self.training}
         with ExitStack() as stack:
-            if options["dropout_p"]:  # each tp rank has its own heads, so it needs its own random numbers
+            # Each tp rank has its own heads, so it needs its own random numbers. Under sp the whole block already
+            # draws those, and a second fork would give a recomputation other ones.
+            if options["dropout_p"] and not self.config.sequence_parallel:
                 stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
             lengths_vary = documents is not None or self.distances.matter(len(key)) or self.cp_group is not None
             stack.enter_context(fastest_kernels(flash=self.flash, lengths_vary=lengths_vary))

@@ -26,6 +26,7 @@ from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.patches import layer_backend, shortcuts
 from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
+from pretrain_engine.runtime.patches.label_smoothing import whole_vocabulary_smoothed
 
 
 class LocalBackend(LocalSpecProvider):
@@ -96,6 +97,7 @@ def running_kernels(settings: Settings, device: Device) -> Iterator[None]:
         shortcuts.shortcuts(rope, embedding, on_gpu=device.is_gpu) if is_local else nullcontext(),
         compiled.outlasting_the_compiler(),
         masks_kept(),
+        whole_vocabulary_smoothed(),
         host_buffers.kept(),
     ):
         yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from megatron.core.models.gpt import GPTModel
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.kernels.cross_entropy import MaxZ, VocabularyShard, linear_cross_entropy
 from pretrain_engine.runtime.patches.output_processor import use_when_labelled
+
+_PADDING_LOGIT = -3e4  # within FP16
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,12 @@ def install_head(
     """Fuses the loss of each `GPTModel` in the model, unless the user has changed how it is computed."""
     for gpt in model.modules():
         layer = getattr(gpt, "output_layer", None)
-        if not isinstance(gpt, GPTModel) or layer is None or not _is_stock(gpt, layer):
+        if not isinstance(gpt, GPTModel) or layer is None:
+            continue
+        is_stock = _is_stock(gpt, layer)
+        if isinstance(layer, tensor_parallel.ColumnParallelLinear) and gpt.vocab_size == padded_vocab_size:
+            layer.register_forward_hook(partial(_without_padding, vocab_size))
+        if not is_stock:
             continue
         group = layer.tp_group
         layer.__class__, layer.normalizes, layer.max_z = LossHead, normalizes, max_z
@@ -102,6 +110,19 @@ def install_head(
             f"{'normalize_output_layer' if normalizes else 'max_z_loss_coeff'} acts in the output layer of a stock "
             "GPTModel, and this model has none. Remove it, or compute it in your model."
         )
+
+
+def _without_padding(vocab_size: int, layer: Any, _inputs: Any, output: Any) -> Any:
+    """The padding's logits get no probability in a user's own loss. They stay finite, for products with 0."""
+    if not isinstance(output, tuple):  # the fused loss's result
+        return output
+    logits, *rest = output
+    is_whole = logits.size(-1) == layer.output_size
+    first_id = 0 if is_whole else layer.tp_group.rank() * layer.output_size_per_partition
+    if first_id + logits.size(-1) <= vocab_size:
+        return output
+    is_padding = torch.arange(first_id, first_id + logits.size(-1), device=logits.device) >= vocab_size
+    return logits.masked_fill(is_padding, _PADDING_LOGIT), *rest
 
 
 def predicted_ids(gpt: Any, vocab_size: int, padded_vocab_size: int) -> int:

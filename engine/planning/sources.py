@@ -11,13 +11,16 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.data.locating import locate
 from pretrain_engine.data.token_files import count_tokens, read_description
-from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, load_tokenizer, load_vocabulary_files
 
 
 def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> int:
     """The tokenizer itself is the last resort, since it may have to be fetched."""
     if size := s.flags.get("vocab_size"):
         return int(size)
+    if s.flags.get("vocab_file") and s.tokenizer_type in WITH_A_VOCAB_FILE:
+        tokenizer = load_vocabulary_files(s.tokenizer_type, s.flags["vocab_file"], s.flags.get("merge_file"))
+        return int(tokenizer.identity["vocab_size"])
     if s.tokenizer_type != "HuggingFaceTokenizer" or not s.tokenizer_model:
         raise ConfigError(f"A plan cannot tell the size of a {s.tokenizer_type}. Add vocab_size.")
     name = ("tokenizer_model" in s.inherited and tokenizer_copy) or s.tokenizer_model

@@ -48,6 +48,8 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
         values.pop("num_virtual_stages_per_pipeline_rank", None)
 
     values |= {name: value for name, value in settings.flags.items() if not matches(name, CARRIED_OUT_HERE)}
+    if settings.position_embedding_type == "yarn":  # Megatron would turn it into plain RoPE
+        values.pop("use_rotary_position_embeddings", None)
     if settings.transformer_impl == "transformer_engine":
         values |= te_args(settings)
     if device.is_gpu and not device.compiles:  # also where a flag asks for it: it has a Triton kernel

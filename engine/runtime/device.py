@@ -149,6 +149,8 @@ def device_problems(settings: Settings, device: Device) -> Iterator[str]:
             yield "transformer_impl='transformer_engine' needs a GPU, and there is none. Remove it, or use 'local'."
     if settings.flags.get("overlap_moe_expert_parallel_comm") and not (settings.bf16 or settings.fp16):
         yield "overlap_moe_expert_parallel_comm=True needs a 16-bit model. Add bf16=True, or remove it."
+    if settings.flags.get("fp32_residual_connection") and not (settings.bf16 or settings.fp16):
+        yield "fp32_residual_connection=True is for a model in 16 bits. Add bf16=True, or remove it."
     if settings.cuda_graphs and not device.has_cuda_graphs:
         yield f"cuda_graph_impl={settings.cuda_graphs!r} needs a GPU, and there is none. Remove it."
     if settings.compile_kernels and device.is_gpu and not device.compiles:

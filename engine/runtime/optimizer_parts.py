@@ -20,8 +20,12 @@ class Owned:
 
     def is_original(self, entry: Any) -> bool:
         """True on one of the ranks that hold these same numbers. `entry` is the parameter's, for checkpoints."""
+        return not any(self.copy_of(entry))
+
+    def copy_of(self, entry: Any) -> tuple[int, ...]:
+        """The same on the ranks whose pieces together make one copy of the whole tensor."""
         copies = entry.replica_id if isinstance(entry.replica_id, tuple) else (entry.replica_id,)
-        return not any(copies if self.replica is None else (*copies[:-1], self.replica))
+        return tuple(map(int, copies if self.replica is None else (*copies[:-1], self.replica)))
 
 
 def loss_scalers(optimizer: Any) -> list[Any]:

@@ -12,6 +12,10 @@ class Providers:
     model: Callable[..., Any]
     forward_step: Callable[..., Any]
 
+    @property
+    def has_own_forward_step(self) -> bool:
+        return not getattr(self.forward_step, "__module__", "").startswith("pretrain_engine.")
+
 
 def accepts(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters

@@ -29,6 +29,9 @@ from pretrain_engine.runtime.patches.cpu import megatron_on_cpu, megatron_uncomp
 from pretrain_engine.runtime.ranks import Ranks, Shared
 from pretrain_engine.runtime.te_choices import te_variables
 
+# The engine's tokenizer is whole, whichever type and files it was made from.
+_FROM_A_FOLDER = {"tokenizer_type": "HuggingFaceTokenizer", "vocab_file": None, "merge_file": None}
+
 
 @contextmanager
 def refusals_as_config_errors() -> Iterator[None]:
@@ -70,7 +73,8 @@ def megatron_started(
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
             args = megatron_args(settings, device)
             args.rank, args.world_size = ranks.rank, ranks.world_size
-            args.tokenizer_model = tokenizer_folder or args.tokenizer_model
+            if tokenizer_folder:
+                vars(args).update(_FROM_A_FOLDER, tokenizer_model=tokenizer_folder)
             validate_args(args)
             global_vars.set_args(args)
             config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
@@ -83,6 +87,9 @@ def megatron_started(
             early_gather.turn_on_after_validation()
         stack.enter_context(host_groups(settings, ranks))
         # What providers read, and Megatron's validation or start-up would have acted on.
+        args.tokenizer_type = settings.tokenizer_type
+        args.vocab_file = settings.flags.get("vocab_file")
+        args.merge_file = settings.flags.get("merge_file")
         args.tensorboard_dir = settings.tensorboard_dir
         args.validation_set_names = list(data_paths.named_prefixes("valid", settings.valid_data_path))
         args.test_set_names = list(data_paths.named_prefixes("test", settings.test_data_path))

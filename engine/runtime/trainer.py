@@ -46,6 +46,7 @@ class Trainer(Chunks):
         super().__init__(chunks, forward_step)
         self.further_metrics: Callable[[], dict[str, torch.Tensor]] = dict  # called on every rank, after each step
         self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.has_whole_weights = True
         self._guard = StepGuard(self.optimizer, self.models)
         self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
         self._graphs = CudaGraphs(self.chunks, self.config, self.optimizer, read_batch)
@@ -79,6 +80,7 @@ class Trainer(Chunks):
         state = get_train_state()
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
+        self.has_whole_weights = not self._args.overlap_param_gather
         self._graphs.before_step()
         if self._experts:
             self._experts.clear()  # a capture runs the layers on made-up input
@@ -127,6 +129,7 @@ class Trainer(Chunks):
         if self._args.use_distributed_optimizer:
             with torch.no_grad():
                 force_param_sync(self.chunks, optimizer=self.optimizer)
+        self.has_whole_weights = True
 
     @staticmethod
     def set_position(iteration: int, consumed_samples: int) -> None:

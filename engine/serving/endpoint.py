@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -189,11 +190,12 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
     path, warning = Path(source).expanduser(), None
     model, name = (str(path.absolute()), path.resolve().name) if path.exists() else (source, source)
     if ours:
+        from pretrain_engine.hf.evidence_check import require_the_trained_model
         from pretrain_engine.hf.export import export
         from pretrain_engine.hf.export_configs import tokenizer_warning
 
         if Description.read(ours).tokenizer is None:
             raise ConfigError(f"{ours} has no Hugging Face tokenizer. Export it, and add one to that folder.")
-        export(ours, scratch)
+        export(ours, scratch, check=partial(require_the_trained_model, ours))
         model, name, warning = str(scratch), ours.resolve().parent.name, tokenizer_warning(ours, scratch)
     return model, name, bool(load_tokenizer(model).backend.chat_template), [warning] if warning else []

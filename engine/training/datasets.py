@@ -203,7 +203,8 @@ class RunData(Feeding):
         s = self._settings
         asked, length = s.eval_iters * s.global_batch_size, self.lengths[name]
         samples = asked if length is None else length if asked < 0 else min(asked, length)
-        plan = self._replica.scoring_batches(samples, multiple=s.pp if self.chunk_count > 1 else 1)
+        group = s.flags.get("microbatch_group_size_per_vp_stage", s.pp)
+        plan = self._replica.scoring_batches(samples, multiple=group if self.chunk_count > 1 else 1)
         return HeldOutPass(self._feeds(name, lambda: [batch for batch, _ in plan]), [weight for _, weight in plan])
 
     def _feeds(self, name: Name, batches: Callable[[], Any]) -> list[Feed | None]:

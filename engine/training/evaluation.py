@@ -85,6 +85,7 @@ def _records(scorer: Scorer, cleared: Cleared, sets: dict[str, str], say: Callab
             problems += [problem for name in sets.values() for problem in source_problems(name, s, tokenizer)]
         with scorer.ranks.checked_together():
             sources = open_sources([], None, sets, {}, s.seq_length, partial(open_source, prepared=prepared))
+        scorer.require_the_trained_model(cleared)
         with scorer.loaded(cleared) as model:
             for note in model.notes:
                 say(note)

@@ -9,6 +9,7 @@ from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.parameters import Parameters
+from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.runtime.host_memory import free_memory
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.scoring import scorer
@@ -37,7 +38,7 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     ids = torch.randint(model["vocab_size"], (samples, length), generator=torch.Generator().manual_seed(0))
     try:
         expected = _megatrons(providers, checkpoint, saved, ids)[..., : model["vocab_size"]]
-        gaps = (_transformers(export, ids) - expected).abs().amax((1, 2))
+        gaps = (_transformers(checkpoint, export, ids) - expected).abs().amax((1, 2))
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
             raise
@@ -71,12 +72,13 @@ def _megatrons(providers: Providers, checkpoint: Path, saved: Description, ids: 
 
 
 @torch.no_grad()
-def _transformers(export: Path, ids: torch.Tensor) -> torch.Tensor:
+def _transformers(checkpoint: Path, export: Path, ids: torch.Tensor) -> torch.Tensor:
     transformers.logging.disable_progress_bar()
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         export, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     if faults := {kind: names for kind, names in report.items() if names}:
         raise ConfigError(f"Nothing is exported: transformers does not take every tensor ({faults}). {_WITHOUT_IT}")
+    require_the_trained_model(checkpoint, model)
     logits: torch.Tensor = model(ids).logits
     return logits

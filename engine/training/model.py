@@ -24,6 +24,7 @@ from pretrain_engine.kernels.head import install_head, predicted_ids
 from pretrain_engine.kernels.muon import use_muon
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.output import MegatronOutput
+from pretrain_engine.runtime.patches.routers import mend_experts
 from pretrain_engine.runtime.patches.shard_initialization import shards_drawn_in_place
 from pretrain_engine.runtime.provider_calls import Providers, call
 from pretrain_engine.runtime.te_import import te_problem
@@ -104,6 +105,7 @@ def _build_chunk(
     redraw(model, draws, args.seed, args.token_id_limit or 2**62)
     install_head(model, args.vocab_size, args.padded_vocab_size, settings.normalize_output_layer, max_z)
     amend(model, settings)
+    mend_experts(model)
     for holder in (model.config, *model.modules()):  # a config made by hand, and the routers that copied it
         if hasattr(holder, "calculate_per_token_loss"):
             holder.calculate_per_token_loss = True

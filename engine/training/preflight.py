@@ -7,21 +7,23 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints import compatibility, folders
 from pretrain_engine.checkpoints.lock import SaveLock, shows_here
 from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.checks import NO_FIRST_WEIGHTS, layout_problems, missing_data
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.data.locating import locate
 from pretrain_engine.data.sources import close_files, open_sources
 from pretrain_engine.data.streams import FileStream
 from pretrain_engine.data.token_files import read_description
-from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
+from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, Tokenizer, load_tokenizer, load_vocabulary_files
 from pretrain_engine.runtime.device import Device, device_problems, installed, with_device_defaults
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import Ranks
@@ -89,8 +91,10 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
             guard = MemoryGuard(settings, size, device, ranks.world_size)
             problems += () if any(layout_problems(settings, ranks.world_size)) else guard.problems()
         if origin:
-            problems += compatibility.model_problems(origin, settings, tokenizer.identity if tokenizer else None)
+            problems += compatibility.model_problems(origin, settings, identity_beside(origin, tokenizer))
             problems += contradictions(origin, heritage, settings, tokenizer)
+        elif not (of_the_origin or settings.own_model or settings.flags.get("perform_initialization", True)):
+            problems.append(NO_FIRST_WEIGHTS)
     with ranks.checked_together() as problems:  # a new folder is made only for a run without mistakes
         if save and ranks.is_first:
             lock.take(save)
@@ -101,18 +105,36 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
             problems.append(
                 f"save={str(save)!r} is not the folder that rank 0 has. Put it on a disk that all nodes share."
             )
-    warnings = (*settings.warnings, *lock.warnings)
+    warnings = (*settings.warnings, *idle_keywords(settings, ranks.world_size, is_gpu=device.is_gpu), *lock.warnings)
     settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
     return Cleared(settings, tokenizer, origin, heritage, guard)
 
 
 def tokenizer_of(settings: Settings, heritage: Heritage) -> Tokenizer | None:
-    if settings.tokenizer_type != "HuggingFaceTokenizer" or not settings.tokenizer_model:
+    flags = settings.flags
+    if settings.tokenizer_type in WITH_A_VOCAB_FILE and flags.get("vocab_file"):
+        if "vocab_file" in settings.inherited and heritage.tokenizer_copy:
+            tokenizer = load_tokenizer(heritage.tokenizer_copy)
+        else:
+            tokenizer = load_vocabulary_files(settings.tokenizer_type, flags["vocab_file"], flags.get("merge_file"))
+    elif settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
+        name = ("tokenizer_model" in settings.inherited and heritage.tokenizer_copy) or settings.tokenizer_model
+        tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
+    else:
         return None
-    name = ("tokenizer_model" in settings.inherited and heritage.tokenizer_copy) or settings.tokenizer_model
-    tokenizer = load_tokenizer(name, trust_remote_code=settings.flags.get("trust_remote_code", False))
+    tokenizer = tokenizer.extended(flags.get("special_tokens", []), flags.get("chat_template"))
     raise_if_any(_needs_for_an_end_token(settings, tokenizer))
     return tokenizer
+
+
+def identity_beside(origin: Origin, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
+    """The tokenizer's, to compare with the checkpoint's. Early checkpoints record theirs without `special_tokens`."""
+    saved = origin.saved
+    if tokenizer is None:
+        return None
+    if saved and saved.tokenizer and saved.keywords.get("special_tokens") and tokenizer.extends(saved.tokenizer):
+        return saved.tokenizer
+    return tokenizer.identity
 
 
 @contextmanager
@@ -208,7 +230,7 @@ def source_problems(name: str, settings: Settings, tokenizer: Tokenizer | None) 
 def _tokenizer_problems(prefix: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
     if not (made_with := (read_description(prefix) or {}).get("tokenizer")):
         return
-    if tokenizer and made_with["fingerprint"] != tokenizer.identity["fingerprint"]:
+    if tokenizer and not tokenizer.extends(made_with):
         yield (
             f"{prefix} was made with the tokenizer {made_with['name']}, and tokenizer_model={tokenizer.name!r} "
             "has another vocabulary. Use that tokenizer, or prepare the data again with this one."

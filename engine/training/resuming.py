@@ -1,18 +1,23 @@
 """Starting from a checkpoint: a run that is already finished, loading, and taking over the save folder."""
 
 from pathlib import Path
+from typing import Any
 
 from megatron.core.fp8_utils import is_float8tensor
 
 from pretrain_engine.checkpoints import compatibility, folders, restore
+from pretrain_engine.checkpoints.evidence import Evidence
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.spans import place_pieces
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.model_keywords import differing
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.training import probing
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.heritage import Heritage, notes_on
 from pretrain_engine.training.position import Result
@@ -102,6 +107,27 @@ def load(
     if origin.continued and (changes := compatibility.changes(origin.continued, s)):
         notes.append(f"Changed since then: {', '.join(changes)}.")
     return notes
+
+
+def doubts_about_the_model(origin: Origin, trainer: Trainer, s: Settings, ranks: Ranks) -> list[str]:
+    """A warning and no refusal, since a branch may mean to change the model. Every rank must call it."""
+    evidence = Evidence.of(origin.saved.model) if origin.saved else None
+    if not (evidence and origin.saved) or changed_functions(origin.saved.keywords, s):
+        return []
+    contradiction = probing.contradiction(evidence, trainer, s, ranks)
+    if contradiction is None:
+        return []
+    return [
+        f"Warning: This run's model is not the one that trained {origin.folder}: {contradiction}. "
+        "To go on with that one, give the model provider and the callbacks of that run."
+    ]
+
+
+def changed_functions(before: dict[str, Any], s: Settings) -> list[str]:
+    """The keywords by which the same weights now give other losses."""
+    return [
+        name for name in differing(before, s.as_keywords()) if name not in ("vocab_size", "max_position_embeddings")
+    ]
 
 
 def take_over(save: Path | None, origin: Origin | None, ranks: Ranks) -> tuple[Ledger, list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints.lock import SaveLock
-from pretrain_engine.checkpoints.saved_model import PROVENANCE
+from pretrain_engine.checkpoints.saved_model import PROVENANCE, facts_beyond_keywords
 from pretrain_engine.checkpoints.writer import not_written
 from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.keywords import Settings
@@ -37,6 +37,7 @@ from pretrain_engine.training.metrics import TrainRecords
 from pretrain_engine.training.model import build_trainer
 from pretrain_engine.training.position import Position, Result
 from pretrain_engine.training.preflight import Cleared, preflight, tokenizer_folder
+from pretrain_engine.training.probing import routes_by_token
 from pretrain_engine.training.report import reporting
 from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.stopping import Stops
@@ -134,8 +135,13 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     architecture = read_architecture(trainer, s, args, ranks)
     if cleared.heritage.provenance:
         architecture.facts[PROVENANCE] = cleared.heritage.provenance
+    # Only a model that keywords seem to describe is ever rebuilt, and only a user's code can make it another.
+    is_stock = not facts_beyond_keywords(architecture.facts) and routes_by_token(s)
+    changes_it_later = bool(job.callbacks) or job.providers.has_own_forward_step
     with output.captured():
         notes = resuming.load(cleared, importer, trainer, architecture, ranks)
+    if origin and is_stock and not changes_it_later:
+        notes += resuming.doubts_about_the_model(origin, trainer, s, ranks)
     ledger, warnings = resuming.take_over(save, origin, ranks)
 
     with ranks.checked_together():
@@ -157,9 +163,10 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     if save:
         with ranks.checked_together():
             newest = own.folder if own else None
-            record = kernels.record()
             saver = Saver(
-                save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest, record
+                *(save, s, device, ranks, output, trainer, data, architecture, tokenizer, ledger, report, newest),
+                kernels=kernels.record(),
+                takes_evidence=is_stock and (changes_it_later or s.own_model or "spec" in s.flags),
             )
     earlier = continued.seconds if own and continued else {}
     goodput = Goodput(save if ranks.is_first else None, ledger.id, earlier, job.started)

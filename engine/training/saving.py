@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.checkpoints import compatibility, folders, retention, writer
+from pretrain_engine.checkpoints import compatibility, evidence, folders, replicas, retention, writer
 from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.snapshot import Snapshots
@@ -19,12 +19,13 @@ from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime import megatron_files
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.output import MegatronOutput
-from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.feeding import Feeding
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
+from pretrain_engine.training.probing import take_evidence
 from pretrain_engine.training.report import Report
 
 
@@ -45,12 +46,14 @@ class Saver:
     report: Report
     newest: Path | None
     kernels: dict[str, Any]  # what tuning chose
+    takes_evidence: bool
     _pending: tuple[int, Future[list[str]]] | None = None  # an iteration, and what pruning will have to say
     _tokenizer_files: dict[str, bytes] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._tokenizer_digest = compatibility.digest_of_tokenizer_files(self.settings)
         self._snapshots = Snapshots(self.trainer, self.settings)
+        self._replicas = replicas.Replicas(self.trainer.models, self.ranks)
         self._writers = self.ranks.for_thread(self.settings.distributed_timeout_minutes)
         if self.tokenizer and self.ranks.is_first:
             with tempfile.TemporaryDirectory() as aside:
@@ -60,6 +63,8 @@ class Saver:
     def begin(self, at: Position, callbacks: dict[str, Any], seconds: dict[str, float], score: Record | None) -> None:
         """The save before must have been finished."""
         self.report.flush()  # a resumed run will not write these steps again
+        self._require_equal_replicas(at.iteration)
+        facts = self.architecture.facts | self._evidence()
         with tempfile.TemporaryDirectory() as aside, self.output.captured():
             snapshot = self._snapshots.take(megatron_files.begin_checkpoint(self.trainer, at.iteration, Path(aside)))
             small_files = _files_in(folders.folder_of(Path(aside), at.iteration)) | self._tokenizer_files
@@ -71,7 +76,7 @@ class Saver:
             consumed_tokens=at.tokens,
             keywords=self.settings.as_keywords(),
             device="cuda" if self.device.is_gpu else "cpu",
-            model=self.architecture.facts,
+            model=facts,
             tokenizer=self.tokenizer.identity if self.tokenizer else None,
             tokenizer_files=self._tokenizer_digest,
             data=self.data.position_after(at.samples),
@@ -90,6 +95,19 @@ class Saver:
             return self._prune()
 
         self._pending = at.iteration, _started(write, in_background=self.settings.async_save)
+
+    def _require_equal_replicas(self, iteration: int) -> None:
+        if not self._replicas.exist:
+            return
+        if not self.trainer.has_whole_weights:  # a second gather would overwrite a difference
+            self.trainer.gather_weights()
+        differences = self._replicas.differences()
+        if differences:
+            raise SharedTrainingError(replicas.not_saved(iteration, differences))
+
+    def _evidence(self) -> dict[str, Any]:
+        found = take_evidence(self.trainer, self.settings, self.ranks) if self.takes_evidence else None
+        return {evidence.KEY: asdict(found)} if found else {}
 
     def is_written(self) -> bool:
         """Whether a save awaits `finish`, which would not have to wait for it."""

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pretrain_engine.checkpoints import compatibility, saved_model
+from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
 from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config.checks import layout_problems
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.model_keywords import is_model_keyword
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.kernels.backend import running_kernels
 from pretrain_engine.kernels.selection import select
@@ -19,13 +21,13 @@ from pretrain_engine.runtime.device import Device, claimed_device, device_proble
 from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers
-from pretrain_engine.runtime.ranks import Ranks, join
+from pretrain_engine.runtime.ranks import Ranks, SharedConfigError, join
 from pretrain_engine.runtime.session import megatron_started
-from pretrain_engine.training import resuming
+from pretrain_engine.training import probing, resuming
 from pretrain_engine.training.architecture import read_architecture
 from pretrain_engine.training.heritage import contradictions, heritage_of
 from pretrain_engine.training.model import chunk_builder
-from pretrain_engine.training.preflight import Cleared, tokenizer_folder, tokenizer_of
+from pretrain_engine.training.preflight import Cleared, identity_beside, tokenizer_folder, tokenizer_of
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,23 @@ class Scorer:
             tokenizer = tokenizer_of(settings, heritage)
             problems += [*layout_problems(settings, self.ranks.world_size), *device_problems(settings, self.device)]
             if not any_tokenizer:
-                problems += compatibility.model_problems(origin, settings, tokenizer.identity if tokenizer else None)
+                problems += compatibility.model_problems(origin, settings, identity_beside(origin, tokenizer))
             problems += contradictions(origin, heritage, settings, tokenizer)
         return Cleared(replace(settings, num_workers=0), tokenizer, origin, heritage)
+
+    def require_the_trained_model(self, cleared: Cleared) -> None:
+        """Where the checkpoint has evidence of it. Keywords that change the model are set aside for this."""
+        origin = cleared.origin
+        evidence = Evidence.of(origin.saved.model) if origin and origin.saved else None
+        if not (origin and evidence):
+            return
+        s = cleared.settings
+        given = {name: value for name, value in s.as_keywords().items() if name in s.explicit}
+        unchanged = {name: value for name, value in given.items() if not is_model_keyword(name)}
+        with self.loaded(self.clear(str(origin.folder), unchanged)) as model:
+            contradiction = probing.contradiction(evidence, model.chunks, model.settings, self.ranks)
+        if contradiction:
+            raise SharedConfigError(f"{not_the_model(origin.folder, contradiction)} Score it in a run with that code.")
 
     @contextmanager
     def loaded(self, cleared: Cleared) -> Iterator[Loaded]:

@@ -2,6 +2,7 @@
 
 from pretrain_engine.checkpoints.origin import likely_origin
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.planning.plan import Plan, make_plan
 from pretrain_engine.planning.sources import vocabulary_of
@@ -11,13 +12,19 @@ from pretrain_engine.training.heritage import Heritage, heritage_of
 def plan_of(request: Request, devices: int | None, device: str | float) -> Plan:
     if devices is not None and (not isinstance(devices, int) or devices < 1):
         raise ConfigError(f"devices={devices!r} is not valid. Give their number, and the kind as `device`.")
-    heritage, notes = Heritage(), []
+    notes: list[str] = []
+    return make_plan(*resolved(request, notes), devices, device, notes)
+
+
+def resolved(request: Request, notes: list[str]) -> tuple[Settings, int]:
+    """The settings, and the vocabulary's size. It adds to `notes` what it has had to assume."""
+    heritage = Heritage()
     try:
         if request.inherits:
             heritage = heritage_of(likely_origin(request), request)
     except ConfigError as error:  # it may lie on the cluster
         if not request.given.keys() & {"preset", "num_layers"}:
             raise
-        notes = [f"The shape is that of the keywords alone. {problem}" for problem in error.problems]
+        notes += [f"The shape is that of the keywords alone. {problem}" for problem in error.problems]
     settings = request.settings(heritage.keywords)
-    return make_plan(settings, vocabulary_of(settings, heritage.tokenizer_copy, notes), devices, device, notes)
+    return settings, vocabulary_of(settings, heritage.tokenizer_copy, notes)

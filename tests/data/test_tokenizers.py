@@ -1,5 +1,6 @@
 """Each kind of tokenizer gives its own ids, also on a document that is cut, and through gigatoken."""
 
+import json
 import random
 import shutil
 import threading
@@ -10,14 +11,17 @@ import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
+from megatron.training import get_args, get_tokenizer
 from tokenizers import models, normalizers, pre_tokenizers, trainers
+from transformers import AutoTokenizer, Qwen2Config
 
-from pretrain_engine import ConfigError
+from pretrain_engine import Callback, ConfigError
 from pretrain_engine.data.preparing import cutting, giga
 from pretrain_engine.data.preparing import prepare as preparation
-from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
+from pretrain_engine.hf.export import export
 from tests.data.writing import as_jsonl, prepared, read_back, write
-from tests.runs import ROOT, metric, python, run
+from tests.runs import ROOT, SHAPE, metric, python, refusal, run
 
 PROSE = (ROOT / "tests/released/format_1/save/iter_0000003/run_config.yaml").read_text() + "中文的句子，没有空格。" * 40  # noqa: RUF001
 TEXTS = ["model: the  cat's\n 12345 é🐦", " save </s> <s> <|endoftext|> true"]
@@ -233,3 +237,61 @@ for name in ("maker/gated", "maker/mispelt"):
         hub.shutdown()
     assert "maker/gated is gated. Accept its terms" in gated
     assert "does not offer it. Check the spelling" in misspelt
+
+
+def write_vocabulary_and_merges(corpus, folder):
+    model = json.loads((corpus / "tokenizer/tokenizer.json").read_text())["model"]
+    digits = {"12": len(model["vocab"])}  # Qwen2 splits a number into digits, and GPT-2 does not
+    Path(folder).mkdir()
+    Path(folder, "vocab.json").write_text(json.dumps(model["vocab"] | digits))
+    Path(folder, "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, model["merges"]), "1 2"]))
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen/vocab.json"])
+def test_a_vocabulary_beside_a_models_config_splits_text_as_that_model_does(corpus, name):
+    write_vocabulary_and_merges(corpus, "qwen")
+    as_gpt2 = load_tokenizer(name).backend.encode(PROBE)
+    Qwen2Config().save_pretrained("qwen")
+    assert load_tokenizer(name).backend.encode(PROBE) == AutoTokenizer.from_pretrained("qwen").encode(PROBE) != as_gpt2
+
+
+class Tokenizes(Callback):
+    def on_train_start(self, run):
+        self.ids, self.size = get_tokenizer().tokenize("the cat 12"), get_args().vocab_size
+
+
+def test_megatrons_gpt2_and_bert_types_read_their_files_and_not_the_hubs(corpus, on_text):
+    write_vocabulary_and_merges(corpus, "files")
+    files = {"tokenizer_type": "GPT2BPETokenizer", "vocab_file": "files/vocab.json", "merge_file": "files/merges.txt"}
+    seen = Tokenizes()
+    checkpoint = run(".", on_text | files, tokenizer_model=None, train_iters=1, callbacks=[seen]).checkpoint
+    expected = tokenizers.ByteLevelBPETokenizer(files["vocab_file"], files["merge_file"]).encode("the cat 12").ids
+    assert (seen.ids, seen.size) == (expected, 301)
+    assert AutoTokenizer.from_pretrained(checkpoint / "tokenizer").encode("the cat 12") == expected
+    assert "Add merge_file" in refusal("half", on_text | files, tokenizer_model=None, merge_file=None)
+
+    Path("pieces.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\n1\n##2\n")
+    bert = {"tokenizer_type": "BertWordPieceLowerCase", "vocab_file": "pieces.txt", "train_iters": 1}
+    run("bert", SHAPE | bert, save=None, callbacks=[seen])
+    assert (seen.ids, seen.size) == ([2, 5, 6, 7, 8, 3], 9)
+
+
+def test_added_tokens_and_a_chat_template_reach_the_checkpoint_and_the_export(on_text):
+    added = {"special_tokens": ["<|user|>", "<|bot|>"], "chat_template": "<|user|>{{ messages[0].content }}<|bot|>"}
+    run(".", on_text | added, exit_interval=2)
+    checkpoint = run(".", on_text | added).checkpoint
+    export(checkpoint, Path("model"))
+    tokenizer = AutoTokenizer.from_pretrained("model")
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "the"}], return_dict=False)
+    assert (ids[0], ids[-1], len(tokenizer)) == (300, 301, 302)
+    assert json.loads(Path("model/config.json").read_text())["vocab_size"] == 302
+    steps = {name: on_text[name] for name in ("data_path", "micro_batch_size", "global_batch_size", "train_iters")}
+    assert run("further", steps, pretrained_checkpoint="save", save=None).iteration == 4
+
+
+def test_a_sentencepiece_model_may_have_a_version_after_its_name(kinds):
+    model = kinds["sentencepiece bpe"][0]
+    Path("folder").mkdir()
+    shutil.copy(model, "folder/tokenizer.model.v1")
+    for name in ("folder", "folder/tokenizer.model.v1"):
+        assert load_tokenizer(name).backend.encode(PROBE) == load_tokenizer(model).backend.encode(PROBE)

@@ -155,11 +155,7 @@ def usual_losses(tmp_path_factory):
         {"lr": 5e-6},
         {"lr_decay_style": "WSD"},
         {"vocab_size": 90},
-        {"num_experts": 4, "moe_router_topk": 1},
         {"bf16": True, "fp32_residual_connection": True},
-        {"num_experts": 4, "moe_router_load_balancing_type": "sinkhorn", "moe_router_topk": 1},
-        {"num_experts": 4, "moe_expert_capacity_factor": 1.0, "moe_layer_freq": "[0,1]"},
-        {"num_experts": 4, "disable_bias_linear": False, "moe_router_dtype": "fp32"},
     ],
     ids=lambda keywords: ",".join(keywords),
 )

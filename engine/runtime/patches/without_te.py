@@ -13,6 +13,13 @@ from megatron.core.optimizer import optimizer as wrappers
 from megatron.core.transformer.moe import moe_utils
 from megatron.training.utils import common_utils
 
+from pretrain_engine.runtime.norms import squared_norm
+
+
+def _total_norm(_chunk_size: int, _flag: Any, lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
+    """Megatron's own reads low on large tensors, and so clips less on a layout that splits them less."""
+    return torch.stack(list(map(squared_norm, lists[0]))).sum().sqrt().float().reshape(1), None
+
 
 def torch_kernels() -> Iterator[tuple[Any, str, Any]]:
     """What Megatron's own imports fall back to."""
@@ -27,6 +34,6 @@ def torch_kernels() -> Iterator[tuple[Any, str, Any]]:
     for module in (clip_grads, wrappers):
         yield module, "multi_tensor_scale_impl", utils.local_multi_tensor_scale
     yield clip_grads, "multi_tensor_scale_tensor_impl", None
-    yield clip_grads, "l2_norm_impl", utils.local_multi_tensor_l2_norm
+    yield clip_grads, "l2_norm_impl", _total_norm
     yield common_utils, "multi_tensor_l2norm", utils.local_multi_tensor_l2_norm
     yield moe_utils, "te_general_gemm", None

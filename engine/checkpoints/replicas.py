@@ -1,0 +1,106 @@
+"""Compares the weights that several ranks hold. A checkpoint keeps one rank's, and would hide a difference."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.fp8_utils import is_float8tensor
+
+from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.shards import shards_of, tensor_entries
+
+type Place = tuple[str, tuple[int, ...]]  # a checkpoint's key, and the shard's corner in that tensor
+
+_LANES = 1024  # of 8 bytes
+_LOWEST = torch.iinfo(torch.int64).min
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its bits, in one pass over them. The sums wrap around."""
+    values = tensor.dequantize() if is_float8tensor(tensor) else tensor
+    data = values.detach().reshape(-1).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    in_rows = len(data) // (8 * _LANES) * (8 * _LANES)
+    lanes = F.pad(data[in_rows:], (0, 8 * _LANES - len(data) + in_rows)).view(torch.int64)
+    if in_rows:
+        lanes += data[:in_rows].view(torch.int64).view(-1, _LANES).sum(0)
+    # Odd factors lose no bit, and keep two lanes' differences from cancelling.
+    factors = (torch.arange(_LANES, device=lanes.device) * 0x5851F42D4C957F2D) | 1
+    return (lanes * factors).sum()
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    layer: int | None
+    groups: list[list[int]]  # the ranks that agree with one another, the most first
+
+    def __str__(self) -> str:
+        where = "" if self.layer is None else f" of layer {self.layer}"
+        listed = " and ".join(map(_ranks_in_words, self.groups[:4]))
+        return f"{self.key}{where} differs between {listed}{', and others' if self.groups[4:] else ''}"
+
+
+def _ranks_in_words(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {str(ranks[:8])[1:-1]}{', ...' if ranks[8:] else ''}"
+
+
+class Replicas:
+    """Every rank must make it, and call it."""
+
+    def __init__(self, models: list[Any], ranks: Ranks) -> None:
+        self._ranks = ranks
+        # Other buffers, such as a batch norm's, may rightly follow each rank's data.
+        entries = [
+            entry
+            for model in models
+            for entry in tensor_entries(model)
+            if isinstance(entry.data, torch.nn.Parameter) or entry.key.endswith("router.expert_bias")
+        ]
+        own = {_place(entry): entry.data for entry in entries}
+        holders = Counter(place for theirs in ranks.gather(list(own)) for place in theirs)
+        self._places = sorted(place for place, count in holders.items() if count > 1)
+        self._own = {number: own[place] for number, place in enumerate(self._places) if place in own}
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._places)
+
+    def differences(self) -> list[Difference]:
+        """The weights must be whole: with the overlapped gather, they are not after a step."""
+        sums = torch.stack(list(map(checksum, self._own.values()))).tolist() if self._own else []
+        own = dict(zip(self._own, sums, strict=True))
+        extremes = torch.full((2, len(self._places)), _LOWEST, device="cpu")
+        extremes[:, list(own)] = torch.tensor([sums, [~each for each in sums]], dtype=torch.int64, device="cpu")
+        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=self._ranks.group)
+        unequal = (extremes[0] != ~extremes[1]).nonzero().flatten().tolist()
+        if not unequal:
+            return []
+        everyones = self._ranks.gather({number: own[number] for number in unequal if number in own})
+        return [self._difference(number, everyones) for number in unequal]
+
+    def _difference(self, number: int, everyones: list[dict[int, int]]) -> Difference:
+        by_sum: dict[int, list[int]] = {}
+        for rank, theirs in enumerate(everyones):
+            if number in theirs:
+                by_sum.setdefault(theirs[number], []).append(rank)
+        key, corner = self._places[number]
+        is_stacked = ".layers." in key and not key.partition(".layers.")[2][0].isdigit()
+        return Difference(key, corner[0] if is_stacked else None, sorted(by_sum.values(), key=len, reverse=True))
+
+
+def _place(entry: Any) -> Place:
+    return entry.key, tuple(map(int, shards_of(entry)[0].global_offset))
+
+
+def not_saved(iteration: int, differences: list[Difference]) -> str:
+    others = f" So do {len(differences) - 1} more." if differences[1:] else ""
+    return (
+        f"Step {iteration} is not saved, because weights that must be equal are not: {differences[0]}.{others} "
+        "Earlier checkpoints are untouched. If it is a parameter that your own code added, its gradient is not "
+        "summed over those ranks, and `pretrain-engine check` says how to mend that. Otherwise suspect their hardware."
+    )

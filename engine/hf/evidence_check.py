@@ -1,0 +1,30 @@
+"""Holds an export against the evidence that its checkpoint keeps of the model that trained."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
+from pretrain_engine.config.errors import ConfigError
+
+
+@torch.no_grad()
+def require_the_trained_model(checkpoint: Path, exported: Any) -> None:
+    """`exported` is transformers' model, or its folder, which is loaded only if there is evidence."""
+    evidence = Evidence.of(Description.read(checkpoint).model)
+    if evidence is None:
+        return
+    if isinstance(exported, Path):
+        exported = transformers.AutoModelForCausalLM.from_pretrained(exported, dtype="auto", trust_remote_code=False)
+    ids = torch.tensor(evidence.tokens, device=exported.device)
+    losses = F.cross_entropy(exported(ids[None, :-1]).logits[0].float(), ids[1:], reduction="none")
+    contradiction = evidence.contradiction(losses.tolist(), "fp32" if exported.dtype == torch.float32 else "16 bits")
+    if contradiction:
+        raise ConfigError(
+            f"{not_the_model(checkpoint, contradiction)} transformers would not do that. `export --no-check` writes "
+            "the weights all the same, for a class of your own."
+        )

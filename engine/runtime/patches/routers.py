@@ -1,0 +1,71 @@
+"""Mends three faults of Megatron's MoE layers, each of which changes the result without a word."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.router import TopKRouter
+
+
+def mend_experts(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, MoELayer):
+            unsummed_expert_biases(layer)
+        if isinstance(layer, TopKRouter):
+            jitter_in_training_only(layer)
+            global_loss_as_on_one_process(layer)
+
+
+def unsummed_expert_biases(layer: Any) -> None:
+    """An expert gets whole tokens, also under sp. Megatron would sum fc2's bias over tp as a dense layer's."""
+    for parameter in layer.experts.parameters():
+        parameter.sequence_parallel = False
+
+
+def jitter_in_training_only(router: Any) -> None:
+    if type(router).apply_input_jitter is TopKRouter.apply_input_jitter:
+        router.apply_input_jitter = MethodType(_jitter, router)
+
+
+def _jitter(router: Any, hidden: torch.Tensor) -> Any:
+    return TopKRouter.apply_input_jitter(router, hidden) if router.training else hidden
+
+
+def global_loss_as_on_one_process(router: Any) -> None:
+    """Megatron's is divided by dp, and weighs each micro-batch by the loads of all replicas' present ones."""
+    if type(router)._apply_global_aux_loss is TopKRouter._apply_global_aux_loss:
+        router._apply_global_aux_loss = MethodType(_global_aux_loss, router)
+
+
+def _global_aux_loss(
+    router: Any, probs: torch.Tensor, scores: torch.Tensor, routes: torch.Tensor, with_padding_mask: bool = False
+) -> Any:
+    """A micro-batch is weighed by the experts' mean loads in the step so far, in the order of the samples."""
+    coefficient = router.get_aux_loss_coeff("global_aux_loss")
+    if not coefficient:
+        return probs
+    loads, own_tokens, tokens = moe_utils.get_tokens_per_expert_and_token_count(
+        routes, router.tp_cp_group, router.topk, with_padding_mask
+    )
+    replicas = parallel_state.get_data_parallel_group()
+    by_replica = loads.new_zeros(replicas.size(), len(loads))
+    by_replica[replicas.rank()] = loads
+    dist.all_reduce(by_replica, group=replicas)
+
+    for count in (router.global_tokens_per_expert, router.ga_steps):
+        count.data = count.data.float()  # a 16-bit model has rounded its buffers
+    so_far = replicas.rank() + 1
+    mean_loads = (router.global_tokens_per_expert + by_replica[:so_far].sum(0)) / (router.ga_steps + so_far)
+    router.global_tokens_per_expert += by_replica.sum(0)
+    router.ga_steps += replicas.size()
+
+    loss = moe_utils.switch_load_balancing_loss_func(
+        scores, mean_loads, tokens, router.topk, len(loads), coefficient, router.config.moe_router_aux_loss_fusion
+    )
+    return router.attach_and_log_load_balancing_loss(
+        probs, coefficient, loss, "global_load_balancing_loss", router.tp_cp_group, valid_token_count=own_tokens
+    )

@@ -1,0 +1,67 @@
+"""Takes a model's losses on a few fixed tokens, on any layout, for a checkpoint's evidence or against it."""
+
+import math
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.utils import get_batch_on_this_cp_rank
+from megatron.training import get_args
+
+from pretrain_engine.checkpoints.evidence import Evidence, precision_of
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.data.loader import seeded_on_device
+from pretrain_engine.runtime.chunks import Chunks, from_last_stage
+from pretrain_engine.runtime.ranks import Ranks
+
+_MOST_TOKENS = 64
+_PRIME = 7919
+
+
+def routes_by_token(s: Settings) -> bool:
+    """Otherwise a token's experts depend on the rest of its batch, or on chance."""
+    return not (s.flags.get("moe_expert_capacity_factor") or s.flags.get("moe_router_force_load_balancing"))
+
+
+def take_evidence(chunks: Chunks, s: Settings, ranks: Ranks) -> Evidence | None:
+    """Every rank must call it. None if the losses are no numbers."""
+    tokens = [(place + 1) * _PRIME % get_args().token_id_limit for place in range(min(_MOST_TOKENS, s.seq_length) + 1)]
+    losses = _losses(chunks, s, ranks, tokens)
+    return Evidence(tokens, losses, precision_of(s.as_keywords())) if all(map(math.isfinite, losses)) else None
+
+
+def contradiction(evidence: Evidence, chunks: Chunks, s: Settings, ranks: Ranks) -> str | None:
+    """Every rank must call it."""
+    return evidence.contradiction(_losses(chunks, s, ranks, evidence.tokens), precision_of(s.as_keywords()))
+
+
+def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> list[float]:
+    """The tokens open a micro-batch of the run's own shape, which its buffers and graphs are made for."""
+    batch = _batch(s, tokens)
+    losses = torch.zeros(s.seq_length, device=batch["tokens"].device)
+
+    def keep(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        losses[batch["position_ids"][0]] = output[0].float()
+        return losses.new_zeros(()), losses.new_ones((), dtype=torch.int), {}
+
+    def forward_step(_batches: None, model: torch.nn.Module) -> Any:
+        return model(batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"]), keep
+
+    count = chunks.config.microbatch_group_size_per_vp_stage if len(chunks.chunks) > 1 else 1
+    with seeded_on_device(0):
+        chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
+    dist.all_reduce(losses, group=parallel_state.get_context_parallel_group())
+    return ranks.from_rank(0, from_last_stage(losses[: len(tokens) - 1].tolist()))
+
+
+def _batch(s: Settings, tokens: list[int]) -> dict[str, Any]:
+    device = torch.cuda.current_device()
+    ids = torch.tensor(list(islice(cycle(tokens), s.seq_length + 1)), device=device)
+    rows = {"tokens": ids[:-1], "labels": ids[1:], "position_ids": torch.arange(s.seq_length, device=device)}
+    batch: dict[str, Any] = {name: row.repeat(s.micro_batch_size, 1) for name, row in rows.items()}
+    if s.cp > 1:
+        batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
+    one_document = torch.zeros(s.micro_batch_size, s.seq_length, dtype=torch.int32, device="cpu")
+    return batch | {"attention_mask": one_document if s.reset_attention_mask else None}

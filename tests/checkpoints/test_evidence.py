@@ -1,0 +1,90 @@
+"""A checkpoint keeps the losses of the model that trained, so that no other model is taken for it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pretrain_engine import Callback, ConfigError
+from pretrain_engine.cli.eval import evaluate
+from pretrain_engine.cli.export import export
+from pretrain_engine.hf.generate import generate
+from pretrain_engine.providers import gpt_model_provider
+from tests.runs import run
+
+NOT_IT = "is not the one that trained: its losses on 16 fixed tokens differ by"
+
+
+def scale_embeddings(model):
+    if model.pre_process:
+        model.embedding.register_forward_hook(lambda _module, _inputs, output: output * 4)
+
+
+def hooked(pre_process, post_process, vp_stage=None, config=None):
+    model = gpt_model_provider(pre_process, post_process, vp_stage, config)
+    scale_embeddings(model)
+    return model
+
+
+def harmless(pre_process, post_process, vp_stage=None, config=None):
+    return gpt_model_provider(pre_process, post_process, vp_stage, config)
+
+
+class Hooks(Callback):
+    def on_train_start(self, run):
+        scale_embeddings(run.models[0])
+
+
+def evidence(folder):
+    (description,) = Path(folder).glob("save/iter_*/pretrain_engine.json")
+    return json.loads(description.read_text())["model"]["evidence"]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [{"model_provider": hooked}, {"model_provider": hooked, "bf16": True}, {"callbacks": [Hooks()]}],
+    ids=",".join,
+)
+def test_a_hooked_model_is_not_exported_scored_or_sampled_as_the_stock_one(on_text, corpus, own):
+    run(".", on_text | own)
+    with pytest.raises(ConfigError, match=NOT_IT):
+        export(Path("save"), Path("model"))
+    assert not Path("model").exists()
+    for keywords in ([], ["rotary_base=500"]):
+        with pytest.raises(ConfigError, match=NOT_IT):
+            evaluate("save", [str(corpus / "held")], keywords)
+    with pytest.raises(ConfigError, match=NOT_IT):
+        generate("save", "the", max_new_tokens=1, temperature=0, top_p=1, seed=0)
+    export(Path("save"), Path("model"), check=False)
+    assert Path("model/config.json").exists()
+
+
+def test_a_run_that_goes_on_without_the_hook_is_warned(on_text):
+    run(".", on_text, model_provider=hooked, exit_interval=1)
+    run(".", on_text, model_provider=hooked, exit_interval=2)
+    run("branch", on_text, pretrained_checkpoint="save", model_provider=hooked, rotary_base=500, save=None)
+    assert not any("is not the one" in Path(folder, "logs/train.log").read_text() for folder in (".", "branch"))
+    run(".", on_text)
+    assert "Warning: This run's model is not the one that trained" in Path("logs/train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"bf16": True, "num_experts": 4}, {"bf16": True, "te_fp8": True}, {"reset_attention_mask": True}],
+    ids=str,
+)
+def test_a_provider_that_changes_nothing_passes(on_text, corpus, keywords):
+    run(".", on_text | keywords, model_provider=harmless)
+    export(Path("save"), Path("model"))
+    evaluate("save", [str(corpus / "held")], ["rotary_base=500"], seq_length=8)
+    assert len(evidence(".")["losses"]) == 16
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2}, {"cp": 2}, {"pp": 2, "virtual_pipeline_model_parallel_size": 2}], ids=str
+)
+def test_the_evidence_is_the_same_on_every_layout(worlds, on_text, layout):
+    keywords = on_text | {"model_provider": hooked, "num_layers": 4, "train_iters": 1}
+    run("one", keywords)
+    worlds(2).run(run, "two", keywords | layout)
+    assert evidence("two")["losses"] == pytest.approx(evidence("one")["losses"], rel=1e-5)
