@@ -20,6 +20,7 @@ from pretrain_engine.runtime import environment
 from pretrain_engine.runtime.provider_calls import Providers
 
 if TYPE_CHECKING:
+    from pretrain_engine.evaluation.check import CheckResult
     from pretrain_engine.launch.handle import RunHandle
     from pretrain_engine.launch.submit import Launch
     from pretrain_engine.planning.plan import Plan
@@ -104,6 +105,17 @@ class PretrainEngine:
             launch = launch_of(self)
             devices = launch.options.nodes * launch.devices
         return plan_of(self._request, devices, device)
+
+    def check(self, nproc: int) -> "CheckResult":
+        """Trains a few steps on `nproc` processes of this machine and on one, and compares them.
+
+        The result has `.ok`, and `.differences` with each parameter's `.name` and likely `.cause`. It writes nothing
+        into the run. Call it from plain Python, and not under torchrun.
+        """
+        import_paths.refuse_while_importing()
+        from pretrain_engine.evaluation.check import check
+
+        return check(self._request, self._references(), nproc)
 
     def launch(self, *, slurm: bool = False, **options: Any) -> "RunHandle":
         """Starts the run in the background, and returns at once. `options` are those of a recipe's `launch`."""

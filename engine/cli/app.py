@@ -8,6 +8,7 @@ import time
 import typer
 
 from pretrain_engine.cli import (
+    check,
     demo,
     eval,
     export,
@@ -34,7 +35,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(tokenizer.tokenizer)
 app.command()(prepare.prepare)
-for command in (plan.plan, train.train, launch.launch):
+for command in (plan.plan, check.check, train.train, launch.launch):
     app.command(context_settings={"ignore_unknown_options": True})(command)
 app.command()(status.status)
 app.command()(stop.stop)

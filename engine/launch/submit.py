@@ -155,7 +155,7 @@ class Launch:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=_environment() | dict(self.options.env),
+                env=script_environment() | dict(self.options.env),
                 pass_fds=[held.fileno()],
                 start_new_session=True,
             )
@@ -177,7 +177,7 @@ class Launch:
         before = run_state.read(job.save)
         if not earlier:
             self._note_the_start(job)
-        answer = slurm("sbatch", "--parsable", *output, str(path), environment=_environment())
+        answer = slurm("sbatch", "--parsable", *output, str(path), environment=script_environment())
         if answer.returncode or not (number := answer.stdout.strip().rpartition("\n")[2].partition(";")[0]).isdigit():
             reason = " ".join((answer.stderr or answer.stdout).split())
             problem = f"Slurm refuses the job ({reason}). Check the `launch` section against {path}."
@@ -202,7 +202,7 @@ def _taken(file: Any) -> bool:
     return False
 
 
-def _environment() -> dict[str, str]:
+def script_environment() -> dict[str, str]:
     """The ranks find the packages that lie beside the calling script."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not script or Path(script).suffix != ".py" or Path(script).name == "__main__.py":

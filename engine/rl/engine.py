@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pretrain_engine.config import import_paths, rollout_keywords
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
@@ -83,6 +83,9 @@ class GSPOEngine(PretrainEngine):
         return replace(
             plan, warnings=[*plan.warnings, *(f"{each.partition('. Give')[0]} here." for each in self._missing())]
         )
+
+    def check(self, nproc: int) -> NoReturn:
+        raise ConfigError("`check` is for pretraining. Check this model and layout with PretrainEngine, on any data.")
 
     def _missing(self) -> list[str]:
         from pretrain_engine.rl.prompts import missing_file

@@ -1,0 +1,68 @@
+"""Seeded draws of a model, options and a layout, from the table of keywords."""
+
+import random
+from dataclasses import dataclass
+from math import lcm
+from typing import Any
+
+from pretrain_engine.config.table import TABLE
+from pretrain_engine.config.table.rows import Effect, Reach, Row, default_of
+
+_OPTIONS = {Effect.MODEL: (1, 5), Effect.TRAINING: (0, 3), Effect.SPEED: (0, 2), Effect.LAYOUT: (0, 2)}
+_MOST_PROCESSES = 4
+_LAYOUTS: list[dict[str, int]] = [
+    *[{}, {"processes": 2}, {"tp": 2}, {"tp": 2}, {"pp": 2}, {"cp": 2}, {"ep": 2}] * 4,
+    *({"tp": 2, "processes": 4}, {"tp": 2, "pp": 2}, {"tp": 2, "cp": 2}, {"pp": 2, "cp": 2}),
+    *({"ep": 2, "processes": 4}, {"ep": 2, "tp": 2}, {"ep": 2, "pp": 2}, {"ep": 2, "cp": 2}),
+]
+# What the sweep itself sets, a preset's real sizes, and what needs a GPU.
+_NOT_DRAWN = ("train_iters", "preset", "group_query_attention", "transformer_impl", "disable_te_fused_rope")
+
+
+@dataclass(frozen=True)
+class Draw:
+    keywords: dict[str, Any]  # on top of the sweep's tiny model
+    processes: int
+
+    def __str__(self) -> str:
+        return " ".join([*(f"{name}={value}" for name, value in self.keywords.items()), f"on {self.processes}"])
+
+
+def drawable(effect: Effect) -> dict[str, Row]:
+    return {
+        name: row
+        for name, row in TABLE.items()
+        if row.effect is effect and row.values and row.reach is Reach.ALWAYS and name not in _NOT_DRAWN
+    }
+
+
+def fewest_processes(keywords: dict[str, Any]) -> int:
+    tp, pp, cp, ep = (keywords.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
+    return int(pp * lcm(tp * cp, ep * keywords.get("expert_tensor_parallel_size", tp)))
+
+
+def draw(seed: int) -> Draw:
+    """An option comes with the keywords that it needs, so most draws run. Options may still contradict each other."""
+    chance = random.Random(seed)
+    keywords: dict[str, Any] = dict(chance.choice(_LAYOUTS))
+    if "ep" in keywords or chance.random() < 0.2:
+        keywords["num_experts"] = 4
+    for effect, (least, most) in _OPTIONS.items():
+        rows = drawable(effect)
+        for name in chance.sample(sorted(rows), chance.randint(least, most)):
+            example = {key: value for key, value in rows[name].example().items() if _is_unusual(key, value)}
+            more = example | keywords | {name: chance.choice(rows[name].values)}
+            most_processes = _MOST_PROCESSES if chance.random() < 0.25 else 2  # four cost three times as much
+            if _processes(more) <= max(most_processes, _processes(keywords)):
+                keywords = more
+    processes = _processes(keywords)
+    keywords.pop("processes", None)
+    return Draw(keywords, processes)
+
+
+def _is_unusual(name: str, value: Any) -> bool:
+    return name not in TABLE or bool(value != default_of(name))
+
+
+def _processes(keywords: dict[str, Any]) -> int:
+    return lcm(fewest_processes(keywords), keywords.get("processes", 1))

@@ -1,0 +1,1 @@
+"""`check`: holds a layout against one process."""

@@ -1,0 +1,126 @@
+"""The short run that stands for a user's in `check`. Imports no torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pretrain_engine.config.checks import UNEVEN_ENDS, layout_problems
+from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.model_keywords import complete
+from pretrain_engine.config.resolve import resolve
+from pretrain_engine.config.table import TABLE, conditions
+from pretrain_engine.config.table.rows import Effect, default_of
+from pretrain_engine.evaluation.simplifying import on_one_process, with_effect, without
+from pretrain_engine.planning import wording
+from pretrain_engine.planning.cards import GIB, Card
+from pretrain_engine.planning.layout import Layout, spelt
+from pretrain_engine.planning.memory import Forecast
+
+STEPS = 3
+_MOST_ON_A_CPU = GIB  # what fits its memory would often take it hours
+_STARTS = ("load", "pretrained_checkpoint", "no_load_optim", "no_load_rng", "perform_initialization")
+_FOR_THE_START = ("trust_remote_code", "data_cache_path", "distributed_timeout_minutes", "watchdog_minutes")
+_WIDTHS = ("ffn_hidden_size", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "hidden_size")
+_NARROWEST = 128
+_BY_LAYER = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "cp_comm_type")
+
+
+@dataclass
+class Trial:
+    settings: Settings  # the user's
+    processes: int
+    vocab_size: int
+    card: Card
+    keywords: dict[str, Any] = field(init=False)
+    notes: list[str] = field(init=False, default_factory=list)  # how it departs from the user's run
+
+    def __post_init__(self) -> None:
+        s = self.settings
+        given = {name: value for name, value in s.as_keywords().items() if name in s.explicit | s.inherited}
+        housekeeping = [name for name in with_effect(given, Effect.RUN) if name not in _FOR_THE_START]
+        kept = {name: value for name, value in given.items() if name not in (*housekeeping, *_STARTS, "preset")}
+        self.keywords = without(kept, ["cuda_graph_impl"])  # it starts after more steps than these
+        if s.load or s.pretrained_checkpoint:
+            self.notes.append("The weights start at random.")
+        self._leave_out_chance()
+        self._choose_precision()
+        self._shorten_the_steps()
+        self._scale_down()
+        self.keywords |= {"exit_interval": STEPS, "eval_iters": 0, "clip_grad": 0}
+
+    @property
+    def is_16_bit(self) -> bool:
+        return bool(self.keywords["bf16"])
+
+    def _leave_out_chance(self) -> None:
+        names = [name for name, value in self.keywords.items() if TABLE[name].follows_layout and value]
+        self.keywords = without(self.keywords, names)
+        if self.keywords.get("moe_router_load_balancing_type") in ("sinkhorn", "quantile_balancing"):
+            names.append("moe_router_load_balancing_type")
+            del self.keywords["moe_router_load_balancing_type"]
+        if names:
+            self.notes.append(f"Left out, since they always follow the layout: {', '.join(names)}.")
+
+    def _choose_precision(self) -> None:
+        """FP32 where the layout allows it, since its rounding hides a hundred times less."""
+        s, keywords = self.settings, self.keywords
+        asked = [name for name in with_effect(keywords, Effect.LAYOUT) if keywords[name] != default_of(name)]
+        needs_16_bits = any(conditions.SIXTEEN_BITS in TABLE[name].when for name in asked)
+        needs_16_bits |= "tp_comm_overlap" in asked or (s.cp > 1 and s.transformer_impl == "transformer_engine")
+        if needs_16_bits:
+            self.keywords = without(keywords | {"bf16": True}, ["fp16"])
+        else:
+            self.keywords = without(keywords, ["bf16", "fp16"]) | {"bf16": False}
+
+    def _shorten_the_steps(self) -> None:
+        s = self.settings
+        micro_batches = max(2, s.flags.get("microbatch_group_size_per_vp_stage", s.pp))
+        samples = s.micro_batch_size * self.processes // (s.tp * s.pp * s.cp) * micro_batches
+        if samples < s.global_batch_size and self._memory(self.keywords | {"global_batch_size": samples}):
+            self.keywords["global_batch_size"] = samples
+
+    def _memory(self, keywords: dict[str, Any]) -> int | None:
+        """Of one process. None for keywords that this layout cannot run."""
+        own = {"own_model": self.settings.own_model, "own_data": self.settings.own_data}
+        try:
+            raise_if_any(layout_problems(resolve(keywords, **own), self.processes))
+            alone = resolve(on_one_process(keywords), **own)
+        except ConfigError:
+            return None
+        return Forecast(alone, self.vocab_size, is_gpu=self.card.is_gpu).stages(Layout.of(alone, 1))[0].total
+
+    def _scale_down(self) -> None:
+        room = self.card.usable if self.card.is_gpu else min(_MOST_ON_A_CPU, self.card.usable // self.processes)
+        before = dict(self.keywords)
+        needed = whole = self._memory(self.keywords)
+        while needed and needed > room:
+            options = [(self._memory(self.keywords | change), change) for change in self._smaller()]
+            helpful = [(size, change) for size, change in options if size and size < needed]
+            if not helpful:
+                break
+            needed, change = min(helpful, key=lambda option: option[0])
+            self.keywords |= change
+        changed = {name: value for name, value in self.keywords.items() if before.get(name) != value}
+        if whole and changed:
+            self.notes.append(
+                f"One process would need {wording.size(whole)}, and the check takes at most {wording.size(room)} "
+                f"here. So the model is scaled down to {spelt(changed)}."
+            )
+
+    def _smaller(self) -> Iterator[dict[str, Any]]:
+        s, keywords = self.settings, self.keywords
+        ends = {name: s.chunks for name in UNEVEN_ENDS if name in keywords}
+        for layers in range(2, min(keywords["num_layers"], 2 * s.pp * s.chunks + 2)):
+            # The first and the last layers, since a model often starts with other ones than it goes on with.
+            lists = {name: keywords[name] for name in _BY_LAYER if isinstance(keywords.get(name), list)}
+            cut = {name: each[:1] + each[1 - layers :] for name, each in lists.items() if len(each) > layers}
+            yield {"num_layers": layers, **ends, **cut}
+        head_size = {"kv_channels": complete(keywords)["kv_channels"]}
+        for name in _WIDTHS:
+            if keywords.get(name, 0) >= 2 * _NARROWEST:
+                yield {name: keywords[name] // 256 * _NARROWEST} | (head_size if name == "hidden_size" else {})
+        if keywords.get("num_experts", 0) > 8:
+            yield {"num_experts": keywords["num_experts"] // 2}
+        if keywords["seq_length"] >= 2 * _NARROWEST:
+            yield {"seq_length": keywords["seq_length"] // 2}

@@ -1,0 +1,91 @@
+"""`check` holds a user's layout against one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from benchmarks import sweep
+from pretrain_engine import ConfigError, PretrainEngine
+from pretrain_engine.config.resolve import resolve
+from pretrain_engine.evaluation.differences import differences
+from pretrain_engine.evaluation.recording import Recording
+from pretrain_engine.evaluation.simplifying import on_one_process
+from pretrain_engine.evaluation.trial import Trial
+from pretrain_engine.planning.cards import CARDS, card_of
+from tests.evaluation import own_models
+from tests.runs import NO_TOKENIZER, assignments, python
+
+
+def found_with(worlds, provider, **layout):
+    keywords = {"model_provider": provider, "clip_grad": 0}
+    sweep.train("one", keywords)
+    worlds(2).run(sweep.train, "two", keywords | layout)
+    return differences(Recording(Path("one")), Recording(Path("two")), 1e-3, {"tp": 2})
+
+
+@pytest.mark.parametrize(
+    ("provider", "sp", "words"),
+    [
+        (own_models.with_an_unsummed_gain, True, "never summed over tp"),
+        (own_models.with_a_summed_gain, False, "2 times too large. It is summed over tp"),
+        (own_models.with_a_gain_by_rank, True, "starts with other values"),
+    ],
+)
+def test_the_parameter_is_named_with_its_likely_cause(worlds, provider, sp, words):
+    (difference,) = found_with(worlds, provider, tp=2, sp=sp)
+    assert difference.name == "gain" and words in difference.cause
+
+
+def test_the_fix_that_it_names_mends_it(worlds):
+    assert found_with(worlds, own_models.with_a_summed_gain, tp=2) == []
+
+
+@pytest.mark.slow
+def test_the_command_names_an_unsummed_parameter_and_writes_nothing():
+    provider = f"model_provider={own_models.__file__}:with_an_unsummed_gain"
+    keywords = NO_TOKENIZER | {"tp": 2, "save": "save", "hidden_dropout": 0.1, "bf16": True}
+    done = python("-m", "pretrain_engine", "check", *assignments(keywords), provider, "--nproc", 2, "--json")
+    assert done.returncode == 1, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["ok"], [each["name"] for each in result["differences"]]) == (False, ["gain"])
+    assert (result["precision"], result["notes"]) == (
+        "FP32",
+        ["Left out, since they always follow the layout: hidden_dropout."],
+    )
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_the_method_passes_a_sound_layout(on_text):
+    result = PretrainEngine(**on_text, num_experts=4, ep=2, cp=2, moe_aux_loss_coeff=0.01).check(2)
+    assert (result.ok, result.differences) == (True, [])
+    assert str(result).startswith("cp=2, ep=2 trains as one process does: in FP32")
+
+
+def test_mistakes_are_named_before_anything_starts():
+    with pytest.raises(ConfigError, match="need a multiple of 2 processes"):
+        PretrainEngine(**NO_TOKENIZER, tp=2).check(3)
+    with pytest.raises(ConfigError, match="nproc=0 is not valid"):
+        PretrainEngine(**NO_TOKENIZER).check(0)
+    with pytest.raises(ConfigError, match="which is no import path"):
+        PretrainEngine(**NO_TOKENIZER, model_provider=lambda *_: None).check(2)
+
+
+BATCH = {"micro_batch_size": 1, "global_batch_size": 1024, "train_iters": 1000, "save": "save", "keep_last": 2}
+
+
+@pytest.mark.parametrize("card", [CARDS["h100"], card_of("cpu")], ids=lambda card: card.name)
+@pytest.mark.parametrize(
+    ("preset", "layout"),
+    [
+        ("llama3-70b", {"tp": 2, "pp": 4, "virtual_pipeline_model_parallel_size": 2, "te_fp8": True}),
+        ("mixtral-8x7b", {"ep": 4, "pp": 2, "decoder_first_pipeline_num_layers": 15}),
+    ],
+)
+def test_a_large_model_is_scaled_down_and_keeps_its_layout(card, preset, layout):
+    trial = Trial(resolve(BATCH | layout | {"preset": preset, "vocab_size": 32000}), 8, 32000, card)
+    assert "So the model is scaled down to " in trial.notes[-1] and "num_layers=" in trial.notes[-1]
+    assert all(trial.keywords[name] == layout[name] for name in layout.keys() & {"tp", "pp", "ep"})
+    assert not trial.keywords.keys() & {"save", "keep_last", "te_fp8"}
+    assert PretrainEngine(**on_one_process(trial.keywords)).plan(1, "h100" if card.is_gpu else "cpu").fits
