@@ -62,6 +62,7 @@ def test_custom_providers(worlds):
         assert [record["loss"] for record in records(name)] == pytest.approx(losses, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_gspo_laptop():
     """The reward rises, on held-out prompts too, and OpenAI's client gets the answers from the served checkpoint."""
     rows, held_out = gspo_laptop.questions()
@@ -94,6 +95,7 @@ def test_gspo_laptop():
         )
 
 
+@pytest.mark.slow
 def test_docqa(worlds, corpus):
     """The recipe's plan, and then its twin: 4 narrow layers on tp=2, pp=2 and ep=2, with made-up rows."""
     recipe = ROOT / "examples/glm-4.7-docqa.yaml"

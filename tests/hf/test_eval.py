@@ -59,6 +59,7 @@ def test_any_layout_gives_the_same(worlds, corpus, layout):
     assert (json.loads(first), second) == ([transformers_record(model, corpus / "held", 32)], "")
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_output_is_one_json_document(corpus):
     publish(model := random_model("llama"), corpus)
     done = python(

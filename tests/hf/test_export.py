@@ -140,6 +140,7 @@ def test_an_upload_is_private_and_holds_only_the_export(on_text, monkeypatch):
         export_command(Path("save"), Path("model"), overwrite=True, check=False, push_to_hub="me/model")
 
 
+@pytest.mark.slow
 def test_lm_eval_runs_on_an_export_as_the_docs_say(on_text, monkeypatch, tmp_path):
     export(run(".", on_text).checkpoint, Path("model"))
     page = (ROOT / "docs/hugging-face.md").read_text()

@@ -50,6 +50,7 @@ def ends_the_launch():
         RunHandle(SAVE).stop(force=True)
 
 
+@pytest.mark.slow
 def test_a_launch_restarts_is_killed_and_goes_on_as_if_unbroken(ends_the_launch):
     Path("steering.py").write_text(STEERING)
     Path("hold 5").touch()
@@ -81,12 +82,14 @@ def test_a_launch_restarts_is_killed_and_goes_on_as_if_unbroken(ends_the_launch)
     assert not Path("pwned").exists()
 
 
+@pytest.mark.slow
 def test_a_mistake_that_only_the_ranks_find_fails_the_launch_with_its_cause(ends_the_launch):
     handle = PretrainEngine(**KEYWORDS, save=SAVE, load="./nothing").launch()
     assert handle.wait(240) == "failed"
     assert "load='./nothing' does not exist" in handle.cause
 
 
+@pytest.mark.slow
 def test_a_killed_launch_leaves_no_process_and_shows_as_failed(ends_the_launch):
     handle = PretrainEngine(**KEYWORDS | {"train_iters": 10**6, "save_interval": 10**6}, save=SAVE).launch()
     until(lambda: handle.metrics() or handle.done())

@@ -111,6 +111,7 @@ sys.exit(max(node.wait() for node in nodes))
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_meet_and_on_the_signal_save_and_requeue(monkeypatch):
     job = bash(script({"train_iters": 10**5}, nodes=2), TWO_NODES, monkeypatch)
     try:

@@ -116,6 +116,7 @@ def test_the_command_needs_no_torch_and_no_network(monkeypatch):
         assert (done.returncode, done.stderr.count("\n  - ") > 1, "Traceback" in done.stderr) == (2, True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["BF16", "pp=2", "MoE, shared expert, tp=2, recomputed"])
 def test_the_forecast_is_near_the_measured_peak(worlds, case):
     processes, keywords = forecast.CASES[case]

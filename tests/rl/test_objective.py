@@ -112,6 +112,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "model", "layout"), LAYOUTS, ids=["dp", "pp and cp", "tp and ep"])
 def test_a_layout_trains_as_one_process_does(worlds, corpus, ranks, model, layout):
     given = keywords(corpus, **model, eps_clip=0.02, eps_clip_high=0.02, micro_batch_size=1, save=None)

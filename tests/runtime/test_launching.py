@@ -38,6 +38,7 @@ def together(*jobs):
     return statuses, [Path(f"output{number}").read_text() for number in range(len(jobs))]
 
 
+@pytest.mark.slow
 def test_two_nodes_without_a_shared_folder_train_as_one(on_text, corpus):
     """Each has its own copy of the data under the same relative path, and its own home and caches."""
     keywords = on_text | {"data_path": "data", "split": "9,1", "tensorboard_dir": "logs"}
@@ -81,6 +82,7 @@ except OSError:
 CAUSE = "Rank 1 failed: OSError: the disk is on fire"
 
 
+@pytest.mark.slow
 def test_ranks_started_by_hand_train_and_end_when_one_fails_but_lingers():
     Path("script.py").write_text(FAILING)
     port, names = free_port(), ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -93,6 +95,7 @@ def test_ranks_started_by_hand_train_and_end_when_one_fails_but_lingers():
     assert metric(".") == pytest.approx(metric("one"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_failure_ends_the_job_and_its_cause_comes_last():
     Path("script.py").write_text(FAILING)
     done = python(*torchrun_options(2), "script.py")
@@ -128,6 +131,7 @@ def test_under_nccl_a_failing_rank_does_not_wait_to_destroy_its_groups(worlds):
     assert worlds(2).run(groups_outlive_a_failure, "nccl") == [True, True]
 
 
+@pytest.mark.slow
 def test_variables_that_are_half_set_are_named():
     command = ("-m", "pretrain_engine", "train", *assignments(NO_TOKENIZER))
     done = python(*command, env=os.environ | {"WORLD_SIZE": "2", "RANK": "0"})

@@ -88,6 +88,7 @@ def test_a_time_limit_saves_and_stops_after_at_least_one_step():
     assert run(".", KEYWORDS, exit_duration_in_mins=60).iteration == 8
 
 
+@pytest.mark.slow
 def test_the_train_command_passes_a_signal_on_to_its_ranks():
     keywords = KEYWORDS | {"train_iters": 10**6, "save": "save"}
     command = [sys.executable, "-m", "pretrain_engine", "train", "--nproc", "2", *assignments(keywords)]
@@ -117,6 +118,7 @@ PretrainEngine(
 """
 
 
+@pytest.mark.slow
 def test_a_stall_shows_every_ranks_stack_and_torchrun_recovers_from_it(unbroken):
     Path("script.py").write_text(STALLING)
     done = python(*torchrun_options(2), "--max-restarts", 1, "script.py")
@@ -155,6 +157,7 @@ def slow_but_alive():
     run(".", KEYWORDS | slow, train_iters=1, watchdog_minutes=0.04)
 
 
+@pytest.mark.slow
 def test_a_long_validation_and_a_slow_save_are_no_stall():
     with Job(1, Path(), slow_but_alive) as job:
         assert job.wait() == [0], job.outputs[0].read_text()
@@ -198,6 +201,7 @@ def pausing_run():
     run(".", keywords, exit_interval=None if names() else 2)
 
 
+@pytest.mark.slow
 def test_goodput_adds_up_over_restarts_and_counts_what_a_kill_lost():
     started = time.monotonic()
     for status in (0, -9, 0):
