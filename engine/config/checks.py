@@ -400,6 +400,11 @@ def layout_problems(s: Settings, world_size: int) -> Iterator[str]:
             f"ep={s.ep}, expert_tensor_parallel_size={expert_tp} and pp={s.pp} need a multiple of "
             f"{expert_replica} processes, but this job has {processes}. Change one of them."
         )
+    if s.flags.get("use_tp_pp_dp_mapping") and s.pp > 1 and expert_replica != replica:
+        yield (
+            f"use_tp_pp_dp_mapping=True needs ep times expert_tensor_parallel_size to equal tp times cp, which is "
+            f"{s.tp * s.cp}. Change one of them."
+        )
     instances = s.flags.get("num_distributed_optimizer_instances", 1)
     for replicas in {world_size // (s.tp * s.pp), world_size // expert_replica} if instances > 1 else ():
         if replicas % instances:
