@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.fp8_utils import is_float8tensor
 
 from pretrain_engine.runtime.ranks import Ranks
@@ -15,6 +16,7 @@ from pretrain_engine.runtime.shards import shards_of, tensor_entries
 type Place = tuple[str, tuple[int, ...]]  # a checkpoint's key, and the shard's corner in that tensor
 
 _LANES = 1024  # of 8 bytes
+_SAMPLED, _ROUNDING = 4096, 1e-3
 _LOWEST = torch.iinfo(torch.int64).min
 
 
@@ -38,6 +40,7 @@ class Difference:
     key: str
     layer: int | None
     groups: list[list[int]]  # the ranks that agree with one another, the most first
+    may_be_rounding: bool
 
     def __str__(self) -> str:
         where = "" if self.layer is None else f" of layer {self.layer}"
@@ -47,6 +50,13 @@ class Difference:
 
 def _ranks_in_words(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {str(ranks[:8])[1:-1]}{', ...' if ranks[8:] else ''}"
+
+
+@dataclass(frozen=True)
+class _Copy:
+    checksum: int
+    place: tuple[int, int]  # its tp rank and its stage
+    sample: torch.Tensor
 
 
 class Replicas:
@@ -80,17 +90,33 @@ class Replicas:
         unequal = (extremes[0] != ~extremes[1]).nonzero().flatten().tolist()
         if not unequal:
             return []
-        everyones = self._ranks.gather({number: own[number] for number in unequal if number in own})
+        place = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+        copies = {number: _Copy(own[number], place, _sample(self._own[number])) for number in unequal if number in own}
+        everyones = self._ranks.gather(copies)
         return [self._difference(number, everyones) for number in unequal]
 
-    def _difference(self, number: int, everyones: list[dict[int, int]]) -> Difference:
+    def _difference(self, number: int, everyones: list[dict[int, _Copy]]) -> Difference:
         by_sum: dict[int, list[int]] = {}
         for rank, theirs in enumerate(everyones):
             if number in theirs:
-                by_sum.setdefault(theirs[number], []).append(rank)
+                by_sum.setdefault(theirs[number].checksum, []).append(rank)
         key, corner = self._places[number]
         is_stacked = ".layers." in key and not key.partition(".layers.")[2][0].isdigit()
-        return Difference(key, corner[0] if is_stacked else None, sorted(by_sum.values(), key=len, reverse=True))
+        groups = sorted(by_sum.values(), key=len, reverse=True)
+        copies = [theirs[number] for theirs in everyones if number in theirs]
+        return Difference(key, corner[0] if is_stacked else None, groups, _may_be_rounding(copies))
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    values = (tensor.dequantize() if is_float8tensor(tensor) else tensor).detach().reshape(-1)
+    return values[:: max(1, len(values) // _SAMPLED) | 1].to("cpu", torch.float32, copy=True)
+
+
+def _may_be_rounding(copies: list[_Copy]) -> bool:
+    """Each tp rank and stage sums its gradient over dp apart, and NCCL may add in another order in each."""
+    agree_over_dp = len({(copy.place, copy.checksum) for copy in copies}) == len({copy.place for copy in copies})
+    first = copies[0].sample
+    return agree_over_dp and all((copy.sample - first).norm() <= _ROUNDING * first.norm() for copy in copies)
 
 
 def _place(entry: Any) -> Place:

@@ -17,7 +17,7 @@ from pretrain_engine.evaluation.simplifying import on_one_process
 from pretrain_engine.evaluation.trial import STEPS, Trial
 from pretrain_engine.launch.local import train_on_processes
 from pretrain_engine.launch.submit import script_environment
-from pretrain_engine.runtime.device import claimed_device
+from pretrain_engine.runtime.device import claimed_device, with_device_defaults
 from pretrain_engine.runtime.output import stdout_kept_clear
 from pretrain_engine.training.memory_guard import card_here
 from pretrain_engine.training.sizing_up import resolved
@@ -63,7 +63,7 @@ def check(request: Request, references: dict[str, Any], processes: int) -> Check
     unnamed = [problem for name, path in providers.items() for problem in import_paths.problems(name, path)]
     raise_if_any([*layout_problems(s, processes), *missing_data(s), *unnamed])
     with claimed_device() as device:
-        trial = Trial(s, processes, vocab_size, card_here(device))
+        trial = Trial(with_device_defaults(s, device), processes, vocab_size, card_here(device))
     if "callbacks" in references:
         notes.append("Callbacks are left out, since they may write into the run.")
 

@@ -28,4 +28,10 @@ def with_effect(keywords: Mapping[str, Any], *effects: Effect) -> list[str]:
 
 
 def on_one_process(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return without(keywords, with_effect(keywords, Effect.LAYOUT))
+    spreading = with_effect(keywords, Effect.LAYOUT)
+    if keywords.get("moe_token_dispatcher_type") == "flex":
+        spreading.append("moe_token_dispatcher_type")
+    alone = without(keywords, spreading)
+    if "hybrid_layer_pattern" in alone:
+        alone["hybrid_layer_pattern"] = alone["hybrid_layer_pattern"].replace("|", "")  # the stages' bounds
+    return alone

@@ -7,6 +7,7 @@ from typing import Any
 from pretrain_engine.config.checks import UNEVEN_ENDS, layout_problems
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.config.table import TABLE, conditions
@@ -28,7 +29,7 @@ _BY_LAYER = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "cp_comm
 
 @dataclass
 class Trial:
-    settings: Settings  # the user's
+    settings: Settings  # the user's, with the device's defaults
     processes: int
     vocab_size: int
     card: Card
@@ -38,6 +39,7 @@ class Trial:
     def __post_init__(self) -> None:
         s = self.settings
         given = {name: value for name, value in s.as_keywords().items() if name in s.explicit | s.inherited}
+        given |= {name: getattr(s, name) for name in ("bf16", "te_fp8", "transformer_impl")}  # as this device has them
         housekeeping = [name for name in with_effect(given, Effect.RUN) if name not in _FOR_THE_START]
         kept = {name: value for name, value in given.items() if name not in (*housekeeping, *_STARTS, "preset")}
         self.keywords = without(kept, ["cuda_graph_impl"])  # it starts after more steps than these
@@ -67,6 +69,7 @@ class Trial:
         s, keywords = self.settings, self.keywords
         asked = [name for name in with_effect(keywords, Effect.LAYOUT) if keywords[name] != default_of(name)]
         needs_16_bits = any(conditions.SIXTEEN_BITS in TABLE[name].when for name in asked)
+        needs_16_bits |= s.moe_token_dispatcher_type == "flex"
         needs_16_bits |= "tp_comm_overlap" in asked or (s.cp > 1 and s.transformer_impl == "transformer_engine")
         if needs_16_bits:
             self.keywords = without(keywords | {"bf16": True}, ["fp16"])
@@ -111,9 +114,12 @@ class Trial:
     def _smaller(self) -> Iterator[dict[str, Any]]:
         s, keywords = self.settings, self.keywords
         ends = {name: s.chunks for name in UNEVEN_ENDS if name in keywords}
-        for layers in range(2, min(keywords["num_layers"], 2 * s.pp * s.chunks + 2)):
+        patterns = {name: keywords[name] for name in _BY_LAYER if name in keywords}
+        patterns = {name: layer_pattern(each) if isinstance(each, str) else each for name, each in patterns.items()}
+        lists = {name: each for name, each in patterns.items() if isinstance(each, list)}
+        names_its_layers = keywords.keys() & {"pipeline_model_parallel_layout", "hybrid_layer_pattern"}
+        for layers in () if names_its_layers else range(2, min(keywords["num_layers"], 2 * s.pp * s.chunks + 2)):
             # The first and the last layers, since a model often starts with other ones than it goes on with.
-            lists = {name: keywords[name] for name in _BY_LAYER if isinstance(keywords.get(name), list)}
             cut = {name: each[:1] + each[1 - layers :] for name, each in lists.items() if len(each) > layers}
             yield {"num_layers": layers, **ends, **cut}
         head_size = {"kv_channels": complete(keywords)["kv_channels"]}

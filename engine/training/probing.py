@@ -1,18 +1,21 @@
 """Takes a model's losses on a few fixed tokens, on any layout, for a checkpoint's evidence or against it."""
 
 import math
+from contextlib import ExitStack
 from itertools import cycle, islice
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.utils import get_batch_on_this_cp_rank
+from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
 from megatron.training import get_args
 
 from pretrain_engine.checkpoints.evidence import Evidence, precision_of
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.loader import seeded_on_device
+from pretrain_engine.kernels.head import LossHead
 from pretrain_engine.runtime.chunks import Chunks, from_last_stage
 from pretrain_engine.runtime.ranks import Ranks
 
@@ -20,38 +23,58 @@ _MOST_TOKENS = 64
 _PRIME = 7919
 
 
-def routes_by_token(s: Settings) -> bool:
-    """Otherwise a token's experts depend on the rest of its batch, or on chance."""
-    return not (s.flags.get("moe_expert_capacity_factor") or s.flags.get("moe_router_force_load_balancing"))
+def is_repeatable(s: Settings) -> bool:
+    """Otherwise a token's loss depends on the rest of its batch, or on chance. Layers' own graphs replay dropout."""
+    routes_by_batch = s.flags.get("moe_expert_capacity_factor") or s.flags.get("moe_router_force_load_balancing")
+    return not routes_by_batch and s.cuda_graphs != "local"
 
 
 def take_evidence(chunks: Chunks, s: Settings, ranks: Ranks) -> Evidence | None:
-    """Every rank must call it. None if the losses are no numbers."""
+    """Every rank must call it. None if the model gives no losses."""
     tokens = [(place + 1) * _PRIME % get_args().token_id_limit for place in range(min(_MOST_TOKENS, s.seq_length) + 1)]
     losses = _losses(chunks, s, ranks, tokens)
-    return Evidence(tokens, losses, precision_of(s.as_keywords())) if all(map(math.isfinite, losses)) else None
+    if losses is None or not all(map(math.isfinite, losses)):
+        return None
+    return Evidence(tokens, losses, precision_of(s.as_keywords()))
 
 
 def contradiction(evidence: Evidence, chunks: Chunks, s: Settings, ranks: Ranks) -> str | None:
     """Every rank must call it."""
-    return evidence.contradiction(_losses(chunks, s, ranks, evidence.tokens), precision_of(s.as_keywords()))
+    losses = _losses(chunks, s, ranks, evidence.tokens)
+    if losses is None:
+        return "it gives no losses for tokens and labels"
+    return evidence.contradiction(losses, precision_of(s.as_keywords()))
 
 
-def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> list[float]:
-    """The tokens open a micro-batch of the run's own shape, which its buffers and graphs are made for."""
+def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> list[float] | None:
+    """The tokens open a micro-batch of the run's own shape, which its buffers and graphs are made for.
+
+    None where the model works only with the user's own forward step. That must not cost the run its checkpoint.
+    """
     batch = _batch(s, tokens)
     losses = torch.zeros(s.seq_length, device=batch["tokens"].device)
-
-    def keep(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        losses[batch["position_ids"][0]] = output[0].float()
-        return losses.new_zeros(()), losses.new_ones((), dtype=torch.int), {}
+    errors: list[Exception] = []
 
     def forward_step(_batches: None, model: torch.nn.Module) -> Any:
-        return model(batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"]), keep
+        try:
+            output = model(batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"])
+            if getattr(unwrap_model(model), "post_process", True) or s.pp == 1:
+                losses[batch["position_ids"][0]] = output.view_as(batch["tokens"])[0].float()
+        except Exception as error:
+            errors.append(error)
+            length = s.seq_length // s.cp // (s.tp if chunks.config.sequence_parallel else 1)
+            shape = (length, s.micro_batch_size, chunks.config.hidden_size)  # for which the next stage waits
+            output = losses.new_zeros(shape, dtype=chunks.config.pipeline_dtype)
+        return output, lambda _: (losses.new_zeros(()), losses.new_ones((), dtype=torch.int), {})
 
     count = chunks.config.microbatch_group_size_per_vp_stage if len(chunks.chunks) > 1 else 1
-    with seeded_on_device(0):
+    with ExitStack() as stack:
+        stack.enter_context(seeded_on_device(0))
+        for head in (each for model in chunks.models for each in model.modules() if isinstance(each, LossHead)):
+            stack.enter_context(patch.object(head, "temperature", 1.0))  # GSPO's is no part of the model
         chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
+    if ranks.any_has([bool(errors)])[0]:
+        return None
     dist.all_reduce(losses, group=parallel_state.get_context_parallel_group())
     return ranks.from_rank(0, from_last_stage(losses[: len(tokens) - 1].tolist()))
 

@@ -6,6 +6,7 @@ from typing import Any
 from megatron.core.fp8_utils import is_float8tensor
 
 from pretrain_engine.checkpoints import compatibility, folders, restore
+from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.checkpoints.evidence import Evidence
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
@@ -104,9 +105,19 @@ def load(
     trainer.gather_weights()
     if origin.keyword == "save" and (s.load or s.pretrained_checkpoint):
         notes.append(f"{s.load or s.pretrained_checkpoint} is not read, since `save` holds a checkpoint.")
+    if origin.saved and _took_yarn_for_rope(origin.saved, s):
+        notes.append(
+            f"Warning: {origin.folder} was trained with plain RoPE, because of use_rotary_position_embeddings, and "
+            "this run has YaRN. To go on with that model, use position_embedding_type='rope' without YaRN's keywords."
+        )
     if origin.continued and (changes := compatibility.changes(origin.continued, s)):
         notes.append(f"Changed since then: {', '.join(changes)}.")
     return notes
+
+
+def _took_yarn_for_rope(saved: Description, s: Settings) -> bool:
+    asked = saved.keywords.get("position_embedding_type")
+    return asked == s.position_embedding_type == "yarn" and saved.model.get("position_embedding_type") == "rope"
 
 
 def doubts_about_the_model(origin: Origin, trainer: Trainer, s: Settings, ranks: Ranks) -> list[str]:

@@ -37,7 +37,7 @@ from pretrain_engine.training.metrics import TrainRecords
 from pretrain_engine.training.model import build_trainer
 from pretrain_engine.training.position import Position, Result
 from pretrain_engine.training.preflight import Cleared, preflight, tokenizer_folder
-from pretrain_engine.training.probing import routes_by_token
+from pretrain_engine.training.probing import is_repeatable
 from pretrain_engine.training.report import reporting
 from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.stopping import Stops
@@ -136,7 +136,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     if cleared.heritage.provenance:
         architecture.facts[PROVENANCE] = cleared.heritage.provenance
     # Only a model that keywords seem to describe is ever rebuilt, and only a user's code can make it another.
-    is_stock = not facts_beyond_keywords(architecture.facts) and routes_by_token(s)
+    is_stock = not facts_beyond_keywords(architecture.facts) and is_repeatable(s)
     changes_it_later = bool(job.callbacks) or job.providers.has_own_forward_step
     with output.captured():
         notes = resuming.load(cleared, importer, trainer, architecture, ranks)

@@ -102,8 +102,11 @@ class Saver:
         if not self.trainer.has_whole_weights:  # a second gather would overwrite a difference
             self.trainer.gather_weights()
         differences = self._replicas.differences()
+        faults = [each for each in differences if not (self.device.is_gpu and each.may_be_rounding)]
+        if faults:
+            raise SharedTrainingError(replicas.not_saved(iteration, faults))
         if differences:
-            raise SharedTrainingError(replicas.not_saved(iteration, differences))
+            self.report.say(f"Warning: {differences[0]}, by no more than rounding. The first rank's copy is saved.")
 
     def _evidence(self) -> dict[str, Any]:
         found = take_evidence(self.trainer, self.settings, self.ranks) if self.takes_evidence else None

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+from megatron.core.utils import unwrap_model
 
 from pretrain_engine import Callback, ConfigError
 from pretrain_engine.cli.eval import evaluate
 from pretrain_engine.cli.export import export
 from pretrain_engine.hf.generate import generate
-from pretrain_engine.providers import gpt_model_provider
+from pretrain_engine.providers import gpt_forward_step, gpt_model_provider
+from tests.rl import tasks
 from tests.runs import run
 
 NOT_IT = "is not the one that trained: its losses on 16 fixed tokens differ by"
@@ -88,3 +90,28 @@ def test_the_evidence_is_the_same_on_every_layout(worlds, on_text, layout):
     run("one", keywords)
     worlds(2).run(run, "two", keywords | layout)
     assert evidence("two")["losses"] == pytest.approx(evidence("one")["losses"], rel=1e-5)
+
+
+def needing_its_forward_step(pre_process, post_process, config):
+    model = gpt_model_provider(pre_process, post_process, config=config)
+    model.factors = []
+    if pre_process:
+        model.embedding.register_forward_hook(lambda _module, _inputs, output: output * model.factors.pop())
+    return model
+
+
+def giving_a_factor(batches, model):
+    unwrap_model(model).factors.append(2.0)
+    return gpt_forward_step(batches, model)
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_a_model_that_cannot_give_evidence_is_saved_all_the_same(worlds, on_text, pp):
+    own = {"model_provider": needing_its_forward_step, "forward_step": giving_a_factor}
+    assert worlds(pp).run(run, ".", on_text | own, pp=pp)[0].checkpoint.is_dir()
+
+
+def test_gspos_temperature_is_no_part_of_the_evidence(corpus):
+    tasks.gspo(".", tasks.keywords(corpus, rollout_temperature=0.5, model_provider=harmless))
+    assert evidence(".")
+    export(Path("save"), Path("model"))

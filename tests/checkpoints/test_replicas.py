@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from pretrain_engine import Callback
-from pretrain_engine.checkpoints.replicas import checksum
+from pretrain_engine.checkpoints.replicas import Replicas, checksum
+from pretrain_engine.runtime.device import CPU
+from pretrain_engine.runtime.ranks import join
 from tests.evaluation.own_models import with_an_unsummed_gain
-from tests.runs import NO_TOKENIZER, failure, names
+from tests.runs import NO_TOKENIZER, failure, names, run
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -58,3 +60,24 @@ def test_a_parameter_that_is_never_summed_over_tp_is_named(worlds):
     (said, _) = worlds(2).run(failure, ".", NO_TOKENIZER, tp=2, model_provider=with_an_unsummed_gain)
     assert "gain differs between rank 0 and rank 1" in said
     assert names() == []
+
+
+class Disturbs(Callback):
+    def on_train_end(self, run):
+        replicas = Replicas(run.models, join(CPU, None, 120))
+        weight, self.found = run.models[0].decoder.final_layernorm.weight.data, []
+        for ranks, change in (((1, 3), 1e-6), ((1, 3), 0.1), ((3,), 1e-6)):
+            before = weight.clone()
+            weight += change * (run.rank in ranks)
+            self.found += [each.may_be_rounding for each in replicas.differences()]
+            weight.copy_(before)
+
+
+def judged():
+    disturbs = Disturbs()
+    run(".", NO_TOKENIZER, tp=2, train_iters=1, overlap_param_gather=False, save=None, callbacks=[disturbs])
+    return disturbs.found
+
+
+def test_only_a_tiny_difference_between_whole_tp_ranks_may_be_a_gpus_rounding(worlds):
+    assert worlds(4).run(judged)[0] == [True, False, False]

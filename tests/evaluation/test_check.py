@@ -13,6 +13,7 @@ from pretrain_engine.evaluation.recording import Recording
 from pretrain_engine.evaluation.simplifying import on_one_process
 from pretrain_engine.evaluation.trial import Trial
 from pretrain_engine.planning.cards import CARDS, card_of
+from pretrain_engine.runtime.device import Device, with_device_defaults
 from tests.evaluation import own_models
 from tests.runs import NO_TOKENIZER, assignments, python
 
@@ -87,5 +88,23 @@ def test_a_large_model_is_scaled_down_and_keeps_its_layout(card, preset, layout)
     trial = Trial(resolve(BATCH | layout | {"preset": preset, "vocab_size": 32000}), 8, 32000, card)
     assert "So the model is scaled down to " in trial.notes[-1] and "num_layers=" in trial.notes[-1]
     assert all(trial.keywords[name] == layout[name] for name in layout.keys() & {"tp", "pp", "ep"})
-    assert not trial.keywords.keys() & {"save", "keep_last", "te_fp8"}
+    assert not trial.keywords.keys() & {"save", "keep_last"} and not trial.keywords.get("te_fp8")
     assert PretrainEngine(**on_one_process(trial.keywords)).plan(1, "h100" if card.is_gpu else "cpu").fits
+
+
+@pytest.mark.parametrize(
+    ("keywords", "bf16", "left_out"),
+    [
+        ({"cp": 2}, True, None),
+        ({"fp8": "hybrid"}, False, "fp8"),
+        ({"fp32_residual_connection": True}, False, "fp32_residual_connection"),
+        ({"attention_backend": "flash"}, False, "attention_backend"),
+        ({"num_experts": 4, "ep": 2, "moe_token_dispatcher_type": "flex"}, True, None),
+    ],
+)
+def test_on_a_gpu_both_runs_are_valid_and_have_the_users_kernel_set(keywords, bf16, left_out):
+    h100 = Device("H100", (9, 0), has_te=True)
+    trial = Trial(with_device_defaults(resolve(NO_TOKENIZER | keywords), h100), 2, 100, CARDS["h100"])
+    assert left_out not in trial.keywords
+    for settings in map(resolve, (trial.keywords, on_one_process(trial.keywords))):
+        assert (settings.transformer_impl, settings.bf16, settings.te_fp8) == ("transformer_engine", bf16, False)

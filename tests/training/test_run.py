@@ -116,7 +116,9 @@ def test_data_of_another_tokenizer_is_refused_and_megatrons_own_is_not(on_text, 
 
 
 def test_megatrons_own_refusal_is_a_config_error_and_the_next_run_works():
-    assert "Megatron refuses these keywords: residual" in refusal(".", NO_TOKENIZER, fp32_residual_connection=True)
+    assert "Megatron refuses these keywords: Expert bias" in refusal(
+        ".", NO_TOKENIZER, num_experts=4, moe_router_enable_expert_bias=True
+    )
     assert run(".", NO_TOKENIZER).iteration == 4
 
 

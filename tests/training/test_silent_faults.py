@@ -73,9 +73,9 @@ def on_logits(loss_of, batches, model):
     return logits, lambda logits: (loss_of(logits, batch["labels"]).mean(), {})
 
 
-def gathered(logits, labels):
+def gathered(logits, labels, smoothing=0.0):
     whole = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
-    return F.cross_entropy(whole.flatten(0, 1), labels.flatten())
+    return F.cross_entropy(whole.flatten(0, 1), labels.flatten(), label_smoothing=smoothing)
 
 
 def megatrons(logits, labels, smoothing=0.0):
@@ -112,6 +112,10 @@ def test_padding_takes_no_part_in_a_users_own_loss(worlds, tp):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_label_smoothing_spans_the_whole_vocabulary(worlds, tp):
     run("torch", PADDED, forward_step=partial(on_logits, smoothed_by_torch))
+    worlds(tp).run(
+        run, "uncut", PADDED, forward_step=partial(on_logits, partial(gathered, smoothing=0.1 * 300 / 299)), tp=tp
+    )
+    assert course("uncut") == pytest.approx(course("torch"), rel=1e-5)
     worlds(tp).run(run, "megatron", PADDED, forward_step=partial(on_logits, partial(megatrons, smoothing=0.1)), tp=tp)
     assert course("megatron") == pytest.approx(course("torch"), rel=1e-5)
 

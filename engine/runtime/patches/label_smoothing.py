@@ -1,13 +1,17 @@
-"""Has `vocab_parallel_cross_entropy` smooth over the whole vocabulary. Megatron's smooths over this rank's rows."""
+"""Has a user's label smoothing span the whole vocabulary, and none of its padding.
 
-from collections.abc import Iterator
+Megatron's `vocab_parallel_cross_entropy` smooths over this rank's rows, and torch's function over the padding too.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.ops.loss import cross_entropy
 from megatron.training import get_args
@@ -17,8 +21,22 @@ from megatron.training import get_args
 def whole_vocabulary_smoothed() -> Iterator[None]:
     """Users import the function by name, so it is the class behind it that is replaced."""
     mended = SimpleNamespace(apply=partial(_smoothed, cross_entropy._VocabParallelCrossEntropy))
-    with patch.object(cross_entropy, "_VocabParallelCrossEntropy", mended):
+    with (
+        patch.object(cross_entropy, "_VocabParallelCrossEntropy", mended),
+        patch.object(F, "cross_entropy", _without_padding(F.cross_entropy)),
+    ):
         yield
+
+
+def _without_padding(torchs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @wraps(torchs)
+    def loss(input: torch.Tensor, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        is_plain = not args and kwargs.get("weight") is None and not target.is_floating_point()
+        if kwargs.get("label_smoothing") and is_plain and input.shape[1:2] == (get_args().padded_vocab_size,):
+            input = input[:, : get_args().vocab_size]
+        return torchs(input, target, *args, **kwargs)
+
+    return loss
 
 
 def _smoothed(
