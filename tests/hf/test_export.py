@@ -67,7 +67,7 @@ def test_what_a_provider_built_counts_and_not_the_keywords(capsys):
     [
         (
             {"normalization": "LayerNorm", "rotary_percent": 0.5},
-            "Llama.* rotary_percent=0.5, normalization='LayerNorm'",
+            "Llama.* normalization='LayerNorm', rotary_percent=0.5",
         ),
         ({"num_experts": 4, "moe_router_score_function": "sigmoid"}, "Mixtral.* moe_router_score_function='sigmoid'"),
         ({"model_provider": with_own_module}, "Doubling"),

@@ -29,7 +29,7 @@ NEEDED_BY = {  # processes, keywords, and words of the error without it
     "cuda_calls": (1, {}, "parallel group is not initialized"),
     "moves_to_cuda": (1, {}, "must be cuda device"),
     "parameter_types": (1, {}, "must be one of torch.cuda.FloatTensor"),
-    "random_state": (1, {"forward_step": with_separate_streams}, "AssertionError.*equal"),
+    "random_state": (1, {"forward_step": with_separate_streams}, "(?s)AssertionError.*equal"),
     "compiled_functions": (1, MOE, "Detected recompile"),
     "split_sizes": (2, MOE | {"ep": 2}, "alltoall_base.*incompatible function arguments"),
     "uneven_collectives": (4, MOE | {"ep": 2, "tp": 2}, "allgather: invalid tensor size"),
@@ -78,12 +78,13 @@ def test_without_our_backend_documents_are_not_isolated():
         run(".", keywords)
 
 
-def test_without_the_output_processor_padding_enters_the_softmax():
-    run("with", NO_TOKENIZER, save=None)
+def test_without_the_output_processor_the_loss_is_not_the_fused_one_which_counts_hits():
+    keywords = NO_TOKENIZER | {"save": None, "eval_iters": 1}
+    run("with", keywords)
     with patch("pretrain_engine.kernels.head.use_when_labelled"):
-        run("without", NO_TOKENIZER, save=None)
-    first_losses = torch.tensor([metric("with")[0], metric("without")[0]])
-    assert first_losses.exp().tolist() == pytest.approx([100, 128], rel=0.05)
+        run("without", keywords)
+    assert metric("without") == pytest.approx(metric("with"), rel=1e-5)
+    assert metric("without", "accuracy", "valid") == [None] != metric("with", "accuracy", "valid")
 
 
 def test_without_shards_drawn_in_place_cpu_initialization_gives_other_weights():
@@ -129,5 +130,5 @@ def test_the_gradients_norm_reads_no_value_on_the_host():
     with cpu.adapted([shortcuts.norms_at_once]):
         assert norm_of([torch.tensor([3.0]), torch.tensor([4.0, 12.0])]).tolist() == [13]
         assert norm_of(without_values).is_meta
-    with cpu.megatron_on_cpu(), pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+    with cpu.adapted([cpu.cuda_calls]), pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         norm_of(without_values)
