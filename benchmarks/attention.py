@@ -37,14 +37,13 @@ def main() -> int:
     missed = False
     for share in (16, 8, 4, 2):
         window = Distances(reach=options.length // share - 1)
-        ratios = []
-        with masks_kept():
-            for _ in range(options.rounds + 1):  # the first builds the mask and the C++ kernels
-                full = min(seconds(inputs, Distances(), method) for method in (gemm.TORCH, gemm.NATIVE))
-                ratios.append(seconds(inputs, window, gemm.NATIVE) / full)
-        del ratios[0]
-        print(f"a window of 1/{share}: {median(ratios):.2f} of the time ({min(ratios):.2f} to {max(ratios):.2f})")
-        missed |= median(ratios) >= 1
+        for method in (gemm.TORCH,) if device() == "cuda" else (gemm.NATIVE, gemm.TORCH):
+            with masks_kept():
+                rounds = range(options.rounds + 1)  # the first builds the mask and the C++ kernels
+                ratios = [seconds(inputs, window, method) / seconds(inputs, Distances(), method) for _ in rounds][1:]
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"{method:<7}a window of 1/{share}: {median(ratios):.2f} of the time ({spread})")
+            missed |= median(ratios) >= 1
     return int(missed)
 
 

@@ -63,11 +63,11 @@ def _last_queries(
     """The queries stand at the keys' last positions."""
     queries, keys = query.size(2), key.size(2)
     dropout = options.get("dropout_p", 0.0)
-    if not distances.matter(keys):
-        if not dropout and gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value):
-            return calls.causal_attention(query, key, value, options.get("scale"))
-        if queries == keys:
-            return sdpa.attend(query, key, value, is_causal=True, **options)
+    is_native = gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value)
+    if is_native and not dropout and distances.slopes is None:
+        return calls.causal_attention(query, key, value, options.get("scale"), distances.reach)
+    if not distances.matter(keys) and queries == keys:
+        return sdpa.attend(query, key, value, is_causal=True, **options)
     if distances.slopes is None and sdpa.has_flash(query, key, value, dropout):
         return sdpa.flash(query, key, value, distances.reach, **options)
     if distances.slopes is None and distances.reach is not None and queries == keys:

@@ -8,11 +8,13 @@
 
 struct Shape {
   Size batch, heads, key_heads, queries, keys, head_size;
+  Size reach;  // the earlier keys that a query sees
 };
 
 namespace {
 
 constexpr Size QUERIES = 64, KEYS = 96;
+static_assert(KEYS >= QUERIES, "each query must see a key of its first block, also within a window");
 constexpr float HIDDEN = -INFINITY;
 
 void transposed(Scratch& to, Matrix from, Size count, Size head_size, float factor) {
@@ -21,10 +23,12 @@ void transposed(Scratch& to, Matrix from, Size count, Size head_size, float fact
 }
 
 // Of `keys` keys from `first_key`, for a block of queries whose first stands at `position`.
-void score(Matrix scores, Matrix key, Matrix queries, Size first_key, Size keys, Size position, Size head_size) {
-  multiply(scores, key.from(first_key), queries, keys, QUERIES, head_size, false);
+void score(Matrix scores, Matrix key, Matrix queries, Size first_key, Size keys, Size position, Shape s) {
+  multiply(scores, key.from(first_key), queries, keys, QUERIES, s.head_size, false);
   for (Size k = std::max<Size>(0, position - first_key + 1); k < keys; k++)
     std::fill_n(&scores(k, 0), first_key + k - position, HIDDEN);
+  for (Size k = 0, beyond = first_key + s.reach + 1 - position; k < keys && beyond < QUERIES; k++, beyond++)
+    std::fill_n(&scores(k, beyond), QUERIES - beyond, HIDDEN);
 }
 
 }  // namespace
@@ -39,12 +43,13 @@ extern "C" void attend(Heads out, float* totals, Heads query, Heads key, Heads v
     for (Size task = 0; task < s.batch * s.heads * blocks; task++) {
       Size b = task / blocks / s.heads, h = task / blocks % s.heads, first = (blocks - 1 - task % blocks) * QUERIES;
       Size count = std::min(QUERIES, s.queries - first), position = s.keys - s.queries + first;
+      Size earliest = std::max<Size>(0, position - s.reach);
       float top[QUERIES], total[QUERIES] = {};
       std::fill_n(top, QUERIES, HIDDEN);
       transposed(queries, query.of(b, h).from(first), count, s.head_size, scale * LOG2_E);
-      for (Size start = 0; start < position + count; start += KEYS) {
+      for (Size start = earliest; start < position + count; start += KEYS) {
         Size keys = std::min(KEYS, position + count - start);
-        score(scores, key.of(b, h / group), queries, start, keys, position, s.head_size);
+        score(scores, key.of(b, h / group), queries, start, keys, position, s);
         for (Size q = 0; q < QUERIES; q += LANES) {
           Floats largest = at(top + q), added = {};
           for (Size k = 0; k < keys; k++) largest = at(&scores(k, q)) > largest ? at(&scores(k, q)) : largest;
@@ -53,7 +58,7 @@ extern "C" void attend(Heads out, float* totals, Heads query, Heads key, Heads v
           at(top + q) = largest, at(total + q) = at(total + q) * kept + added;
           for (Size d = 0; d < s.head_size; d++) at(&sums(d, q)) *= kept;
         }
-        multiply(sums, value.of(b, h / group).from(start).T(), scores, s.head_size, QUERIES, keys, start > 0);
+        multiply(sums, value.of(b, h / group).from(start).T(), scores, s.head_size, QUERIES, keys, start > earliest);
       }
       Matrix result = out.of(b, h).from(first);
       for (Size q = 0; q < count; q++) {
@@ -79,6 +84,7 @@ extern "C" void attend_backward(Heads of_query, Heads of_key, Heads of_value, He
       Matrix own_key = key.of(b, h / group), own_value = value.of(b, h / group);
       for (Size first = 0; first < s.queries; first += QUERIES) {
         Size count = std::min(QUERIES, s.queries - first), position = s.keys - s.queries + first;
+        Size earliest = std::max<Size>(0, position - s.reach);
         copy(query_rows, query.of(b, h).from(first), count, size);
         copy(slope_rows, of_out.of(b, h).from(first), count, size);
         transposed(queries, query_rows, count, size, scale * LOG2_E);
@@ -90,9 +96,9 @@ extern "C" void attend_backward(Heads of_query, Heads of_key, Heads of_value, He
           mean[q] = sum_of(products);
           total[q] = totals[task * s.queries + first + q];
         }
-        for (Size start = 0; start < position + count; start += KEYS) {
+        for (Size start = earliest; start < position + count; start += KEYS) {
           Size keys = std::min(KEYS, position + count - start);
-          score(odds, own_key, queries, start, keys, position, size);
+          score(odds, own_key, queries, start, keys, position, s);
           multiply(of_scores, own_value.from(start), slopes, keys, QUERIES, size, false);
           for (Size k = 0; k < keys; k++)
             for (Size q = 0; q < QUERIES; q += LANES) {
@@ -101,7 +107,7 @@ extern "C" void attend_backward(Heads of_query, Heads of_key, Heads of_value, He
             }
           multiply(of_value.of(b, h).from(start), odds, slope_rows, keys, size, count, true);
           multiply(of_key.of(b, h).from(start), of_scores, query_rows, keys, size, count, true);
-          multiply(sums, own_key.from(start).T(), of_scores, size, QUERIES, keys, start > 0);
+          multiply(sums, own_key.from(start).T(), of_scores, size, QUERIES, keys, start > earliest);
         }
         copy(of_query.of(b, h).from(first), sums.T(), count, size);
       }

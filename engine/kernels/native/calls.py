@@ -17,7 +17,7 @@ def _structure(*kinds: Any) -> Any:
 
 _Matrix = _structure(c_void_p, c_int64, c_int64)
 _Heads = _structure(c_void_p, c_int64, c_int64, c_int64)
-_Shape = _structure(*[c_int64] * 6)
+_Shape = _structure(*[c_int64] * 7)
 
 
 def _argument(value: Any) -> Any:
@@ -53,8 +53,8 @@ def by_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _shape(query: torch.Tensor, key: torch.Tensor) -> Any:
-    return _Shape(*query.shape[:2], key.size(1), query.size(2), *key.shape[2:])
+def _shape(query: torch.Tensor, key: torch.Tensor, reach: int) -> Any:
+    return _Shape(*query.shape[:2], key.size(1), query.size(2), *key.shape[2:], reach)
 
 
 def _sequence_first(query: torch.Tensor) -> torch.Tensor:
@@ -65,9 +65,12 @@ def _sequence_first(query: torch.Tensor) -> torch.Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+    def forward(
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, reach: int
+    ) -> torch.Tensor:
+        ctx.shape = _shape(query, key, reach)
         out, totals = _sequence_first(query), query.new_empty(query.shape[:3].numel())
-        call("attend", out, totals, query, key, value, _shape(query, key), scale)
+        call("attend", out, totals, query, key, value, ctx.shape, scale)
         ctx.save_for_backward(out, totals, query, key, value)
         ctx.scale = scale
         return out
@@ -77,8 +80,8 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, of_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *_, query, key, _value = saved = ctx.saved_tensors
         of_query, of_both = _sequence_first(query), query.new_zeros(2, *query.shape[:2], *key.shape[2:])
-        call("attend_backward", of_query, *of_both, by_rows(of_out), *saved, _shape(query, key), ctx.scale)
-        return of_query, *of_both.unflatten(2, (key.size(1), -1)).sum(3), None
+        call("attend_backward", of_query, *of_both, by_rows(of_out), *saved, ctx.shape, ctx.scale)
+        return of_query, *of_both.unflatten(2, (key.size(1), -1)).sum(3), None, None
 
 
 def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
@@ -87,8 +90,11 @@ def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> b
     return fits and query.is_cpu and query.dtype == torch.float32 and size % WIDEST_VECTOR == 0
 
 
-def causal_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
+def causal_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, reach: int | None = None
+) -> torch.Tensor:
     """[batch, heads, sequence, head size]. The queries stand at the keys' last positions."""
     scale = query.size(3) ** -0.5 if scale is None else float(scale)
-    result: torch.Tensor = _Attention.apply(by_rows(query), key.contiguous(), value.contiguous(), scale)
+    reach = key.size(2) if reach is None else reach
+    result: torch.Tensor = _Attention.apply(by_rows(query), key.contiguous(), value.contiguous(), scale, reach)
     return result
