@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,6 @@ class Saver:
     def __post_init__(self) -> None:
         self._tokenizer_digest = compatibility.digest_of_tokenizer_files(self.settings)
         self._snapshots = Snapshots(self.trainer, self.settings)
-        self._replicas = replicas.Replicas(self.trainer.models, self.ranks)
         self._writers = self.ranks.for_thread(self.settings.distributed_timeout_minutes)
         if self.tokenizer and self.ranks.is_first:
             with tempfile.TemporaryDirectory() as aside:
@@ -95,6 +95,11 @@ class Saver:
             return self._prune()
 
         self._pending = at.iteration, _started(write, in_background=self.settings.async_save)
+
+    @cached_property
+    def _replicas(self) -> replicas.Replicas:
+        """Not made with the saver, where one rank may raise while the others wait for its part."""
+        return replicas.Replicas(self.trainer.models, self.ranks)
 
     def _require_equal_replicas(self, iteration: int) -> None:
         if not self._replicas.exist:

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.runs import ROOT, python
 
 
+@pytest.mark.slow
 def test_contenders_take_turns_and_are_compared():
     """Without the compiled one, which takes a minute to build."""
     names = ["engine", "stock Megatron", "transformers"]

@@ -70,6 +70,7 @@ def test_a_run_that_goes_on_without_the_hook_is_warned(on_text):
     assert "Warning: This run's model is not the one that trained" in Path("logs/train.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords",
     [{}, {"bf16": True, "num_experts": 4}, {"bf16": True, "te_fp8": True}, {"reset_attention_mask": True}],

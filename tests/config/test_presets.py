@@ -29,6 +29,7 @@ STEPS = {"micro_batch_size": 4, "global_batch_size": 4, "train_iters": 6}
 SMALL = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
     assert Parameters.of(resolve(STEPS | {"preset": preset}).as_keywords()).total == PUBLISHED[preset]

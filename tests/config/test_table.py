@@ -112,11 +112,10 @@ def observe(worlds, te_worlds, tmp_path_factory):
 
 
 def cases(*effects):
-    """Together they take minutes, so only the rows without an effect run in `make test`."""
+    """Together they take minutes."""
     for name, row in TABLE.items():
-        is_quick = row.effect is Effect.NONE and not needs_te(name)
         for value in row.values if row.effect in effects else ():
-            yield pytest.param(name, value, id=f"{name}={value}", marks=() if is_quick else pytest.mark.slow)
+            yield pytest.param(name, value, id=f"{name}={value}", marks=pytest.mark.slow)
 
 
 def needs_te(name):

@@ -147,6 +147,7 @@ def test_a_hugging_face_dataset_from_a_saved_folder_or_by_name(tokenizer, ids_of
         prepared(tokenizer, "hf:maker/corpus@nonsense")
 
 
+@pytest.mark.slow
 def test_the_command_streams_a_dataset_by_name(corpus, ids_of, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     write("maker/corpus/train.jsonl", as_jsonl(TEXTS))  # `datasets` takes a folder of that name first

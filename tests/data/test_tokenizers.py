@@ -75,6 +75,7 @@ def kinds(tmp_path_factory, corpus):
 KINDS = ["sentencepiece bpe", "sentencepiece unigram", "bytes", "metaspace", "words", "pair", "vocabulary"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_are_the_tokenizers_own_however_a_long_document_is_cut(kinds, monkeypatch, kind):
     monkeypatch.setattr(cutting, "SIZE", 300)
@@ -219,6 +220,7 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_gated_and_misspelt_hub_ids_say_what_to_do(monkeypatch, tmp_path):
     script = """
 from pretrain_engine.data.tokenizer import ConfigError, load_tokenizer

@@ -18,7 +18,7 @@ from tests.runs import NO_TOKENIZER, ROOT, python, run
 # `make gpu-bundle-check` rehearses the first, which takes minutes. The others have tests of their own below.
 ELSEWHERE = ("main: the demo's", "speed:", "layout:")
 NEEDS_A_GPU = ("TE", "graph")
-SLOW = ("main:", "local: BF16 against stock", "local: FP32 against transformers", "local: GSPO")
+SLOW = ("main:", "local:", "setting:")
 
 
 def rehearse(name):

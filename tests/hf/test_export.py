@@ -157,6 +157,7 @@ def test_lm_eval_runs_on_an_export_as_the_docs_say(on_text, monkeypatch, tmp_pat
     assert results["bits_per_byte,none"] == pytest.approx(nats / np.log(2) / len(text), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_export_overwrites_only_when_asked_and_generation_is_greedy_or_seeded(on_text):
     checkpoint = run(".", on_text, train_iters=10, lr=2e-2).checkpoint
     Path("model").mkdir()

@@ -14,7 +14,9 @@ from tests.hf.models import CASES, IDS, STEPS, VOCABULARY, assert_same_logits, l
 from tests.runs import run
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow if number % 5 else ()) for number, case in enumerate(CASES)]
+)
 def test_the_logits_are_transformers_going_in_and_after_training_coming_out(worlds, corpus, case):
     family, fields, layout = CASES[case]
     model = random_model(family, **fields)

@@ -41,6 +41,7 @@ def test_a_step_moves_the_hidden_matrices_by_muon_and_the_rest_by_adamw(on_text)
         assert step[key].abs().median() == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
     [({}, {}), ({}, {"pp": 2}), ({}, {"cp": 2}), (EXPERTS, {"ep": 2, "moe_grouped_gemm": False})],

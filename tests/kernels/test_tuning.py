@@ -15,6 +15,7 @@ def chosen(result):
     return json.loads((result.checkpoint / "pretrain_engine.json").read_text())["counters"]["kernels"]["gemms"]
 
 
+@pytest.mark.slow
 def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, tmp_path):
     def slowed(function):
         return lambda *arguments: (time.sleep(0.01 * (slow in gemm._methods.values())), function(*arguments))[1]

@@ -83,6 +83,7 @@ def test_a_server_that_is_absent_or_wants_a_key_is_named(corpus, servers):
         )
 
 
+@pytest.mark.slow
 def test_a_launch_starts_its_server_and_ends_it(corpus):
     engine = GSPOEngine(PROMPTS, arbitrary, **keywords(corpus, save="save"))
     command = ["sh", "-c", 'echo $$ > server.pid; exec "$@"', "sh", sys.executable, small_sglang.__file__]

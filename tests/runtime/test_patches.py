@@ -112,6 +112,7 @@ def elements_written(keywords):
         return run(".", keywords, save=None).loss, counting.written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["buckets_in_place", "clipping_in_place", "other_embedding", "plain_rope"])
 def test_a_cpu_shortcut_saves_work_and_changes_nothing(name):
     keywords = NO_TOKENIZER | {"clip_grad": 0.1, "train_iters": 3}

@@ -35,6 +35,7 @@ def exports():
     return list(Path("cache/pretrain-engine/served").iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_serves_completions_behind_its_key_and_clears_up_when_it_is_killed(base):
     command = [sys.executable, "-m", "pretrain_engine", "serve", str(base), "--port", "0"]
     with Path("log").open("w") as log:

@@ -216,6 +216,7 @@ def test_goodput_adds_up_over_restarts_and_counts_what_a_kill_lost():
     assert "lost work" in job.outputs[0].read_text().splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
     outcome = drill(tmp_path, kills=3, seed=0)
     assert (outcome["tensors that differ"], outcome["the curves are equal"]) == (0, True)

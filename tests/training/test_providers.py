@@ -103,6 +103,7 @@ def built_in(tmp_path_factory, on_text, corpus):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "keywords"),
     [

@@ -129,6 +129,7 @@ def usual_losses(tmp_path_factory):
     return metric(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords",
     [

@@ -49,6 +49,7 @@ def test_jitter_acts_in_training_and_not_in_validation():
     assert metric("with", kind="valid") == metric("without", kind="valid")
 
 
+@pytest.mark.slow
 def test_the_norm_of_a_large_gradient_is_that_of_fp64():
     wide = {"num_layers": 1, "hidden_size": 1024, "ffn_hidden_size": 8192, "train_iters": 1, "global_batch_size": 2}
     exact = []

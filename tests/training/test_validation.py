@@ -47,6 +47,7 @@ def scored(on_text, corpus, tmp_path_factory):
     return keywords, records(folder / "logs", "valid") + records(folder / "logs", "test")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "layout"),
     [(4, {}), (4, {"pp": 2, "virtual_pipeline_model_parallel_size": 2}), (2, {"cp": 2}), (2, {"tp": 2})],
