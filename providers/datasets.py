@@ -1,7 +1,8 @@
 """The built-in dataset provider."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 from megatron.training import get_args, get_tokenizer
@@ -14,7 +15,7 @@ from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import open_source, open_sources
 from pretrain_engine.data.streams import MockStream
 from pretrain_engine.data.stretches import Share
-from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 
 
 def gpt_dataset_provider(
@@ -31,7 +32,8 @@ def gpt_dataset_provider(
     elif blend := args.data_path or args.train_data_path:
         valid = dict(zip(args.validation_set_names, args.valid_data_path or [], strict=True))
         test = dict(zip(args.test_set_names, args.test_data_path or [], strict=True))
-        open_one = partial(open_source, prepared=_prepared)
+        load = cache(partial(load_tokenizer, trust_remote_code=args.trust_remote_code))
+        open_one = partial(open_source, prepared=partial(_prepared, load=load))
         sources = open_sources(weighted_prefixes(blend), args.split, valid, test, args.seq_length, open_one)
     else:
         raise ConfigError("gpt_dataset_provider has no data. Pass data_path, or mock_data=True.")
@@ -45,12 +47,18 @@ def gpt_dataset_provider(
     return train, held_out("valid", sources.valid), held_out("test", sources.test)
 
 
-def _prepared(text: str) -> str:
+def _prepared(text: str, load: Callable[[str], Tokenizer]) -> str:
     args = get_args()
     if args.tokenizer_type != "HuggingFaceTokenizer":
         raise ConfigError(
             f"{text} is text, which tokenizer_type={args.tokenizer_type!r} cannot prepare. "
             "Remove tokenizer_type, and give the tokenizer's file or folder as tokenizer_model."
         )
-    tokenizer = load_tokenizer(args.tokenizer_source, trust_remote_code=args.trust_remote_code)
-    return text_cache.prepared(text, tokenizer, text_cache.cache_folder(args.data_cache_path))
+    folder = text_cache.cache_folder(args.data_cache_path)
+    tokenizer = load(args.tokenizer_source)
+    # A checkpoint's copy may be a conversion of the tokenizer that prepared the text.
+    is_a_copy = args.tokenizer_given not in (None, args.tokenizer_source)
+    if is_a_copy and not text_cache.has(text, tokenizer, folder, trims=args.trims_text):
+        with suppress(ConfigError):
+            tokenizer = load(args.tokenizer_given)
+    return text_cache.prepared(text, tokenizer, folder, trims=args.trims_text)

@@ -1,11 +1,13 @@
 """`profile`: a trace of some steps, for Perfetto or chrome://tracing."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch.profiler import profile
 
 from pretrain_engine.callbacks.base import Callback, Run
+from pretrain_engine.runtime.ownership import free_name
 
 
 class Profiler(Callback):
@@ -32,8 +34,11 @@ class Profiler(Callback):
         self.close()
         if tracing and run.iteration >= tracing[1]:
             name = f"trace_steps{tracing[1]}-{run.iteration}_rank{run.rank}.json"
-            run.log_dir.mkdir(parents=True, exist_ok=True)  # on another node it may not be there
-            tracing[0].export_chrome_trace(str(run.log_dir / name))
+            try:
+                run.log_dir.mkdir(parents=True, exist_ok=True)  # on another node it may not be there
+                tracing[0].export_chrome_trace(str(free_name(run.log_dir / name)))
+            except (OSError, RuntimeError) as error:
+                warnings.warn(f"{name} could not be written in {run.log_dir} ({error}).", stacklevel=1)
 
     def close(self) -> None:
         if self._tracing:

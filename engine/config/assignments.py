@@ -12,6 +12,7 @@ from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS
 from pretrain_engine.config.rollout_keywords import ROLLOUT_KEYWORDS
 from pretrain_engine.config.spelling import UNREAD
+from pretrain_engine.config.yaml_limits import TooLarge, composed
 
 _WORDS = {
     "true": True,
@@ -52,8 +53,11 @@ def assignments_and_problems(arguments: Sequence[str]) -> tuple[dict[str, Any], 
         else:
             try:
                 keywords[name] = _value(name, text)
-            except yaml.YAMLError:
-                problems.append(f"{argument} is not a valid list or dict. Write [a, b] or {{a: 1, b: 2}}.")
+            except (yaml.YAMLError, TooLarge) as error:
+                if isinstance(error, TooLarge):
+                    problems.append(f"{name} {error}.")
+                else:
+                    problems.append(f"{argument} is not a valid list or dict. Write [a, b] or {{a: 1, b: 2}}.")
                 if name in KEYWORDS or name in megatron_flags():
                     keywords[name] = UNREAD
     return keywords, problems
@@ -65,8 +69,10 @@ def _value(name: str, text: str) -> Any:
     declared, flag = _declared(name), megatron_flags().get(name)
     is_one_text = declared in _TEXT or (declared is None and flag and flag.type == "str" and not flag.many)
     is_one_text = is_one_text or bool(flag and flag.type == "any" and "]*" in text.replace(" ", ""))  # [0]*2+[1]*6
+    if is_one_text or not text.startswith(("[", "{")):
+        return typed(name, text)
     # BaseLoader leaves every scalar as text, where YAML 1.1 would read 1e-4 as text and 010 as 8.
-    return typed(name, yaml.load(text, yaml.BaseLoader) if text.startswith(("[", "{")) and not is_one_text else text)
+    return typed(name, yaml.BaseLoader("").construct_document(composed(text)))
 
 
 def _declared(name: str) -> Any:

@@ -2,10 +2,13 @@
 
 import glob
 import math
+import os
 import re
+import time
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pretrain_engine.config.errors import ConfigError
 
@@ -20,7 +23,14 @@ def _number(item: Any) -> float | None:
 def _prefix(name: str, item: Any) -> str:
     if not isinstance(item, str) or not item:
         raise ConfigError(f"{name} holds {item!r} where a prefix belongs. Give the path of PREFIX.bin.")
-    return str(Path(item).expanduser()).removesuffix(".bin").removesuffix(".idx")
+    prefix = str(Path(item).expanduser()).removesuffix(".bin").removesuffix(".idx")
+    return prefix if _number(prefix) is None else f"./{prefix}"  # or it could be read again as a weight
+
+
+def _are_also_sources(weights: list[Any]) -> bool:
+    """Whether what stands in the weights' places may as well be names, such as those of folders by year."""
+    are_names = all(isinstance(each, str) for each in weights) and len(set(weights)) == len(weights)
+    return are_names and not any(any(missing_source("", each)) for each in weights)
 
 
 def weighted_prefixes(value: Any) -> list[tuple[str, float | None]]:
@@ -32,6 +42,11 @@ def weighted_prefixes(value: Any) -> list[tuple[str, float | None]]:
         pairs = list(items.items())
     elif len(items) == 1 or _number(items[0]) is None:
         return [(_prefix("data_path", item), None) for item in items]
+    elif _are_also_sources(items[::2]):
+        raise ConfigError(
+            f"data_path starts with {items[0]!r}, which is both a number and a source here. For a source, write "
+            f"'./{items[0]}'. For a weight, write {{{items[1]!r}: {items[0]}}}."
+        )
     elif len(items) % 2:
         raise ConfigError(f"data_path={value!r} has an odd length. Write [weight, prefix, weight, prefix].")
     else:
@@ -69,9 +84,33 @@ def split_shares(value: Any) -> tuple[float, float, float]:
     return train, valid, test
 
 
+class _Listing(NamedTuple):
+    indices: list[str]  # the names of a folder's .idx files, in order
+    shards: dict[str, list[str]]  # those of shards, by the name of their prefix
+
+
+def _listing(folder: str) -> _Listing:
+    """A blend may have thousands of sources in one folder, so a listing is kept for up to a second."""
+    try:
+        path = os.path.abspath(folder)
+        return _listed(path, os.stat(path).st_mtime_ns, int(time.monotonic()))
+    except (OSError, ValueError):
+        return _Listing([], {})
+
+
+@lru_cache(64)
+def _listed(folder: str, _modified: int, _second: int) -> _Listing:
+    listing = _Listing(sorted(name for name in os.listdir(folder) if name.endswith(".idx")), {})
+    for name in listing.indices:
+        if shard := re.fullmatch(r"(.*)-[0-9]{5}-of-[0-9]{5}\.idx", name, re.DOTALL):
+            listing.shards.setdefault(shard[1], []).append(name)
+    return listing
+
+
 def shards_of(prefix: str) -> list[str]:
     """The indices that `prepare --shard` wrote for this prefix."""
-    return sorted(glob.glob(f"{glob.escape(prefix)}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.idx"))
+    folder, name = os.path.split(prefix)
+    return [os.path.join(folder, each) for each in _listing(folder).shards.get(name, [])]
 
 
 def matches_of(name: str) -> list[str]:
@@ -92,7 +131,7 @@ def missing_files(keyword: str, prefix: str) -> Iterator[str]:
     if not missing:
         return
     folder = Path(prefix).parent
-    nearby = sorted(str(path.with_suffix("")) for path in folder.glob("*.idx"))[:5]
+    nearby = [str(folder / name.removesuffix(".idx")) for name in _listing(str(folder)).indices[:5]]
     fix = "Give the prefix of token data from `pretrain-engine prepare`, a text file, a folder, a glob or hf:DATASET"
     if nearby and prefix not in nearby:
         fix += f", or use what is there: {', '.join(nearby)}"

@@ -14,9 +14,9 @@ from pretrain_engine.config.assignments import Quoted, assignments_and_problems,
 from pretrain_engine.config.errors import ConfigError, collect_into, one_of
 from pretrain_engine.config.import_paths import PROVIDERS, beside
 from pretrain_engine.config.spelling import UNREAD
+from pretrain_engine.config.yaml_limits import TooLarge, composed
 
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
-_DEEPEST = 20
 _CLASSES = {"pretrain": "PretrainEngine", "gspo": "GSPOEngine"}
 
 
@@ -99,7 +99,9 @@ class _Reader:
 
     def root(self) -> yaml.MappingNode:
         try:
-            root = yaml.compose(self.path.read_bytes(), yaml.BaseLoader)
+            root = composed(self.path.read_bytes())
+        except TooLarge as error:
+            raise ConfigError(f"The recipe {self.path} {error}.") from error
         except OSError as error:
             raise ConfigError(f"The recipe {self.path} cannot be read: {error.strerror}. Check the path.") from error
         except yaml.MarkedYAMLError as error:
@@ -127,14 +129,12 @@ class _Reader:
                 entries[name] = place, value
         return entries
 
-    def plain(self, node: yaml.Node, depth: int = 0) -> Any:
+    def plain(self, node: yaml.Node) -> Any:
         """Lists, dicts, text and None."""
-        if depth > _DEEPEST:
-            raise ConfigError(f"{self._place(node.start_mark)}: this value holds itself. Remove the alias.")
         if isinstance(node, yaml.SequenceNode):
-            return [self.plain(item, depth + 1) for item in node.value]
+            return [self.plain(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            return {key: self.plain(value, depth + 1) for key, (_, value) in self.entries(node).items()}
+            return {key: self.plain(value) for key, (_, value) in self.entries(node).items()}
         assert isinstance(node, yaml.ScalarNode)
         if node.style:
             return Quoted(self._expanded(node))
@@ -157,6 +157,15 @@ class _Reader:
 def recipe_text(keywords: Mapping[str, Any]) -> str:
     """A recipe that gives these keywords back."""
     return yaml.dump(dict(keywords), Dumper=_Writer, sort_keys=False, allow_unicode=True, width=2**16)
+
+
+def is_as_we_write_it(text: str) -> bool:
+    """Whether `recipe_text` could have made it. A comment or a person's layout shows that it did not."""
+    try:
+        root = composed(text)
+        return isinstance(root, yaml.MappingNode) and recipe_text(yaml.safe_load(text.replace("$${", "${"))) == text
+    except (yaml.YAMLError, TooLarge, ValueError):
+        return False
 
 
 class _Writer(yaml.SafeDumper):

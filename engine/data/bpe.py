@@ -1,13 +1,16 @@
 """Trains a byte-level BPE tokenizer, and saves it as a folder that transformers loads."""
 
 import json
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.runtime.files import replace_text, why_unwritable
+from pretrain_engine.data.tokenizer_files import ALL_FILES
+from pretrain_engine.runtime.files import why_unwritable
+from pretrain_engine.runtime.ownership import move_in
 
 END_OF_TEXT = "<|endoftext|>"
 _SMALLEST = 257  # every byte, and the end token
@@ -19,8 +22,11 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
         raise ConfigError(f"--vocab-size {vocab_size} cannot hold every byte. Use at least {_SMALLEST}.")
     if reason := why_unwritable(folder):
         raise ConfigError(f"--output {folder} cannot be written: {reason}. Choose another folder.")
-    if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")) and not overwrite:
-        raise ConfigError(f"{folder} already holds a tokenizer. Choose another --output, or pass --overwrite.")
+    found = next((path for pattern in ALL_FILES for path in folder.glob(pattern)), None)
+    if found and not overwrite:
+        raise ConfigError(
+            f"{folder} already holds a tokenizer's {found.name}. Choose another --output, or pass --overwrite."
+        )
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -39,6 +45,9 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
         "bos_token": END_OF_TEXT,
         "eos_token": END_OF_TEXT,
     }
-    replace_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
-    replace_text(folder / "tokenizer.json", tokenizer.to_str())
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete") as aside:
+        Path(aside, "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        Path(aside, "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+        if remark := move_in(Path(aside), folder, ALL_FILES, last="tokenizer.json"):
+            print(remark)
     return int(tokenizer.get_vocab_size())

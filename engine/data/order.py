@@ -6,6 +6,7 @@ Checkpoints hold positions in this order, so it must never change.
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,6 +42,16 @@ def permuted(index: int, size: int, key: int) -> int:
             return index
 
 
+class _Block(NamedTuple):
+    """The samples from some way before a block's start to beyond its end."""
+
+    start: int
+    earlier: np.ndarray  # how many each source gave before them
+    first: int  # the position of the first of them
+    sources: np.ndarray  # of each
+    numbers: np.ndarray  # of each within its source
+
+
 class Blend:
     """Interleaves sources so that every stretch of samples holds each in proportion to its weight.
 
@@ -52,25 +63,32 @@ class Blend:
         # By time t, between t - n/2 and t + n/2 samples of n sources are due. So the samples that are
         # due near time t, by this margin, include the t-th.
         self._margin = len(weights) + 1
-        reach = np.ceil(2 * self._margin * self.shares).astype(np.int64) + 2
+        # Sorting them takes time in proportion to n, so one sort serves a block of as many samples.
+        self._block_size = len(weights) + 64
+        self._block: _Block | None = None
+        reach = np.ceil((2 * self._margin + self._block_size) * self.shares).astype(np.int64) + 2
         self._sources = np.repeat(np.arange(len(weights)), reach)
         self._steps = np.concatenate([np.arange(count) for count in reach])
 
-    def _around(self, position: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """Counts at an earlier position, the sources of the samples from there on, and the distance."""
-        earlier = np.floor(max(0, position - self._margin) * self.shares + 0.5).astype(np.int64)
-        times = (earlier[self._sources] + self._steps + 0.5) / self.shares[self._sources]
-        return earlier, self._sources[np.argsort(times, kind="stable")], position - int(earlier.sum())
+    def _around(self, position: int) -> _Block:
+        start = position - position % self._block_size
+        block = self._block
+        if block is None or block.start != start:
+            earlier = np.floor(max(0, start - self._margin) * self.shares + 0.5).astype(np.int64)
+            numbers = earlier[self._sources] + self._steps
+            order = np.argsort((numbers + 0.5) / self.shares[self._sources], kind="stable")
+            block = self._block = _Block(start, earlier, int(earlier.sum()), self._sources[order], numbers[order])
+        return block
 
     def counts(self, position: int) -> list[int]:
         """How many of the samples before this position each source gave."""
-        earlier, coming, distance = self._around(position)
-        return list(map(int, earlier + np.bincount(coming[:distance], minlength=len(earlier))))
+        block = self._around(position)
+        since = np.bincount(block.sources[: position - block.first], minlength=len(self.shares))
+        return list(map(int, block.earlier + since))
 
     def locate(self, position: int) -> tuple[int, int]:
         """The source of the sample at this position, and how many samples it gave before."""
         if len(self.shares) == 1:
             return 0, position
-        earlier, coming, distance = self._around(position)
-        source = int(coming[distance])
-        return source, int(earlier[source]) + int((coming[:distance] == source).sum())
+        block = self._around(position)
+        return int(block.sources[position - block.first]), int(block.numbers[position - block.first])

@@ -79,7 +79,8 @@ class TrainingSamples(Dataset[Sample]):
         """Each source goes on from its cursor. One that the position does not know starts at zero."""
         sources = saved.get("sources", [])
         cursors = saved.get("resting", {}) | {source["key"]: source["cursor"] for source in sources}
-        self._resting = {key: cursor for key, cursor in cursors.items() if key not in self._keys}
+        present = set(self._keys)
+        self._resting = {key: cursor for key, cursor in cursors.items() if key not in present}
         blend = list(zip(self._keys, self.blend.shares, strict=True))
         if [(source["key"], source["share"]) for source in sources] == blend:
             self._blend_start, self._origins = saved["blend_start"], [source["origin"] for source in sources]

@@ -47,13 +47,15 @@ def open_sources(
     """Raises one ConfigError for all that is damaged or too small."""
     sources, open_one = Sources(), cache(open_one)
     problems: list[str] = []
+    seen: set[str] = set()
     for name, weight in blend:
         with collect_into(problems):
             parts = _split(_whole(open_one(name), seq_length), split, seq_length)
             sources.train.append((parts.pop("train"), weight))
-            for kind, part in parts.items():
-                if part not in (held_out := getattr(sources, kind).setdefault(kind, [])):  # a source named twice
-                    held_out.append(part)
+            if name not in seen:  # a source that is named twice is held out once
+                for kind, part in parts.items():
+                    getattr(sources, kind).setdefault(kind, []).append(part)
+            seen.add(name)
     for sets, names in ((sources.valid, valid), (sources.test, test)):
         for label, name in names.items():
             with collect_into(problems):

@@ -1,7 +1,10 @@
 """A source's documents as one run of tokens, from Megatron's indexed or mock dataset."""
 
 import hashlib
+import os
 import struct
+import weakref
+import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,9 +18,10 @@ from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from pretrain_engine.config.data_paths import missing_files
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, TrainingError, raise_if_any
 
 OPEN_FILES = 200  # of each kind: a source may have more files than a process may open
+_END_BYTES = 1024
 
 
 class Stream(Protocol):
@@ -42,21 +46,41 @@ class _Indexed(IndexedDataset):
             super().__del__()
 
 
+class _OpenFile:
+    """It is closed when the cache lets go of it."""
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        size = os.fstat(self.descriptor).st_size
+        ends = os.pread(self.descriptor, _END_BYTES, 0) + os.pread(
+            self.descriptor, _END_BYTES, max(0, size - _END_BYTES)
+        )
+        self.identity = size, zlib.crc32(ends)
+
+
 @lru_cache(OPEN_FILES)
-def _dataset_of(stream: "FileStream") -> Any:
-    return _Indexed(stream.name)
+def _tokens_file(stream: "FileStream") -> _OpenFile:
+    """Without the index, which is slow to open, and a large blend opens a file for nearly every sample."""
+    file = _OpenFile(stream.name + ".bin")
+    if stream.identity not in (None, file.identity):
+        raise TrainingError(f"{stream.name}.bin was replaced while the run was reading it. Put the old file back.")
+    return file
 
 
 def close_files() -> None:
-    _dataset_of.cache_clear()
+    _tokens_file.cache_clear()
 
 
 class FileStream:
     def __init__(self, prefix: str) -> None:
         raise_if_any(missing_files("The run", prefix))
         self.name = prefix
+        self.identity: tuple[int, int] | None = None
         try:
-            index = _dataset_of(self).index
+            dataset = _Indexed(prefix)
+            index = dataset.index
+            self._dtype = np.dtype(index.dtype)
             self.sequences = len(index)
             self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
         except (AssertionError, ValueError, IndexError, struct.error, OSError) as error:
@@ -69,11 +93,13 @@ class FileStream:
                 f"{prefix}.bin has {size:,} bytes, but its index describes {self.tokens * index.dtype_size:,}. "
                 "Copy both files again, or make them again with `pretrain-engine prepare`."
             )
+        self.identity = _tokens_file(self).identity
 
     def read(self, start: int, count: int) -> np.ndarray:
-        # Documents lie end to end, so a read that starts in the first can reach any of them.
-        tokens: np.ndarray = _dataset_of(self).get(0, offset=start, length=count).astype(np.int64)
-        return tokens
+        """Documents lie end to end, so the index is not needed."""
+        file, width = _tokens_file(self), self._dtype.itemsize
+        content = os.pread(file.descriptor, count * width, start * width)
+        return np.frombuffer(content, self._dtype, count).astype(np.int64)
 
 
 class JoinedStream:

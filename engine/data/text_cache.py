@@ -12,6 +12,7 @@ from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.prepare import prepare
 from pretrain_engine.data.preparing.progress import shown_progress
 from pretrain_engine.data.text.corpus import Corpus
+from pretrain_engine.data.text.reading import ReadOptions
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.machine import cache_home
@@ -21,14 +22,24 @@ def cache_folder(chosen: str | None) -> Path:
     return Path(chosen).expanduser() if chosen else cache_home() / "tokens"
 
 
-def prepared(name: str, tokenizer: Tokenizer, cache: Path) -> str:
+def _corpus_and_prefix(name: str, tokenizer: Tokenizer, cache: Path, trims: bool) -> tuple[Corpus | None, str]:
+    """A dataset on the hub has no corpus yet, since a cached one needs no network."""
+    corpus = None if name.startswith("hf:") else Corpus.find([name], ReadOptions(trims=trims))
+    content = [each.identity for each in corpus.inputs] if corpus else name
+    parts = [content, repr(Definition.of(tokenizer))]
+    if trims and corpus and corpus.may_hold_plain_text:
+        parts.append("trimmed")
+    return corpus, str(cache / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32])
+
+
+def has(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True) -> bool:
+    return Path(_corpus_and_prefix(name, tokenizer, cache, trims)[1] + ".idx").exists()
+
+
+def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True) -> str:
     """The prefix of the text's tokens. Of the ranks that share the cache, one prepares and the others wait."""
     try:
-        corpus = None if name.startswith("hf:") else Corpus.find([name])  # a cached dataset needs no network
-        definition = Definition.of(tokenizer)
-        content = [each.identity for each in corpus.inputs] if corpus else name
-        key = hashlib.sha256(json.dumps([content, repr(definition)]).encode()).hexdigest()[:32]
-        prefix = str(cache / key)
+        corpus, prefix = _corpus_and_prefix(name, tokenizer, cache, trims)
         if Path(prefix + ".idx").exists():
             return prefix
         if reason := why_unwritable(cache):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.files import publish, sync
+from pretrain_engine.runtime.ownership import set_aside
 
 if TYPE_CHECKING:
     import numpy as np
@@ -55,6 +56,17 @@ def publish_joined(
     for suffix in SUFFIXES:
         publish(staged[suffix], Path(prefix + suffix))
     return description
+
+
+def set_aside_foreign(prefix: str) -> list[Path]:
+    """Renames the files of this prefix, unless our description shows that we wrote them. Returns their new names."""
+    description, tokens = read_description(prefix), Path(prefix + ".bin")
+    size = tokens.stat().st_size if tokens.exists() else None
+    if description and size in (None, description["tokens"] * _TYPES[description["dtype"]][1]):
+        return []
+    if description and not Path(prefix + ".idx").exists():  # a kill has come between the description and its tokens
+        return []
+    return [set_aside(path) for suffix in (".idx", ".bin") if (path := Path(prefix + suffix)).exists()]
 
 
 def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:

@@ -13,6 +13,10 @@ from pretrain_engine.data import tokenizer_files
 
 PROBE = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\n    1\treturn x  \n"
 WITH_A_VOCAB_FILE = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")  # of Megatron's types
+_FILES_THAT_CHANGE_IT = (
+    *("tokenizer_config.json", "tokenizer.json", "added_tokens.json", "special_tokens_map.json"),
+    "chat_template.jinja",
+)
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]")
 _START_TOKENS = ("<|begin_of_text|>", "<s>", "<bos>", "<BOS>", "[BOS]", "[CLS]", "<|endoftext|>")
 
@@ -135,6 +139,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
             backend = _with_end_token(PreTrainedTokenizerFast(tokenizer_file=str(bare_file)))
             return Tokenizer(name, backend, loads_by_name=False)
         backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        if not path.exists() and _fetch_what_was_passed_over(name):
+            backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # the libraries raise anything from OSError to a bare Exception
         if "trust_remote_code" in str(error):
             return _without_its_code(name, source)
@@ -151,6 +157,25 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
         stored.add_special_tokens({role: token for role, token in roles.items() if token in stored.get_vocab()})
         return Tokenizer(name, stored, loads_by_name=False)
     return loaded
+
+
+def _fetch_what_was_passed_over(name: str) -> bool:
+    """transformers goes on without a file that the hub fails to give. Returns whether there was one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    from pretrain_engine.data.hub_files import cached_revision, hub_file, is_without_a_network
+
+    revision = cached_revision(name, "tokenizer_config.json")
+    found = []
+    for file in _FILES_THAT_CHANGE_IT:
+        if try_to_load_from_cache(name, file, revision=revision) is None:
+            try:
+                found.append(hub_file(name, file, revision))
+            except Exception as error:
+                if is_without_a_network(error):
+                    break
+                raise
+    return any(found)
 
 
 def _declared_class(source: str) -> str:
@@ -205,6 +230,8 @@ def explain_failure(kind: str, name: str, error: BaseException) -> str:
             f"The {kind} {name} is not a folder here, and the Hugging Face hub does not offer it. "
             f"Check the spelling. If it is private or gated, {log_in}."
         )
+    if failing := [status for status in statuses if status and (status == 429 or status >= 500)]:
+        return f"The Hugging Face hub answered {failing[0]} for the {kind} {name}. Start again later, or give a folder."
     return (
         f"The {kind} {name} is not a folder here, and could not be fetched from the Hugging Face hub "
         f"({first_line}). Check the spelling and the network, or give a folder."

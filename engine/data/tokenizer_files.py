@@ -11,6 +11,13 @@ from pretrain_engine.data.text.reading import package
 
 VERSIONED_MODEL = re.compile(r"\.model\.v\d\w*$", re.IGNORECASE)  # as Mistral names them
 CONFIGS = ("tokenizer_config.json", "config.json")
+# The patterns of all that transformers may read of a tokenizer in a folder.
+ALL_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tiktoken.model"),
+    *("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece.bpe.model"),
+)
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"), ("vocab.json", "vocab.bpe"))
 
 

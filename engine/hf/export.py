@@ -13,15 +13,24 @@ from safetensors.torch import save_file
 from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
 from pretrain_engine.checkpoints.tensors import Matrices
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.data import tokenizer_files
 from pretrain_engine.data.tokenizer import load_tokenizer
 from pretrain_engine.hf.conversion import SHARD_BYTES, Conversion
 from pretrain_engine.hf.family import Family
-from pretrain_engine.runtime.files import sync, why_unwritable
+from pretrain_engine.runtime.files import why_unwritable
+from pretrain_engine.runtime.ownership import move_in
 
 WEIGHT_FILES = (  # the patterns of what any export's weights are called
     "model.safetensors",
     "model.safetensors.index.json",
     f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors",
+)
+# What transformers or a server would load with the export, or in its place.
+_OF_ANY_MODEL = (
+    *WEIGHT_FILES,
+    *tokenizer_files.ALL_FILES,
+    *("pytorch_model*.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors"),
+    *("adapter_config.json", "adapter_model.*", "hf_quant_config.json"),
 )
 
 
@@ -33,7 +42,7 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     check: Callable[[Path], None] = lambda _folder: None,
 ) -> Family:
-    """`checkpoint` is an `iter_*` folder. `overwrite` replaces an earlier export's files, and no others.
+    """`checkpoint` is an `iter_*` folder. `overwrite` replaces an earlier export, and sets another model aside.
 
     `check` gets the finished files while they still lie aside.
     """
@@ -60,7 +69,10 @@ def export(
             for file, content in conversion.json_files(shard_bytes).items():
                 (aside / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
             check(aside)
-            _publish(aside, output)
+            for path in aside.glob("*.safetensors"):  # safetensors writes for its owner alone
+                shutil.copymode(aside / "config.json", path)
+            if remark := move_in(aside, output, _OF_ANY_MODEL, last="config.json"):
+                print(remark, flush=True)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"{output} could not be written ({error}). Make room, or choose another folder.") from error
     finally:
@@ -68,19 +80,3 @@ def export(
             with suppress(OSError):  # unless it is empty
                 output.rmdir()
     return conversion.family
-
-
-def _publish(aside: Path, output: Path) -> None:
-    """Without its config a folder is no model, so that goes first and comes last."""
-    files = sorted(aside.iterdir(), key=lambda path: path.name == "config.json")
-    for path in files:
-        if path.is_file():  # safetensors writes for its owner alone
-            shutil.copymode(aside / "config.json", path)
-        sync(path)
-    for stale in (path for pattern in ("config.json", *WEIGHT_FILES) for path in list(output.glob(pattern))):
-        stale.unlink()
-    for path in files:
-        if path.is_dir():
-            shutil.copytree(path, output / path.name, dirs_exist_ok=True)
-        else:
-            path.replace(output / path.name)

@@ -1,16 +1,15 @@
 """A model in Hugging Face's format, in a folder or on the hub. Its code is never run."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
 from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.data.hub_files import hub_file, is_without_a_network
 from pretrain_engine.data.tokenizer import explain_failure
 from pretrain_engine.hf.families import family_named
 from pretrain_engine.hf.family import Family
@@ -26,7 +25,8 @@ class Published:
         self.name, self._revision = name, None
         self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         if not (config := self._file("config.json")):
-            raise ConfigError(f"{name} has no config.json. Give a model in Hugging Face's format.")
+            offline = "" if self._folder else " With HF_HUB_OFFLINE, download it first."
+            raise ConfigError(f"{name} has no config.json. Give a model in Hugging Face's format.{offline}")
         self._revision = config.parent.name  # on the hub: the commit, so that all files are of the same
         self._fields = _read_json(config)
         self.family: Family = family_named(self._fields.get("model_type"), name)
@@ -45,7 +45,7 @@ class Published:
     @cached_property
     def provenance(self) -> dict[str, Any]:
         """What an export of this model's descendants keeps."""
-        file = self._file("generation_config.json")
+        file = self._file("generation_config.json", is_optional=True)
         return {"model_type": self.family.model_type, "generation_config": _read_json(file) if file else {}}
 
     def settings_not_taken(self) -> Iterator[tuple[str, str]]:
@@ -55,11 +55,14 @@ class Published:
                 yield f"{field}={value}", keyword
 
     def weight_files(self) -> list[Path]:
-        for name in _WEIGHTS:
-            if whole := self._file(name):
-                return [whole]
-            if index := self._file(f"{name}.index.json"):
-                return list(map(self._shard, _shards_in(index)))
+        failures: list[str] = []  # while the hub is down, the cache may still have the weights in another form
+        for name in (file for weights in _WEIGHTS for file in (weights, f"{weights}.index.json")):
+            found = None
+            with collect_into(failures):
+                found = self._file(name)
+            if found:
+                return list(map(self._shard, _shards_in(found))) if name.endswith(".json") else [found]
+        raise_if_any(failures[:1])
         raise ConfigError(f"{self.name} has no {' and no '.join(_WEIGHTS)}. Save it with `save_pretrained`.")
 
     def _shard(self, name: str) -> Path:
@@ -67,15 +70,14 @@ class Published:
             raise ConfigError(f"{self.name} lacks {name}, which its index names. Copy the model again.")
         return path
 
-    def _file(self, name: str) -> Path | None:
+    def _file(self, name: str, *, is_optional: bool = False) -> Path | None:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         try:
-            return Path(hf_hub_download(self.name, name, revision=self._revision))
+            return hub_file(self.name, name, self._revision)
         except Exception as error:
-            # Offline, a file that was never fetched cannot be told from one that the model lacks.
-            is_unreached = isinstance(error, LocalEntryNotFoundError) and name == "config.json"
-            if isinstance(error, EntryNotFoundError) and not is_unreached:
+            if is_optional and is_without_a_network(error):
+                warnings.warn(f"The hub is not reached, so {self.name} is taken to have no {name}.", stacklevel=1)
                 return None
             raise ConfigError(explain_failure("model", self.name, error)) from error
 

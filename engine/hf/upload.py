@@ -1,5 +1,7 @@
 """Uploads an export to the Hugging Face hub."""
 
+import re
+import shlex
 from pathlib import Path
 
 from huggingface_hub import HfApi
@@ -19,8 +21,13 @@ def upload(folder: Path, files: list[str], repository: str) -> str:
         )
     except Exception as error:  # of many kinds, from several libraries
         reason = str(error).strip().partition("\n")[0]
+        shards = re.compile(r"-\d{5}-of-")
+        patterns = sorted({shards.sub("-*-of-", name) for name in files})
+        command = ["hf", "upload", repository, str(folder), ".", "--private"]
+        command += [f"--include={pattern}" for pattern in patterns]
+        command += [f"--delete={pattern}" for pattern in WEIGHT_FILES]
         raise ConfigError(
             f"{folder} is complete, but its upload to {repository} failed ({reason}). Log in with `hf auth login`, "
-            "check the name and the network, and send the folder with `hf upload`."
+            f"check the name and the network, and send it with `{shlex.join(command)}`."
         ) from error
     return str(made)

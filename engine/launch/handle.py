@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pretrain_engine.checkpoints import checksums, description, folders, lock
+from pretrain_engine.checkpoints import checksums, description, folders, history, lock
 from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.launch.job import Job, is_locked, slurm
 from pretrain_engine.runtime import run_state
@@ -163,7 +164,10 @@ class RunHandle:
         records: list[dict[str, Any]] = []
         if run_state.read(self.save).get("first_iteration") is None and not folders.newest(self.save):
             return records  # it has not begun, so any logs are an earlier run's
-        with suppress(FileNotFoundError), (self._logs() / "metrics.jsonl").open("rb") as file:
+        path = history.file_of(self._logs(), Ledger.open(self.save, 0).id, self._newest_description())
+        if path is None:
+            return records
+        with suppress(FileNotFoundError), path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes) if last_bytes else 0)
             for line in file:
                 with suppress(ValueError, TypeError):  # a line that is being written

@@ -12,7 +12,9 @@ from typing import Any
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.files import replace_text
 
-FOLDER, LOG, GOES_ON = "launch", "output.log", "goes-on"
+FOLDER, LOG = "launch", "output.log"
+GOES_ON = "goes-on"  # a node leaves it for the script, which then requeues the job
+ENDED = "ended"  # the same, when not even a preempted job should be requeued
 _SLURM_SECONDS = 60
 
 
@@ -27,9 +29,12 @@ def is_locked(path: Path) -> bool:
 
 
 def slurm(*command: str, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    # Users set these for their own terminals. They filter the jobs that a command sees, or change its output.
+    preferences = ("SQUEUE_", "SCANCEL_", "SINFO_")
+    variables = {name: value for name, value in (environment or os.environ).items() if not name.startswith(preferences)}
     try:
         return subprocess.run(
-            command, stdin=subprocess.DEVNULL, env=environment, capture_output=True, text=True, timeout=_SLURM_SECONDS
+            command, stdin=subprocess.DEVNULL, env=variables, capture_output=True, text=True, timeout=_SLURM_SECONDS
         )
     except FileNotFoundError:
         raise ConfigError(

@@ -22,7 +22,7 @@ _FOLDER = "PRETRAIN_ENGINE_LAUNCH_FOLDER"  # names the folder where ranks leave 
 _PARENT = "PRETRAIN_ENGINE_LAUNCH_PARENT"
 _ERRORS = (ConfigError, TrainingError)
 _PR_SET_PDEATHSIG = 1
-_STOPPING, _FAILURE = "stopping", "failure.json"
+_STOPPING, _FAILURE, _NEVER_MET, _INTERRUPTED = "stopping", "failure.json", "never-met", "interrupted"
 
 
 @dataclass
@@ -33,9 +33,16 @@ class Ending:
     by_a_signal: bool = False
     stopped_by: str | None = None
     was_forced: bool = False
+    never_met: bool = False  # torchrun gave up on the other nodes before it had started a rank
+    was_interrupted: bool = False  # the ranks have saved and stopped, and the same command should follow
 
 
-def train_on_processes(processes: int, arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
+def train_on_processes(
+    processes: int,
+    arguments: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    interrupted_status: int = 0,
+) -> int:
     """Runs `pretrain-engine train` on that many processes, and returns the exit status.
 
     Raises the ConfigError or TrainingError of its ranks.
@@ -47,7 +54,7 @@ def train_on_processes(processes: int, arguments: Sequence[str], environment: Ma
         raise ending.error
     if ending.failure:
         print(ending.failure, file=sys.stderr)
-    return ending.status
+    return ending.status or (interrupted_status if ending.was_interrupted else 0)
 
 
 def under_torchrun(
@@ -88,6 +95,8 @@ def under_torchrun(
                 ending.error = kind(left.read_text(encoding="utf-8"))
         if (folder / _FAILURE).exists():
             ending.failure, ending.by_a_signal = json.loads((folder / _FAILURE).read_bytes())
+        ending.never_met = (folder / _NEVER_MET).exists()
+        ending.was_interrupted = (folder / _INTERRUPTED).exists()
     return ending
 
 
@@ -121,7 +130,14 @@ def register_rank() -> None:
         if any(Path(folder, kind.__name__).exists() for kind in _ERRORS):
             sys.exit(1)
         if Path(folder, _STOPPING).exists():
+            note_interruption()
             sys.exit(0)
+
+
+def note_interruption() -> None:
+    """For the command that started this rank, if one did."""
+    if folder := os.environ.get(_FOLDER):
+        Path(folder, _INTERRUPTED).touch()
 
 
 def hand_over(error: Exception) -> bool:
@@ -140,9 +156,10 @@ def _torchrun() -> None:
 
     import logging
 
-    from torch.distributed import run
+    from torch.distributed import DistError, run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
 
     logging.disable(logging.ERROR)
     for number in STOP_SIGNALS:
@@ -154,6 +171,14 @@ def _torchrun() -> None:
         how = f"by {failure.signal_name()}" if failure.exitcode < 0 else f"with status {failure.exitcode}"
         said = [f"The run failed: rank {rank} ended {how}.", failure.exitcode < 0]
         Path(os.environ[_FOLDER], _FAILURE).write_text(json.dumps(said))
+        sys.exit(1)
+    except (RendezvousError, DistError) as error:
+        folder = Path(os.environ[_FOLDER])
+        said = [f"The nodes lost each other ({error}).", False]
+        if not any(folder.glob("*.pid")):
+            said[0] = f"The nodes did not meet ({error}). Check that each starts, and can reach the first."
+            (folder / _NEVER_MET).touch()
+        (folder / _FAILURE).write_text(json.dumps(said))
         sys.exit(1)
     except SignalException as error:
         sys.exit(128 + error.sigval)

@@ -13,10 +13,14 @@ from datetime import datetime
 from pathlib import Path
 
 from pretrain_engine.launch import rollout_server
-from pretrain_engine.launch.job import GOES_ON, Job
+from pretrain_engine.launch.job import ENDED, GOES_ON, Job
 from pretrain_engine.launch.local import Ending, under_torchrun
 from pretrain_engine.runtime import run_state
 from pretrain_engine.runtime.signals import STOP_SIGNALS
+
+# That the nodes wait for each other. One may still be pulling a container, and torchrun would give up after a minute.
+MEETING_SECONDS = 900
+_NEVER_MET = "never-met"  # a line for each attempt whose nodes did not
 
 
 def main(save: Path, recipe: str, options: list[str]) -> int:
@@ -29,7 +33,8 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
     if is_first and not is_local and (ours := os.environ["SLURM_JOB_ID"]) not in job.facts().get("slurm_jobs", []):
         job.note(slurm_jobs=[ours])  # the script was submitted by hand
     if "--local_addr" not in options:  # torchrun's own guess goes by names, which clusters often spell in two ways
-        options = [*options, "--rdzv_conf", f"is_host={int(is_first)}"]
+        patience = f"read_timeout={MEETING_SECONDS},join_timeout={MEETING_SECONDS}"
+        options = [*options, "--rdzv_conf", f"is_host={int(is_first)},{patience}"]
 
     with ExitStack() as stack:
         variables = {run_state.LAUNCHED: "1"}
@@ -40,19 +45,44 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
         ending = under_torchrun(options, [recipe], variables, stop_file)
     for number in (*STOP_SIGNALS, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
-    if is_first or ending.error:
+    if is_first or ending.error or ending.never_met:
         _note(save, ending, job.last_words())
     if ending.error or ending.failure:
         print(f"Error: {ending.error or ending.failure}", flush=True)
+    if not is_local and ending.never_met and not stop_file.exists():
+        _ask_for_other_nodes(job, int(options[options.index("--max_restarts") + 1]))
+    elif not is_local and is_first:
+        _tell_the_script(job, ending)
     if is_first:
-        noted = run_state.read(save)
-        is_due = (noted.get("state"), noted.get("cause")) == ("stopped", "SIGUSR1") and not stop_file.exists()
-        if is_due and not is_local and (noted.get("iteration") or 0) > (noted.get("first_iteration") or 0):
-            (job.folder / GOES_ON).touch()
-        elif is_due and not is_local:
-            print("No step was made before the time limit, so the job is not requeued. Raise launch.time.")
-        stop_file.unlink(missing_ok=True)
+        run_state.remove_stop_file(save)
     return ending.status
+
+
+def _tell_the_script(job: Job, ending: Ending) -> None:
+    """Whether to requeue the job. Without either file, it is requeued if Slurm is preempting it."""
+    noted = run_state.read(job.save)
+    state, cause = noted.get("state"), noted.get("cause")
+    if noted.get("first_iteration") is not None:
+        (job.folder / _NEVER_MET).unlink(missing_ok=True)
+    is_by_choice = state == "stopped" and not str(cause).startswith("SIG")
+    if state == "finished" or is_by_choice or ending.error or (job.save / run_state.STOP_FILE).exists():
+        (job.folder / ENDED).touch()
+    elif (state, cause) == ("stopped", "SIGUSR1"):
+        if (noted.get("iteration") or 0) > (noted.get("first_iteration") or 0):
+            (job.folder / GOES_ON).touch()
+        else:
+            print("No step was made before the time limit, so the job is not requeued. Raise launch.time.")
+
+
+def _ask_for_other_nodes(job: Job, restarts: int) -> None:
+    """Up to `restarts` times in a row, since the fault may lie in the network between any nodes."""
+    attempt = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    record = job.folder / _NEVER_MET
+    with record.open("a", encoding="utf-8") as file:
+        file.write(f"{attempt}\n")
+    attempts = set(record.read_text(encoding="utf-8").split())  # several nodes may note the same one
+    if sum(each.startswith(f"{os.environ['SLURM_JOB_ID']}.") for each in attempts) <= restarts:
+        (job.folder / GOES_ON).touch()
 
 
 def _note(save: Path, ending: Ending, last_words: str) -> None:

@@ -13,16 +13,29 @@ from pathlib import Path
 
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.launch.keeper import free_port, keep
+from pretrain_engine.runtime.ownership import set_aside
 
 URLS, API_KEY = "PRETRAIN_ENGINE_ROLLOUT_URLS", "SGLANG_API_KEY"  # variables
 ADMIN_KEY = "SGLANG_ADMIN_API_KEY"  # SGLang reloads weights only for a client that has this one
 FAILURE = "server_failure.txt"  # in the weights' folder, so that the trainer need not wait for its time-out
+MARK = ".pretrain-engine"  # in the weights' folder, once the trainer has made it its own
 
 _USUAL = ("python3", "-m", "sglang.launch_server")
 
 
 def weights_folder(save: Path) -> Path:
     return save / "rollout_weights"
+
+
+def claim(folder: Path) -> Path | None:
+    """Makes the weights' folder ours. Returns the new name of one that was there, and that we cannot vouch for."""
+    is_foreign = folder.exists() and not (folder / MARK).exists()
+    if is_foreign and folder.is_dir():
+        is_foreign = any(path.name != FAILURE for path in folder.iterdir())
+    moved = set_aside(folder) if is_foreign else None
+    folder.mkdir(exist_ok=True)
+    (folder / MARK).touch()
+    return moved
 
 
 def command(options: LaunchOptions) -> list[str]:
@@ -53,11 +66,13 @@ def main(save: str, host: str, port: str, *words: str) -> None:
     (folder / FAILURE).unlink(missing_ok=True)
     whole = [sys.executable, *words[1:]] if words[: len(_USUAL)] == _USUAL else list(words)
     whole += ["--model-path", str(folder), "--host", host, "--port", port, "--api-key", os.environ[API_KEY]]
+    if ":" in str(folder):  # SGLang names a model by its path, and allows no colon in a name
+        whole += ["--served-model-name", "policy"]
     if ending := keep(
         whole,
         os.getppid(),
         {ADMIN_KEY: os.environ.get(ADMIN_KEY) or os.environ[API_KEY]},
-        (folder / "config.json").exists,
+        lambda: (folder / MARK).exists() and (folder / "config.json").exists(),
     ):
         folder.mkdir(exist_ok=True)
         (folder / FAILURE).write_text(ending, encoding="utf-8")

@@ -10,12 +10,13 @@ from pathlib import Path
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.launch import rollout_server
-from pretrain_engine.launch.job import GOES_ON, LOG, Job
+from pretrain_engine.launch.job import ENDED, GOES_ON, LOG, Job
 from pretrain_engine.launch.local import ON_THIS_MACHINE
 
 _LONGEST_NOTICE = 600  # seconds from the signal to the time limit
 _OWN_VARIABLES = {"step", "save", "recipe", "head", "status"}
 _OF_SERVERS = {"servers", "port"}
+_VARIABLES = {"time": "TIMELIMIT", "requeue": "NO_REQUEUE", "mem": "MEM_PER_NODE"}  # not named as their options are
 _CORES_A_GPU, _WHOLE_NODE = 8, 8
 
 _SCRIPT = """\
@@ -33,20 +34,25 @@ cd {working_folder}
 save={save}
 mkdir -p "$save/{folder}"
 exec >>"$save/{folder}/{log}" 2>&1
-rm -f "$save/{folder}/{goes_on}"
+rm -f "$save/{folder}/{goes_on}" "$save/{folder}/{ended}"
 {environment}
 recipe="$save/{folder}/recipe-$SLURM_JOB_ID.yaml"
 printf %s {recipe} >"$recipe"
 
 {servers}# One task a node, which runs torchrun with these options.
-{head}srun {trainers}--ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 \\
+{head}srun --export=ALL {trainers}--ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 \\
     {python} -m pretrain_engine.launch.node "$save" "$recipe" \\
     {torchrun} --rdzv_id "$SLURM_JOB_ID" &
 step=$!
 while wait "$step"; status=$?; ((status > 128)) && kill -0 "$step" 2>/dev/null; do :; done
 
-# That file is left only by a run that the signal stopped, that made progress, and that has steps to go.
-if [[ -e $save/{folder}/{goes_on} ]]; then
+# A preemption with a grace time begins with TERM. Slurm would take a job that then ends by itself as completed.
+is_preempted() {{
+    [[ $(scontrol show job "$SLURM_JOB_ID") =~ JobState=RUNNING.*PreemptTime=[0-9] ]]
+}}
+
+# The nodes leave the first file when the run should go on, and the second when it should not.
+if [[ -e $save/{folder}/{goes_on} ]] || {{ [[ ! -e $save/{folder}/{ended} ]] && is_preempted; }}; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
@@ -58,7 +64,7 @@ port=$((30000 + SLURM_JOB_ID % 2000))
 {urls}="http://${{servers//,/:$port,http://}}:$port"
 {key}=${{{key}:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')}}
 export {urls} {key}
-srun --nodes={count} --ntasks={count} --nodelist="$servers" --cpus-per-task="$SLURM_CPUS_ON_NODE" \\
+srun --export=ALL --nodes={count} --ntasks={count} --nodelist="$servers" --cpus-per-task="$SLURM_CPUS_ON_NODE" \\
     {python} -m pretrain_engine.launch.rollout_server "$save" 0.0.0.0 "$port" \\
     {command} &
 
@@ -67,7 +73,10 @@ _HEAD = """head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)\n""
 _ACROSS_NODES = '--rdzv_backend c10d --rdzv_endpoint "$head:$((20000 + SLURM_JOB_ID % 10000))"'
 
 
-def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_gpus: bool) -> str:
+def script(
+    job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_gpus: bool, python_path: str | None = None
+) -> str:
+    """`python_path` is written out, since a cluster may pass none of the submitter's variables on."""
     if taken := sorted(
         options.env.keys() & (_OWN_VARIABLES | _OF_SERVERS if options.rollout_devices else _OWN_VARIABLES)
     ):
@@ -75,7 +84,8 @@ def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_g
     if any(each.startswith("--job-name") for each in options.sbatch_args):
         raise ConfigError("launch.sbatch_args has --job-name, and `singleton` needs the script's own. Use --comment.")
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in options.env.items()]
+    variables = ({"PYTHONPATH": python_path} if python_path else {}) | dict(options.env)
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
     python, servers, trainers = shlex.join(_python(job, options, has_gpus)), "", ""
     if options.rollout_devices:
         names = {"urls": rollout_server.URLS, "key": rollout_server.API_KEY, "python": python}
@@ -95,12 +105,21 @@ def script(job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_g
         folder=job.folder.name,
         log=LOG,
         goes_on=GOES_ON,
+        ended=ENDED,
         environment="".join(f"{line}\n" for line in (*exports, *(each.rstrip("\n") for each in options.setup))),
         recipe=shlex.quote(recipe),
         head=_HEAD * (options.nodes > 1),
         python=python,
         torchrun=f"--nnodes {options.nodes} --nproc_per_node {devices} --max_restarts {options.restarts} {rendezvous}",
     )
+
+
+def without_overrides(environment: dict[str, str], script: str) -> dict[str, str]:
+    """sbatch lets a variable override a directive. Those for other options stay, as a site's defaults."""
+    options = re.findall(r"^#SBATCH --([a-z-]+)", script, re.MULTILINE)
+    names = {_VARIABLES.get(option, option.upper().replace("-", "_")) for option in options} | {"WAIT", "ARRAY_INX"}
+    overriding = {f"SBATCH_{name}" for name in names}
+    return {name: value for name, value in environment.items() if name not in overriding}
 
 
 def _server_nodes(options: LaunchOptions) -> int:

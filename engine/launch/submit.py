@@ -18,11 +18,12 @@ from typing import Any
 
 from pretrain_engine.callbacks import by_name
 from pretrain_engine.checkpoints import folders, lock
+from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.checks import layout_problems, missing_data
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
-from pretrain_engine.config.recipes import recipe_text
+from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.launch import rollout_server, slurm_script
 from pretrain_engine.launch.handle import RunHandle
@@ -31,6 +32,7 @@ from pretrain_engine.launch.local import ON_THIS_MACHINE
 from pretrain_engine.runtime import run_state
 from pretrain_engine.runtime.environment import users_environment
 from pretrain_engine.runtime.files import replace_text, why_unwritable
+from pretrain_engine.runtime.ownership import write_signed
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Launch:
         yield from request.problems_of(lambda s: layout_problems(s, options.nodes * self.devices))
         if starts and not (self.through_slurm and (options.container or options.setup)):  # they may bring the data
             yield from (*request.problems_of(missing_data), *self.missing)
+        if save and starts:
+            yield from name_clashes(self._job.save)
         yield from self.mistakes
         for name in import_paths.PROVIDERS:
             yield from import_paths.problems(name, self.references[name]) if name in self.references else ()
@@ -91,7 +95,14 @@ class Launch:
             replace_text(self._file_of(keyword), text)
 
     def _script(self) -> str:
-        return slurm_script.script(self._job, self.options, self.devices, self._recipe(), has_gpus=self._has_gpus())
+        return slurm_script.script(
+            self._job,
+            self.options,
+            self.devices,
+            self._recipe(),
+            has_gpus=self._has_gpus(),
+            python_path=script_environment().get("PYTHONPATH"),
+        )
 
     def _has_gpus(self) -> bool:
         """Not on a rehearsal, and not on a cluster that hands out none."""
@@ -103,9 +114,9 @@ class Launch:
             return True
         return bool(answer.returncode) or not answer.stdout.strip() or "gpu" in answer.stdout
 
-    def _command(self) -> list[str]:
+    def _command(self, recipe: Path) -> list[str]:
         sizes = ("--nproc_per_node", str(self.devices), "--max_restarts", str(self.options.restarts))
-        places = (str(self._job.save), str(self._job.folder / "recipe.yaml"))
+        places = (str(self._job.save), str(recipe))
         server = ("--rollout_server", json.dumps(rollout_server.command(self.options))) * bool(
             self.options.rollout_devices
         )
@@ -116,7 +127,8 @@ class Launch:
         raise_if_any(self._problems(starts=False))
         if self.through_slurm:
             return self._script()
-        return f"{shlex.join(self._command())}\n\n# where recipe.yaml is:\n{self._recipe()}"
+        command = self._command(self._job.folder / "recipe.yaml")
+        return f"{shlex.join(command)}\n\n# where recipe.yaml is:\n{self._recipe()}"
 
     def start(self) -> RunHandle:
         raise_if_any(self._problems(starts=True))
@@ -136,7 +148,7 @@ class Launch:
     def _note_the_start(self, job: Job) -> None:
         logs = self.request.value("tensorboard_dir") or f"{job.save}-logs"
         places = {"save": str(job.save), "logs": str(Path(logs).expanduser().absolute())}
-        (job.save / run_state.STOP_FILE).unlink(missing_ok=True)
+        run_state.remove_stop_file(job.save)
         run_state.note(
             job.save, "starting", train_iters=self.request.value("train_iters"), first_iteration=None, **places
         )
@@ -146,12 +158,12 @@ class Launch:
         with job.lock.open("a") as held, job.log.open("ab") as log:
             if is_locked(job.save / lock.FILE) or _is_in_slurm(job) or not _taken(held):
                 raise self._refuse_a_second(job)
-            replace_text(job.folder / "recipe.yaml", self._recipe())
+            recipe = write_signed(job.folder / "recipe.yaml", self._recipe(), is_as_we_write_it)
             self._write_files()
             self._note_the_start(job)
             # The child inherits the lock, so the run never looks absent.
             process = subprocess.Popen(
-                self._command(),
+                self._command(recipe),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -168,16 +180,18 @@ class Launch:
             raise self._refuse_a_second(job)
         slurm("sbatch", "--version")  # before anything is written
         job.folder.mkdir(parents=True, exist_ok=True)
-        path = job.folder / "job.sbatch"
-        path.touch(0o600)  # `env` may hold a secret
-        path.write_text(script, encoding="utf-8")
+        # For its owner alone, since `env` may hold a secret.
+        path = write_signed(
+            job.folder / "job.sbatch", script, lambda text: "pretrain_engine.launch.node" in text, 0o600
+        )
         self._write_files()
         is_chosen = any(each.startswith("--output") for each in self.options.sbatch_args)
         output = [] if is_chosen or "\\" in str(job.log) else [f"--output={str(job.log).replace('%', '%%')}"]
         before = run_state.read(job.save)
         if not earlier:
             self._note_the_start(job)
-        answer = slurm("sbatch", "--parsable", *output, str(path), environment=script_environment())
+        environment = slurm_script.without_overrides(script_environment(), script)
+        answer = slurm("sbatch", "--parsable", *output, str(path), environment=environment)
         if answer.returncode or not (number := answer.stdout.strip().rpartition("\n")[2].partition(";")[0]).isdigit():
             reason = " ".join((answer.stderr or answer.stdout).split())
             problem = f"Slurm refuses the job ({reason}). Check the `launch` section against {path}."

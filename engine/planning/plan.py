@@ -40,6 +40,8 @@ class Plan:
     layouts: list[dict[str, Any]]
     assumptions: str
     warnings: list[str]
+    step_seconds_range: list[float] | None = None  # the least and the most, by how far published runs are off
+    run_seconds_range: list[float] | None = None
 
     def __str__(self) -> str:
         return "\n".join(wording.report(asdict(self)))
@@ -68,7 +70,17 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
 
     def times(each: Layout) -> dict[str, Any]:
         step = clock.step_seconds(each) if card.tflops else None
-        return {"step_seconds": step, "run_seconds": step and step * s.train_iters}
+        factors = timing.MOE_RANGE if s.num_experts else timing.DENSE_RANGE
+        return {
+            "step_seconds": step,
+            "run_seconds": step and step * s.train_iters,
+            "step_seconds_range": step and [step * factor for factor in factors],
+            "run_seconds_range": step and [step * s.train_iters * factor for factor in factors],
+        }
+
+    assumptions = "Layouts are ranked as on an H100, and get no time."
+    if card.tflops:
+        assumptions = timing.assumptions(card, has_experts=bool(s.num_experts))
 
     tokens = s.train_iters * s.global_batch_size * s.seq_length
     return Plan(
@@ -88,7 +100,7 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
         layouts=[
             {"keywords": each.keywords(s), "memory": search.peak(forecast, each)} | times(each) for each in layouts
         ],
-        assumptions=timing.assumptions(card) if card.tflops else "Layouts are ranked as on an H100, and get no time.",
+        assumptions=assumptions,
         warnings=warnings,
         **times(layout),
     )

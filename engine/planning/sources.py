@@ -49,7 +49,8 @@ def training_data(s: Settings) -> list[dict[str, Any]]:
     blend, of_training = data_paths.weighted_prefixes(s.data_path), data_paths.split_shares(s.split)[0]
     sizes = [size and round(size * of_training) for size in (_tokens_of(name) for name, _ in blend)]
     weights = [weight or size for (_, weight), size in zip(blend, sizes, strict=True)] if len(blend) > 1 else [1]
-    shares = [weight and weight / sum(filter(None, weights)) if all(weights) else None for weight in weights]
+    total = sum(filter(None, weights)) if all(weights) else None
+    shares = [weight / total if weight and total else None for weight in weights]
     tokens = s.train_iters * s.global_batch_size * s.seq_length
     return [
         {"name": name, "share": share, "tokens": size, "epochs": tokens * share / size if share and size else None}

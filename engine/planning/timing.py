@@ -1,5 +1,6 @@
-"""Estimates a step's time from a card's data sheet. It has not been held against a GPU."""
+"""A step's time, from a card's data sheet. `benchmarks/plan_times.py` fits the constants to published runs."""
 
+from dataclasses import dataclass
 from math import log2
 
 from pretrain_engine.config.sizing import ModelShape
@@ -8,26 +9,47 @@ from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
 
 LARGEST_MICRO_BATCH, MOST_CHUNKS = 64, 5  # that a search tries
-_OF_PEAK, _OF_BANDWIDTH, _FP8_GAIN = 0.55, 0.7, 1.3
-_WAITING = 0.02  # for each doubling of the devices that work in step
+_OF_BANDWIDTH = 0.7
+_EXPOSED = 0.25  # the share of tp's and ep's communication that no computation hides
+_WAITING = 0.01  # for each doubling of the devices that work in step
 _HALF_SPEED_SIZE = 128  # a GEMM with a side of this length runs at half speed
 
+# The least and the most that a published run took, as multiples of its estimate, rounded outwards.
+DENSE_RANGE = (0.8, 1.5)
+MOE_RANGE = (0.5, 1.3)
 
-def assumptions(card: Card) -> str:
-    like = card if card.tflops else CARDS["h100"]
+
+@dataclass(frozen=True)
+class Fitted:
+    gemm_share: float = 0.796  # of the BF16 peak, in large GEMMs
+    fp8_gain: float = 2.0  # in the layers' GEMMs
+    attention_share: float = 0.338  # of the BF16 peak
+    # Work that is bound by memory, as the FLOPs that the card's peak would do in its time.
+    elementwise_flops: float = 150_000  # of a layer, for each element of the hidden states
+    routing_flops: float = 88_800  # of a MoE layer, for each element that goes to an expert
+    moe_layer_seconds: float = 0.00375  # of a micro-batch in a MoE layer, whatever its size: launches and host waits
+
+
+FITTED = Fitted()
+
+
+def assumptions(card: Card, *, has_experts: bool) -> str:
+    low, high = MOE_RANGE if has_experts else DENSE_RANGE
     return (
-        f"Times assume {_OF_PEAK:.0%} of {like.tflops:g} TFLOP/s in large GEMMs and less in small ones, "
-        f"FP8 {_FP8_GAIN} times that, {DEVICES_A_NODE} devices a node, and {_OF_BANDWIDTH:.0%} of {like.link / 1e9:g} "
-        f"GB/s within a node and of {like.network / 1e9:g} GB/s a device between nodes. They count the pipeline's "
-        f"bubble, recomputation, communication and {_WAITING:.0%} of waiting for each doubling of tp, cp or pp. They "
-        "take experts as evenly loaded, and leave out validation and restarts. None of this has been measured on a GPU."
+        f"Times come from the card's data sheet ({card.tflops:g} TFLOP/s, {DEVICES_A_NODE} devices a node, "
+        f"{card.link / 1e9:g} GB/s within a node and {card.network / 1e9:g} GB/s a device between nodes), with "
+        "constants fitted to published runs, most of them NVIDIA's tuned Megatron recipes. Published runs of "
+        f"{'MoE' if has_experts else 'dense'} models took {low:g} to {high:g} times the estimate, hence the range. "
+        "The times count the pipeline's bubble, recomputation and communication, take experts as evenly loaded, and "
+        "leave out validation and restarts. This engine itself has not been timed on a GPU."
     )
 
 
 class Timing:
-    def __init__(self, forecast: Forecast, card: Card) -> None:
+    def __init__(self, forecast: Forecast, card: Card, fitted: Fitted = FITTED) -> None:
         s, m = forecast.settings, forecast.model
         self._forecast, self._card = forecast, card if card.tflops else CARDS["h100"]
+        self._fitted = fitted
         self._sparse = sum(forecast.is_sparse)
         active = m["moe_router_topk"] * (m["moe_ffn_hidden_size"] or 0) + (
             m["moe_shared_expert_intermediate_size"] or 0
@@ -55,41 +77,72 @@ class Timing:
         return self.step_seconds(split, is_ideal=True)
 
     def step_seconds(self, layout: Layout, *, is_ideal: bool = False) -> float:
-        f, s, m, p = self._forecast, self._forecast.settings, self._forecast.model, self._forecast.parameters
-        tokens, tp, cp, pp, ep = (
-            layout.micro_batch_size * s.seq_length / layout.cp,
-            layout.tp,
-            layout.cp,
-            layout.pp,
-            layout.ep,
-        )
-        rows = tokens * m["moe_router_topk"] * ep / tp / s.num_experts if s.num_experts else tokens
-        rate = (self._card.tflops or 0) * 1e12 * _OF_PEAK * (_FP8_GAIN if s.te_fp8 else 1) / (1 if f.is_16_bit else 8)
-        rows *= min(LARGEST_MICRO_BATCH, layout.micro_batches(s.global_batch_size)) if is_ideal else 1
-        rate /= (1 + _HALF_SPEED_SIZE / rows) * (1 + _HALF_SPEED_SIZE * tp / s.hidden_size)
-
-        passes = 4 if layout.recomputes else 3  # the backward one counts as two
-        head, stream = 6 * p.embedding, tokens * s.hidden_size * f.width
-        layer = tokens * (self.flops_per_token - head) / s.num_layers * passes / 3 / tp / rate
-        layer += (passes - 1) * 4 * stream * (tp - 1) / tp / self._bandwidth(tp)
-        keys = 2 * tokens * (cp - 1) * m["kv_channels"] * max(1, s.num_query_groups / tp) * f.width
-        layer += passes * keys / self._bandwidth(tp * cp) / 2  # half of it behind the attention
-        routed = stream / tp * m["moe_router_topk"] * (1 - 1 / (ep * layout.expert_tp)) * layout.expert_tp
-        layer += self._sparse / s.num_layers * (passes - 1) * 2 * routed / self._bandwidth(ep * layout.expert_tp)
+        """`is_ideal` takes GEMMs as large, and the bubble as small, as any variant of the layout has them."""
+        f, s = self._forecast, self._forecast.settings
+        tokens = layout.micro_batch_size * s.seq_length / layout.cp
+        micro_batches = layout.micro_batches(s.global_batch_size)
+        rows = tokens * (min(LARGEST_MICRO_BATCH, micro_batches) if is_ideal else 1)
+        layer = tokens * (self._compute_seconds(layout, rows) + self._communication_seconds(layout))
+        layer += self._fitted.moe_layer_seconds * self._sparse / s.num_layers * tokens / rows
+        head = tokens * 6 * f.parameters.embedding / layout.tp / self._gemm_rate(rows, layout)
 
         counts = layout.layer_counts(s.num_layers)
-        slowest = max(max(counts) * layer, counts[-1] * layer + tokens * head / tp / rate)
-        slowest += (pp > 1) * 2 * layout.chunks * stream / tp / self._bandwidth(layout.devices)
-        working = slowest * (
-            layout.micro_batches(s.global_batch_size) + (pp - 1) / (MOST_CHUNKS if is_ideal else layout.chunks)
-        )
+        slowest = max(max(counts) * layer, counts[-1] * layer + head)  # one micro-batch on the slowest stage
+        if layout.pp > 1:
+            stream = tokens * s.hidden_size * f.width / layout.tp
+            slowest += 2 * layout.chunks * stream / self._bandwidth(layout.devices)
+        bubble = (layout.pp - 1) / (MOST_CHUNKS if is_ideal else layout.chunks)
+        working = slowest * (micro_batches + bubble) * (1 + _WAITING * log2(layout.tp * layout.cp * layout.pp))
 
-        working *= 1 + _WAITING * log2(tp * cp * pp)
+        exchange = self._gradient_exchange_seconds(layout)
+        exposed = 0 if is_ideal else exchange - slowest  # one micro-batch's work can hide it
+        return float(working + max(exposed, exchange / 10))
 
+    @property
+    def _peak(self) -> float:
+        return (self._card.tflops or 0) * 1e12 / (1 if self._forecast.is_16_bit else 8)
+
+    def _gemm_rate(self, rows: float, layout: Layout) -> float:
+        columns = self._forecast.settings.hidden_size / layout.tp
+        return self._peak * self._fitted.gemm_share / (1 + _HALF_SPEED_SIZE / rows) / (1 + _HALF_SPEED_SIZE / columns)
+
+    def _compute_seconds(self, layout: Layout, rows: float) -> float:
+        """Of one token in an average layer, forward and backward. A dense layer's GEMMs have that many rows."""
+        f, s, m, fitted = self._forecast, self._forecast.settings, self._forecast.model, self._fitted
+        attention = 6 * s.num_attention_heads * m["kv_channels"] * s.seq_length
+        experts = 6 * m["moe_router_topk"] * f.parameters.expert * self._sparse / s.num_layers
+        dense = (self.flops_per_token - 6 * f.parameters.embedding) / s.num_layers - attention - experts
+
+        fp8_gain = fitted.fp8_gain if s.te_fp8 else 1
+        seconds = attention / (self._peak * fitted.attention_share)
+        seconds += dense / (self._gemm_rate(rows, layout) * fp8_gain)
+        seconds += fitted.elementwise_flops * s.hidden_size / self._peak
+        if s.num_experts:
+            expert_rows = rows * m["moe_router_topk"] * layout.ep / layout.tp / s.num_experts
+            seconds += experts / (self._gemm_rate(expert_rows, layout) * fp8_gain)
+            routed = m["moe_router_topk"] * s.hidden_size * self._sparse / s.num_layers
+            seconds += fitted.routing_flops * routed / self._peak
+        return float(seconds / layout.tp * (4 / 3 if layout.recomputes else 1))
+
+    def _communication_seconds(self, layout: Layout) -> float:
+        """Of one token in an average layer, as far as no computation hides it."""
+        f, s, m = self._forecast, self._forecast.settings, self._forecast.model
+        passes = 3 if layout.recomputes else 2
+        stream = s.hidden_size * f.width
+        gathered = passes * 4 * stream * (layout.tp - 1) / layout.tp
+        seconds = _EXPOSED * gathered / self._bandwidth(layout.tp)
+
+        keys = 2 * (layout.cp - 1) * m["kv_channels"] * max(1, s.num_query_groups / layout.tp) * f.width
+        seconds += (passes + 1) * keys / self._bandwidth(layout.tp * layout.cp) / 2  # half of it behind the attention
+
+        expert_group = layout.ep * layout.expert_tp
+        routed = stream / layout.tp * m["moe_router_topk"] * (1 - 1 / expert_group) * layout.expert_tp
+        routed *= passes * 2 * self._sparse / s.num_layers
+        return float(seconds + _EXPOSED * routed / self._bandwidth(expert_group))
+
+    def _gradient_exchange_seconds(self, layout: Layout) -> float:
+        f, s, p = self._forecast, self._forecast.settings, self._forecast.parameters
         experts = self._sparse * (s.num_experts or 0) * p.expert
-        shared = (p.total - experts) / (tp * pp) * (1 - 1 / (layout.replicas * cp))
-        shared += experts / (layout.expert_tp * ep * pp) * (1 - 1 / layout.expert_replicas)
-        exchange = shared * (4 + f.width) / self._bandwidth(layout.devices // pp)
-        return float(
-            working + max(0 if is_ideal else exchange - slowest, exchange / 10)
-        )  # one micro-batch's work can hide it
+        shared = (p.total - experts) / (layout.tp * layout.pp) * (1 - 1 / (layout.replicas * layout.cp))
+        shared += experts / (layout.expert_tp * layout.ep * layout.pp) * (1 - 1 / layout.expert_replicas)
+        return float(shared * (4 + f.width) / self._bandwidth(layout.devices // layout.pp))

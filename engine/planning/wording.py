@@ -56,7 +56,9 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
         ("host memory", f"{size(plan['host_memory'])} a node"),
     ]
     if plan["step_seconds"] and plan["fits"]:
-        rows.append(("time", f"{duration(plan['step_seconds'])} a step, {duration(plan['run_seconds'])} in all"))
+        least, most = map(duration, plan["run_seconds_range"])
+        estimate = f"{duration(plan['step_seconds'])} a step, {duration(plan['run_seconds'])} in all"
+        rows.append(("time", f"{estimate} (between {least} and {most})"))
     yield from (f"{label:<13}{text}" for label, text in rows)
 
     yield f"\n{'stage':<7}{'layers':>6}" + "".join(f"{name:>13}" for name in _COLUMNS)

@@ -26,7 +26,7 @@ from pretrain_engine.rl.policy import Policy
 from pretrain_engine.rl.prompts import Prompt, Prompts, Row, rows_of_file
 from pretrain_engine.rl.rewards import Rewards, Sample, advantages
 from pretrain_engine.rl.rollout import Rollout
-from pretrain_engine.rl.sglang import Sglang
+from pretrain_engine.rl.sglang import FREE_AFTER_A_PROMPT, Sglang
 from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.ranks import Ranks
@@ -89,11 +89,17 @@ class Rollouts(Feeding):
             rows_of_file(given) if isinstance(given, str) else given,
             self._tokenizer.backend,
             s.seed,
-            s.seq_length - self._task.settings.rollout_max_response_len,
+            self._longest_prompt,
             # `prepare` adds no start token, so a model that was trained here alone has seen none.
             adds_special_tokens=bool(cleared.heritage.provenance),
         )
         self._prompts.draw(0, 1)
+
+    @property
+    def _longest_prompt(self) -> int:
+        s, r = self._settings, self._task.settings
+        room = s.seq_length - r.rollout_max_response_len
+        return min(room, s.max_position_embeddings - FREE_AFTER_A_PROMPT) if r.urls else room
 
     def _described(self) -> dict[str, Any]:
         name = self._task.prompts if isinstance(self._task.prompts, str) else "the list of prompts"
@@ -192,10 +198,11 @@ class Rollouts(Feeding):
 
     def _warn_of(self, skipped: list[Prompt]) -> None:
         if skipped and not self._has_skipped:
-            room, self._has_skipped = self._settings.seq_length - self._task.settings.rollout_max_response_len, True
+            self._has_skipped = True
             self._report.say(
                 f"Warning: {skipped[0].row.place} is skipped: it has {len(skipped[0].ids):,} tokens, and seq_length "
-                f"less rollout_max_response_len is {room:,}. Each rollout's skipped_prompts counts such rows."
+                f"and rollout_max_response_len leave room for {self._longest_prompt:,}. "
+                "Each rollout's skipped_prompts counts such rows."
             )
 
     def _rewarded(

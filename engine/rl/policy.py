@@ -40,6 +40,7 @@ class Policy:
         entries = self._matrices().entries
         with ranks.checked_together():
             self._conversion = Conversion(described, entries, tokenizer.backend)
+        self.context: int = s.max_position_embeddings
         ends = self._conversion.configs["generation_config.json"].get("eos_token_id")
         self.end_ids: list[int] = sorted(
             {*(ends if isinstance(ends, list) else [ends]), tokenizer.identity["eod"]} - {None}

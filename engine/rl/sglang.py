@@ -17,7 +17,8 @@ import urllib3
 
 from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.rollout_keywords import RolloutSettings
-from pretrain_engine.launch.rollout_server import ADMIN_KEY, API_KEY, FAILURE, weights_folder
+from pretrain_engine.hf.export import WEIGHT_FILES
+from pretrain_engine.launch.rollout_server import ADMIN_KEY, API_KEY, FAILURE, MARK, claim, weights_folder
 from pretrain_engine.rl.generation import Generated, Request
 from pretrain_engine.rl.policy import Policy
 from pretrain_engine.runtime.ranks import Ranks
@@ -33,6 +34,13 @@ _NEUTRAL = {  # against a server's own preferences, which would make another pol
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
 }
+_WRITTEN = (  # in the weights' folder
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *(*WEIGHT_FILES, ".*.partial", FAILURE, MARK),
+)
+# Of its context, SGLang keeps that many tokens free after a prompt, and after a response.
+FREE_AFTER_A_PROMPT = 7
+_FREE_AFTER_A_RESPONSE = 2
 _ATTEMPTS, _FIRST_PAUSE, _CONNECTING_SECONDS = 4, 1.0, 10
 
 
@@ -113,11 +121,14 @@ class Server:
                 self._retried(attempt)
                 self._loaded_at = time.monotonic()
 
-    def generate(self, request: Request, end_ids: list[int], version: str) -> tuple[list[int], list[float], bool]:
-        """The tokens, their log-probabilities, and whether they were cut off."""
+    def generate(
+        self, request: Request, end_ids: list[int], version: str, context: int
+    ) -> tuple[list[int], list[float], bool]:
+        """The tokens, their log-probabilities, and whether they were cut off. `context` is the model's length."""
         r = self._settings
+        longest = min(r.rollout_max_response_len, context - len(request.ids) - _FREE_AFTER_A_RESPONSE)
         sampling = {"temperature": r.rollout_temperature, "stop_token_ids": end_ids} | _NEUTRAL
-        sampling |= {"max_new_tokens": r.rollout_max_response_len, "sampling_seed": request.seed % 2**31}
+        sampling |= {"max_new_tokens": longest, "sampling_seed": request.seed % 2**31}
 
         def attempt() -> tuple[list[int], list[float], bool]:
             asked_at = time.monotonic()
@@ -179,6 +190,9 @@ class Sglang:
         self._folder = weights_folder(save.absolute())
         self._servers = [Server(url, r, self._folder) for url in r.urls]
         self._run = os.urandom(4).hex()  # tells these weights from another run's of the same step
+        with ranks.checked_together():
+            if ranks.is_first and (moved := claim(self._folder)):
+                say(f"{self._folder} is needed for the servers' weights. What was there is now {moved}.")
 
     def generate(
         self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
@@ -206,7 +220,8 @@ class Sglang:
                     number, request = waiting.pop()
                 except IndexError:
                     return
-                done[number] = Generated(*server.generate(request, self._policy.end_ids, version), weights_version)
+                answer = server.generate(request, self._policy.end_ids, version, self._policy.context)
+                done[number] = Generated(*answer, weights_version)
 
         _in_threads([partial(prepare, server) for server in self._servers], failed, heed_stops)
         lanes = (self._servers * self._settings.rollout_micro_batch_size)[: len(requests)]
@@ -214,5 +229,12 @@ class Sglang:
         return [done[number] for number in range(len(requests))]
 
     def close(self) -> None:
-        if self._ranks.is_first:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        """What a user has put in the folder stays."""
+        if not self._ranks.is_first:
+            return
+        for leftover in self._folder.glob(".incomplete*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with suppress(OSError):
+            for path in [path for pattern in _WRITTEN for path in self._folder.glob(pattern)]:
+                path.unlink()
+            self._folder.rmdir()

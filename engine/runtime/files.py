@@ -19,12 +19,14 @@ def publish(finished: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def replace_text(path: Path, text: str) -> None:
-    replace_bytes(path, text.encode())
+def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
+    replace_bytes(path, text.encode(), mode)
 
 
-def replace_bytes(path: Path, content: bytes) -> None:
+def replace_bytes(path: Path, content: bytes, mode: int = 0o666) -> None:
     aside = path.with_name(f".{path.name}.partial")
+    aside.unlink(missing_ok=True)  # one that a kill left may have another mode
+    aside.touch(mode)
     aside.write_bytes(content)
     publish(aside, path)
 

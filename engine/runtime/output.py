@@ -11,6 +11,8 @@ from contextlib import contextmanager, redirect_stdout
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
+from pretrain_engine.runtime.log_file import LogFile
+
 _megatron = logging.getLogger("megatron")
 
 
@@ -53,6 +55,7 @@ class MegatronOutput:
     def __init__(self) -> None:
         self._terminal = sys.stdout
         self._held = MemoryHandler(capacity=1)  # keeps its records while it has no target
+        self._file: LogFile | None = None
         self._errors = logging.StreamHandler()
         self._errors.setLevel(logging.ERROR)
 
@@ -66,13 +69,15 @@ class MegatronOutput:
         _megatron.propagate = self._propagated
         _megatron.removeHandler(self._held)
         _megatron.removeHandler(self._errors)
-        target = self._held.target
         self._held.close()
-        if target:
-            target.close()
+        if self._file:
+            self._file.close()
 
     def write_to(self, path: Path | None) -> None:
-        self._held.setTarget(logging.FileHandler(path, encoding="utf-8") if path else logging.NullHandler())
+        if path:
+            self._file = LogFile(path)
+            self._file.flush()  # so that it exists
+        self._held.setTarget(logging.StreamHandler(self._file) if self._file else logging.NullHandler())
 
     @contextmanager
     def captured(self) -> Iterator[None]:

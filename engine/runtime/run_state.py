@@ -32,6 +32,13 @@ def note(save: Path, state: str, cause: str | None = None, /, **facts: Any) -> N
             aside.unlink(missing_ok=True)
 
 
+def remove_stop_file(save: Path) -> None:
+    """Unless someone has written something in it."""
+    with suppress(OSError):
+        if not (save / STOP_FILE).read_bytes().strip():
+            (save / STOP_FILE).unlink()
+
+
 class RunState:
     """On every rank. It says nothing until `begin`, when the folder is known to be this job's."""
 
@@ -68,5 +75,4 @@ class RunState:
     @staticmethod
     def _forget_the_stop(save: Path) -> None:
         if LAUNCHED not in os.environ:
-            with suppress(OSError):
-                (save / STOP_FILE).unlink()
+            remove_stop_file(save)

@@ -82,8 +82,8 @@ class Watchdog:
         faulthandler.dump_traceback_later(10 + 2 * self._poll, exit=True, file=_STDERR)  # the disk may hang as well
         text = f"{cause} Rank {rank} is here:\n{_stacks()}"
         announce(f"{text}\nIf the job was only slow, raise watchdog_minutes.")
-        with suppress(OSError):
-            (self._folder / f"stalled_rank{rank}.txt").write_text(text, encoding="utf-8")
+        with suppress(OSError), (self._folder / f"stalled_rank{rank}.txt").open("a", encoding="utf-8") as file:
+            file.write(f"{text}\n")
         with suppress(Exception):
             self._last_words(cause, time.monotonic() - self._last_beat)
         time.sleep(2 * self._poll)  # for the others to show where they are, before they see this rank go

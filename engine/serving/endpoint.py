@@ -73,6 +73,7 @@ class Endpoint:
         scratch = _new_scratch()
         try:
             model, name, chats, warnings = _prepared(source, ours, scratch)
+            name = servers.served_name(server, name)
             command, variables = servers.command(server, model, name, host, port, api_key, devices)
             log = None if show_log else tempfile.TemporaryFile()  # noqa: SIM115
             words = [sys.executable, "-m", "pretrain_engine.serving.keeping"]

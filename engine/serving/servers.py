@@ -29,6 +29,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def served_name(server: str, name: str) -> str:
+    """SGLang reads `name:adapter` in a request as a LoRA adapter, and refuses a model's name with a colon."""
+    return name.replace(":", "-") if server == "sglang" else name
+
+
 def command(
     server: str, model: str, name: str, host: str, port: int, api_key: str | None, devices: int
 ) -> tuple[list[str], dict[str, str]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_dataset import BlendedDataset
+from megatron.training import get_args
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
@@ -50,6 +51,9 @@ class RunData(Feeding):
             parallel_state.get_data_parallel_world_size(),
             settings.micro_batch_size,
         )
+        # A run that began before .txt files were trimmed goes on with the tokens that it has had.
+        self._trims_text = saved is None or saved.data.get("trims_text", False)
+        get_args().trims_text = self._trims_text
         with ranks.checked_together():
             self._chunks = self._call(provider)
         self.train = next((sets[TRAIN] for sets in self._chunks if TRAIN in sets), None)
@@ -140,7 +144,8 @@ class RunData(Feeding):
 
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
-        return self._ranks.from_rank(self._holder, self._position(consumed)) or {}
+        position = self._ranks.from_rank(self._holder, self._position(consumed)) or {}
+        return position | {"trims_text": self._trims_text}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.checkpoints import saved_model
@@ -25,7 +26,16 @@ class Heritage:
     keywords: dict[str, Any] = field(default_factory=dict)
     published: "Published | None" = None
     provenance: dict[str, Any] | None = None
-    tokenizer_copy: str | None = None  # where to load the tokenizer that `keywords` name
+    tokenizer_copy: str | None = None  # in the checkpoint
+    tokenizer_keywords: dict[str, Any] = field(default_factory=dict)  # that made that copy
+
+    def has_copy_for(self, s: Settings) -> bool:
+        """Whether the copy stands for the run's tokenizer. A hub that is down, or has changed, then does no harm."""
+        if not self.tokenizer_copy or "tokenizer_model" in s.inherited:
+            return bool(self.tokenizer_copy)
+        now = s.as_keywords()
+        is_the_same = all(now.get(name) == value for name, value in self.tokenizer_keywords.items())
+        return is_the_same and not Path(str(s.tokenizer_model)).expanduser().exists()
 
 
 def heritage_of(origin: Origin | None, request: Request) -> Heritage:
@@ -45,17 +55,18 @@ def heritage_of(origin: Origin | None, request: Request) -> Heritage:
 
         return Heritage(megatron_args.keywords_of(origin.folder))
     provenance = saved.model.get(saved_model.PROVENANCE)
+    copy = str(origin.folder / TOKENIZER_FOLDER) if saved.tokenizer else None
+    made_by = {name: saved.keywords.get(name) for name in ("tokenizer_model", "special_tokens", "chat_template")}
     if not request.inherits:
-        return Heritage(provenance=provenance)
+        return Heritage({}, None, provenance, copy, made_by)
     keywords = of_the_model(saved.keywords) if request.own_model else saved_model.for_the_built_in_provider(saved)
     carried = ("seq_length", "moe_router_dtype", *TOKENIZER_KEYWORDS)
     keywords |= {name: saved.keywords[name] for name in carried if saved.keywords.get(name)}
     if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":  # the one kind that changes the routing
         keywords["moe_router_load_balancing_type"] = "sinkhorn"
-    copy = str(origin.folder / TOKENIZER_FOLDER) if saved.tokenizer else None
     if copy and origin.keyword != "save":
         keywords["tokenizer_model"] = copy
-    return Heritage(keywords, None, provenance, copy)
+    return Heritage(keywords, None, provenance, copy, made_by)
 
 
 def contradictions(origin: Origin, heritage: Heritage, s: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:

@@ -1,18 +1,11 @@
-"""A run's records: making a step's, and writing them as `metrics.jsonl` and as TensorBoard events."""
+"""A run's records: making a step's, and their forms for curves and for JSON."""
 
-import json
 import math
-import os
 from dataclasses import dataclass
-from itertools import count
-from pathlib import Path
 from typing import Any
-
-from torch.utils.tensorboard import SummaryWriter
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import ModelShape
-from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.runtime.trainer import Step
 from pretrain_engine.training.position import Position
 
@@ -56,46 +49,6 @@ def scalars(record: Record) -> dict[str, float]:
         for key, value in record.items()
         if key != "iteration" and isinstance(value, int | float)
     }
-
-
-class MetricsFiles:
-    """Continues the files from `iteration`. Records of later steps, lost with a killed run, are dropped."""
-
-    def __init__(self, folder: Path, iteration: int, *, resumes: bool) -> None:
-        path = folder / "metrics.jsonl"
-        if path.exists() and not resumes:  # another run's, which stay readable under another name
-            path.rename(next(kept for n in count(1) if not (kept := folder / f"metrics.{n}.jsonl").exists()))
-        elif path.exists():
-            lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
-            replace_text(path, "".join(f"{line}\n" for line in lines if _iteration_of(line) <= iteration))
-        self._lines = path.open("a", encoding="utf-8", buffering=1)
-        self._events = SummaryWriter(str(folder), purge_step=iteration + 1, flush_secs=10)
-
-    def write(self, record: Record) -> None:
-        self._lines.write(json.dumps(for_json(record)) + "\n")
-        for name, value in scalars(record).items():
-            self._events.add_scalar(name, value, record["iteration"])
-
-    def show(self, name: str, text: str, iteration: int) -> None:
-        """Indented, so that TensorBoard's Markdown takes all of it as it stands."""
-        self._events.add_text(name, "".join(f"    {line}\n" for line in text.splitlines()), iteration)
-
-    def flush(self) -> None:
-        self._events.flush()
-
-    def sync(self) -> None:
-        os.fsync(self._lines.fileno())
-
-    def close(self) -> None:
-        self._lines.close()
-        self._events.close()
-
-
-def _iteration_of(line: str) -> float:
-    try:
-        return int(json.loads(line)["iteration"])
-    except (ValueError, KeyError, TypeError):
-        return math.inf  # a line that a kill cut short
 
 
 def for_json(record: Record) -> Record:

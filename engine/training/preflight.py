@@ -12,6 +12,7 @@ from typing import Any
 from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints import compatibility, folders
 from pretrain_engine.checkpoints.lock import SaveLock, shows_here
+from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import NO_FIRST_WEIGHTS, layout_problems, missing_data
@@ -75,7 +76,11 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
         ]
         problems += layout_problems(settings, ranks.world_size)
         problems += device_problems(settings, device)
-        for name, folder in (("save", save), ("tensorboard_dir", log_folder if ranks.is_first else None)):
+        resumes = origin is not None and origin.keyword == "save"  # then a log folder that fails is only a warning
+        for name, folder in (
+            ("save", save),
+            ("tensorboard_dir", log_folder if ranks.is_first and not resumes else None),
+        ):
             if folder and (reason := why_unwritable(folder)):
                 problems.append(f"{name}={str(folder)!r} cannot be written: {reason}. Choose another folder.")
         if save and folders.is_checkpoint(save):
@@ -98,7 +103,7 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
     with ranks.checked_together() as problems:  # a new folder is made only for a run without mistakes
         if save and ranks.is_first:
             lock.take(save)
-            if folders.newest(save) and not (origin and origin.keyword == "save"):
+            if folders.newest(save) and not resumes:
                 problems.append(f"Another job has just saved in {save}. Start again, or choose another folder.")
     with ranks.checked_together() as problems:
         if save and not shows_here(save):
@@ -118,7 +123,7 @@ def tokenizer_of(settings: Settings, heritage: Heritage) -> Tokenizer | None:
         else:
             tokenizer = load_vocabulary_files(settings.tokenizer_type, flags["vocab_file"], flags.get("merge_file"))
     elif settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
-        name = ("tokenizer_model" in settings.inherited and heritage.tokenizer_copy) or settings.tokenizer_model
+        name = str(heritage.tokenizer_copy) if heritage.has_copy_for(settings) else settings.tokenizer_model
         tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
     else:
         return None
@@ -151,6 +156,7 @@ def tokenizer_folder(tokenizer: Tokenizer | None) -> Iterator[str | None]:
 def _locked_origin(request: Request, save: Path | None, ranks: Ranks, lock: SaveLock) -> Origin | None:
     with ranks.checked_together():
         if save and ranks.is_first and save.is_dir() and not why_unwritable(save) and not folders.is_checkpoint(save):
+            raise_if_any(name_clashes(save))
             lock.take(save)
     return find_origin(request, ranks)
 

@@ -1,7 +1,7 @@
 """What a run tells its user: the terminal, `train.log`, the metrics files and `config.yaml`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.recipes import recipe_text
-from pretrain_engine.runtime.files import replace_text
-from pretrain_engine.training.metrics import MetricsFiles, Record
+from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
+from pretrain_engine.runtime.log_file import LogFile
+from pretrain_engine.runtime.ownership import write_signed
+from pretrain_engine.training.metrics import Record
+from pretrain_engine.training.metrics_files import MetricsFiles
 from pretrain_engine.training.wandb_log import WandbLog
 
 
@@ -34,15 +37,27 @@ class Report:
         """Waits until the flushed records are on the disk. Any thread may call it."""
 
 
+class _Terminal(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich sends further output nowhere, and would then end the process."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class _FirstRanksReport(Report):
     def __init__(
-        self, settings: Settings, folder: Path, iteration: int, run_id: str, resumes: bool, stack: ExitStack
+        self, settings: Settings, iteration: int, run_id: str, resumed: Description | None, stack: ExitStack
     ) -> None:
         self._settings = settings
-        self._wandb = stack.enter_context(WandbLog(settings, run_id)) if settings.wandb_project else None
-        self._log = stack.enter_context((folder / "train.log").open("a", encoding="utf-8", buffering=1))
-        self._metrics = stack.enter_context(closing(MetricsFiles(folder, iteration, resumes=resumes)))
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._folder = Path(str(settings.tensorboard_dir))
+        self._has_failed = False
+        self._console = _Terminal(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._log = stack.enter_context(closing(LogFile(self._folder / "train.log", self._on_failure)))
+        self._wandb = None
+        if settings.wandb_project:
+            self._wandb = stack.enter_context(WandbLog(settings, run_id, self._warn, resumes=resumed is not None))
+        self._metrics = MetricsFiles(self._folder, iteration, run_id, resumed, self._on_failure)
+        stack.callback(self._close_metrics)
         self._progress = Progress(
             MofNCompleteColumn(),
             BarColumn(),
@@ -56,12 +71,38 @@ class _FirstRanksReport(Report):
         self._task = self._progress.add_task("", total=settings.train_iters, completed=iteration)
         stack.callback(lambda: self._progress.stop() if self._progress.live.is_started else None)
 
+    def write_config(self, keywords: dict[str, Any]) -> None:
+        path = self._folder / "config.yaml"
+        try:
+            written = write_signed(path, recipe_text(keywords), _is_a_resolved_recipe)
+        except OSError as error:
+            self._on_failure(path, error)
+            return
+        if written != path:
+            self.say(f"{path} is yours, and stays as it is. The run's resolved keywords are in {written}.")
+
+    def _warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def _on_failure(self, path: Path, error: OSError) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._warn(
+                f"{path} cannot be written: {error.strerror}. Training goes on, and the logs catch up when they can."
+            )
+
+    def _close_metrics(self) -> None:
+        self._metrics.close()
+        if self._metrics.is_behind:
+            self._warn(f"The last records could not be written in {self._folder}.")
+
     def _write(self, text: str) -> None:
         self._log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
 
     def say(self, text: str) -> None:
         self._write(text)
-        self._console.print(text)
+        with suppress(OSError):  # standard output may be a file on a full disk
+            self._console.print(text)
 
     def record(self, record: Record) -> None:
         self._metrics.write(record)
@@ -85,6 +126,7 @@ class _FirstRanksReport(Report):
         self._metrics.show(name, text, iteration)
 
     def flush(self) -> None:
+        self._log.flush()
         self._metrics.flush()
 
     def sync(self) -> None:
@@ -143,15 +185,26 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def _is_a_resolved_recipe(text: str) -> bool:
+    """People write only the keywords that they need, and a program may have dumped those as we would."""
+    rarely_given = ("adam_eps", "distributed_timeout_minutes", "profile_step_end", "wandb_save_dir")
+    return all(f"\n{name}: " in text for name in rarely_given) and is_as_we_write_it(text)
+
+
 @contextmanager
 def reporting(
-    settings: Settings, references: dict[str, Any], is_first_rank: bool, iteration: int, run_id: str, *, resumes: bool
+    settings: Settings,
+    references: dict[str, Any],
+    is_first_rank: bool,
+    iteration: int,
+    run_id: str,
+    resumed: Description | None,
 ) -> Iterator[Report]:
+    """`resumed` is the checkpoint in the run's own save folder that it goes on from."""
     if not is_first_rank:
         yield Report()
         return
-    folder = Path(str(settings.tensorboard_dir))
-    folder.mkdir(parents=True, exist_ok=True)
-    replace_text(folder / "config.yaml", recipe_text(settings.as_keywords() | references))
     with ExitStack() as stack:
-        yield _FirstRanksReport(settings, folder, iteration, run_id, resumes, stack)
+        report = _FirstRanksReport(settings, iteration, run_id, resumed, stack)
+        report.write_config(settings.as_keywords() | references)
+        yield report

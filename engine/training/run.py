@@ -123,6 +123,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
         megatron_started(s, device, ranks, output, stack.enter_context(tokenizer_folder(tokenizer)))
     )
     args.tokenizer_source = tokenizer.name if tokenizer else None  # `tokenizer_model` may be a converted copy
+    args.tokenizer_given = None if "tokenizer_model" in s.inherited else s.tokenizer_model
     stack.enter_context(running_kernels(s, device))
 
     own = origin if origin and origin.keyword == "save" else None
@@ -146,7 +147,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
 
     with ranks.checked_together():
         report = stack.enter_context(
-            reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, resumes=own is not None)
+            reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, own.saved if own else None)
         )
     output.write_to(logs / "megatron.log" if ranks.is_first else None)
     for line in (*summary(kernels, ranks.world_size, trainer, architecture.parameters, data), *kernels.notes, *notes):
@@ -201,7 +202,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
 
 @contextmanager
 def _full_disk_named() -> Iterator[None]:
-    """The logs often lie on the checkpoints' disk, and may be the first to find it full."""
+    """Another file on the checkpoints' disk may be the first to find it full."""
     try:
         yield
     except OSError as error:

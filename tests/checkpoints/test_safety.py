@@ -159,12 +159,6 @@ def test_a_full_disk_on_one_rank_is_a_clear_error_on_all_and_prunes_nothing(worl
     assert worlds(2).run(run, ".", KEYWORDS)[0].iteration == 6
 
 
-def test_a_full_disk_under_the_logs_is_a_clear_error_too():
-    Path("logs").mkdir()
-    Path("logs/train.log").symlink_to("/dev/full")
-    assert "No space left on device. Earlier checkpoints are whole" in failure(".", KEYWORDS)
-
-
 class Lingering(Callback):
     def on_step_end(self, run, record):
         if run.iteration == 3:

@@ -195,3 +195,16 @@ def test_what_fails_on_import_is_named(own_imports, source, keywords, words):
     recipe(source, "own_parts.py")
     with pytest.raises(ConfigError, match=words):
         run(".", NO_TOKENIZER | keywords)
+
+
+@pytest.mark.timeout(20)
+def test_aliases_that_multiply_are_refused_by_the_stated_limit():
+    lines = ["a0: &a0 [x]", *(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 7)}]" for n in range(1, 12))]
+    Path("many.yaml").write_text("\n".join(lines))
+    with pytest.raises(ConfigError, match="more than 200,000 values"):
+        PretrainEngine.from_yaml("many.yaml")
+    with pytest.raises(ConfigError, match="data_path has more than 200,000 values"):
+        read_assignments([f"data_path={{{', '.join(lines)}}}"])
+    Path("deep.yaml").write_text("data_path: " + "[" * 2000 + "]" * 2000)
+    with pytest.raises(ConfigError, match="more than 20 deep"):
+        PretrainEngine.from_yaml("deep.yaml")

@@ -99,7 +99,9 @@ def observe(worlds, te_worlds, tmp_path_factory):
             work = (te_worlds if with_te else worlds)(processes).run(on_a_rank, folder, keywords, traces, timeout=90)
             log = (folder / "logs/train.log").read_text()
             steps = [re.sub(r"[-\d.,e]+|/\S+", "", line) for line in log.splitlines() if "  step " in line]
-            files = sorted(re.sub(r"tfevents.*", "", str(path.relative_to(folder))) for path in folder.rglob("*"))
+            files = sorted(
+                re.sub(r"(tfevents|\.runs).*", "", str(path.relative_to(folder))) for path in folder.rglob("*")
+            )
             stored = [re.findall(rb"optimizer\.|rng_state", path.read_bytes()) for path in folder.rglob(".metadata")]
             kinds = Counter(re.findall(r'"kind": "(\w+)"', (folder / "logs/metrics.jsonl").read_text()))
             course = [*metric(folder), *metric(folder, "grad_norm")]

@@ -57,7 +57,7 @@ def test_records_as_people_save_them(tokenizer, ids_of, name, quirk):
 PROSE = "one two\n three\n\n \nfour 🐦\u2028five\n"
 
 
-@pytest.mark.parametrize("quirk", list(QUIRKS)[:6])
+@pytest.mark.parametrize("quirk", list(QUIRKS)[:8])
 @pytest.mark.parametrize(
     ("split_at", "texts"),
     [
@@ -67,8 +67,7 @@ PROSE = "one two\n three\n\n \nfour 🐦\u2028five\n"
     ],
 )
 def test_plain_text_as_people_save_it(tokenizer, ids_of, quirk, split_at, texts):
-    last = PROSE.removesuffix("\n") if split_at else PROSE
-    prepared(tokenizer, write("a.txt", QUIRKS[quirk](PROSE)), write("b.RAW", last), split_at=split_at)
+    prepared(tokenizer, write("a.txt", QUIRKS[quirk](PROSE)), write("b.RAW", PROSE), split_at=split_at)
     assert read_back() == ids_of(texts * 2)
 
 
@@ -98,11 +97,15 @@ def as_feather(texts):
         ("joined.csv", as_table(TEXTS) * 2, TEXTS * 2),
         ("feather.arrow", as_feather(TEXTS), TEXTS),
         ("excel.csv", "sep=;\nid; Text ;;\n1;a, b;;\n;;;\n2;c\n", ["a, b", "c"]),
+        ("title.csv", "Reviews, 2026\n\nid,text,n\n1,a,2\n", ["a"]),
+        ("padded.csv", 'Reviews;;\n"from; May";;\n;;\nid;Text;n\n1;a, b;2\n', ["a, b"]),
+        ("title.tsv", 'Reviews\nid\t"text"\n1\t"a\tb"\n', ["a\tb"]),
+        ("spaces.txt", " \n\n  indented \n\n\tlast  \n \n ", ["  indented \n\n\tlast  \n"]),
         ("marked.csv", "text\nhello\ntext\n".encode("utf-8-sig") * 2, ["hello", "text"] * 2),
         ("spaced.csv", 'id, text\n1, "He said ""hi"""\n', ['He said "hi"']),
         ("open.tsv", 'id\ttext\n1\t"Open\n2\tsecond\n3\t6 feet 2"\n', ['"Open', "second", '6 feet 2"']),
         ("inner.tsv", 'id\ttext\n1\t"To be"\n2\tsay "hi"\n', ['"To be"', 'say "hi"']),
-        ("joined.tar", as_tar({"a.txt": b"one"}) + as_tar({"b.txt": b"two"}), ["one", "two"]),
+        ("joined.tar", as_tar({"a.txt": b"one"}) + as_tar({"b.txt": b"two"}), ["one\n", "two\n"]),
         ("wiki.train.tokens", " = Title = \n", [" = Title = \n"]),
         ("bare.tsv", 'id\ttext\n1\t"Go," she said\n2\t"Yes"\n', ['"Go," she said', '"Yes"']),
     ],
@@ -159,11 +162,11 @@ def test_the_command_streams_a_dataset_by_name(corpus, ids_of, monkeypatch, tmp_
 def test_folders_and_globs_give_each_file_once_in_a_stable_order(tokenizer, ids_of):
     hidden = ("d/.hidden.txt", "d/.git/x.txt", "d/__MACOSX/a.txt", "d/~$a.csv", "d/Thumbs.db")
     for name in ("d/b.txt", "d/z.txt", "d/a.txt", "d/sub/c.txt", "d/notes.pdf", *hidden):
-        write(name, name)
+        write(name, name + "\n")
     Path("d/sub/back").symlink_to("..")
     for _ in range(2):  # the second time, its own output lies there too
         outcome = prepared(tokenizer, "d/b*", "d", prefix="d/out")
-        assert read_back("d/out") == ids_of(["d/b.txt", "d/a.txt", "d/z.txt", "d/sub/c.txt"])
+        assert read_back("d/out") == ids_of(["d/b.txt\n", "d/a.txt\n", "d/z.txt\n", "d/sub/c.txt\n"])
         assert outcome.remarks == ["Warning: 1 files of other formats are left out, such as d/notes.pdf."]
 
 
@@ -192,7 +195,7 @@ BOTH = ["before", "after"]
         ("a.jsonl", BETWEEN('["x"]'), "line 2, is not a JSON object", BOTH),
         ("a.jsonl", BETWEEN('{"text": "\\ud83d"}'), "line 2, has .* half of a surrogate pair", BOTH),
         ("a.jsonl", BETWEEN('{"text": "é"}').encode("latin-1"), "line 2, is not UTF-8 text", BOTH),
-        ("a.txt", "fine\ncafé\nend".encode("latin-1"), "a.txt, line 2, is not UTF-8 text", ["fine\nend"]),
+        ("a.txt", "fine\ncafé\nend".encode("latin-1"), "a.txt, line 2, is not UTF-8 text", ["fine\nend\n"]),
         ("a.txt", "fine\nend".encode("utf-16")[:-1], "line 2, is not UTF-16 text", ["fine\n"]),
         ("a.json", '[{"text": "before"},\n{"b": 1},\n{"text": "after"}]', "line 2, has no key", BOTH),
         ("a.json", '[{"text": "before"},\n\n{"text": oops}, {"text": "is lost"}]', "line 3, is not valid", BOTH[:1]),
@@ -223,7 +226,7 @@ def test_a_fault_is_named_or_on_request_skipped_and_counted(tokenizer, ids_of, n
         prepared(tokenizer, *names)
     assert not Path("out/data.bin").exists()
     outcome = prepared(tokenizer, *names, skip_bad=True)
-    assert (read_back(), outcome.description["skipped"]) == (ids_of([*kept, "next file"]), 1)
+    assert (read_back(), outcome.description["skipped"]) == (ids_of([*kept, "next file\n"]), 1)
     assert name in outcome.remarks[1]
 
 
@@ -231,6 +234,8 @@ def test_a_fault_is_named_or_on_request_skipped_and_counted(tokenizer, ids_of, n
     ("name", "content", "words"),
     [
         ("a.csv", "id,body\n1,x\n", r"no single column 'text', but \['id', 'body'\]"),
+        ("a.csv", "My reviews\ntext\nx\n", "If that line is a title, remove the lines above the header in line 2"),
+        ("a.csv", ",kind,body\n0,text,x\n1,text,y\n", r"no single column 'text', but \['', 'kind', 'body'\]"),
         ("a.parquet", as_parquet([1, 2]), "holds int64 in the column 'text'"),
         ("a.jsonl", '{"body": "x"}', "holds no text.*has no key"),
         ("a.txt", " \n", "holds no text"),
@@ -279,7 +284,7 @@ def test_random_texts_come_back_from_any_format_whatever_the_buffers_size(monkey
         ("a.json", as_array(texts, ensure_ascii=seed % 2, indent=choose.choice([None, 1])), texts, None),
         ("a.csv", as_table(texts), texts, None),
         ("a.tsv", as_table(texts, delimiter="\t"), texts, None),
-        ("a.txt", "\n".join(texts), ["\n".join(texts)], None),
+        ("a.txt", "\n".join(texts), ["\n".join(texts) + "\n"], None),
         ("a.txt", "\n\n".join(lines), lines, "lines"),
         (
             "a.txt",

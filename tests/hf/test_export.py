@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from unittest.mock import Mock, create_autospec
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from huggingface_hub import HfApi
+from huggingface_hub.cli import hf
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,6 +24,7 @@ from pretrain_engine.hf.families import llama
 from pretrain_engine.hf.generate import generate
 from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime import device
+from pretrain_engine.runtime.ownership import MANIFEST
 from pretrain_engine.training import export_check
 from tests.hf.models import assert_same_logits, loaded, with_own_module
 from tests.runs import NO_TOKENIZER, ROOT, python, run
@@ -133,11 +137,26 @@ def test_an_upload_is_private_and_holds_only_the_export(on_text, monkeypatch):
     export_command(Path("save"), Path("model"), overwrite=True, check=False, push_to_hub="me/model")
     hub().create_repo.assert_called_once_with("me/model", private=True, exist_ok=True)
     sent = hub().upload_folder.call_args.kwargs["allow_patterns"]
-    assert {*sent, "notes"} == {path.name for path in Path("model").iterdir()} > set(sent) > {"model.safetensors"}
+    assert (
+        {*sent, "notes", MANIFEST}
+        == {path.name for path in Path("model").iterdir()}
+        > set(sent)
+        > {"model.safetensors"}
+    )
 
     hub().upload_folder.side_effect = OSError("no network")
-    with pytest.raises(ConfigError, match="model is complete, but its upload to me/model failed"):
+    with pytest.raises(ConfigError, match="model is complete, but its upload to me/model failed") as failed:
         export_command(Path("save"), Path("model"), overwrite=True, check=False, push_to_hub="me/model")
+
+    # The command that it advises, through the hub's own program.
+    monkeypatch.setattr("huggingface_hub.cli.upload.get_hf_api", lambda **_: hub())
+    hub().reset_mock(side_effect=True)
+    hub().upload_folder.return_value = "https://example.com/me/model"
+    program, *arguments = shlex.split(str(failed.value).split("`")[-2])
+    outcome = CliRunner().invoke(hf.app, arguments)
+    assert (program, outcome.exit_code) == ("hf", 0), outcome.output
+    assert hub().create_repo.call_args.kwargs["private"] is True
+    assert sorted(hub().upload_folder.call_args.kwargs["allow_patterns"]) == sorted(sent)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import forecast
+from benchmarks import forecast, plan_times
 from pretrain_engine import ConfigError, PretrainEngine, TrainingError
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.checks import layout_problems
@@ -15,7 +15,7 @@ from pretrain_engine.planning import search
 from pretrain_engine.planning.cards import CARDS, GIB, Card
 from pretrain_engine.planning.layout import spelt
 from pretrain_engine.planning.memory import Forecast
-from pretrain_engine.planning.timing import Timing
+from pretrain_engine.planning.timing import DENSE_RANGE, MOE_RANGE, Timing
 from pretrain_engine.training import memory_guard
 from tests.hf.models import publish, random_model
 from tests.runs import NO_TOKENIZER, ROOT, metric, python, refusal, run
@@ -88,6 +88,32 @@ def test_the_search_finds_what_trying_everything_finds():
     seconds = Timing(sizes, card).step_seconds
     best = min(seconds(each) for each in every if search.peak(sizes, each) <= card.usable)
     assert seconds(search.fitting(sizes, card, 32, 1)[0]) == best
+
+
+@pytest.mark.parametrize("run", [*plan_times.FITTED_TO, *plan_times.HELD_OUT], ids=lambda run: run.model)
+def test_the_range_of_times_holds_each_published_run(run):
+    least, most = MOE_RANGE if run.has_experts else DENSE_RANGE
+    assert least < run.ratio() < most
+
+
+@pytest.mark.parametrize(
+    ("keywords", "devices", "tokens_per_second"),
+    [
+        ({"preset": "llama3-8b", "seq_length": 8192}, 8, 14451),
+        (
+            {"preset": "llama3-70b", "seq_length": 8192, "tp": 4, "pp": 8, "virtual_pipeline_model_parallel_size": 5},
+            64,
+            1602,
+        ),
+        ({"preset": "qwen3-30b-a3b", "pp": 2, "ep": 8, "micro_batch_size": 2, "global_batch_size": 512}, 16, 5275),
+    ],
+)
+def test_a_plan_is_within_a_quarter_of_nvidias_run_and_shows_a_range(keywords, devices, tokens_per_second):
+    plan = PretrainEngine(**STEPS | {"global_batch_size": 128, "te_fp8": True} | keywords).plan(devices)
+    published = plan.tokens / (tokens_per_second * devices)
+    assert plan.run_seconds == pytest.approx(published, rel=0.25)
+    assert plan.run_seconds_range[0] < published < plan.run_seconds_range[1]
+    assert "fitted to published runs" in plan.assumptions
 
 
 def test_a_listed_layout_with_uneven_stages_trains(worlds):

@@ -103,6 +103,8 @@ def prepare(
         if choices.shard:
             facts["shard"] = {"index": choices.shard[0], "count": choices.shard[1], "of": _name_of(corpus, recipe)}
         files = [(part.file(".ids"), part.file(".lengths")) for part in parts]
+        if theirs := token_files.set_aside_foreign(prefix):
+            remarks.append(f"Another program's token files are kept as {' and '.join(map(str, theirs))}.")
         description = token_files.publish_joined(files, prefix, definition.vocab_size, facts, folder)
     if any(outcome["gigatoken"] for outcome in outcomes):
         remarks.append("Encoded with gigatoken, checked against the tokenizer itself.")

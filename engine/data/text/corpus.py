@@ -56,12 +56,15 @@ class Corpus:
                 for each in _inputs_of(name, counts):
                     inputs.setdefault(str(each.identity), each)
         raise_if_any(problems)
-        kinds = {
-            (formats.format_of(each.path.name) or "?")[0] for each in inputs.values() if isinstance(each, TextFile)
-        }
-        if options.split_at and not kinds & {*formats.PLAIN, ".tar"}:
+        corpus = cls(list(inputs.values()), options, counts)
+        if options.split_at and not corpus.may_hold_plain_text:
             raise ConfigError("--split-at is for .txt and .raw files, and the input has none. Remove it.")
-        return cls(list(inputs.values()), options, counts)
+        return corpus
+
+    @property
+    def may_hold_plain_text(self) -> bool:
+        known = (formats.format_of(each.path.name) for each in self.inputs if isinstance(each, TextFile))
+        return any(kind in (*formats.PLAIN, ".tar") for kind, _ in filter(None, known))
 
     def __iter__(self) -> Iterator[str]:
         """Documents, and the very long ones in pieces."""

@@ -2,30 +2,27 @@
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Reading, is_unicode
 
 _FRAGMENT = 2**16
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Python's own `surrogateescape` raises on damaged UTF-16, before the line that it is in is known.
 _MARKING = "pretrain_engine.mark"
 codecs.register_error(_MARKING, lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 def _encoding_of(head: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
-    # UTF-16 without a mark: in mostly Latin text, every second byte is zero, which UTF-8 text never has.
+    # Without a byte-order mark that function goes by the first character, which holds only for JSON. In mostly Latin
+    # UTF-16 every second byte is zero.
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 100:
         return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+    return "utf-8"
 
 
 class Lines:

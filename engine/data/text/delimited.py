@@ -3,27 +3,67 @@
 import csv
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
+from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.text.decoding import Lines
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece, Reading, Unreadable
 
+_MOST_TITLE_LINES = 20
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _QUOTE_IT = "Put quotes around text that holds the delimiter, a quote or a line end, and double its own quotes"
 
 
+def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimiters: str) -> tuple[str, str]:
+    """The first line that names the text column, and the delimiter that reveals it. An empty file has no such line.
+
+    `csv.Sniffer` goes by the counts of characters, and takes the commas in prose for delimiters.
+    """
+    above: list[str] = []
+    refusal = None
+    for line in islice(filter(str.strip, source), _MOST_TITLE_LINES + 1):
+        if declared := re.fullmatch(r"sep=(.)\n", line):  # Excel's own line
+            delimiters = declared[1]
+            continue
+        splits = {each: _cells(line, each) for each in delimiters}
+        delimiter = max(delimiters, key=lambda each: (reading.key_among(splits[each]) is not None, len(splits[each])))
+        try:
+            reading.column_among(splits[delimiter], lines.where())
+        except ConfigError as error:
+            refusal = refusal or error
+            above.append(line)
+            continue
+        if all(_is_a_title(_cells(each, delimiter), splits[delimiter]) for each in above):
+            return line, delimiter
+        raise ConfigError(
+            f"{refusal} If that line is a title, remove the lines above the header in line {lines.number}."
+        )
+    if refusal:
+        raise refusal
+    return "", delimiters[0]
+
+
+def _cells(line: str, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, quoting=quoting), [])
+
+
+def _is_a_title(row: list[str], header: list[str]) -> bool:
+    """A row as wide as the header could be the header itself, above a record that holds the column's name."""
+    is_empty = not any(row)
+    is_narrower = len(row) < len(header) or not any(row[1:])
+    return is_empty or (is_narrower and sum(map(bool, header)) > 1)
+
+
 def _rows(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each row that is not blank, with its first line. The delimiter is the one that reveals the text column."""
+    """The header, and each row below it that is not blank, with its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     source = lines.whole()
-    header = next((line for line in source if line.strip()), "")
-    if declared := re.fullmatch(r"sep=(.)\n", header):  # Excel's own line
-        delimiters, header = declared[1], next(source, "")
-    splits = {each: next(csv.reader([header], delimiter=each, quoting=quoting), []) for each in delimiters}
-    delimiter = max(delimiters, key=lambda each: (reading.key_among(splits[each]) is not None, len(splits[each])))
+    header, delimiter = _find_header(source, lines, reading, delimiters)
+    names = _cells(header, delimiter, quoting)
     if header:
-        yield lines.number, splits[delimiter]
-    is_spaced = len(splits[delimiter]) > 1 and all(name.startswith(" ") for name in splits[delimiter][1:])
+        yield lines.number, names
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     body = ("\n" if line == "\ufeff" + header else line for line in source)  # of files joined with `cat`
     reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     while True:
@@ -68,6 +108,7 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
     """Spreadsheets and pandas quote cells, while other programs write a quote as it is.
 
     The file is taken for the second kind if a quote breaks the first kind's rules, and each line is then a row.
+    No library decides that, and the wrong choice silently joins rows or drops quotes.
     """
 
     def scan(quoting: Any) -> tuple[set[int], bool]:

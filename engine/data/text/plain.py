@@ -9,7 +9,32 @@ _PIECE = 2**16
 
 
 def read_plain(lines: Lines, reading: Reading) -> Iterator[Piece]:
-    """A whole file is taken as it is. A paragraph or a line loses the line end after it."""
+    """A whole file ends in one line end. A paragraph or a line loses the line end after it."""
+    split_at = reading.options.split_at
+    pieces = _documents(lines, reading)
+    return _trimmed(pieces) if reading.options.trims and not split_at else pieces
+
+
+def _trimmed(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """One document, without the blank lines before and after it. Editors add and drop those unasked."""
+    space: list[str] = []  # since the last text
+    has_text = False
+    for piece, _ in pieces:
+        text = piece.rstrip()
+        if not text:
+            space.append(piece)
+            continue
+        text = "".join(space) + text
+        space = [piece[len(piece.rstrip()) :]]
+        if not has_text:
+            first = len(text) - len(text.lstrip())
+            text = text[text.rfind("\n", 0, first) + 1 :]
+        has_text = True
+        yield text, False
+    yield "".join(space).partition("\n")[0] + "\n", True
+
+
+def _documents(lines: Lines, reading: Reading) -> Iterator[Piece]:
     split_at = reading.options.split_at
     held: list[str] = []
     size, is_open, starts_line = 0, split_at is None, True

@@ -19,6 +19,8 @@ class ReadOptions:
     text_key: str = "text"
     split_at: Literal["blank-lines", "lines"] | None = None  # of plain text; None makes a file one document
     skip_bad: bool = False
+    # False takes a whole .txt file byte for byte. Shards are named by this class's repr, which must stay as it is.
+    trims: bool = field(default=True, repr=False)
 
 
 @dataclass
@@ -116,7 +118,7 @@ def package(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        missing = (error.name or name).partition(".")[0]
+        missing = name if name.startswith("backports.") else (error.name or name).partition(".")[0]
         raise ConfigError(
             f"{purpose} needs the package {missing}. Install it, or pretrain-engine's `data` extra."
         ) from error

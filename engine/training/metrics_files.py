@@ -1,0 +1,100 @@
+"""Writes a run's records as `metrics.jsonl` and as TensorBoard events."""
+
+import json
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard.summary import text as text_summary
+
+from pretrain_engine.checkpoints import history
+from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.runtime.log_file import LogFile
+from pretrain_engine.training.metrics import Record, for_json, scalars
+
+
+class MetricsFiles:
+    """Goes on after `iteration`. `resumed` is the run's own checkpoint, if it has one.
+
+    The events do not go through `SummaryWriter`, whose thread dies at the first error of the disk.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        iteration: int,
+        run_id: str,
+        resumed: Description | None,
+        on_failure: Callable[[Path, OSError], None],
+    ) -> None:
+        self._mark = history.mark_of(folder, run_id)
+        self._marked_bytes = 0
+        self._follows_another_run = False
+
+        def take_turn() -> None:
+            self._follows_another_run = history.take_turn(folder, run_id, resumed)
+
+        self._lines = LogFile(folder / history.FILE, on_failure, take_turn)
+        self._lines.flush()
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads the files in the order of their names
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}"
+        self._events = LogFile(folder / name, on_failure)
+
+        # TensorBoard forgets a folder's steps from the one where a session starts. So after another run's turn,
+        # this run's curves are drawn again from the start.
+        self._add_event(0, file_version="brain.Event:2")
+        first_step = 0 if self._follows_another_run else iteration + 1
+        self._add_event(first_step, session_log=SessionLog(status=SessionLog.START))
+        if self._follows_another_run:
+            with suppress(OSError):
+                for record in history.records_in(self._lines.path):
+                    self._draw(record)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._lines.is_behind or self._events.is_behind
+
+    def write(self, record: Record) -> None:
+        self._lines.write(json.dumps(for_json(record)) + "\n")
+        self._extend_the_mark()
+        self._draw(record)
+
+    def show(self, name: str, text: str, iteration: int) -> None:
+        """Indented, so that TensorBoard's Markdown takes all of it as it stands."""
+        indented = "".join(f"    {line}\n" for line in text.splitlines())
+        self._add_event(iteration, summary=text_summary(name, indented))
+
+    def flush(self) -> None:
+        self._lines.flush()
+        self._extend_the_mark()
+        self._events.flush()
+
+    def sync(self) -> None:
+        self._lines.sync()
+
+    def close(self) -> None:
+        self.flush()
+        self._lines.close()
+        self._events.close()
+
+    def _draw(self, record: Record) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars(record).items()]
+        self._add_event(record["iteration"], summary=Summary(value=values))
+
+    def _add_event(self, step: int, **content: Any) -> None:
+        RecordWriter(self._events).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+    def _extend_the_mark(self) -> None:
+        if self._marked_bytes >= history.MARK_BYTES or self._lines.is_behind:
+            return
+        head = self._lines.head(history.MARK_BYTES)
+        with suppress(OSError), self._mark.open("ab") as mark:
+            mark.write(head[mark.tell() :])
+            mark.flush()
+            self._marked_bytes = mark.tell()

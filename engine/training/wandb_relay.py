@@ -1,0 +1,57 @@
+"""One attempt to log to Weights & Biases, in a process of its own, which the run can end whatever W&B does.
+
+It reads JSON lines: the keywords of `wandb.init`, then rows, and last the run's exit code. It writes JSON lines of a
+state and a detail. It is started by its path, and imports nothing of the engine.
+"""
+
+import json
+import os
+import signal
+import sys
+from typing import Any, TextIO
+
+
+def _tell(parent: TextIO, state: str, detail: object) -> None:
+    print(json.dumps([state, " ".join(str(detail).split()).rstrip(".")]), file=parent, flush=True)
+
+
+def _state_after(error: Exception) -> str:
+    import wandb
+
+    if "previously created and deleted" in str(error):
+        return "deleted"
+    is_refused = any(f"returned error {status}" in str(error) for status in (400, 401, 403, 404))
+    return "mistake" if is_refused or isinstance(error, wandb.errors.UsageError | ValueError) else "failed"
+
+
+def _relay(parent: TextIO) -> None:
+    import wandb
+
+    keywords: dict[str, Any] = json.loads(sys.stdin.readline())
+    try:
+        os.makedirs(keywords["dir"], exist_ok=True)
+        run = wandb.init(**keywords | {"settings": wandb.Settings(**keywords["settings"])})
+        # W&B's own step may never go back, and it would drop what follows a resume from an earlier checkpoint.
+        run.define_metric("*", step_metric="iteration")
+        _tell(parent, "started", os.path.dirname(run.dir))
+        for line in sys.stdin:
+            message = json.loads(line)
+            if isinstance(message, int):
+                run.finish(exit_code=message)
+                wandb.teardown()
+                _tell(parent, "finished", "")
+                return
+            run.log(message)
+    except Exception as error:  # of many kinds, also from a connection to W&B's own process
+        _tell(parent, _state_after(error), str(error) or type(error).__name__)
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):  # schedulers send them to a whole job
+        signal.signal(number, signal.SIG_IGN)
+    to_parent = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        _relay(to_parent)
+    finally:
+        os._exit(0)  # W&B's handlers at exit wait without a limit

@@ -1,0 +1,72 @@
+"""The real hub client, against a stand-in on loopback that fails."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from benchmarks.services import FAULTS, Hub
+from pretrain_engine import ConfigError
+from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.hf.export import export
+from pretrain_engine.hf.published import Published
+from tests.hf.models import publish, random_model
+from tests.runs import SHAPE, metric, run
+
+
+@pytest.fixture
+def hub(corpus, tmp_path):
+    publish(random_model("llama"), corpus)
+    Path("published/generation_config.json").write_text('{"eos_token_id": [0, 7]}')
+    Path("published/chat_template.jinja").write_text("{{ messages }}")
+    with Hub(tmp_path / "published") as hub, hub.in_this_process(tmp_path / "cache"):
+        yield hub
+
+
+def forget_the_downloads():
+    shutil.rmtree(constants.HF_HUB_CACHE)
+
+
+@pytest.mark.parametrize("start", ["tokenizer_model", "pretrained_checkpoint"])
+def test_a_resume_asks_nothing_of_the_hub(hub, corpus, start):
+    steps = {name: SHAPE[name] for name in ("seq_length", "micro_batch_size", "global_batch_size", "train_iters")}
+    keywords = (SHAPE if start == "tokenizer_model" else steps) | {start: Hub.NAME, "data_path": corpus / "a.jsonl"}
+    run("unbroken", keywords, data_cache_path="tokens")
+    run(".", keywords, data_cache_path="tokens", exit_interval=2)
+    forget_the_downloads()
+    hub.fault = 503
+    run(".", keywords, data_cache_path="tokens")
+    assert (metric("."), hub.faults_met) == (metric("unbroken"), 0)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_file_that_the_hub_fails_to_give_is_not_taken_for_absent(hub, fault):
+    hub.fault, hub.fails_for = fault, lambda path: path.endswith("generation_config.json")
+    with pytest.raises(ConfigError, match="Hugging Face hub"):
+        Published(Hub.NAME).provenance  # noqa: B018
+    hub.fault = None
+    assert Published(Hub.NAME).provenance["generation_config"] == {"eos_token_id": [0, 7]}
+
+
+def test_a_tokenizer_never_comes_without_its_chat_template(hub):
+    hub.fault, hub.fails_for = 503, lambda path: path.endswith("chat_template.jinja")
+    with pytest.raises(ConfigError, match="hub answered 503"):
+        load_tokenizer(Hub.NAME)
+    hub.fault = None
+    assert load_tokenizer(Hub.NAME).backend.chat_template == "{{ messages }}"
+
+
+def test_a_model_in_the_cache_needs_no_hub_and_keeps_its_end_tokens(hub, corpus):
+    keywords = {"pretrained_checkpoint": Hub.NAME, "data_path": corpus / "a", "seq_length": 16, "train_iters": 1}
+    keywords |= {"micro_batch_size": 2, "global_batch_size": 2}
+    run("first", keywords)
+    hub.fault = 503
+    export(run(".", keywords).checkpoint, Path("model"))
+    assert json.loads(Path("model/generation_config.json").read_text())["eos_token_id"] == [0, 7]
+
+
+def test_a_model_that_lacks_the_file_has_no_further_end_tokens(hub):
+    Path("published/generation_config.json").unlink()
+    assert Published(Hub.NAME).provenance["generation_config"] == {}
