@@ -40,7 +40,7 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks.step_time
 
 slurm-check: $(READY)
-	PRETRAIN_ENGINE_SLURM=1 $(BIN)/python -m pytest tests/launch/test_real_slurm.py
+	PRETRAIN_ENGINE_SLURM=1 $(BIN)/python -m pytest -n 2 --dist loadfile tests/launch/test_real_slurm.py tests/launch/test_slurm_script.py
 
 # `make gpu-check PYTHON=/path/to/python` uses that interpreter as it is, and installs nothing.
 gpu-check: $(if $(PYTHON),,$(READY))

@@ -1,15 +1,20 @@
 """Kills a 2-process run with SIGKILL at seeded random moments, and holds its end against an unbroken run's.
 
+Meanwhile Weights & Biases, the hub that has its tokenizer, and the disk of its logs fail at random.
+
 python -m benchmarks.fault_drill [--kills 20] [--seed 0]
 """
 
 import argparse
+import os
 import random
 import re
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +22,13 @@ from typing import Any
 import torch
 
 from benchmarks.engine_runs import records, stored
+from benchmarks.failing_disk import break_disk, mend_disk
 from benchmarks.forked_ranks import Job
-from pretrain_engine import PretrainEngine
+from benchmarks.services import FAULTS, Hub, Wandb, hub_at
+from pretrain_engine import Callback, PretrainEngine
+from pretrain_engine.checkpoints import folders
+from pretrain_engine.data.bpe import train_tokenizer
+from pretrain_engine.training import wandb_log
 
 # Everything that has state: dropout, master weights, a loss scale that moves, experts and their bias.
 _KEYWORDS: dict[str, Any] = {
@@ -31,8 +41,8 @@ _KEYWORDS: dict[str, Any] = {
     "max_position_embeddings": 32,
     "micro_batch_size": 4,
     "global_batch_size": 8,
-    "tokenizer_type": "NullTokenizer",
-    "vocab_size": 500,
+    "tokenizer_model": Hub.NAME,
+    "mock_data": True,
     "lr": 1e-3,
     "lr_decay_iters": None,
     "hidden_dropout": 0.1,
@@ -70,11 +80,67 @@ def moments(kills: int, seed: int) -> Iterator[Moment]:
         yield Moment(during, step, choose.uniform(0, longest), victims)
 
 
-def _train(folder: Path, steps: int) -> None:
-    PretrainEngine(**_KEYWORDS, train_iters=steps, save=folder / "save", tensorboard_dir=folder / "logs").run()
+@dataclass(frozen=True)
+class _Services:
+    hub_url: str
+    wandb_variables: dict[str, str] | None
 
 
-def _kill_at(moment: Moment, folder: Path, steps: int) -> bool:
+class _FailingDisk(Callback):
+    """Under the logs, from the start or from any step. It is back for the last steps, so that curves can be read."""
+
+    def __init__(self, folder: Path, seed: float | None) -> None:
+        self._folder = folder
+        self._choose = random.Random(seed) if seed is not None and os.environ["RANK"] == "0" else None
+        self._fails = False
+        self._turn_perhaps()
+
+    def _turn_perhaps(self) -> None:
+        if not self._choose or self._choose.random() > 0.3:
+            return
+        self._fails = not self._fails
+        if self._fails:
+            break_disk(self._folder / "logs")
+            with (self._folder / "outages").open("a") as file:
+                file.write("\n")
+        else:
+            mend_disk()
+
+    def on_step_end(self, run: Any, record: Mapping[str, Any]) -> None:
+        if run.iteration < run.keywords["train_iters"]:
+            self._turn_perhaps()
+        else:
+            mend_disk()
+
+
+@contextmanager
+def _failing_at_random(hub: Hub, wandb: Wandb, save: Path, seed: int) -> Iterator[None]:
+    """The hub only once there is a checkpoint, since no run can begin without its tokenizer."""
+    choose, is_over = random.Random(seed), threading.Event()
+
+    def turn() -> None:
+        while not is_over.wait(choose.uniform(0.2, 2)):
+            wandb.fault = choose.choice([*FAULTS, None, None, None])
+            hub.fault = choose.choice([*FAULTS, None]) if folders.newest(save) else None
+
+    threading.Thread(target=turn, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def _train(folder: Path, steps: int, services: _Services, disk_seed: float | None) -> None:
+    keywords = _KEYWORDS | {"train_iters": steps, "save": folder / "save", "tensorboard_dir": folder / "logs"}
+    if services.wandb_variables:
+        os.environ.update(services.wandb_variables)
+        keywords["wandb_project"] = "drill"
+        wandb_log.END_SECONDS = 5
+    with hub_at(services.hub_url, folder / f"cache{os.getpid()}"):  # each start is as on a new node
+        PretrainEngine(**keywords, callbacks=[_FailingDisk(folder, disk_seed)]).run()
+
+
+def _kill_at(moment: Moment, folder: Path, steps: int, services: _Services) -> bool:
     """Starts the run, and kills it. Returns whether that left a checkpoint half written or half deleted."""
     staging, output = folder / "save/.incomplete", folder / "output0"
 
@@ -83,7 +149,7 @@ def _kill_at(moment: Moment, folder: Path, steps: int) -> bool:
         return done >= moment.after_step and (moment.during != "save" or staging.exists())
 
     output.write_text("")
-    with Job(2, folder, _train, folder, steps) as job:
+    with Job(2, folder, _train, folder, steps, services, random.Random(str(moment)).random()) as job:
         if moment.during != "start-up":
             job.until(is_due)
         time.sleep(moment.delay)
@@ -94,8 +160,8 @@ def _kill_at(moment: Moment, folder: Path, steps: int) -> bool:
     return moment.during != "start-up" and staging.exists()
 
 
-def _finish(folder: Path, steps: int) -> None:
-    with Job(2, folder, _train, folder, steps) as job:
+def _finish(folder: Path, steps: int, services: _Services, disk_seed: float | None) -> None:
+    with Job(2, folder, _train, folder, steps, services, disk_seed) as job:
         if job.wait(600) != [0, 0]:
             raise RuntimeError("\n".join(output.read_text() for output in job.outputs))
 
@@ -104,9 +170,14 @@ def drill(folder: Path, kills: int, seed: int) -> dict[str, Any]:
     steps, whole, broken = kills * _STEPS_A_KILL + _LAST_STEPS, folder / "whole", folder / "broken"
     whole.mkdir()
     broken.mkdir()
-    _finish(whole, steps)
-    in_saves = sum(_kill_at(moment, broken, steps) for moment in moments(kills, seed))
-    _finish(broken, steps)
+    (broken / "outages").touch()
+    train_tokenizer([__doc__], 300, folder / "tokenizer")
+    with Hub(folder / "tokenizer") as hub, Wandb() as wandb:
+        _finish(whole, steps, _Services(hub.url, None), None)
+        services = _Services(hub.url, wandb.variables(folder))
+        with _failing_at_random(hub, wandb, broken / "save", seed):
+            in_saves = sum(_kill_at(moment, broken, steps, services) for moment in moments(kills, seed))
+            _finish(broken, steps, services, seed)
 
     def curves(run: Path) -> list[Any]:
         return [
@@ -118,6 +189,9 @@ def drill(folder: Path, kills: int, seed: int) -> dict[str, Any]:
         "steps": steps,
         "kills": kills,
         "kills during a save": in_saves,
+        "W&B requests failed": wandb.faults_met,
+        "hub requests failed": hub.faults_met,
+        "log disk failures": (broken / "outages").read_text().count("\n"),
         "tensors": len(theirs),
         "tensors that differ": sum(key not in ours or not torch.equal(ours[key], theirs[key]) for key in theirs),
         "the curves are equal": curves(broken) == curves(whole),

@@ -24,6 +24,8 @@ FAULTS: tuple[Fault, ...] = ("refuse", 429, 503, "hang", "die halfway")
 class Service(ThreadingHTTPServer):
     """Serves while it is entered. `fault` meets each request whose path `fails_for` accepts."""
 
+    hang_seconds = 3600.0
+
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -68,7 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif isinstance(fault, int):
             self._send(fault, b"Try again later.", {})
         elif fault == "hang":
-            while service.fault == "hang" and not service.closing.wait(0.1):
+            until = time.monotonic() + service.hang_seconds
+            while service.fault == "hang" and time.monotonic() < until and not service.closing.wait(0.1):
                 pass
         elif fault == "die halfway":
             self.wfile.write(b'HTTP/1.0 200 OK\r\nContent-Length: 1000\r\n\r\n{"da')
@@ -142,6 +145,7 @@ class Hub(Service):
 
     NAME = "maker/model"
     _COMMIT = "c" * 40
+    hang_seconds = 0.5  # its client tries again five times, and would wait a minute for each
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

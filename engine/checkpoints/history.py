@@ -74,35 +74,40 @@ def _loss_at(path: Path, iteration: int) -> float | None:
     return None
 
 
-def take_turn(logs: Path, run_id: str, resumed: Description | None) -> bool:
+def take_turn(logs: Path, run_id: str, resumed: Description | None, carried: list[bytes]) -> bool:
     """Makes `metrics.jsonl` this run's, up to the step that it resumes after. Returns whether it was another's.
 
-    It can be called again after an OSError or a kill.
+    `carried` are lines up to that step which the file may lack. It can be called again after an OSError or a kill.
     """
     current = logs / FILE
     own = file_of(logs, run_id, resumed) if resumed else None
     was_anothers = own != current and current.exists()
     if was_anothers:
         current.rename(free_name(current))
-    if own and resumed:
+    if own:
         own.rename(current)
-        _drop_after(current, resumed.iteration)
+    if resumed:
+        _end_at(current, resumed.iteration, carried)
     mark = mark_of(logs, run_id)
     mark.parent.mkdir(exist_ok=True)
-    replace_bytes(mark, _head_of(current) if own else b"")
+    replace_bytes(mark, _head_of(current) if resumed else b"")
     return was_anothers
 
 
-def _drop_after(path: Path, iteration: int) -> None:
-    """Those steps will be done again. Their records are kept apart, since a user who went back may want them."""
-    kept, dropped = bytearray(), bytearray()
-    with path.open("rb") as file:
-        for line in file:
-            (kept if _iteration_of(line) <= iteration else dropped).extend(line.removesuffix(b"\n") + b"\n")
+def _end_at(path: Path, iteration: int, carried: list[bytes]) -> None:
+    """Later steps will be done again. Their records are kept apart, since a user who went back may want them."""
+    kept, dropped = [], []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        if _iteration_of(line) <= iteration:
+            kept.append(line + b"\n")
+        else:
+            dropped.append(line + b"\n")
     if dropped:
         with path.with_name(DROPPED).open("ab") as file:
-            file.write(dropped)
-    replace_bytes(path, bytes(kept))
+            file.writelines(dropped)
+    present = set(kept)
+    kept += [line for line in carried if line not in present]
+    replace_bytes(path, b"".join(kept))
 
 
 def _iteration_of(line: bytes) -> float:

@@ -72,7 +72,7 @@ def main(save: str, host: str, port: str, *words: str) -> None:
         whole,
         os.getppid(),
         {ADMIN_KEY: os.environ.get(ADMIN_KEY) or os.environ[API_KEY]},
-        lambda: (folder / MARK).exists() and (folder / "config.json").exists(),
+        (folder / "config.json").exists,
     ):
         folder.mkdir(exist_ok=True)
         (folder / FAILURE).write_text(ending, encoding="utf-8")

@@ -33,7 +33,7 @@ class LogFile:
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._held)
+        return bool(self._held) or self._prepare is not None
 
     def write(self, content: str | bytes) -> None:
         with self._lock:

@@ -14,9 +14,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import text as text_summary
 
 from pretrain_engine.checkpoints import history
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.runtime.log_file import LogFile
 from pretrain_engine.training.metrics import Record, for_json, scalars
+
+_UNWRITTEN = "unwritten_records.jsonl"  # in a checkpoint
+_MOST_UNWRITTEN = 100_000
 
 
 class MetricsFiles:
@@ -30,15 +33,20 @@ class MetricsFiles:
         folder: Path,
         iteration: int,
         run_id: str,
-        resumed: Description | None,
+        resumed: Origin | None,
         on_failure: Callable[[Path, OSError], None],
     ) -> None:
         self._mark = history.mark_of(folder, run_id)
         self._marked_bytes = 0
         self._follows_another_run = False
 
+        carried = []
+        if resumed and (resumed.folder / _UNWRITTEN).exists():
+            carried = (resumed.folder / _UNWRITTEN).read_bytes().splitlines(keepends=True)
+        self._unwritten = list(carried)  # the lines since the file was last up to date
+
         def take_turn() -> None:
-            self._follows_another_run = history.take_turn(folder, run_id, resumed)
+            self._follows_another_run = history.take_turn(folder, run_id, resumed.saved if resumed else None, carried)
 
         self._lines = LogFile(folder / history.FILE, on_failure, take_turn)
         self._lines.flush()
@@ -55,15 +63,27 @@ class MetricsFiles:
             with suppress(OSError):
                 for record in history.records_in(self._lines.path):
                     self._draw(record)
+        else:
+            for line in carried:
+                self._draw(json.loads(line))
 
     @property
     def is_behind(self) -> bool:
         return self._lines.is_behind or self._events.is_behind
 
     def write(self, record: Record) -> None:
-        self._lines.write(json.dumps(for_json(record)) + "\n")
+        line = (json.dumps(for_json(record)) + "\n").encode()
+        self._lines.write(line)
+        if not self._lines.is_behind:
+            self._unwritten.clear()
+        elif len(self._unwritten) < _MOST_UNWRITTEN:
+            self._unwritten.append(line)
         self._extend_the_mark()
         self._draw(record)
+
+    def files(self) -> dict[str, bytes]:
+        """While the disk of the logs fails, checkpoints carry the records, so that a kill loses none."""
+        return {_UNWRITTEN: b"".join(self._unwritten)} if self._lines.is_behind and self._unwritten else {}
 
     def show(self, name: str, text: str, iteration: int) -> None:
         """Indented, so that TensorBoard's Markdown takes all of it as it stands."""

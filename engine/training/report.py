@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
 from pretrain_engine.runtime.log_file import LogFile
@@ -33,6 +33,10 @@ class Report:
 
     def flush(self) -> None: ...
 
+    def files(self) -> dict[str, bytes]:
+        """What a checkpoint should hold for it, by file name."""
+        return {}
+
     def sync(self) -> None:
         """Waits until the flushed records are on the disk. Any thread may call it."""
 
@@ -46,7 +50,7 @@ class _Terminal(Console):
 
 class _FirstRanksReport(Report):
     def __init__(
-        self, settings: Settings, iteration: int, run_id: str, resumed: Description | None, stack: ExitStack
+        self, settings: Settings, iteration: int, run_id: str, resumed: Origin | None, stack: ExitStack
     ) -> None:
         self._settings = settings
         self._folder = Path(str(settings.tensorboard_dir))
@@ -129,6 +133,9 @@ class _FirstRanksReport(Report):
         self._log.flush()
         self._metrics.flush()
 
+    def files(self) -> dict[str, bytes]:
+        return self._metrics.files()
+
     def sync(self) -> None:
         self._metrics.sync()
 
@@ -187,7 +194,7 @@ def _duration(seconds: float) -> str:
 
 def _is_a_resolved_recipe(text: str) -> bool:
     """People write only the keywords that they need, and a program may have dumped those as we would."""
-    rarely_given = ("adam_eps", "distributed_timeout_minutes", "profile_step_end", "wandb_save_dir")
+    rarely_given = ("watchdog_minutes", "distributed_timeout_minutes", "profile_step_end", "wandb_save_dir")
     return all(f"\n{name}: " in text for name in rarely_given) and is_as_we_write_it(text)
 
 
@@ -198,7 +205,7 @@ def reporting(
     is_first_rank: bool,
     iteration: int,
     run_id: str,
-    resumed: Description | None,
+    resumed: Origin | None,
 ) -> Iterator[Report]:
     """`resumed` is the checkpoint in the run's own save folder that it goes on from."""
     if not is_first_rank:

@@ -146,9 +146,7 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     ledger, warnings = resuming.take_over(save, origin, ranks)
 
     with ranks.checked_together():
-        report = stack.enter_context(
-            reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, own.saved if own else None)
-        )
+        report = stack.enter_context(reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, own))
     output.write_to(logs / "megatron.log" if ranks.is_first else None)
     for line in (*summary(kernels, ranks.world_size, trainer, architecture.parameters, data), *kernels.notes, *notes):
         report.say(line)

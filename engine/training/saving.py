@@ -68,7 +68,7 @@ class Saver:
         with tempfile.TemporaryDirectory() as aside, self.output.captured():
             snapshot = self._snapshots.take(megatron_files.begin_checkpoint(self.trainer, at.iteration, Path(aside)))
             small_files = _files_in(folders.folder_of(Path(aside), at.iteration)) | self._tokenizer_files
-        small_files |= self.data.files()
+        small_files |= self.data.files() | self.report.files()
         description = Description(
             iteration=at.iteration,
             loss=at.loss if at.loss is not None and math.isfinite(at.loss) else None,

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 
 from benchmarks.engine_runs import records
+from pretrain_engine import RunHandle
 from pretrain_engine.cli import demo
 from pretrain_engine.cli.app import main
 from pretrain_engine.data.demo_corpus import bigram_loss
+from tests.launch.test_handle import until
 from tests.runs import NO_TOKENIZER, SHAPE, assignments, python, torchrun_options
 
 
@@ -128,3 +131,21 @@ def test_the_demos_baseline_is_a_distribution_and_beats_counting_single_tokens()
         )
     counts = Counter(train.tolist())
     assert bigram_loss(train, train, 5) < -np.mean([math.log(counts[token] / 12) for token in train[1:]]) - 0.3
+
+
+def test_an_interrupted_run_can_exit_with_a_status_that_has_it_restarted(command):
+    arguments = ["train", *assignments(NO_TOKENIZER), "save=save", "exit_interval=1"]
+    statuses = [command(*arguments)[0], *(command(*arguments, "--interrupted-status", 75)[0] for _ in range(4))]
+    assert statuses == [0, 75, 75, 0, 0]
+
+
+@pytest.mark.slow
+def test_an_evicted_pods_run_saves_and_exits_with_that_status():
+    arguments = [*assignments(NO_TOKENIZER | {"train_iters": 10**5}), "save=save", "--interrupted-status=75"]
+    with subprocess.Popen([sys.executable, "-m", "pretrain_engine", "train", "--nproc=2", *arguments]) as pod:
+        try:
+            until(lambda: pod.poll() is not None or (Path("save/state.json").exists() and RunHandle("save").metrics()))
+        finally:
+            pod.terminate()
+        assert pod.wait(120) == 75
+    assert (RunHandle("save").cause, bool(RunHandle("save").latest_checkpoint())) == ("SIGTERM", True)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from pretrain_engine import Callback, ConfigError, PretrainEngine
+from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe, recipe_text
 from pretrain_engine.providers import gpt_forward_step

@@ -1,4 +1,4 @@
-"""Through a one-node Slurm that the test starts on loopback: `make slurm-check`, as root, in about 4 minutes.
+"""Through a one-node Slurm that the test starts on loopback: `make slurm-check`, as root, in about 8 minutes.
 
 It needs Debian's slurmctld, slurmd, slurm-client and munge.
 """
@@ -44,7 +44,10 @@ MailProg=/bin/true
 SchedulerParameters=sched_interval=2
 SlurmdParameters=config_overrides
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
-PartitionName=main Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=main Nodes=ALL Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=10
 """
 PACING = """
 import os, time
@@ -105,6 +108,36 @@ def test_signal_save_requeue_finish_and_no_further_requeue(cluster):
     run("unbroken", keywords)
     assert [each["loss"] for each in handle.metrics("train")] == pytest.approx(metric("unbroken"), rel=1e-3)
     assert not list(Path().rglob("pwned"))
+
+
+def test_a_preempted_job_saves_waits_its_turn_and_finishes(cluster, monkeypatch):
+    """Under the variables that some users and sites set."""
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")
+    monkeypatch.setenv("SBATCH_NO_REQUEUE", "1")
+    Path("pacing.py").write_text(PACING.replace("time.sleep", "assert os.environ['MINE'] == 'set'; time.sleep"))
+    keywords = NO_TOKENIZER | {"train_iters": 100}
+    engine = PretrainEngine(**keywords, save="save", callbacks="pacing:SlowUntilRequeued")
+    handle = engine.launch(slurm=True, devices=2, env={"MINE": "set", "SLURM_CONF": os.environ["SLURM_CONF"]})
+    (job,) = slurm("squeue", "--noheader", "--format=%i").split()
+    until(lambda: handle.metrics() or handle.done(), 400)
+    slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--wrap=touch urgent")
+    assert handle.wait(600) == "finished", handle.cause
+
+    log = Path("save/launch/output.log").read_text()
+    assert ("Stopped by SIGTERM" in log, log.count("Resuming from"), Path("urgent").exists()) == (True, 1, True)
+    assert all(words in slurm("scontrol", "show", "job", job) for words in ("JobState=COMPLETED", "Restarts=1"))
+    run("unbroken", keywords)
+    assert [each["loss"] for each in handle.metrics("train")] == pytest.approx(metric("unbroken"), rel=1e-3)
+
+
+def test_a_queued_job_shows_and_stops_whatever_the_users_filters(cluster, monkeypatch):
+    with monkeypatch.context() as users:
+        for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+            users.setenv(name, "urgent")
+        handle = PretrainEngine(**NO_TOKENIZER, save="save").launch(slurm=True, sbatch_args=["--begin=now+1hour"])
+        assert handle.status == "queued"
+        handle.stop()
+    assert (handle.status, slurm("squeue", "--noheader")) == ("stopped", "")
 
 
 def test_a_stop_ends_the_running_job_and_the_one_that_waits_for_it(cluster):

@@ -12,6 +12,7 @@ import pytest
 
 from pretrain_engine import ConfigError, PretrainEngine, RunHandle
 from pretrain_engine.config.recipes import Recipe
+from pretrain_engine.launch import slurm_script
 from pretrain_engine.pretrain import launch_of
 from pretrain_engine.rl.engine import engine_of
 from tests.launch.test_handle import until
@@ -68,11 +69,18 @@ def test_shellcheck_finds_nothing():
         assert done.returncode == 0, done.stdout
 
 
+SCONTROL = """
+open("asked", "a").write(f"{sys.argv[1:]}\\n")
+print(os.environ.get("JOB", "") if "job" in sys.argv else "127.0.0.1")
+"""
+
+
+def requeues():
+    return Path("asked").read_text().count("requeue")
+
+
 def bash(text, srun, monkeypatch):
-    for name, source in {
-        "srun": srun,
-        "scontrol": "open('asked', 'a').write(f'{sys.argv[1:]}\\n'); print('127.0.0.1')",
-    }.items():
+    for name, source in {"srun": srun, "scontrol": SCONTROL}.items():
         Path("bin").mkdir(exist_ok=True)
         Path("bin", name).write_text(f"#!{sys.executable}\nimport json, os, signal, subprocess, sys\n{source}")
         Path("bin", name).chmod(0o755)
@@ -100,7 +108,82 @@ def test_users_text_arrives_as_text(monkeypatch, container):
     assert not container or f"--container-image={container}" in arguments
     assert "--hold" not in directives(text)
     assert not list(Path().rglob("pwned"))
-    assert not Path("asked").exists(), "a failed job is not requeued"
+    assert not requeues(), "a failed job is not requeued"
+
+
+NODE = """
+from pathlib import Path
+from pretrain_engine.launch import local, node
+from pretrain_engine.runtime import run_state
+
+def under_torchrun(*_):
+    run_state.note(Path("save"), {state!r}, {cause!r}, first_iteration=0, iteration=12)
+    return local.Ending()
+
+node.under_torchrun = under_torchrun
+save, recipe, *options = sys.argv[sys.argv.index("pretrain_engine.launch.node") + 1 :]
+sys.exit(node.main(Path(save), recipe, ["--rdzv_id", "1", *options]))
+"""
+PREEMPTED = "JobState=RUNNING Reason=None\n   PreemptEligibleTime=2026-01-01T00:00:00 PreemptTime=2026-01-01T00:01:00"
+
+
+@pytest.mark.parametrize(
+    ("job", "state", "cause", "expected"),
+    [
+        (PREEMPTED, "stopped", "SIGTERM", 1),
+        (PREEMPTED, "finished", None, 0),
+        (PREEMPTED, "stopped", "callback", 0),
+        (PREEMPTED.replace("RUNNING", "COMPLETING"), "stopped", "SIGTERM", 0),
+        (PREEMPTED.replace("2026-01-01T00:01:00", "None"), "stopped", "SIGTERM", 0),
+    ],
+    ids=["preempted", "finished meanwhile", "stopped meanwhile", "cancelled meanwhile", "signalled by hand"],
+)
+def test_a_job_that_a_preemption_stops_is_requeued(monkeypatch, job, state, cause, expected):
+    monkeypatch.setenv("JOB", job)
+    assert bash(script({}), NODE.format(state=state, cause=cause), monkeypatch).wait(60) == 0
+    assert requeues() == expected
+
+
+def test_the_users_variables_override_no_directive_and_the_sites_defaults_stay():
+    names = "PARTITION TIMELIMIT NO_REQUEUE SIGNAL JOB_NAME WAIT ACCOUNT EXPORT".split()
+    text = script({}, partition="a", time="1h")
+    left = slurm_script.without_overrides({f"SBATCH_{name}": "x" for name in names}, text)
+    assert list(left) == ["SBATCH_ACCOUNT", "SBATCH_EXPORT"]
+
+
+SECOND_NODE_ALONE = """
+from pathlib import Path
+from pretrain_engine.launch import node
+
+os.environ["SLURM_NODEID"], node.MEETING_SECONDS = "1", 1
+save, recipe, *options = sys.argv[sys.argv.index("pretrain_engine.launch.node") + 1 :]
+sys.exit(node.main(Path(save), recipe, options))
+"""
+
+
+@pytest.mark.slow
+def test_nodes_that_never_meet_are_requeued_a_limited_number_of_times(monkeypatch):
+    for attempt in "01":
+        monkeypatch.setenv("SLURM_RESTART_COUNT", attempt)
+        assert bash(script({}, nodes=2, restarts=1), SECOND_NODE_ALONE, monkeypatch).wait(120) == 1
+        assert requeues() == 1
+    assert "The nodes did not meet" in RunHandle("save").cause
+
+
+LATE_HEAD = """
+command = sys.argv[sys.argv.index(sys.executable):]
+second = subprocess.Popen(command, env=os.environ | {"SLURM_NODEID": "1"})
+try:
+    sys.exit(f"It gave up with {second.wait(150)}")
+except subprocess.TimeoutExpired:
+    sys.exit(subprocess.call(command) or second.wait())
+"""
+
+
+@pytest.mark.skipif("PRETRAIN_ENGINE_SLURM" not in os.environ, reason="it waits for minutes: `make slurm-check`")
+def test_the_others_wait_for_a_head_node_that_starts_late(monkeypatch):
+    assert bash(script({}, nodes=2), LATE_HEAD, monkeypatch).wait(400) == 0, Path("save/launch/output.log").read_text()
+    assert RunHandle("save").status == "finished"
 
 
 TWO_NODES = """

@@ -64,6 +64,10 @@ class _Handler(BaseHTTPRequestHandler):
         mishap = server.mishaps.pop(0) if server.mishaps and self.path == "/generate" else None
         if isinstance(mishap, int):
             return self._send(mishap, {"error": {"message": "as planned"}})
+        if self.path == "/generate":
+            context, prompt = server.model.config.max_position_embeddings, len(body["input_ids"])
+            if prompt + body["sampling_params"]["max_new_tokens"] >= context or prompt >= context - 6:
+                return self._send(400, {"error": {"message": "exceeds the model's maximum context length"}})
         time.sleep(3 * (mishap == "slow"))
         with server.lock:
             server.version = "default" if mishap == "restart" else server.version
@@ -77,7 +81,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for name in ("tp-size", "model-path", "host", "port", "api-key"):
         parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--served-model-name")
     args = parser.parse_args()
+    assert ":" not in (args.served_model_name or args.model_path), "the colon is reserved for LoRA adapters"
     server = Server(int(args.port), args.api_key)
     server.update_weights_from_disk({"model_path": args.model_path, "weight_version": "default"})
     server.serve_forever()

@@ -8,8 +8,9 @@ import threading
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
-from pretrain_engine import GSPOEngine, TrainingError
+from pretrain_engine import Callback, GSPOEngine, TrainingError
 from pretrain_engine.launch.handle import summary
 from pretrain_engine.pretrain import launch_of
 from pretrain_engine.rl import policy, sglang
@@ -49,6 +50,25 @@ def test_each_rollout_comes_from_the_present_weights(worlds, corpus, servers):
     assert not Path("save/rollout_weights").exists()
 
 
+def test_a_prompt_and_a_response_that_would_fill_the_context_are_served(corpus, servers):
+    prompt = "the cat sees a dog"
+    length = len(AutoTokenizer.from_pretrained(corpus / "tokenizer").encode(prompt))
+    given = keywords(corpus, rollout_urls=servers[0].url, num_rollout=1, seq_length=32, max_position_embeddings=32)
+    GSPOEngine(
+        [{"prompt": prompt}], arbitrary, **given | {"rollout_max_response_len": 32 - length, "save": "save"}
+    ).run()
+    assert names() == [2] and servers[0].requests == 8
+
+
+def test_a_users_file_beside_the_servers_weights_outlasts_the_run(corpus, servers):
+    class Notes(Callback):
+        def on_step_end(self, run, record):
+            Path("save/rollout_weights/notes").write_text("mine")
+
+    gspo(".", keywords(corpus, rollout_urls=servers[0].url, num_rollout=1, callbacks=[Notes()]))
+    assert [path.name for path in Path("save/rollout_weights").iterdir()] == ["notes"]
+
+
 def test_passing_faults_are_retried(corpus, servers):
     server = servers[0]
     given = keywords(corpus, rollout_urls=server.url, rollout_micro_batch_size=1, rollout_timeout_minutes=2 / 60)
@@ -85,7 +105,7 @@ def test_a_server_that_is_absent_or_wants_a_key_is_named(corpus, servers):
 
 @pytest.mark.slow
 def test_a_launch_starts_its_server_and_ends_it(corpus):
-    engine = GSPOEngine(PROMPTS, arbitrary, **keywords(corpus, save="save"))
+    engine = GSPOEngine(PROMPTS, arbitrary, **keywords(corpus, save="save at 12:00"))
     command = ["sh", "-c", 'echo $$ > server.pid; exec "$@"', "sh", sys.executable, small_sglang.__file__]
     run = engine.launch(
         rollout_devices=1,
@@ -143,6 +163,6 @@ def test_slurms_script_gives_the_last_nodes_to_the_servers(corpus):
 
     trainers, servers = sorted(Path("steps").read_text().splitlines(), key=lambda line: "rollout_server" in line)
     assert "#SBATCH --nodes=4\n" in script and "#SBATCH --gpus-per-node=4\n" in script
-    assert trainers.startswith("http://n3:30007,http://n4:30007 32 --nodes=2 --ntasks=2 --exclude=n3,n4 ")
+    assert trainers.startswith("http://n3:30007,http://n4:30007 32 --export=ALL --nodes=2 --ntasks=2 --exclude=n3,n4 ")
     assert "--nodelist=n3,n4" in servers and servers.endswith("0.0.0.0 30007 serve $(touch x) --tp-size 4")
     assert "rollout_urls: ${PRETRAIN_ENGINE_ROLLOUT_URLS}" in Path("save/launch/recipe-7.yaml").read_text()

@@ -47,10 +47,14 @@ def test_the_logs_catch_up_when_their_disk_is_back(unbroken, capsys):
     assert sorted(line[21:] for line in Path("logs/train.log").read_text().splitlines()) == sorted(shown.splitlines())
 
 
-def test_a_disk_that_stays_away_costs_only_the_records(unbroken, capsys):
+def test_a_disk_that_stays_away_leaves_the_records_to_the_checkpoint(unbroken, capsys):
     result = run(".", KEYWORDS, callbacks=[Outage(2, None)])
     assert (result.loss, names(), metric(".")) == (unbroken[-1], [2, 4, 6], unbroken[:2])
     assert "The last records could not be written in logs" in capsys.readouterr().out
+    run(".", KEYWORDS, train_iters=7)
+    mend_disk()
+    run(".", KEYWORDS, train_iters=8)
+    assert (metric(".")[:6], metric(".", "iteration")) == (unbroken, list(range(1, 9)))
 
 
 def test_a_resume_while_the_disk_fails_still_has_each_step_once(unbroken):
