@@ -48,7 +48,8 @@ while wait "$step"; status=$?; ((status > 128)) && kill -0 "$step" 2>/dev/null; 
 
 # A preemption with a grace time begins with TERM. Slurm would take a job that then ends by itself as completed.
 is_preempted() {{
-    [[ $(scontrol show job "$SLURM_JOB_ID") =~ JobState=RUNNING.*PreemptTime=[0-9] ]]
+    ((status == 0 || status > 128)) &&
+        [[ $(scontrol show job "$SLURM_JOB_ID") =~ JobState=RUNNING.*PreemptTime=[0-9] ]]
 }}
 
 # The nodes leave the first file when the run should go on, and the second when it should not.

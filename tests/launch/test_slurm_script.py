@@ -76,7 +76,7 @@ print(os.environ.get("JOB", "") if "job" in sys.argv else "127.0.0.1")
 
 
 def requeues():
-    return Path("asked").read_text().count("requeue")
+    return Path("asked").read_text().count("requeue") if Path("asked").exists() else 0
 
 
 def bash(text, srun, monkeypatch):

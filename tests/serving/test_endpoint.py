@@ -1,6 +1,7 @@
 """Serving a base model. The example's test chats with a tuned one."""
 
 import os
+import shutil
 import re
 import signal
 import socket
@@ -112,3 +113,14 @@ def test_an_installed_server_is_started_and_its_failure_is_told(base, monkeypatc
         with pytest.raises(ConfigError, match=r"(?s)has ended.*host=127.0.0.1.*size=2.*secret.*status 1"):
             endpoint.wait_until_ready(60)
     assert not exports() and "secret" not in repr(endpoint)
+
+
+def test_sglang_gets_a_name_without_a_colon(base, monkeypatch):
+    (file := Path("installed/sglang/launch_server.py")).parent.mkdir(parents=True)
+    file.write_text("import sys; sys.exit(str(sys.argv))")
+    monkeypatch.syspath_prepend("installed")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('installed').absolute()}:{os.environ.get('PYTHONPATH', '')}")
+    with Endpoint.launch(shutil.copytree(base, "12:00"), server="sglang") as endpoint:
+        assert endpoint.model == "12-00"
+        with pytest.raises(ConfigError, match="--served-model-name=12-00"):
+            endpoint.wait_until_ready(60)
