@@ -99,6 +99,7 @@ def as_feather(texts):
         ("excel.csv", "sep=;\nid; Text ;;\n1;a, b;;\n;;;\n2;c\n", ["a, b", "c"]),
         ("title.csv", "Reviews, 2026\n\nid,text,n\n1,a,2\n", ["a"]),
         ("padded.csv", 'Reviews;;\n"from; May";;\n;;\nid;Text;n\n1;a, b;2\n', ["a, b"]),
+        ("commas.tsv", 'id,text\n1,"a, b"\n', ["a, b"]),
         ("title.tsv", 'Reviews\nid\t"text"\n1\t"a\tb"\n', ["a\tb"]),
         ("spaces.txt", " \n\n  indented \n\n\tlast  \n \n ", ["  indented \n\n\tlast  \n"]),
         ("marked.csv", "text\nhello\ntext\n".encode("utf-8-sig") * 2, ["hello", "text"] * 2),

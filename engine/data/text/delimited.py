@@ -10,6 +10,8 @@ from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.text.decoding import Lines
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece, Reading, Unreadable
 
+_OF_CSV = ",;\t|"  # the delimiters that are tried, the usual one first
+_OF_TSV = "\t,;|"
 _MOST_TITLE_LINES = 20
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _QUOTE_IT = "Put quotes around text that holds the delimiter, a quote or a line end, and double its own quotes"
@@ -101,7 +103,7 @@ def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
 
 
 def read_csv(lines: Lines, reading: Reading) -> Iterator[Piece]:
-    return _read(lines, reading, ",;\t|", csv.QUOTE_MINIMAL)
+    return _read(lines, reading, _OF_CSV, csv.QUOTE_MINIMAL)
 
 
 def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iterator[Piece]:
@@ -115,7 +117,7 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
         """The rows' widths, and whether a quote breaks the rules."""
         widths, is_broken, strays = set[int](), False, list[str]()
         try:
-            for _, row in _rows(lines, reading, "\t", quoting):
+            for _, row in _rows(lines, reading, _OF_TSV, quoting):
                 if isinstance(row, csv.Error):
                     return widths, "end of data" not in str(row)  # that is more likely a quoted file, cut short
                 widths.add(len(row))
@@ -132,4 +134,4 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
     widths, is_broken = scan(csv.QUOTE_NONE)
     # With one column, a quoted cell of several lines looks like rows with a stray quote.
     is_bare = len(widths) == 1 and is_broken and (widths != {1} or scan(csv.QUOTE_MINIMAL)[1])
-    return _read(lines, reading, "\t", csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL)
+    return _read(lines, reading, _OF_TSV, csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL)
