@@ -25,7 +25,7 @@ def _gpt(layers: int, hidden: int, heads: int, vocabulary: int) -> dict[str, Any
     return _dense(layers, hidden, 4 * hidden, heads, heads, vocabulary) | {"swiglu": False}
 
 
-_MODELS = {
+_MODELS: dict[str, dict[str, Any]] = {
     "Qwen2.5 1.5B": _dense(28, 1536, 8960, 12, 2, 151936),
     "MPT 1B": _gpt(24, 2048, 16, 50368),
     "MPT 7B": _gpt(32, 4096, 32, 50368),

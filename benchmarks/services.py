@@ -180,7 +180,7 @@ def hub_at(url: str, cache: Path) -> Iterator[None]:
     from huggingface_hub import constants, hf_api
     from huggingface_hub.utils import _http
 
-    settings = {
+    settings: dict[str, Any] = {
         "ENDPOINT": url,
         "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(cache),

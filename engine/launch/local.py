@@ -174,9 +174,10 @@ def _torchrun() -> None:
         sys.exit(1)
     except (RendezvousError, DistError) as error:
         folder = Path(os.environ[_FOLDER])
-        said = [f"The nodes lost each other ({error}).", False]
+        reason = str(error.__cause__ or error).partition("\n")[0].rstrip(".") or type(error).__name__
+        said = [f"The nodes lost each other ({reason}).", False]
         if not any(folder.glob("*.pid")):
-            said[0] = f"The nodes did not meet ({error}). Check that each starts, and can reach the first."
+            said[0] = f"The nodes did not meet ({reason}). Check that each starts, and can reach the first."
             (folder / _NEVER_MET).touch()
         (folder / _FAILURE).write_text(json.dumps(said))
         sys.exit(1)

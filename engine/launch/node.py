@@ -88,6 +88,9 @@ def _ask_for_other_nodes(job: Job, restarts: int) -> None:
 def _note(save: Path, ending: Ending, last_words: str) -> None:
     noted = run_state.read(save)
     state = noted.get("state")
+    if ending.never_met:  # the state may be an earlier job's, if it is the first node that is missing
+        run_state.note(save, "failed", ending.failure)
+        return
     if state in ("finished", "stopped") and not ending.error:
         return
     if ending.was_forced:

@@ -1,8 +1,8 @@
 """Serving a base model. The example's test chats with a tuned one."""
 
 import os
-import shutil
 import re
+import shutil
 import signal
 import socket
 import subprocess
