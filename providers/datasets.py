@@ -1,7 +1,6 @@
 """The built-in dataset provider."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -55,10 +54,18 @@ def _prepared(text: str, load: Callable[[str], Tokenizer]) -> str:
             "Remove tokenizer_type, and give the tokenizer's file or folder as tokenizer_model."
         )
     folder = text_cache.cache_folder(args.data_cache_path)
-    tokenizer = load(args.tokenizer_source)
-    # A checkpoint's copy may be a conversion of the tokenizer that prepared the text.
-    is_a_copy = args.tokenizer_given not in (None, args.tokenizer_source)
-    if is_a_copy and not text_cache.has(text, tokenizer, folder, trims=args.trims_text):
-        with suppress(ConfigError):
-            tokenizer = load(args.tokenizer_given)
-    return text_cache.prepared(text, tokenizer, folder, trims=args.trims_text)
+    source, given, trims = args.tokenizer_source, args.tokenizer_given, args.trims_text
+    if given is None:
+        return text_cache.prepared(text, load(source), folder, trims=trims)
+
+    # At a resume `source` is the checkpoint's copy. That may be converted or extended, so it is the last resort.
+    label = f"{given} {args.tokenizer_fingerprint}"
+    if source != given and (prefix := text_cache.remembered(text, label, folder, trims=trims)):
+        return prefix
+    try:
+        tokenizer = load(given)
+    except ConfigError:
+        tokenizer = load(source)
+    prefix = text_cache.prepared(text, tokenizer, folder, trims=trims)
+    text_cache.remember(text, label, folder, prefix, trims=trims)
+    return prefix

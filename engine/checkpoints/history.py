@@ -34,14 +34,15 @@ def file_of(logs: Path, run_id: str | None, saved: Description | None) -> Path |
     if run_id and mark_of(logs, run_id).exists():
         return _marked(heads, _head_of(mark_of(logs, run_id)))
 
-    # Earlier releases left no marks. There the checkpoint's loss tells, if its step was logged.
+    # Earlier releases left no marks. There the checkpoint's loss tells, if its step was logged. If it was
+    # not, only a file without a rival is taken.
     taken = {_marked(heads, _head_of(mark)) for mark in logs.glob(".runs/*")}
     unmarked = [path for path, head in heads.items() if path not in taken and head.startswith(b'{"kind": ')]
     losses = {path: _loss_at(path, saved.iteration) if saved else None for path in unmarked}
     for path, loss in losses.items():
         if saved and loss is not None and loss == saved.loss:
             return path
-    return logs / FILE if logs / FILE in losses and losses[logs / FILE] is None else None
+    return logs / FILE if losses == {logs / FILE: None} else None
 
 
 def _head_of(path: Path) -> bytes:

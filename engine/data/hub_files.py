@@ -1,5 +1,6 @@
 """Single files of a model on the Hugging Face hub. A hub that fails must not pass for a model that lacks a file."""
 
+import warnings
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
@@ -28,6 +29,20 @@ def cached_revision(model: str, name: str) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
-def is_without_a_network(error: BaseException) -> bool:
-    """As on a compute node, where the cache is all that there will ever be. A hub that answers badly is not that."""
-    return type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
+def was_fetched_since(model: str, name: str, moment: float) -> bool:
+    cached = try_to_load_from_cache(model, name)
+    return isinstance(cached, str) and Path(cached).lstat().st_mtime > moment - 1  # file times are coarse
+
+
+def optional_hub_file(model: str, name: str, revision: str | None, *, hub_has_answered: bool) -> Path | None:
+    """Also None on a node without a network, where the cache is all that there will ever be."""
+    try:
+        return hub_file(model, name, revision)
+    except LocalEntryNotFoundError as error:
+        if hub_has_answered or type(error.__cause__).__name__ not in ("ConnectError", "ConnectTimeout"):
+            raise
+    warnings.warn(
+        f"The hub is not reached, so {model} is taken to have no {name}. Set HF_HUB_OFFLINE=1 if that is right.",
+        stacklevel=1,
+    )
+    return None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -22,24 +23,34 @@ def cache_folder(chosen: str | None) -> Path:
     return Path(chosen).expanduser() if chosen else cache_home() / "tokens"
 
 
-def _corpus_and_prefix(name: str, tokenizer: Tokenizer, cache: Path, trims: bool) -> tuple[Corpus | None, str]:
+def _corpus_and_prefix(name: str, tokenizer: str, cache: Path, trims: bool) -> tuple[Corpus | None, str]:
     """A dataset on the hub has no corpus yet, since a cached one needs no network."""
     corpus = None if name.startswith("hf:") else Corpus.find([name], ReadOptions(trims=trims))
-    content = [each.identity for each in corpus.inputs] if corpus else name
-    parts = [content, repr(Definition.of(tokenizer))]
+    parts = [[each.identity for each in corpus.inputs] if corpus else name, tokenizer]
     if trims and corpus and corpus.may_hold_plain_text:
         parts.append("trimmed")
     return corpus, str(cache / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32])
 
 
-def has(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True) -> bool:
-    return Path(_corpus_and_prefix(name, tokenizer, cache, trims)[1] + ".idx").exists()
+def remember(name: str, tokenizer_label: str, cache: Path, prefix: str, *, trims: bool) -> None:
+    """So that a resume finds the tokens without the tokenizer that made them, which may be on the hub."""
+    with suppress(OSError):
+        Path(_corpus_and_prefix(name, tokenizer_label, cache, trims)[1] + ".link").write_text(Path(prefix).name)
+
+
+def remembered(name: str, tokenizer_label: str, cache: Path, *, trims: bool) -> str | None:
+    with suppress(OSError, ConfigError):
+        link = Path(_corpus_and_prefix(name, tokenizer_label, cache, trims)[1] + ".link")
+        prefix = str(cache / link.read_text())
+        if Path(prefix + ".idx").exists():
+            return prefix
+    return None
 
 
 def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True) -> str:
     """The prefix of the text's tokens. Of the ranks that share the cache, one prepares and the others wait."""
     try:
-        corpus, prefix = _corpus_and_prefix(name, tokenizer, cache, trims)
+        corpus, prefix = _corpus_and_prefix(name, repr(Definition.of(tokenizer)), cache, trims)
         if Path(prefix + ".idx").exists():
             return prefix
         if reason := why_unwritable(cache):

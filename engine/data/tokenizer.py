@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -134,12 +135,13 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
 
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    started = time.time()
     try:
         if bare_file.is_file() and not is_described:
             backend = _with_end_token(PreTrainedTokenizerFast(tokenizer_file=str(bare_file)))
             return Tokenizer(name, backend, loads_by_name=False)
         backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-        if not path.exists() and _fetch_what_was_passed_over(name):
+        if not path.exists() and _fetch_what_was_passed_over(name, started):
             backend = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # the libraries raise anything from OSError to a bare Exception
         if "trust_remote_code" in str(error):
@@ -159,22 +161,16 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     return loaded
 
 
-def _fetch_what_was_passed_over(name: str) -> bool:
+def _fetch_what_was_passed_over(name: str, started: float) -> bool:
     """transformers goes on without a file that the hub fails to give. Returns whether there was one."""
     from huggingface_hub import try_to_load_from_cache
 
-    from pretrain_engine.data.hub_files import cached_revision, hub_file, is_without_a_network
+    from pretrain_engine.data.hub_files import cached_revision, optional_hub_file, was_fetched_since
 
     revision = cached_revision(name, "tokenizer_config.json")
-    found = []
-    for file in _FILES_THAT_CHANGE_IT:
-        if try_to_load_from_cache(name, file, revision=revision) is None:
-            try:
-                found.append(hub_file(name, file, revision))
-            except Exception as error:
-                if is_without_a_network(error):
-                    break
-                raise
+    has_answered = any(was_fetched_since(name, file, started) for file in _FILES_THAT_CHANGE_IT)
+    unknown = [file for file in _FILES_THAT_CHANGE_IT if try_to_load_from_cache(name, file, revision=revision) is None]
+    found = [optional_hub_file(name, file, revision, hub_has_answered=has_answered) for file in unknown]
     return any(found)
 
 

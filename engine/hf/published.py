@@ -1,7 +1,7 @@
 """A model in Hugging Face's format, in a folder or on the hub. Its code is never run."""
 
 import json
-import warnings
+import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
 from pretrain_engine.config.model_keywords import Model
-from pretrain_engine.data.hub_files import hub_file, is_without_a_network
+from pretrain_engine.data.hub_files import hub_file, optional_hub_file, was_fetched_since
 from pretrain_engine.data.tokenizer import explain_failure
 from pretrain_engine.hf.families import family_named
 from pretrain_engine.hf.family import Family
@@ -23,6 +23,7 @@ class Published:
 
     def __init__(self, name: str) -> None:
         self.name, self._revision = name, None
+        self._opened_at = time.time()
         self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         if not (config := self._file("config.json")):
             offline = "" if self._folder else " With HF_HUB_OFFLINE, download it first."
@@ -74,11 +75,11 @@ class Published:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         try:
+            if is_optional:
+                has_answered = was_fetched_since(self.name, "config.json", self._opened_at)
+                return optional_hub_file(self.name, name, self._revision, hub_has_answered=has_answered)
             return hub_file(self.name, name, self._revision)
         except Exception as error:
-            if is_optional and is_without_a_network(error):
-                warnings.warn(f"The hub is not reached, so {self.name} is taken to have no {name}.", stacklevel=1)
-                return None
             raise ConfigError(explain_failure("model", self.name, error)) from error
 
 

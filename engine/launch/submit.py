@@ -158,7 +158,11 @@ class Launch:
         with job.lock.open("a") as held, job.log.open("ab") as log:
             if is_locked(job.save / lock.FILE) or _is_in_slurm(job) or not _taken(held):
                 raise self._refuse_a_second(job)
-            recipe = write_signed(job.folder / "recipe.yaml", self._recipe(), is_as_we_write_it)
+            # An earlier launch wrote recipe.yaml, unless it had to take the other name.
+            was_ours = bool(job.facts().get("pid")) and not (job.folder / "recipe.generated.yaml").exists()
+            recipe = write_signed(
+                job.folder / "recipe.yaml", self._recipe(), lambda text: was_ours and is_as_we_write_it(text)
+            )
             self._write_files()
             self._note_the_start(job)
             # The child inherits the lock, so the run never looks absent.

@@ -285,6 +285,11 @@ class Rollouts(Feeding):
         epochs = r.num_rollout * r.rollout_batch_size / source["rows"]
         yield "prompts", f"{source['name']}: {source['rows']:,} rows, {epochs:.3g} epochs"
 
+    def warnings(self) -> Iterator[str]:
+        r = self._task.settings
+        if not r.urls and r.rollout_timeout_minutes != RolloutSettings.rollout_timeout_minutes:
+            yield f"rollout_timeout_minutes={r.rollout_timeout_minutes!r} has no effect without rollout servers."
+
     def close(self) -> None:
         self._rewards.close()
         if self._generator:

@@ -1,5 +1,6 @@
 """A file of logs whose disk may fail. The run goes on, and the file catches up when the disk is back."""
 
+import glob
 import os
 import threading
 import time
@@ -27,6 +28,7 @@ class LogFile:
         self._on_failure = on_failure
         self._prepare = prepare
         self._descriptor: int | None = None
+        self._inode: int | None = None
         self._held = bytearray()
         self._retry_at = 0.0
         self._lock = threading.RLock()  # `on_failure` may write its warning here
@@ -80,8 +82,14 @@ class LogFile:
             if self._prepare:
                 self._prepare()
                 self._prepare = None
-            self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+            self._descriptor = os.open(self._present_path(), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+            self._inode = os.fstat(self._descriptor).st_ino
         return self._descriptor
+
+    def _present_path(self) -> Path:
+        """A later run in the same folder may have taken the name, and given this file a number."""
+        numbered = self.path.parent.glob(f"{glob.escape(self.path.stem)}.[0-9]*{self.path.suffix}")
+        return next((path for path in numbered if path.stat().st_ino == self._inode), self.path)
 
     def _release(self) -> None:
         if self._descriptor is not None:

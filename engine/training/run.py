@@ -122,8 +122,11 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     args = stack.enter_context(
         megatron_started(s, device, ranks, output, stack.enter_context(tokenizer_folder(tokenizer)))
     )
-    args.tokenizer_source = tokenizer.name if tokenizer else None  # `tokenizer_model` may be a converted copy
-    args.tokenizer_given = None if "tokenizer_model" in s.inherited else s.tokenizer_model
+    if tokenizer:  # for preparing text, since Megatron's `tokenizer_model` may be a converted copy
+        args.tokenizer_source = tokenizer.name
+        args.tokenizer_fingerprint = tokenizer.identity["fingerprint"]
+        is_from_the_hub = not Path(str(s.tokenizer_model)).expanduser().exists()
+        args.tokenizer_given = s.tokenizer_model if is_from_the_hub else None
     stack.enter_context(running_kernels(s, device))
 
     own = origin if origin and origin.keyword == "save" else None

@@ -81,6 +81,7 @@ class WandbLog:
         self._exit_code: int | None = None  # once the run is over
         self._relay: _Relay | None = None
         self._run_folder: str | None = None  # W&B's own record of the rows, while a relay is connected
+        self._unsure_folders: list[str] = []  # those of relays that ended before all their rows were known to be sent
         self._may_refuse = not resumes
         self._mistake: str | None = None
         self._has_warned = False
@@ -108,16 +109,19 @@ class WandbLog:
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._exit_code = 0 if kind is None else 1
         self._has_news.set()
-        if self._is_done_in(END_SECONDS):
-            return
-        if not self._run_folder:  # the rows that are left go into an offline run
+        is_done = self._is_done_in(END_SECONDS)
+        if not is_done and not self._run_folder:  # the rows that are left go into an offline run
             self._keywords |= {"mode": "offline", "resume": None, "settings": {"console": "off", "silent": True}}
             self._is_given_up.clear()
             self._thread = threading.Thread(target=self._attempt, name="wandb", daemon=True)
             self._thread.start()
             self._is_done_in(_OFFLINE_SECONDS)
-        fix = f" Send them later with `wandb sync {shlex.quote(self._run_folder)}`." if self._run_folder else ""
-        self._warn(f"Weights & Biases may lack some of the records, which are all in metrics.jsonl.{fix}")
+        if not is_done and self._run_folder:
+            self._unsure_folders.append(self._run_folder)
+        if self._unsure_folders or not is_done:
+            command = shlex.join(["wandb", "sync", *dict.fromkeys(self._unsure_folders)])
+            fix = f" Send them later with `{command}`." if self._unsure_folders else ""
+            self._warn(f"Weights & Biases may lack some of the records, which are all in metrics.jsonl.{fix}")
 
     def _is_done_in(self, seconds: float) -> bool:
         """If the thread is not, it is stopped."""
@@ -174,16 +178,19 @@ class WandbLog:
                 return state, detail
             self._run_folder = detail
             self._has_answered.set()
-            recent = self._feed(relay)
+            recent, are_all = self._feed(relay)
             state, detail = relay.answer()
             if state != "finished":
                 self._rows.extendleft(reversed(recent[: _MOST_ROWS - len(self._rows)]))
+                if not are_all:
+                    self._unsure_folders.append(str(self._run_folder))
             return state, detail
         finally:
             relay.close()
 
-    def _feed(self, relay: _Relay) -> list[dict[str, float]]:
-        """Until the run or the relay ends. Returns the rows that were sent last."""
+    def _feed(self, relay: _Relay) -> tuple[list[dict[str, float]], bool]:
+        """Until the run or the relay ends. Returns the rows that were sent last, and whether those are all."""
+        are_all = True
         recent: deque[tuple[float, dict[str, float]]] = deque()
         while relay.process.poll() is None:
             self._has_news.clear()
@@ -194,12 +201,13 @@ class WandbLog:
                 # A dead client shows only at the next row, so the age counts from the row before this one.
                 while len(recent) > 2 and recent[0][0] < recent[-2][0] - _UNSURE_SECONDS:
                     recent.popleft()
+                    are_all = False
             elif exit_code is not None:
                 relay.send(exit_code)
                 break
             else:
                 self._has_news.wait(1)
-        return [row for _, row in recent]
+        return [row for _, row in recent], are_all
 
     def _warn_once(self, cause: str) -> None:
         if not self._has_warned:

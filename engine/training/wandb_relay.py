@@ -8,7 +8,11 @@ import json
 import os
 import signal
 import sys
+import time
+from pathlib import Path
 from typing import Any, TextIO
+
+_CHECK_SECONDS = 20
 
 
 def _tell(parent: TextIO, state: str, detail: object) -> None:
@@ -24,6 +28,12 @@ def _state_after(error: Exception) -> str:
     return "mistake" if is_refused or isinstance(error, wandb.errors.UsageError | ValueError) else "failed"
 
 
+def _raise_if_it_gave_up(log: Path) -> None:
+    """After some answers, such as 404, the client sends no more rows. It says so only in its log."""
+    if log.is_file() and b"filestream: fatal error" in log.read_bytes():
+        raise ConnectionError("its client has stopped sending")
+
+
 def _relay(parent: TextIO) -> None:
     import wandb
 
@@ -34,11 +44,17 @@ def _relay(parent: TextIO) -> None:
         # W&B's own step may never go back, and it would drop what follows a resume from an earlier checkpoint.
         run.define_metric("*", step_metric="iteration")
         _tell(parent, "started", os.path.dirname(run.dir))
+        log = Path(run.dir).with_name("logs") / "debug-internal.log"
+        checked_at = time.monotonic()
         for line in sys.stdin:
+            if time.monotonic() - checked_at > _CHECK_SECONDS:
+                _raise_if_it_gave_up(log)
+                checked_at = time.monotonic()
             message = json.loads(line)
             if isinstance(message, int):
                 run.finish(exit_code=message)
                 wandb.teardown()
+                _raise_if_it_gave_up(log)
                 _tell(parent, "finished", "")
                 return
             run.log(message)

@@ -237,6 +237,8 @@ def test_a_fault_is_named_or_on_request_skipped_and_counted(tokenizer, ids_of, n
         ("a.csv", "id,body\n1,x\n", r"no single column 'text', but \['id', 'body'\]"),
         ("a.csv", "My reviews\ntext\nx\n", "If that line is a title, remove the lines above the header in line 2"),
         ("a.csv", ",kind,body\n0,text,x\n1,text,y\n", r"no single column 'text', but \['', 'kind', 'body'\]"),
+        ("a.csv", "Reviews\nid,body\n1,x\n", r"line 2, has no single column 'text', but \['id', 'body'\]"),
+        ("a.tsv", "sentence\nWe hold audio, text, and video\nred, green, blue\n", r"but \['sentence'\]"),
         ("a.parquet", as_parquet([1, 2]), "holds int64 in the column 'text'"),
         ("a.jsonl", '{"body": "x"}', "holds no text.*has no key"),
         ("a.txt", " \n", "holds no text"),

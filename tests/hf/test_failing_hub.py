@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -29,16 +30,21 @@ def forget_the_downloads():
     shutil.rmtree(constants.HF_HUB_CACHE)
 
 
-@pytest.mark.parametrize("start", ["tokenizer_model", "pretrained_checkpoint"])
-def test_a_resume_asks_nothing_of_the_hub(hub, corpus, start):
+@pytest.mark.parametrize(
+    ("start", "more"),
+    [("tokenizer_model", {}), ("tokenizer_model", {"special_tokens": ["<new>"]}), ("pretrained_checkpoint", {})],
+)
+def test_a_resume_asks_nothing_of_the_hub(hub, corpus, start, more):
     steps = {name: SHAPE[name] for name in ("seq_length", "micro_batch_size", "global_batch_size", "train_iters")}
     keywords = (SHAPE if start == "tokenizer_model" else steps) | {start: Hub.NAME, "data_path": corpus / "a.jsonl"}
+    keywords |= more
     run("unbroken", keywords, data_cache_path="tokens")
     run(".", keywords, data_cache_path="tokens", exit_interval=2)
     forget_the_downloads()
     hub.fault = 503
     run(".", keywords, data_cache_path="tokens")
     assert (metric("."), hub.faults_met) == (metric("unbroken"), 0)
+    assert run(".", keywords, data_cache_path="on a new node", train_iters=5).iteration == 5
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -48,6 +54,17 @@ def test_a_file_that_the_hub_fails_to_give_is_not_taken_for_absent(hub, fault):
         Published(Hub.NAME).provenance  # noqa: B018
     hub.fault = None
     assert Published(Hub.NAME).provenance["generation_config"] == {"eos_token_id": [0, 7]}
+
+
+def test_a_hub_that_goes_away_is_an_error_and_one_that_was_never_there_a_warning(hub):
+    published = Published(Hub.NAME)
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ConfigError, match="Hugging Face hub"):
+        published.provenance  # noqa: B018
+    time.sleep(1.1)
+    with pytest.warns(match="is taken to have no generation_config"):
+        assert Published(Hub.NAME).provenance["generation_config"] == {}
 
 
 def test_a_tokenizer_never_comes_without_its_chat_template(hub):

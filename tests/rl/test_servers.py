@@ -69,6 +69,11 @@ def test_a_users_file_beside_the_servers_weights_outlasts_the_run(corpus, server
     assert [path.name for path in Path("save/rollout_weights").iterdir()] == ["notes"]
 
 
+def test_a_time_out_without_servers_is_named_as_idle(corpus, capsys):
+    gspo(".", keywords(corpus, num_rollout=1, rollout_timeout_minutes=1))
+    assert "rollout_timeout_minutes=1.0 has no effect without rollout servers" in capsys.readouterr().out
+
+
 def test_passing_faults_are_retried(corpus, servers):
     server = servers[0]
     given = keywords(corpus, rollout_urls=server.url, rollout_micro_batch_size=1, rollout_timeout_minutes=2 / 60)

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.failing_disk import break_disk, mend_disk
 from benchmarks.forked_ranks import Job
 from pretrain_engine import Callback
+from pretrain_engine.runtime.log_file import LogFile
 from tests.runs import NO_TOKENIZER, metric, names, refusal, run
 
 KEYWORDS = NO_TOKENIZER | {"train_iters": 6, "save_interval": 2}
@@ -85,3 +86,15 @@ def test_standard_output_that_fails_ends_no_run(kind):
     with Job(1, Path(), with_a_broken_output, kind) as job:
         job.wait(120)
     assert (names(), metric(".", "iteration")) == ([2, 4, 6], [1, 2, 3, 4, 5, 6])
+
+
+def test_a_file_that_another_run_has_renamed_is_found_again_after_a_failure():
+    first = LogFile(Path("logs/metrics.jsonl"))
+    first.write("a1 ")
+    Path("logs/metrics.jsonl").rename("logs/metrics.1.jsonl")
+    Path("logs/metrics.jsonl").write_text("b1 ")
+    break_disk(Path("logs"))
+    first.write("a2 ")
+    mend_disk()
+    first.close()
+    assert [Path(f"logs/metrics{number}.jsonl").read_text() for number in (".1", "")] == ["a1 a2 ", "b1 "]

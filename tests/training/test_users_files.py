@@ -74,6 +74,16 @@ def test_two_runs_in_one_log_folder_keep_both_histories(has_marks):
     assert [each.value for each in shown] == pytest.approx(metric("alone"))
 
 
+def test_an_earlier_releases_run_that_cannot_tell_its_file_cuts_none():
+    run(".", NO_TOKENIZER, save="first", save_interval=2, log_interval=3)
+    shutil.rmtree("first/iter_0000004")
+    run(".", NO_TOKENIZER, save="second", seed=2, log_interval=3)
+    shutil.rmtree("logs/.runs")
+    before = {path.read_bytes() for path in Path("logs").glob("metrics*")}
+    run(".", NO_TOKENIZER, save="first")
+    assert {path.read_bytes() for path in Path("logs").glob("metrics.*.jsonl")} == before
+
+
 def test_a_twin_with_the_same_losses_keeps_its_history_too():
     run(".", NO_TOKENIZER, save="first", exit_interval=2)
     run(".", NO_TOKENIZER, save="twin")

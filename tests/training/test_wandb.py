@@ -72,6 +72,17 @@ def test_a_run_ends_while_wandb_fails_and_says_how_to_send_the_records(service, 
 
 
 @pytest.mark.slow
+def test_a_client_that_gives_up_is_replaced_and_the_folder_of_its_older_rows_is_named(service, monkeypatch, capsys):
+    monkeypatch.setattr(wandb_log, "_UNSURE_SECONDS", 0)
+    service.fault, service.fails_for = 404, lambda path: path.endswith("/file_stream") and not service.faults_met
+    run(".", KEYWORDS)
+    assert received(service, run_id())[4] == metric(".")[3]
+    folder = capsys.readouterr().out.partition("`wandb sync ")[2].partition("`")[0]
+    _, rows = wandb_history(next(Path(folder).glob("*.wandb")))
+    assert [row["train/loss"] for row in rows if "train/loss" in row] == metric(".")
+
+
+@pytest.mark.slow
 def test_a_deleted_run_is_followed_by_a_new_one(service, capsys):
     run(".", KEYWORDS, exit_interval=2)
     service.deleted.add(run_id())

@@ -28,19 +28,26 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
         if declared := re.fullmatch(r"sep=(.)\n", line):  # Excel's own line
             delimiters = declared[1]
             continue
+        if above and delimiters == _OF_TSV:  # its text is not quoted, so a row with commas could pass for a header
+            delimiters = "\t"
         splits = {each: _cells(line, each) for each in delimiters}
         delimiter = max(delimiters, key=lambda each: (reading.key_among(splits[each]) is not None, len(splits[each])))
+        names = splits[delimiter]
+        are_titles = all(_is_a_title(_cells(each, delimiter), names) for each in above)
         try:
-            reading.column_among(splits[delimiter], lines.where())
+            reading.column_among(names, lines.where())
         except ConfigError as error:
-            refusal = refusal or error
+            if not refusal or (len(above) == 1 and are_titles):
+                refusal = error
             above.append(line)
             continue
-        if all(_is_a_title(_cells(each, delimiter), splits[delimiter]) for each in above):
-            return line, delimiter
-        raise ConfigError(
-            f"{refusal} If that line is a title, remove the lines above the header in line {lines.number}."
-        )
+        if not are_titles:
+            raise ConfigError(
+                f"{refusal} If that line is a title, remove the lines above the header in line {lines.number}."
+            )
+        if above and lines.name not in reading.counts.titled[-1:]:  # a TSV's start is read more than once
+            reading.counts.titled.append(lines.name)
+        return line, delimiter
     if refusal:
         raise refusal
     return "", delimiters[0]

@@ -29,11 +29,13 @@ class Counts:
     skipped: int = 0  # faults that `skip_bad` passed over
     examples: list[str] = field(default_factory=list)  # of those
     left_out: list[str] = field(default_factory=list)  # files of no known format
+    titled: list[str] = field(default_factory=list)  # tables with a title above the header
 
     def add(self, other: "Counts") -> None:
         self.empty, self.skipped = self.empty + other.empty, self.skipped + other.skipped
         self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
         self.left_out += other.left_out
+        self.titled += other.titled
 
     def remarks(self) -> Iterator[str]:
         if self.empty:
@@ -41,6 +43,8 @@ class Counts:
         if self.skipped:
             yield f"Warning: skipped {self.skipped:,} that could not be read, such as:"
             yield from (f"  {example}" for example in self.examples)
+        if self.titled:
+            yield f"Took the lines above the header for a title in {len(self.titled):,} files, such as {self.titled[0]}."
         if self.left_out:
             yield f"Warning: {len(self.left_out):,} files of other formats are left out, such as {self.left_out[0]}."
 
