@@ -260,6 +260,11 @@ def experts_fit(s: Settings) -> Iterator[str]:
             f"moe_router_group_topk={chosen} needs at least as many moe_router_num_groups, which divide "
             f"num_experts={s.num_experts}, and that is {groups}. Change one of them."
         )
+    elif chosen and groups and topk // chosen > s.num_experts // groups:
+        yield (
+            f"moe_router_group_topk={chosen} leaves a token {chosen * s.num_experts // groups} experts to choose from, "
+            f"and moe_router_topk is {topk}. Raise the one, or lower the other."
+        )
     if s.tp > 1 and not s.sp:
         yield f"Experts with tp={s.tp} need sequence parallelism. Use sp=True and a seq_length that tp divides."
 

@@ -75,7 +75,17 @@ def a_constant_decay_has_no_ends(s: Settings) -> Iterator[str]:
         yield f"weight_decay_incr_style={style!r} needs start_weight_decay and end_weight_decay. Add them."
 
 
+def gradients_can_be_reduced(s: Settings) -> Iterator[str]:
+    run = Values(s)
+    if run.ddp_reduce_scatter_with_fp32_accumulation and run.num_distributed_optimizer_instances > 1:
+        yield (
+            "ddp_reduce_scatter_with_fp32_accumulation=True needs num_distributed_optimizer_instances=1. "
+            "Remove one of them."
+        )
+
+
 COMBINATION_CHECKS: list[Check] = [
+    gradients_can_be_reduced,
     flags_exclude_each_other,
     clamps_fit_the_activation,
     recomputation_is_of_one_kind,

@@ -156,6 +156,8 @@ def test_a_misspelt_required_keyword_is_one_mistake():
         ({"pp": 2, "decoder_first_pipeline_num_layers": 400}, "Give every stage a layer"),
         ({"pp": 2, "num_layers_per_virtual_pipeline_stage": 37}, "num_layers_per_virtual_pipeline_stage=37"),
         ({"num_experts": 8, "moe_router_num_groups": 7, "moe_router_group_topk": 2}, "which divide num_experts"),
+        ({"num_experts": 2, "moe_router_num_groups": 2, "moe_router_group_topk": 1}, "experts to choose from"),
+        ({"ddp_reduce_scatter_with_fp32_accumulation": True, "num_distributed_optimizer_instances": 2}, "Remove one"),
         ({"num_experts": 8, "moe_layer_freq": 0}, "Give a period from 1"),
         ({"num_experts": 8, "moe_layer_freq": "[1]*37"}, "has 37 entries"),
         ({"ckpt_format": "torch"}, "cannot be changed"),

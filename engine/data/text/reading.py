@@ -44,7 +44,7 @@ class Counts:
             yield f"Warning: skipped {self.skipped:,} that could not be read, such as:"
             yield from (f"  {example}" for example in self.examples)
         if self.titled:
-            yield f"Took the lines above the header for a title in {len(self.titled):,} files, such as {self.titled[0]}."
+            yield f"Passed over a title above the header in {len(self.titled):,} files, such as {self.titled[0]}."
         if self.left_out:
             yield f"Warning: {len(self.left_out):,} files of other formats are left out, such as {self.left_out[0]}."
 
