@@ -39,9 +39,9 @@ def file_of(logs: Path, run_id: str | None, saved: Description | None) -> Path |
     taken = {_marked(heads, _head_of(mark)) for mark in logs.glob(".runs/*")}
     unmarked = [path for path, head in heads.items() if path not in taken and head.startswith(b'{"kind": ')]
     losses = {path: _loss_at(path, saved.iteration) if saved else None for path in unmarked}
-    for path, loss in losses.items():
-        if saved and loss is not None and loss == saved.loss:
-            return path
+    fitting = [path for path, loss in losses.items() if saved and loss is not None and loss == saved.loss]
+    if fitting:  # a twin that went further has the same loss at that step
+        return min(fitting, key=lambda path: path.stat().st_size)
     return logs / FILE if losses == {logs / FILE: None} else None
 
 

@@ -15,12 +15,18 @@ def hub_file(model: str, name: str, revision: str | None = None) -> Path | None:
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(hf_hub_download(model, name, revision=revision))
-    except LocalEntryNotFoundError:
-        if is_offline_mode():  # the user has chosen to work with what is in the cache
+    except LocalEntryNotFoundError as error:
+        # A mirror answers 404 without the hub's header for a missing file. Offline, the user has chosen the cache.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == 404 or is_offline_mode():
             return None
         raise
     except EntryNotFoundError:
         return None
+
+
+def is_unknown_offline(model: str, name: str, revision: str | None) -> bool:
+    return bool(is_offline_mode()) and try_to_load_from_cache(model, name, revision=revision) is None
 
 
 def cached_revision(model: str, name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
 from pretrain_engine.config.model_keywords import Model
-from pretrain_engine.data.hub_files import hub_file, optional_hub_file, was_fetched_since
+from pretrain_engine.data.hub_files import hub_file, is_unknown_offline, optional_hub_file, was_fetched_since
 from pretrain_engine.data.tokenizer import explain_failure
 from pretrain_engine.hf.families import family_named
 from pretrain_engine.hf.family import Family
@@ -75,6 +76,8 @@ class Published:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         try:
+            if is_optional and is_unknown_offline(self.name, name, self._revision):
+                warnings.warn(f"The cache has no {name} of {self.name}. If the hub has one, download it.", stacklevel=1)
             if is_optional:
                 has_answered = was_fetched_since(self.name, "config.json", self._opened_at)
                 return optional_hub_file(self.name, name, self._revision, hub_has_answered=has_answered)

@@ -84,6 +84,19 @@ def test_a_model_in_the_cache_needs_no_hub_and_keeps_its_end_tokens(hub, corpus)
     assert json.loads(Path("model/generation_config.json").read_text())["eos_token_id"] == [0, 7]
 
 
+def test_a_mirrors_bare_404_means_that_the_file_is_absent(hub):
+    hub.fault, hub.fails_for = 404, lambda path: path.endswith(("generation_config.json", "added_tokens.json"))
+    assert Published(Hub.NAME).provenance["generation_config"] == {}
+    assert len(load_tokenizer(Hub.NAME).backend) == 300
+
+
+def test_offline_a_file_that_was_never_fetched_is_named(hub, monkeypatch):
+    Published(Hub.NAME)
+    with monkeypatch.context() as offline, pytest.warns(match="The cache has no generation_config"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert Published(Hub.NAME).provenance["generation_config"] == {}
+
+
 def test_a_model_that_lacks_the_file_has_no_further_end_tokens(hub):
     Path("published/generation_config.json").unlink()
     assert Published(Hub.NAME).provenance["generation_config"] == {}

@@ -84,10 +84,13 @@ def test_an_earlier_releases_run_that_cannot_tell_its_file_cuts_none():
     assert {path.read_bytes() for path in Path("logs").glob("metrics.*.jsonl")} == before
 
 
-def test_a_twin_with_the_same_losses_keeps_its_history_too():
+@pytest.mark.parametrize("has_marks", [True, False], ids=["marked", "from an earlier release"])
+def test_a_twin_with_the_same_losses_keeps_its_history_too(has_marks):
     run(".", NO_TOKENIZER, save="first", exit_interval=2)
     run(".", NO_TOKENIZER, save="twin")
     twins = Path("logs/metrics.jsonl").read_bytes()
+    if not has_marks:
+        shutil.rmtree("logs/.runs")
     run(".", NO_TOKENIZER, save="first", train_iters=3)
     assert metric(".", "iteration") == [1, 2, 3]
     assert [path.read_bytes() for path in Path("logs").glob("metrics.*.jsonl")] == [twins]
