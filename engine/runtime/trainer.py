@@ -66,7 +66,9 @@ class Trainer(Chunks):
         config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
         if self._args.overlap_grad_reduce:
             config.no_sync_func = of_each_chunk("no_sync")
-            if self._args.align_grad_reduce:
+            # With several optimizer instances, Megatron forgets in the first step that the schedule has started
+            # the reduction, and adds the gradients up a second time.
+            if self._args.align_grad_reduce and self._args.num_distributed_optimizer_instances == 1:
                 config.grad_sync_func = of_each_chunk("start_grad_sync")
         if self._args.overlap_param_gather and self._args.align_param_gather:
             config.param_sync_func = of_each_chunk("start_param_sync")

@@ -23,6 +23,7 @@ DRAWS = {
         {"num_experts": 4, "disable_bias_linear": False, "tp": 2, "expert_tensor_parallel_size": 1}, 2
     ),
     "a branch with two RoPE scalings": Draw({"use_rope_scaling": True, "rotary_seq_len_interpolation_factor": 2}, 1),
+    "a pipeline with two optimizer instances": Draw({"pp": 2, "num_distributed_optimizer_instances": 2}, 4),
     "the global balancing loss": Draw(GLOBAL_LOSS, 2),
 }
 

@@ -11,6 +11,9 @@ _HAS_HALF_MOMENTS = Condition(
     lambda run: (run.exp_avg_dtype, run.exp_avg_sq_dtype) != ("fp32", "fp32"),
 )
 _EP_OVERLAP = c.setting("overlap_moe_expert_parallel_comm", True, is_required=True, num_experts=4, ep=2, bf16=True)
+_ONE_INSTANCE = Condition(
+    "num_distributed_optimizer_instances=1", lambda run: run.num_distributed_optimizer_instances == 1
+)
 _WIDER_ROUTER = Condition(
     "a model in 16 bits, where it is 'fp32'", lambda run: run.moe_router_dtype == "fp64" or c.SIXTEEN_BITS.holds(run)
 )
@@ -43,7 +46,9 @@ ROWS = {
     "overlap_grad_reduce": speed(False, when=c.REPLICAS),
     "overlap_param_gather": speed(False, when=c.REPLICAS),
     "overlap_param_gather_with_optimizer_step": layout(True, when=(c.REPLICAS, c.INTERLEAVED), beside={"processes": 4}),
-    "align_grad_reduce": speed(False, when=(*_BUCKETS, c.PP), beside={**c.INTERLEAVED.example, "processes": 4}),
+    "align_grad_reduce": speed(
+        False, when=(*_BUCKETS, c.PP, _ONE_INSTANCE), beside={**c.INTERLEAVED.example, "processes": 4}
+    ),
     "align_param_gather": speed(False, when=(*_BUCKETS, c.INTERLEAVED), beside={"processes": 4}),
     "ddp_bucket_size": speed(2000, when=_BUCKETS),
     "ddp_num_buckets": speed(3, when=_BUCKETS),
