@@ -131,7 +131,7 @@ def _failing_at_random(hub: Hub, wandb: Wandb, save: Path, seed: int) -> Iterato
 
 
 def _train(folder: Path, steps: int, services: _Services, disk_seed: float | None) -> None:
-    keywords = dict(_KEYWORDS, train_iters=steps, save=folder / "save", tensorboard_dir=folder / "logs")
+    keywords: dict[str, Any] = dict(_KEYWORDS, train_iters=steps, save=folder / "save", tensorboard_dir=folder / "logs")
     if services.wandb_variables:
         os.environ.update(services.wandb_variables)
         keywords["wandb_project"] = "drill"

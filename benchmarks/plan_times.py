@@ -67,7 +67,7 @@ class Run:
 
     def ratio(self, fitted: Fitted = FITTED) -> float:
         """The time that it took, over the estimate."""
-        keywords = _MODELS[self.model] | {"tokenizer_type": "NullTokenizer", "train_iters": 1, "bf16": True}
+        keywords: dict[str, Any] = dict(_MODELS[self.model], tokenizer_type="NullTokenizer", train_iters=1, bf16=True)
         keywords |= {"seq_length": self.length, "max_position_embeddings": self.length}
         keywords |= {"micro_batch_size": self.micro_batch, "global_batch_size": self.global_batch}
         settings = replace(resolve(keywords), te_fp8=self.precision == "FP8")
