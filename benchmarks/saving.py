@@ -1,6 +1,6 @@
 """How long training waits for a save, in the background and blocking, and the host memory that it takes.
 
-python -m benchmarks.saving [--rounds 3] [--folder DIR]
+python -m benchmarks.saving [--rounds 3] [--folder DIR] [--evidence]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +21,7 @@ import torch
 from benchmarks.forked_ranks import Job
 from pretrain_engine import Callback, PretrainEngine
 from pretrain_engine.checkpoints.replicas import Replicas
+from pretrain_engine.training import saving
 
 _TARGET = 1 / 3
 _KEYWORDS: dict[str, Any] = {
@@ -55,7 +57,7 @@ class _Waits(Callback):
         self.steps[run.iteration], self._ended = record["step_seconds"], now
 
 
-def _rank(folder: Path, keywords: dict[str, Any]) -> None:
+def _rank(folder: Path, keywords: dict[str, Any], with_evidence: bool) -> None:
     waits = _Waits()
     comparisons, compare = [], Replicas.differences
 
@@ -66,7 +68,9 @@ def _rank(folder: Path, keywords: dict[str, Any]) -> None:
         comparisons.append(time.perf_counter() - started)
         return found
 
-    with patch.object(Replicas, "differences", timed):
+    # A callback makes each save take evidence. Ours only measures, so this stands for a run that has none.
+    evidence = nullcontext() if with_evidence else patch.object(saving, "take_evidence", return_value=None)
+    with patch.object(Replicas, "differences", timed), evidence:
         PretrainEngine(**_KEYWORDS | keywords, tensorboard_dir=folder / "logs", callbacks=waits).run()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     with (folder / "measured").open("a") as file:
@@ -74,10 +78,10 @@ def _rank(folder: Path, keywords: dict[str, Any]) -> None:
         print(json.dumps(times | {"peak": peak}), file=file)
 
 
-def _measure(folder: Path, **keywords: Any) -> dict[str, Any]:
+def _measure(folder: Path, with_evidence: bool = False, **keywords: Any) -> dict[str, Any]:
     """Of the rank that took the most memory."""
     (folder / "measured").write_text("")
-    with Job(2, folder, _rank, folder, keywords) as job:
+    with Job(2, folder, _rank, folder, keywords, with_evidence) as job:
         if job.wait(900) != [0, 0]:
             raise RuntimeError("\n".join(output.read_text() for output in job.outputs))
     ranks: list[dict[str, Any]] = list(map(json.loads, (folder / "measured").read_text().splitlines()))
@@ -88,14 +92,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure")
+    parser.add_argument("--evidence", action="store_true", help="as in a run with a provider or callback of your own")
     options = parser.parse_args()
     steps, saved = 3 * _INTERVAL + 1, range(_INTERVAL, 3 * _INTERVAL + 1, _INTERVAL)
     runs: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
     for _ in range(options.rounds):
         for in_background, measured in runs.items():
             with tempfile.TemporaryDirectory(dir=options.folder) as name:
-                saving = {"save": Path(name, "save"), "save_interval": _INTERVAL, "keep_last": 1}
-                measured.append(_measure(Path(name), train_iters=steps, async_save=in_background, **saving))
+                keywords = {"save": Path(name, "save"), "save_interval": _INTERVAL, "keep_last": 1}
+                keywords |= {"train_iters": steps, "async_save": in_background}
+                measured.append(_measure(Path(name), options.evidence, **keywords))
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder = Path(name)
         bare = _measure(folder, train_iters=3)["peak"]
