@@ -86,8 +86,8 @@ def test_ids_are_the_tokenizers_own_however_a_long_document_is_cut(kinds, monkey
         choose.choice([PROSE[n : n + 300], choose.choice(runs) * choose.randint(1, 900)]) for n in range(0, 9000, 90)
     )
     texts, loaded = [TEXTS[0], PROSE, "".join(mixed), "x"], load_tokenizer(path)
-    prepared(loaded, write("a.jsonl", as_jsonl(texts)), write("b.txt", PROSE))
-    assert read_back() == [[*encode(text), loaded.backend.eos_token_id] for text in (*texts, PROSE)]
+    prepared(loaded, write("a.jsonl", as_jsonl(texts)), write("b.txt", PROSE + "\n"))
+    assert read_back() == [[*encode(text), loaded.backend.eos_token_id] for text in (*texts, PROSE + "\n")]
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
@@ -95,7 +95,7 @@ def test_text_that_spells_a_special_token_stays_text_unless_asked(kinds, kind):
     loaded = load_tokenizer(kinds[kind][0])
     loaded.backend.save_pretrained("saved")  # as a checkpoint holds it
     end = loaded.backend.eos_token_id
-    name = write("a.txt", f"true {loaded.backend.eos_token} false {loaded.backend.eos_token}")
+    name = write("a.jsonl", as_jsonl([f"true {loaded.backend.eos_token} false {loaded.backend.eos_token}"]))
     for each in (loaded, load_tokenizer("saved")):
         assert each.identity["fingerprint"] == loaded.identity["fingerprint"]
         prepared(each, name)
@@ -129,7 +129,7 @@ def test_a_file_that_transformers_rebuilds_differently_is_warned_of_and_can_be_n
     stored.normalizer = normalizers.Lowercase()
     write("rebuilt/tokenizer_config.json", '{"tokenizer_class": "GPT2Tokenizer"}')
     stored.save("rebuilt/tokenizer.json")
-    name = write("a.txt", "The Cat")
+    name = write("a.jsonl", as_jsonl(["The Cat"]))
     assert "give the tokenizer as rebuilt/tokenizer.json" in prepared(load_tokenizer("rebuilt"), name).remarks[0]
     assert not prepared(load_tokenizer("rebuilt/tokenizer.json"), name).remarks
     assert read_back() == [[*stored.encode("The Cat").ids, 0]]
@@ -144,13 +144,13 @@ def test_a_tokenizers_own_code_is_not_run_and_baichuans_is_not_needed(kinds):
     with pytest.raises(ConfigError, match="asks to run code of its own"):
         load_tokenizer("theirs")
     write("theirs/tokenizer_config.json", config("BaichuanTokenizer"))
-    prepared(load_tokenizer("theirs"), write("a.txt", TEXTS[0]))
+    prepared(load_tokenizer("theirs"), write("a.jsonl", as_jsonl(TEXTS[:1])))
     assert read_back() == [[*encode(TEXTS[0]), 2]]
 
 
 def test_a_run_takes_a_sentencepiece_model(kinds, on_text):
     path, encode = kinds["sentencepiece bpe"]
-    text = write("a.txt", PROSE)
+    text = write("a.jsonl", as_jsonl([PROSE]))
     run(".", on_text, tokenizer_model=path, data_path=text, valid_data_path=text, eval_iters=1, data_cache_path="cache")
     assert np.fromfile(next(Path("cache").glob("*.bin")), np.uint16).tolist() == [*encode(PROSE), 2]
     assert metric(".")[0] == pytest.approx(np.log(600), rel=0.02)
