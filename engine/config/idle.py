@@ -21,3 +21,14 @@ def idle_keywords(s: Settings, processes: int | None, *, is_gpu: bool) -> Iterat
                 yield f"{name}={value!r} has no effect: {row.instead}."
         elif unmet:
             yield f"{name}={value!r} has no effect without {unmet[0].words}."
+    yield from _unscored_groups(values)
+
+
+def _unscored_groups(run: Values) -> Iterator[str]:
+    """Megatron scores a group of experts by its best `topk // group_topk`, and that can be none."""
+    chosen, topk = run.moe_router_group_topk, run.moe_router_topk or 2
+    if chosen and not TABLE["moe_router_group_topk"].unmet(run) and topk < chosen < (run.moe_router_num_groups or 0):
+        yield (
+            f"moe_router_group_topk={chosen} is above moe_router_topk={topk}, so every group scores 0 and all tokens "
+            "go to the same groups. Lower the one, or raise the other."
+        )

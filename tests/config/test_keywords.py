@@ -247,6 +247,18 @@ def test_keywords_that_choose_nothing_warn():
     ]
 
 
+@pytest.mark.parametrize(("topk", "chosen"), [(1, 2), (2, 2), (2, 3), (3, 2), (2, 4)])
+def test_routing_by_groups_warns_where_megatron_leaves_experts_without_tokens(topk, chosen):
+    import torch
+    from megatron.core.transformer.moe.moe_utils import group_limited_topk
+
+    scores = torch.rand(500, 8, generator=torch.Generator().manual_seed(0))
+    reached = group_limited_topk(scores, topk, 500, 8, 4, chosen)[1].unique()
+    groups = {"num_experts": 8, "moe_router_num_groups": 4, "moe_router_group_topk": chosen, "moe_router_topk": topk}
+    warnings = "".join(idle_keywords(resolve(REQUIRED | groups), 1, is_gpu=False))
+    assert ("every group scores 0" in warnings) == (len(reached) < 8)
+
+
 @pytest.mark.parametrize(
     ("keywords", "processes", "words"),
     [
