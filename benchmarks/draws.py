@@ -17,6 +17,8 @@ _LAYOUTS: list[dict[str, int]] = [
 ]
 # What the sweep itself sets, a preset's real sizes, and what needs a GPU.
 _NOT_DRAWN = ("train_iters", "preset", "group_query_attention", "transformer_impl", "disable_te_fused_rope")
+# Recipes mostly set both, and the two share a random stream. Drawn apart, they would hardly ever meet.
+_DROPOUTS = ("attention_dropout", "hidden_dropout")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def draw(seed: int) -> Draw:
             most_processes = _MOST_PROCESSES if chance.random() < 0.25 else 2  # four cost three times as much
             if _processes(more) <= max(most_processes, _processes(keywords)):
                 keywords = more
+    if keywords.keys() & _DROPOUTS and chance.random() < 0.5:
+        keywords |= {name: chance.choice(TABLE[name].values) for name in _DROPOUTS}
     processes = _processes(keywords)
     keywords.pop("processes", None)
     return Draw(keywords, processes)
