@@ -81,6 +81,13 @@ def test_every_text_format_under_each_compression(tokenizer, ids_of, suffix):
     assert read_back() == ids_of([*TEXTS * len(AS_TEXT), PROSE])
 
 
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_zeros_after_a_compressed_stream_are_padding(tokenizer, ids_of, suffix):
+    write(f"a.jsonl{suffix}", (PACKERS[suffix](LINES.encode()) + bytes(512)) * 2)
+    prepared(tokenizer, f"a.jsonl{suffix}")
+    assert read_back() == ids_of(TEXTS * 2)
+
+
 def as_feather(texts):
     pyarrow.feather.write_feather(pyarrow.table({"text": texts}), content := io.BytesIO(), chunksize=2)
     return content.getvalue()

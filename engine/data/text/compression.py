@@ -26,7 +26,7 @@ def _chunks(packed: IO[bytes], suffix: str) -> Iterator[bytes]:
             zstd = package("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "Reading .zst")
             damage += (zstd.ZstdError,)
             window = {zstd.DecompressionParameter.window_log_max: 31}  # as large as `zstd --long=31` makes
-            yield from iter(partial(zstd.ZstdFile(packed, options=window).read1, _BUFFER), b"")
+            yield from _every_stream(packed, partial(zstd.ZstdDecompressor, options=window))
         else:
             yield from _every_stream(packed, bz2.BZ2Decompressor if suffix == ".bz2" else lzma.LZMADecompressor)
         if packed.tell() == 0:
@@ -38,7 +38,10 @@ def _chunks(packed: IO[bytes], suffix: str) -> Iterator[bytes]:
 
 
 def _every_stream(packed: IO[bytes], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
-    """Parallel packers write many streams to a file. `bz2.open` and `lzma.open` take a damaged one for its end."""
+    """Parallel packers write many streams to a file.
+
+    `bz2.open` and `lzma.open` take a damaged one for the file's end, and `zstd.open` refuses padding after one.
+    """
     data = b""
     while data := data or packed.read(_BUFFER):
         if not (data := data.lstrip(b"\0")):  # padding between streams
