@@ -42,9 +42,11 @@ def _every_stream(packed: IO[bytes], new_decompressor: Callable[[], Any]) -> Ite
 
     `bz2.open` and `lzma.open` take a damaged one for the file's end, and `zstd.open` refuses padding after one.
     """
-    data = b""
-    while data := data or packed.read(_BUFFER):
-        if not (data := data.lstrip(b"\0")):  # padding between streams
+    left_over = b""
+    while data := left_over or packed.read(_BUFFER):
+        left_over = b""
+        data = data.lstrip(b"\0")  # padding between streams
+        if not data:
             continue
         stream = new_decompressor()
         yield stream.decompress(data, _BUFFER)
@@ -53,7 +55,7 @@ def _every_stream(packed: IO[bytes], new_decompressor: Callable[[], Any]) -> Ite
             if stream.needs_input and not data:
                 raise EOFError
             yield stream.decompress(data, _BUFFER)
-        data = stream.unused_data
+        left_over = stream.unused_data
 
 
 class _Unpacked(io.RawIOBase):
