@@ -23,8 +23,8 @@ from benchmarks.draws import Draw, draw, fewest_processes
 from benchmarks.put_back import FAULTS, worlds_with
 from benchmarks.worlds import RanksFailed, World, set_imports_aside, share_one_gloo_thread
 from pretrain_engine import ConfigError, PretrainEngine
-from pretrain_engine.config.checks import layout_problems
 from pretrain_engine.config.errors import raise_if_any
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Effect

@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from pretrain_engine.cli.options import RecipeAndKeywords
-from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.launch.local import note_interruption, train_on_processes
 from pretrain_engine.pretrain import launch_of

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import combinations
 
-from pretrain_engine.config.checks import UNEVEN_ENDS, Check
+from pretrain_engine.config.checks import Check
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layout_checks import UNEVEN_ENDS
 from pretrain_engine.config.table.rows import Values
 
 _LAYOUT = "pipeline_model_parallel_layout"

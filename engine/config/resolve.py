@@ -5,8 +5,9 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, cast
 
-from pretrain_engine.config.checks import CHECKS, Check, missing_data
+from pretrain_engine.config.checks import CHECKS, Check
 from pretrain_engine.config.combinations import COMBINATION_CHECKS
+from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.defaults import dependent_defaults
 from pretrain_engine.config.errors import ConfigError, collect_into, one_of
 from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpoint

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config import import_paths
-from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, TrainingError, raise_if_any
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import recipe_text
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.evaluation.differences import Difference, differences

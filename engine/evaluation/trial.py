@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pretrain_engine.config.checks import UNEVEN_ENDS, layout_problems
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
+from pretrain_engine.config.layout_checks import UNEVEN_ENDS, layout_problems
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.config.table import TABLE, conditions

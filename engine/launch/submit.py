@@ -20,9 +20,10 @@ from pretrain_engine.callbacks import by_name
 from pretrain_engine.checkpoints import folders, lock
 from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.config import import_paths
-from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.launch import rollout_server, slurm_script

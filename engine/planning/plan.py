@@ -3,10 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pretrain_engine.config.checks import layout_problems, missing_data
+from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.planning import search, sources, timing, wording
 from pretrain_engine.planning.cards import DEVICES_A_NODE, GIB, Card, card_of
 from pretrain_engine.planning.layout import Layout

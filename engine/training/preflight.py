@@ -15,10 +15,12 @@ from pretrain_engine.checkpoints.lock import SaveLock, shows_here
 from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.checkpoints.origin import Origin, find_origin
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.checks import NO_FIRST_WEIGHTS, layout_problems, missing_data
+from pretrain_engine.config.checks import NO_FIRST_WEIGHTS
+from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
 from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.data.locating import locate
 from pretrain_engine.data.sources import close_files, open_sources

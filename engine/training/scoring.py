@@ -9,9 +9,9 @@ from typing import Any
 from pretrain_engine.checkpoints import compatibility, saved_model
 from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
 from pretrain_engine.checkpoints.origin import Origin, find_origin
-from pretrain_engine.config.checks import layout_problems
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.model_keywords import is_model_keyword
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.kernels.backend import running_kernels

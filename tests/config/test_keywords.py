@@ -5,8 +5,8 @@ import pytest
 
 from pretrain_engine import ConfigError, ModelType, PretrainEngine
 from pretrain_engine.config.assignments import read_assignments
-from pretrain_engine.config.checks import layout_problems
 from pretrain_engine.config.idle import idle_keywords
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import resolve
 from tests.runs import SHAPE, python
 

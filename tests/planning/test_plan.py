@@ -9,7 +9,7 @@ import torch
 from benchmarks import forecast, plan_times
 from pretrain_engine import ConfigError, PretrainEngine, TrainingError
 from pretrain_engine.config.assignments import read_assignments
-from pretrain_engine.config.checks import layout_problems
+from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.planning import search
 from pretrain_engine.planning.cards import CARDS, GIB, Card

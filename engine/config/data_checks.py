@@ -1,0 +1,52 @@
+"""Checks of the keywords that name the tokenizer and the data."""
+
+from collections.abc import Iterator
+
+from pretrain_engine.config import data_paths
+from pretrain_engine.config.keywords import Settings
+
+
+def tokenizer_is_named(s: Settings) -> Iterator[str]:
+    if s.tokenizer_type == "HuggingFaceTokenizer" and s.tokenizer_model is None:
+        yield "tokenizer_model is required. Give a hub id such as 'openai-community/gpt2', a folder or a file."
+    if s.tokenizer_type == "NullTokenizer" and "vocab_size" not in s.flags:
+        yield "tokenizer_type='NullTokenizer' has no size of its own. Add vocab_size."
+
+
+def data_keywords_agree(s: Settings) -> Iterator[str]:
+    held_out = [name for name in ("valid_data_path", "test_data_path") if getattr(s, name)]
+    if s.mock_data and (s.data_path or held_out):
+        yield "mock_data=True would ignore the data that you named. Remove mock_data, or the data."
+    if s.split and s.mock_data and not s.own_data:
+        yield "split needs data_path, and this run is on mock data. Add data_path, or remove split."
+    if s.split and held_out:
+        yield f"split and {held_out[0]} both name held-out data. Keep one of them."
+    if not s.own_data and not s.mock_data and s.data_path is None:
+        yield "There is no training data. Add data_path, or use mock_data=True alone."
+    if not s.own_data and s.dataloader_type == "external":
+        yield "dataloader_type='external' needs a dataset provider that returns iterators. Remove it, or add one."
+
+
+def data_path_is_well_formed(s: Settings) -> Iterator[str]:
+    if s.data_path is not None:
+        data_paths.weighted_prefixes(s.data_path)
+    yield from ()
+
+
+def held_out_data_is_well_formed(s: Settings) -> Iterator[str]:
+    data_paths.split_shares(s.split)
+    data_paths.named_prefixes("valid", s.valid_data_path)
+    data_paths.named_prefixes("test", s.test_data_path)
+    yield from ()
+
+
+def missing_data(s: Settings) -> Iterator[str]:
+    """Not among `CHECKS`: a script may make its data between the constructor and `run()`."""
+    if s.own_data:
+        return
+    if s.data_path is not None:
+        for prefix, _ in data_paths.weighted_prefixes(s.data_path):
+            yield from data_paths.missing_source("data_path", prefix)
+    for kind, value in (("valid", s.valid_data_path), ("test", s.test_data_path)):
+        for prefix in data_paths.named_prefixes(kind, value).values():
+            yield from data_paths.missing_source(f"{kind}_data_path", prefix)
