@@ -9,17 +9,17 @@ import torch
 
 from benchmarks.kernel_checks import device
 from pretrain_engine.kernels import gemm
+from pretrain_engine.kernels.attention_bias import AttentionBias, masks_kept
 from pretrain_engine.kernels.causal import causal_attention
-from pretrain_engine.kernels.distances import Distances, masks_kept
 
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 8, 2, 64
 
 
-def seconds(inputs: list[torch.Tensor], distances: Distances, method: str) -> float:
+def seconds(inputs: list[torch.Tensor], position_bias: AttentionBias, method: str) -> float:
     query, key, value = inputs
     started = time.perf_counter()
     with gemm.using({gemm.ATTENTION: method}):
-        causal_attention(query, key, value, distances=distances).backward(query.detach())
+        causal_attention(query, key, value, position_bias=position_bias).backward(query.detach())
     if query.is_cuda:
         torch.cuda.synchronize()
     return time.perf_counter() - started
@@ -36,11 +36,13 @@ def main() -> int:
 
     missed = False
     for share in (16, 8, 4, 2):
-        window = Distances(reach=options.length // share - 1)
+        window = AttentionBias(window_left=options.length // share - 1)
         for method in (gemm.TORCH,) if device() == "cuda" else (gemm.NATIVE, gemm.TORCH):
             with masks_kept():
                 rounds = range(options.rounds + 1)  # the first builds the mask and the C++ kernels
-                ratios = [seconds(inputs, window, method) / seconds(inputs, Distances(), method) for _ in rounds][1:]
+                ratios = [seconds(inputs, window, method) / seconds(inputs, AttentionBias(), method) for _ in rounds][
+                    1:
+                ]
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
             print(f"{method:<7}a window of 1/{share}: {median(ratios):.2f} of the time ({spread})")
             missed |= median(ratios) >= 1

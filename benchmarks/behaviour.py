@@ -62,7 +62,7 @@ RECIPES: dict[int, dict[str, Keywords]] = {
         "muon": BASE | {"optimizer": "muon", "qk_layernorm": True, "muon_momentum": 0.9},
         "sgd": BASE | {"optimizer": "sgd", "fp16": True, "initial_loss_scale": 256},
         "fp8": BASE | {"bf16": True, "te_fp8": True, "optimizer_cpu_offload": True, "window_size": [5, 0]},
-        "mup": BASE | {"use_mup": True, "mup_base_hidden_size": 16, "position_embedding_type": "yarn"},
+        "mup": BASE | {"use_mup": True, "mup_base_hidden_size": 16, "qk_l2_norm": True},
         "gspo": GSPO,
     },
     2: {
@@ -110,13 +110,13 @@ def _without_times(value: Any) -> Any:
 
 
 def _printed(action: Callable[[], object]) -> list[str]:
-    """What it prints, then its mistakes."""
+    """What it prints, then its mistakes, whose order means nothing."""
     mistakes = []
     with redirect_stdout(io.StringIO()) as output:
         try:
             action()
         except ConfigError as error:
-            mistakes = error.problems
+            mistakes = sorted(error.problems)
     return [_SPEED_IN_A_LINE.sub("", line) for line in output.getvalue().splitlines()] + mistakes
 
 
@@ -124,9 +124,9 @@ def _command(*arguments: str) -> list[str]:
     from pretrain_engine.cli.app import main
 
     def call() -> None:
-        with patch.object(sys, "argv", ["pretrain-engine", *arguments]), patch.object(sys, "stderr", sys.stdout):
-            with suppress(SystemExit):
-                main()
+        words = ["pretrain-engine", *arguments]
+        with patch.object(sys, "argv", words), patch.object(sys, "stderr", sys.stdout), suppress(SystemExit):
+            main()
 
     return _printed(call)
 
@@ -197,7 +197,7 @@ def _without_training() -> dict[str, Any]:
         keywords = (GSPO if "num_rollout" in mistake else BASE) | mistake
         found[f"mistake {mistake}"] = _printed(lambda: _engine(keywords).run())  # noqa: B023
     for model, devices in PLANS:
-        batches = {"micro_batch_size": 1, "global_batch_size": 1024, "train_iters": 1000}
+        batches: Keywords = {"micro_batch_size": 1, "global_batch_size": 1024, "train_iters": 1000}
         plan = PretrainEngine(**model, **batches).plan(devices)
         found[f"plan {model}"] = {"figures": asdict(plan), "text": str(plan).splitlines()}
     found["plan of GSPO"] = str(_engine(GSPO).plan(2)).splitlines()
@@ -209,7 +209,7 @@ def main() -> None:
     import torch  # noqa: F401  (`prepare` would do without it for the rest of the process)
 
     processes = int(os.environ.get("WORLD_SIZE", "1"))
-    found = {}
+    found: dict[str, Any] = {}
     if processes == 1:
         _write_data()
         found |= _without_training()

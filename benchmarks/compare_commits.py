@@ -46,7 +46,7 @@ def record(checkout: Path) -> dict[str, Any]:
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",  # the number of threads changes the rounding
         }
-        found = {}
+        found: dict[str, Any] = {}
         for processes, launcher in ((1, []), (2, _TORCHRUN)):
             command = [sys.executable, *launcher, "-m", "benchmarks.behaviour"]
             subprocess.run(command, cwd=work, env=variables, check=True, timeout=60 * _MINUTES_A_LAUNCH)

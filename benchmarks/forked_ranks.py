@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.launch import keeper
+from pretrain_engine.launch import supervisor
 
 _IMPORTED_LATE = ("megatron.core.tokenizers.text", "megatron.core.tokenizers.text.libraries")
 
@@ -21,7 +21,7 @@ def forking() -> Any:
 
 def free_port() -> int:
     """None that the system hands out: while the ranks start, a gloo group of another job could be given it."""
-    return keeper.free_port("127.0.0.1")
+    return supervisor.free_port("127.0.0.1")
 
 
 def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:

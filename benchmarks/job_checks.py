@@ -16,7 +16,7 @@ from benchmarks.check_results import Check, Finding
 from benchmarks.device_checks import require_for
 from benchmarks.kernel_checks import device, require
 from pretrain_engine import PretrainEngine
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.cli import demo
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.data.demo_corpus import bigram_loss
@@ -52,7 +52,7 @@ _LAST_STEPS = 5  # one batch's loss is noisy
 @dataclass(frozen=True)
 class _Run:
     steps: list[dict[str, Any]]
-    saved: Description
+    saved: CheckpointMetadata
     peak_bytes: int | None  # of the GPU's tensors
 
     @property
@@ -76,18 +76,18 @@ class _Run:
         return f"loss {self.steps[0]['loss']:.2f} to {self.last_loss:.2f}, {speed}, {_kernels_in_words(self.saved)}"
 
 
-def _native_roles(saved: Description) -> list[str]:
+def _native_roles(saved: CheckpointMetadata) -> list[str]:
     return [role for role, method in saved.counters["kernels"]["gemms"].items() if method == gemm.NATIVE]
 
 
-def _kernels_in_words(saved: Description) -> str:
+def _kernels_in_words(saved: CheckpointMetadata) -> str:
     kernels = saved.counters["kernels"]
     if kernels["on_gpu"]:
         return "compiled" if kernels["compiles"] else "not compiled"
     return f"C++ kernels in {len(_native_roles(saved))} of {len(kernels['gemms'])} roles"
 
 
-def fast_path_problems(saved: Description) -> list[str]:
+def fast_path_problems(saved: CheckpointMetadata) -> list[str]:
     """By the checkpoint's record of what served, since a run falls back to plain kernels without an error."""
     kernels = saved.counters["kernels"]
     problems = [f"{kernel} failed its check at start-up" for kernel in kernels["rejected"]]
@@ -108,7 +108,7 @@ def _train(folder: str, keywords: dict[str, Any], *providers: Any) -> _Run:
         torch.cuda.reset_peak_memory_stats()
     places: dict[str, Any] = {"save": f"{folder}/save", "tensorboard_dir": folder, "no_save_optim": True}
     result = PretrainEngine(*providers, **keywords | places | step_time.as_in_a_long_run()).run()
-    saved = Description.read(Path(str(result.checkpoint)))
+    saved = CheckpointMetadata.read(Path(str(result.checkpoint)))
     return _Run(engine_runs.records(folder), saved, torch.cuda.max_memory_allocated() if on_gpu else None)
 
 

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from pretrain_engine.kernels import compiled
+from pretrain_engine.kernels.attention_bias import AttentionBias
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
-from pretrain_engine.kernels.distances import Distances
 from pretrain_engine.kernels.elementwise import rope, swiglu
 from pretrain_engine.kernels.experts import Groups
 from pretrain_engine.kernels.fp8 import fp8_linear
@@ -98,11 +98,13 @@ def _added_in_place(apply: Callable[..., torch.Tensor], formula: Callable[..., t
     x, weight = _random(*shapes)
     buffer = vars(weight)["main_grad"] = torch.ones_like(weight, dtype=torch.float32)
     direction = torch.randn_like(expected := formula(x.double(), weight.double())).bfloat16()
-    of_x, of_weight = torch.autograd.grad(expected, (x, weight), direction.double())
+    grad_x, grad_weight = torch.autograd.grad(expected, (x, weight), direction.double())
     for _ in range(2):
         (result := apply(x, weight)).backward(direction)
     assert x.grad is not None and weight.grad is not None
-    return _largest_gap([result, x.grad, buffer.add_(weight.grad)], [expected, 2 * of_x, 1 + 2 * of_weight.double()])
+    return _largest_gap(
+        [result, x.grad, buffer.add_(weight.grad)], [expected, 2 * grad_x, 1 + 2 * grad_weight.double()]
+    )
 
 
 def plain_linear() -> Outcome:
@@ -140,7 +142,7 @@ def later_queries_in_documents() -> Outcome:
     documents, back = torch.bucketize(places, places.new_tensor(bounds), right=True), places.unsqueeze(1) - places
     hidden = ((back < 0) | (back > 20) | (documents.unsqueeze(1) != documents))[128:192]
     expected = (query.float() @ key.float().mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ value.float()
-    result = causal_attention(query, key, value, 128, [bounds], Distances(reach=20))
+    result = causal_attention(query, key, value, 128, [bounds], AttentionBias(window_left=20))
     return _gap_with_gradients(result.float(), expected, inputs), 3e-2
 
 

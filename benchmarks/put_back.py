@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from benchmarks.worlds import World
 from pretrain_engine.kernels.attention import FusedAttention
-from pretrain_engine.runtime.patches import routers
+from pretrain_engine.runtime.megatron_compat import routers
 
 
 def _forking_under_sp() -> AbstractContextManager[Any]:

@@ -19,7 +19,7 @@ from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.global_vars import set_run_config
 
-from pretrain_engine.runtime.patches.cpu import megatron_on_cpu
+from pretrain_engine.runtime.megatron_compat.cpu import megatron_on_cpu
 
 # What the engine's default keywords mean, in Megatron's own words.
 _LLAMA = """

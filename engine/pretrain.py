@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pretrain_engine.launch.submit import Launch
     from pretrain_engine.planning.plan import Plan
     from pretrain_engine.training.position import Result
-    from pretrain_engine.training.run import FeedingMaker
+    from pretrain_engine.training.run import BatchSourceFactory
 
 type Provider = Callable[..., Any] | str | None  # text is an import path
 
@@ -99,7 +99,7 @@ class PretrainEngine:
 
     def plan(self, devices: int | None = None, device: str | float = "h100") -> "Plan":
         """Sizes the run without a GPU. Given `devices`, or a `launch` section, it lists the layouts that fit."""
-        from pretrain_engine.training.sizing_up import plan_of
+        from pretrain_engine.training.plan import plan_of
 
         if devices is None and self._launch.keys() & {"nodes", "devices"}:
             launch = launch_of(self)
@@ -150,11 +150,11 @@ class PretrainEngine:
     def _brings_its_data(self) -> bool:
         return _is_own(self._providers.get(import_paths.PROVIDERS[0]))
 
-    def _feeding(self, providers: Providers) -> tuple[Providers, "FeedingMaker"]:
+    def _feeding(self, providers: Providers) -> tuple[Providers, "BatchSourceFactory"]:
         """The run's providers, and what makes its batches."""
-        from pretrain_engine.training.datasets import RunData
+        from pretrain_engine.training.datasets import DatasetBatchSource
 
-        return providers, partial(RunData, providers.datasets)
+        return providers, partial(DatasetBatchSource, providers.datasets)
 
     def _launch_with(self, options: LaunchOptions, *, slurm: bool) -> "Launch":
         from pretrain_engine.launch.submit import Launch

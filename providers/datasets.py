@@ -13,7 +13,7 @@ from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import open_source, open_sources
 from pretrain_engine.data.streams import MockStream
-from pretrain_engine.data.stretches import Share
+from pretrain_engine.data.token_ranges import Share
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -39,7 +39,7 @@ def gpt_dataset_provider(
     rules = DocumentRules.from_args(args, get_tokenizer())
 
     def held_out(kind: str, sets: dict[str, list[Share]]) -> Any:
-        datasets = {name: HeldOutSamples(stretches, args.seq_length, rules) for name, stretches in sets.items()}
+        datasets = {name: HeldOutSamples(ranges, args.seq_length, rules) for name, ranges in sets.items()}
         return datasets[kind] if list(datasets) == [kind] else datasets or None
 
     train = TrainingSamples(sources.train, args.seq_length, args.seed, train_val_test_num_samples[0], rules)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pretrain_engine.checkpoints import description
+from pretrain_engine.checkpoints import metadata
 from pretrain_engine.config.errors import ConfigError
 
 FILE = "checksums.sha256"
@@ -32,7 +32,7 @@ def listed(folder: Path) -> dict[str, str]:
         re.fullmatch(r"([0-9a-f]{64})  ([^/].*)", line) for line in (folder / FILE).read_text("utf-8").splitlines()
     ]
     digests = {line[2]: line[1] for line in lines if line and ".." not in Path(line[2]).parts}
-    if len(digests) != len(lines) or description.FILE not in digests:
+    if len(digests) != len(lines) or metadata.FILE not in digests:
         raise ValueError(FILE)
     return digests
 
@@ -60,5 +60,5 @@ def damage(folder: Path, share: int = 0, shares: int = 1) -> Iterator[str]:
 def _without_a_list(folder: Path) -> Iterator[str]:
     if not any(folder.iterdir()):
         yield "it is empty"
-    elif description.Description.read(folder).format_version > 1:  # format 1 has no checksums
+    elif metadata.CheckpointMetadata.read(folder).format_version > 1:  # format 1 has no checksums
         yield f"{FILE} is missing"

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints import checksums
-from pretrain_engine.checkpoints.description import Description
-from pretrain_engine.checkpoints.origin import Origin
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.keywords import KEYWORDS, Settings
 from pretrain_engine.config.model_keywords import changes_a_tensor
 
@@ -17,14 +17,14 @@ _OR_ELSE = {
 }
 
 
-def _changed(saved: Description, settings: Settings) -> dict[str, tuple[Any, Any]]:
+def _changed(saved: CheckpointMetadata, settings: Settings) -> dict[str, tuple[Any, Any]]:
     now = settings.as_keywords()
     # A keyword that is newer than the checkpoint has not changed.
     before = {name: value for name, value in now.items() if name in KEYWORDS} | saved.keywords
     return {name: (before.get(name), now.get(name)) for name in before | now if before.get(name) != now.get(name)}
 
 
-def changes(saved: Description, settings: Settings) -> list[str]:
+def changes(saved: CheckpointMetadata, settings: Settings) -> list[str]:
     return [f"{name} {before!r} -> {now!r}" for name, (before, now) in _changed(saved, settings).items()]
 
 
@@ -35,8 +35,8 @@ def digest_of_tokenizer_files(s: Settings) -> str | None:
     return " ".join(checksums.digest(path) for path in paths if path.is_file()) or None
 
 
-def model_problems(origin: Origin, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[str]:
-    folder, saved, or_else = origin.folder, origin.saved, _OR_ELSE[origin.keyword]
+def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[str]:
+    folder, saved, or_else = source.folder, source.saved, _OR_ELSE[source.keyword]
     if saved is None:
         return
     for name, (before, now) in _changed(saved, settings).items():
@@ -52,19 +52,19 @@ def model_problems(origin: Origin, settings: Settings, tokenizer: dict[str, Any]
         yield f"tokenizer_type={settings.tokenizer_type!r}, but {folder} has {kind!r}. Change it back, {or_else}."
     elif saved.tokenizer_files not in (None, digest_of_tokenizer_files(settings)):
         yield f"The tokenizer's files are not those that {folder} was trained with. Change them back, {or_else}."
-    if origin.keyword == "load" and saved.iteration >= settings.train_iters:
+    if source.keyword == "load" and saved.iteration >= settings.train_iters:
         yield (
             f"train_iters={settings.train_iters} counts the {saved.iteration} steps of {folder} too, so none is left. "
             "Raise it, or pass the checkpoint as pretrained_checkpoint to count from zero."
         )
 
 
-def data_problems(origin: Origin, settings: Settings, data: dict[str, Any]) -> Iterator[str]:
-    """`data` is the present training data, in the form of `Description.data`."""
-    folder, saved = origin.folder, origin.continued
+def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, Any]) -> Iterator[str]:
+    """`data` is the present training data, in the form of `CheckpointMetadata.data`."""
+    folder, saved = source.folder, source.continued
     if saved is None or settings.allow_data_change:
         return
-    fix = f"Change it back, pass allow_data_change=True, {_OR_ELSE[origin.keyword]}."
+    fix = f"Change it back, pass allow_data_change=True, {_OR_ELSE[source.keyword]}."
     changed = _changed(saved, settings)
     for name in ("seed", "seq_length", *(["dataloader_type"] if "length" in data else [])):
         if name in changed:

@@ -5,7 +5,7 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from pretrain_engine.checkpoints import checksums, description, foreign
+from pretrain_engine.checkpoints import checksums, foreign, metadata
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime import files
 
@@ -32,7 +32,7 @@ def newest(save: Path) -> Path | None:
 
 def is_checkpoint(path: Path) -> bool:
     """Ours or Megatron's."""
-    return any((path / name).is_file() for name in (description.FILE, checksums.FILE, ".metadata"))
+    return any((path / name).is_file() for name in (metadata.FILE, checksums.FILE, ".metadata"))
 
 
 def find(path: Path) -> Path | None:
@@ -44,9 +44,7 @@ def require(path: Path) -> Path:
     """The same, checked against its checksums."""
     if not (found := find(path)):
         raise foreign.refusal(str(path), str(path), takes_published=False)
-    if (found / ".metadata").exists() and not any(
-        (found / name).exists() for name in (description.FILE, checksums.FILE)
-    ):
+    if (found / ".metadata").exists() and not any((found / name).exists() for name in (metadata.FILE, checksums.FILE)):
         raise ConfigError(
             f"This engine did not write {found}. If Megatron-LM did, start a run from it as pretrained_checkpoint, "
             "with train_iters=1, lr=0 and min_lr=0, and use that run's checkpoint."

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.runtime.files import replace_bytes
 from pretrain_engine.runtime.ownership import free_name
 
@@ -26,7 +26,7 @@ def mark_of(logs: Path, run_id: str) -> Path:
     return logs / ".runs" / re.sub(r"\W", "_", run_id)
 
 
-def file_of(logs: Path, run_id: str | None, saved: Description | None) -> Path | None:
+def file_of(logs: Path, run_id: str | None, saved: CheckpointMetadata | None) -> Path | None:
     """The run's metrics file, if it has one here. `saved` is its newest checkpoint."""
     names = (path for path in logs.glob("metrics*.jsonl") if re.fullmatch(r"metrics(\.\d+)?\.jsonl", path.name))
     newest_first = sorted(names, key=lambda path: (path.name == FILE, len(path.name), path.name), reverse=True)
@@ -75,7 +75,7 @@ def _loss_at(path: Path, iteration: int) -> float | None:
     return None
 
 
-def take_turn(logs: Path, run_id: str, resumed: Description | None, carried: list[bytes]) -> bool:
+def take_turn(logs: Path, run_id: str, resumed: CheckpointMetadata | None, carried: list[bytes]) -> bool:
     """Makes `metrics.jsonl` this run's, up to the step that it resumes after. Returns whether it was another's.
 
     `carried` are lines up to that step which the file may lack. It can be called again after an OSError or a kill.

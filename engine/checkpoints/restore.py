@@ -18,8 +18,8 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
 from pretrain_engine.checkpoints import moments
-from pretrain_engine.checkpoints.description import Description
-from pretrain_engine.checkpoints.origin import Origin
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, Placed, place_pieces
 from pretrain_engine.checkpoints.tensors import is_weight, reading, stored_entries
 from pretrain_engine.config.keywords import Settings
@@ -40,10 +40,12 @@ def _stored_as(key: str, stored: dict[str, Any]) -> str:
     return key if key in stored else key.replace(*_EXPERTS_NORM)
 
 
-def mismatches(origin: Origin, trainer: Chunks, model_keys: set[str], vocab_size: int | None) -> Iterator[str]:
+def mismatches(
+    source: CheckpointSource, trainer: Chunks, model_keys: set[str], vocab_size: int | None
+) -> Iterator[str]:
     """Where this rank's part of the model and the checkpoint differ. `model_keys` are the whole model's."""
-    folder, stored, fix = origin.folder, stored_entries(origin.folder), "Use the model that it was trained with."
-    most_padding = math.inf if origin.saved else _MOST_PADDING  # ours name their tokenizer
+    folder, stored, fix = source.folder, stored_entries(source.folder), "Use the model that it was trained with."
+    most_padding = math.inf if source.saved else _MOST_PADDING  # ours name their tokenizer
     for model in trainer.models:
         for shard in (shard for entry in tensor_entries(model) for shard in shards_of(entry)):
             skipped = int(shard.allow_shape_mismatch)  # vocabulary padding follows the layout
@@ -63,9 +65,9 @@ def mismatches(origin: Origin, trainer: Chunks, model_keys: set[str], vocab_size
 
 
 @torch.no_grad()
-def restore(origin: Origin, trainer: Trainer, settings: Settings) -> list[str]:
+def restore(source: CheckpointSource, trainer: Trainer, settings: Settings) -> list[str]:
     """Loads this rank's part. Returns a line for each thing that could not be taken over."""
-    folder, saved, stored = origin.folder, origin.continued, stored_entries(origin.folder)
+    folder, saved, stored = source.folder, source.continued, stored_entries(source.folder)
     placed, notes = place_pieces(trainer), []
     takes_extra_state = saved is not None and all(
         saved.keywords[name] == getattr(settings, name) for name in ("transformer_impl", "te_fp8")
@@ -138,7 +140,7 @@ def _restore_masters(folder: Path, placed: list[Placed], stored: dict[str, Any])
 
 
 def _restore_optimizer(
-    folder: Path, saved: Description, trainer: Trainer, placed: list[Placed], stored: dict[str, Any]
+    folder: Path, saved: CheckpointMetadata, trainer: Trainer, placed: list[Placed], stored: dict[str, Any]
 ) -> None:
     steps = saved.counters["optimizer_steps"]
     wanted, rooms = [], []

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints import checksums, folders
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.files import replace_text
 
@@ -65,7 +65,7 @@ def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int
 def _is_wholly_of(run_id: str, folder: Path) -> bool:
     """False also where someone has added a file, such as an export."""
     try:
-        if folder.is_symlink() or Description.read(folder).run_id != run_id:
+        if folder.is_symlink() or CheckpointMetadata.read(folder).run_id != run_id:
             return False
         visible = (path for path in folder.rglob("*") if not path.is_dir() and not path.name.startswith(_LITTER))
         return {str(path.relative_to(folder)) for path in visible} <= {*checksums.listed(folder), checksums.FILE}

@@ -22,7 +22,7 @@ _ACTIVATIONS = {  # by the function's name and whether it is gated
 
 
 class Described(Protocol):
-    """These fields of a checkpoint's `Description`, which a run has before it saves one."""
+    """These fields of a checkpoint's `CheckpointMetadata`, which a run has before it saves one."""
 
     @property
     def model(self) -> dict[str, Any]: ...

@@ -15,7 +15,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from pretrain_engine.config.errors import ConfigError
-from pretrain_engine.runtime.patches.checkpoint_reading import plain_data_only
+from pretrain_engine.runtime.megatron_compat.checkpoint_reading import plain_data_only
 
 
 @contextmanager

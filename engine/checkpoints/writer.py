@@ -12,7 +12,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 
 from pretrain_engine.checkpoints import checksums, folders
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.snapshot import Snapshot
 from pretrain_engine.runtime.files import os_error_behind
 from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
@@ -38,14 +38,14 @@ class _Files(dcp.FileSystemWriter):
 
 def write(
     snapshot: Snapshot,
-    description: Description,
+    metadata: CheckpointMetadata,
     small_files: dict[str, bytes],
     save: Path,
     ranks: Ranks,
     before_publishing: Callable[[], None],
 ) -> None:
     """Every rank must call it, and rank 0's `small_files` count. A failure is the same on all."""
-    iteration = description.iteration
+    iteration = metadata.iteration
     staged = folders.folder_of(folders.staging_of(save), iteration)
     everyones = ranks.gather((snapshot.poisoned, snapshot.counters))
     counters = max((theirs for _, theirs in everyones), key=lambda theirs: theirs["optimizer_steps"])
@@ -70,7 +70,7 @@ def write(
         digests = {name: digest for theirs in ranks.gather(digests) for name, digest in theirs.items()}
         with _failing_alike(ranks, save, iteration):
             if ranks.is_first:
-                replace(description, counters=description.counters | counters).write(staged)
+                replace(metadata, counters=metadata.counters | counters).write(staged)
                 checksums.write(staged, digests)
                 before_publishing()
                 folders.publish(save, iteration)

@@ -48,17 +48,17 @@ def evaluate(
     logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir) if every else None
     with stdout_kept_clear() if as_json else nullcontext(), scorer(built_in_providers()) as job:
 
-        def say(text: str) -> None:
+        def log(text: str) -> None:
             if job.ranks.is_first:
                 print(text, flush=True)
 
         for record in evaluation.evaluate(
-            job, job.ranks.from_rank(0, checkpoints), evaluation.data_sets(data), values, say
+            job, job.ranks.from_rank(0, checkpoints), evaluation.data_sets(data), values, log
         ):
             records.append(record)
-            say(f"step {record['iteration']}  {scores_line(record)}")
+            log(f"step {record['iteration']}  {scores_line(record)}")
         if logs and job.ranks.is_first:
             evaluation.write_curves(records, logs)
-            say(f"The curves are in {logs / 'eval'}.")
+            log(f"The curves are in {logs / 'eval'}.")
     if as_json and job.ranks.is_first:
         print(json.dumps(list(map(for_json, records)), indent=2))

@@ -28,7 +28,7 @@ def chunk_size(tokens: int, rows: int, *, is_cpu: bool) -> int:
     return max(1, min((_CPU_LOGITS if is_cpu else _GPU_LOGITS) // rows // 64 * 64 or 64, -(-tokens // 4)))
 
 
-def keeps_slopes(tokens: int, hidden: int) -> bool:
+def keeps_logit_grads(tokens: int, hidden: int) -> bool:
     """Whether a GPU's head keeps the logits' BF16 gradient, which is then no larger than its weight's FP32 one."""
     return tokens <= 2 * hidden
 
@@ -44,14 +44,14 @@ def query_block(*, is_cpu: bool) -> int:
     return 192 if is_cpu else 512
 
 
-def mask_shape(length: int, reach: int | None, block: int) -> tuple[int, int]:
+def mask_shape(length: int, window_left: int | None, block: int) -> tuple[int, int]:
     """Rows and columns of the one mask that serves all blocks of a sequence, with room to align each."""
 
     def aligned(size: int) -> int:
         return size + -size % MASK_ALIGNMENT
 
     rows = aligned(min(block, length)) + MASK_ALIGNMENT
-    return rows, rows + aligned(length if reach is None else min(length, reach))
+    return rows, rows + aligned(length if window_left is None else min(length, window_left))
 
 
 def peak_tflops(card: str) -> float | None:

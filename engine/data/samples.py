@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.order import Blend, keyed_number, permuted
-from pretrain_engine.data.stretches import Sample, Share
+from pretrain_engine.data.token_ranges import Sample, Share
 
 
 class TrainingSamples(Dataset[Sample]):
@@ -27,15 +27,15 @@ class TrainingSamples(Dataset[Sample]):
         length: int,
         rules: DocumentRules,
     ) -> None:
-        self.stretches = [stretch for stretch, _ in sources]
-        self.windows = [stretch.windows(seq_length) for stretch in self.stretches]
+        self.ranges = [token_range for token_range, _ in sources]
+        self.windows = [token_range.windows(seq_length) for token_range in self.ranges]
         self.blend = Blend([weight or windows for (_, weight), windows in zip(sources, self.windows, strict=True)])
         self._seq_length, self._seed, self.length, self._rules = seq_length, seed, length, rules
         seen: Counter[str] = Counter()
         self._keys = []
-        for stretch in self.stretches:
-            self._keys.append(f"{stretch.key}:{seen[stretch.key]}")  # a source named twice gets two orders
-            seen[stretch.key] += 1
+        for token_range in self.ranges:
+            self._keys.append(f"{token_range.key}:{seen[token_range.key]}")  # a source named twice gets two orders
+            seen[token_range.key] += 1
         self._blend_start = 0  # the sample at which the present sources and weights took effect
         self._origins = [0] * len(sources)  # each source's cursor at that sample
         self._resting: dict[str, int] = {}  # the cursors of sources that the run had earlier
@@ -46,31 +46,31 @@ class TrainingSamples(Dataset[Sample]):
     def __getitem__(self, position: int) -> Sample:
         if not self._blend_start <= position < self.length:
             raise IndexError(position)
-        stretch, start = self.locate(position)
-        return stretch.sample(start, self._seq_length, self._rules)
+        token_range, start = self.locate(position)
+        return token_range.sample(start, self._seq_length, self._rules)
 
     def locate(self, position: int) -> tuple[Share, int]:
         """The sample's source, and its start there."""
         source, count = self.blend.locate(position - self._blend_start)
         epoch, place = divmod(self._origins[source] + count, self.windows[source])
-        stretch, key = self.stretches[source], keyed_number(self._seed, self._keys[source], epoch)
-        return stretch, stretch.training_start(place, key, self._seq_length)
+        token_range, key = self.ranges[source], keyed_number(self._seed, self._keys[source], epoch)
+        return token_range, token_range.training_start(place, key, self._seq_length)
 
     def position_after(self, consumed: int) -> dict[str, Any]:
         """Where each source stands after this many samples, as a checkpoint keeps it."""
         counts = self.blend.counts(consumed - self._blend_start)
-        columns = zip(self._keys, self.stretches, self.blend.shares, self._origins, counts, strict=True)
+        columns = zip(self._keys, self.ranges, self.blend.shares, self._origins, counts, strict=True)
         return {
             "blend_start": self._blend_start,
             "sources": [
                 {
                     "key": key,
-                    "name": stretch.stream.name,
+                    "name": token_range.stream.name,
                     "share": float(share),
                     "origin": origin,
                     "cursor": origin + count,
                 }
-                for key, stretch, share, origin, count in columns
+                for key, token_range, share, origin, count in columns
             ],
             "resting": self._resting,
         }
@@ -91,11 +91,11 @@ class TrainingSamples(Dataset[Sample]):
 class HeldOutSamples(Dataset[Sample]):
     """Samples that predict each held-out token once."""
 
-    def __init__(self, stretches: list[Share], seq_length: int, rules: DocumentRules) -> None:
-        self.stretches, self._seq_length, self._rules = stretches, seq_length, rules
-        self._starts = [stretch.scoring_starts(seq_length) for stretch in stretches]
+    def __init__(self, ranges: list[Share], seq_length: int, rules: DocumentRules) -> None:
+        self.ranges, self._seq_length, self._rules = ranges, seq_length, rules
+        self._starts = [token_range.scoring_starts(seq_length) for token_range in ranges]
         self._firsts = [0, *accumulate(map(len, self._starts))]
-        self.identity = " ".join(stretch.key for stretch in stretches)
+        self.identity = " ".join(token_range.key for token_range in ranges)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -103,8 +103,8 @@ class HeldOutSamples(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        if len(self.stretches) > 1:  # so that the first few batches hold every source
+        if len(self.ranges) > 1:  # so that the first few batches hold every source
             index = permuted(index, len(self), 0)
         source = bisect_right(self._firsts, index) - 1
         start = self._starts[source][index - self._firsts[source]]
-        return self.stretches[source].sample(start, self._seq_length, self._rules)
+        return self.ranges[source].sample(start, self._seq_length, self._rules)

@@ -11,7 +11,7 @@ from pretrain_engine.data import hdf5, streams
 from pretrain_engine.data.hdf5 import SampleFiles
 from pretrain_engine.data.locating import locate
 from pretrain_engine.data.streams import FileStream, JoinedStream, Stream
-from pretrain_engine.data.stretches import Rows, Share, Stretch
+from pretrain_engine.data.token_ranges import Rows, Share, TokenRange
 
 type Source = Stream | SampleFiles
 
@@ -68,7 +68,7 @@ def open_sources(
 
 def _whole(source: Source, seq_length: int) -> Share:
     if not isinstance(source, SampleFiles):
-        return Stretch(source, 0, source.tokens)
+        return TokenRange(source, 0, source.tokens)
     if source.seq_length != seq_length:
         raise ConfigError(
             f"The samples of {source.name} have {source.seq_length} tokens, and seq_length is {seq_length}. "
@@ -86,7 +86,7 @@ def _split(whole: Share, split: Any, seq_length: int) -> dict[str, Share]:
         for place, kind in enumerate(("train", "valid", "test"))
         if shares[place]
     }
-    needed = f" One sample needs seq_length + 1 = {seq_length + 1}." if isinstance(whole, Stretch) else ""
+    needed = f" One sample needs seq_length + 1 = {seq_length + 1}." if isinstance(whole, TokenRange) else ""
     if whole.windows(seq_length) < 1:
         raise ConfigError(f"{name} has only {whole.tokens:,} tokens.{needed} Use more data.")
     raise_if_any(

@@ -21,7 +21,7 @@ from pretrain_engine.launch.submit import script_environment
 from pretrain_engine.runtime.device import claimed_device, with_device_defaults
 from pretrain_engine.runtime.output import stdout_kept_clear
 from pretrain_engine.training.memory_guard import card_here
-from pretrain_engine.training.sizing_up import resolved
+from pretrain_engine.training.plan import resolved
 
 _LIMITS = {"FP32": 1e-3, "BF16": 0.1}  # of a gradient's norm
 

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from pretrain_engine.checkpoints.description import Description
 from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError
 
 
 @torch.no_grad()
 def require_the_trained_model(checkpoint: Path, exported: Any) -> None:
     """`exported` is transformers' model, or its folder, which is loaded only if there is evidence."""
-    evidence = Evidence.of(Description.read(checkpoint).model)
+    evidence = Evidence.of(CheckpointMetadata.read(checkpoint).model)
     if evidence is None:
         return
     if isinstance(exported, Path):

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
+from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
 from pretrain_engine.checkpoints.tensors import Matrices
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data import tokenizer_files
@@ -50,7 +50,7 @@ def export(
         raise ConfigError(f"--output {output} cannot be written: {reason}. Choose another folder.")
     if output.exists() and any(not path.name.startswith(".incomplete") for path in output.iterdir()) and not overwrite:
         raise ConfigError(f"{output} is not empty. Choose another --output, or pass --overwrite.")
-    saved = Description.read(checkpoint)
+    saved = CheckpointMetadata.read(checkpoint)
     matrices = Matrices(checkpoint)
     tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend if saved.tokenizer else None
     conversion = Conversion(saved, matrices.entries, tokenizer)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from pretrain_engine.checkpoints import saved_model
-from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER
+from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.data.tokenizer import PROBE, load_tokenizer

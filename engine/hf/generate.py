@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from pretrain_engine.checkpoints import folders, foreign
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.data.tokenizer import explain_failure, load_tokenizer
 from pretrain_engine.hf.evidence_check import require_the_trained_model
@@ -47,7 +47,7 @@ def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: floa
         name = str(path) if path.exists() else source
         if is_ours:
             checkpoint = folders.require(path)
-            if Description.read(checkpoint).tokenizer is None:
+            if CheckpointMetadata.read(checkpoint).tokenizer is None:
                 raise ConfigError(f"{checkpoint} has no Hugging Face tokenizer. Export it, and add one to that folder.")
             name = stack.enter_context(tempfile.TemporaryDirectory())
             export(checkpoint, Path(name))

@@ -8,8 +8,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention, document_bounds
-from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from pretrain_engine.kernels.gemm import widened
 from pretrain_engine.kernels.sdpa import attend, fastest_kernels
 
@@ -53,7 +53,7 @@ class FusedAttention(torch.nn.Module):
         )
         self.config, self.attn_mask_type, self.softmax_scale = config, attn_mask_type, softmax_scale
         self.flash, self.isolate = flash, isolate
-        self.distances = Distances(_own_slopes(config) if alibi else None, reach_of(config, layer_number))
+        self.position_bias = AttentionBias(_own_slopes(config) if alibi else None, window_left_of(config, layer_number))
         self.cp_group = None
         if config.context_parallel_size > 1:
             self.cp_group = getattr(pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
@@ -92,19 +92,19 @@ class FusedAttention(torch.nn.Module):
             # draws those, and a second fork would give a recomputation other ones.
             if options["dropout_p"] and not self.config.sequence_parallel:
                 stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
-            lengths_vary = documents is not None or self.distances.matter(len(key)) or self.cp_group is not None
+            lengths_vary = documents is not None or self.position_bias.matter(len(key)) or self.cp_group is not None
             stack.enter_context(fastest_kernels(flash=self.flash, lengths_vary=lengths_vary))
             if self.cp_group is not None:
                 context = self._across_ranks(query, key, value, documents, options)
             elif dense:
                 q, k, v = map(_heads_first, (query, key, value))
-                if self.distances.matter(keys := k.size(2)):
-                    further = self.distances.bias(q, keys, keys, 0)
+                if self.position_bias.matter(keys := k.size(2)):
+                    further = self.position_bias.bias(q, keys, keys, 0)
                     attention_bias = further if attention_bias is None else attention_bias + further
                 context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
             else:
                 q, k, v = map(_heads_first, (query, key, value))
-                context = causal_attention(q, k, v, 0, documents, self.distances, **options)
+                context = causal_attention(q, k, v, 0, documents, self.position_bias, **options)
         return context.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
     def _across_ranks(
@@ -125,7 +125,7 @@ class FusedAttention(torch.nn.Module):
         halves = zip(_heads_first(query).chunk(2, 2), (rank, 2 * ranks - 1 - rank), strict=True)
         return torch.cat(
             [
-                causal_attention(q, keys, values, place * q.size(2), documents, self.distances, **options)
+                causal_attention(q, keys, values, place * q.size(2), documents, self.position_bias, **options)
                 for q, place in halves
             ],
             2,
@@ -138,7 +138,7 @@ def _own_slopes(config: Any) -> tuple[float, ...]:
     return tuple(alibi_slopes(config.num_attention_heads)[first : first + heads])
 
 
-def reach_of(config: Any, layer_number: int) -> int | None:
+def window_left_of(config: Any, layer_number: int) -> int | None:
     """The earlier keys that a query of this layer sees, or None for all."""
     if not is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number):
         return None

@@ -16,7 +16,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import compiled, host_buffers, te_attention
 from pretrain_engine.kernels.accumulation import embedding
 from pretrain_engine.kernels.attention import FusedAttention
-from pretrain_engine.kernels.distances import masks_kept
+from pretrain_engine.kernels.attention_bias import masks_kept
 from pretrain_engine.kernels.elementwise import SwigluMLP, rope
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
@@ -24,9 +24,9 @@ from pretrain_engine.kernels.linear import linear, with_gemm
 from pretrain_engine.kernels.norm import Norm
 from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
-from pretrain_engine.runtime.patches import layer_backend, shortcuts
-from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
-from pretrain_engine.runtime.patches.label_smoothing import whole_vocabulary_smoothed
+from pretrain_engine.runtime.megatron_compat import layer_backend, shortcuts
+from pretrain_engine.runtime.megatron_compat.allocator import reuse_freed_memory
+from pretrain_engine.runtime.megatron_compat.label_smoothing import whole_vocabulary_smoothed
 
 
 class LocalBackend(LocalSpecProvider):

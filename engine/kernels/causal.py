@@ -11,7 +11,7 @@ import torch
 
 from pretrain_engine.config.sizing import query_block
 from pretrain_engine.kernels import gemm, sdpa
-from pretrain_engine.kernels.distances import Distances, block_bias
+from pretrain_engine.kernels.attention_bias import AttentionBias, block_bias
 from pretrain_engine.kernels.native import calls
 
 
@@ -42,14 +42,19 @@ class _Span(torch.autograd.Function):
 
 
 def _in_blocks(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, distances: Distances, longest: int, **options: Any
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    position_bias: AttentionBias,
+    longest: int,
+    **options: Any,
 ) -> torch.Tensor:
     """Each block of queries takes only the keys that it can see."""
-    strip = distances.strip(query, longest)
+    strip = position_bias.strip(query, longest)
     stop = key.size(2) - query.size(2)
     contexts = []
     for block in query.split(query_block(is_cpu=query.is_cpu), 2):
-        start = 0 if distances.reach is None else max(0, stop - distances.reach)
+        start = 0 if position_bias.window_left is None else max(0, stop - position_bias.window_left)
         stop += block.size(2)
         keys, key = _Span.apply(key, start, stop)
         values, value = _Span.apply(value, start, stop)
@@ -58,25 +63,30 @@ def _in_blocks(
 
 
 def _last_queries(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, distances: Distances, longest: int, **options: Any
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    position_bias: AttentionBias,
+    longest: int,
+    **options: Any,
 ) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
     queries, keys = query.size(2), key.size(2)
     dropout = options.get("dropout_p", 0.0)
     is_native = gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value)
-    if is_native and not dropout and distances.slopes is None:
-        return calls.causal_attention(query, key, value, options.get("scale"), distances.reach)
-    if not distances.matter(keys) and queries == keys:
+    if is_native and not dropout and position_bias.slopes is None:
+        return calls.causal_attention(query, key, value, options.get("scale"), position_bias.window_left)
+    if not position_bias.matter(keys) and queries == keys:
         return sdpa.attend(query, key, value, is_causal=True, **options)
-    if distances.slopes is None and sdpa.has_flash(query, key, value, dropout):
-        return sdpa.flash(query, key, value, distances.reach, **options)
-    if distances.slopes is None and distances.reach is not None and queries == keys:
+    if position_bias.slopes is None and sdpa.has_flash(query, key, value, dropout):
+        return sdpa.flash(query, key, value, position_bias.window_left, **options)
+    if position_bias.slopes is None and position_bias.window_left is not None and queries == keys:
         # Until the window is full it hides nothing, and a kernel without a mask is faster.
-        sizes = [distances.reach + 1, queries - distances.reach - 1]
+        sizes = [position_bias.window_left + 1, queries - position_bias.window_left - 1]
         early, late = query.split(sizes, 2)
-        first = _last_queries(early, key[:, :, : sizes[0]], value[:, :, : sizes[0]], distances, longest, **options)
-        return torch.cat([first, _in_blocks(late, key, value, distances, longest, **options)], 2)
-    return _in_blocks(query, key, value, distances, longest, **options)
+        first = _last_queries(early, key[:, :, : sizes[0]], value[:, :, : sizes[0]], position_bias, longest, **options)
+        return torch.cat([first, _in_blocks(late, key, value, position_bias, longest, **options)], 2)
+    return _in_blocks(query, key, value, position_bias, longest, **options)
 
 
 def causal_attention(
@@ -85,7 +95,7 @@ def causal_attention(
     value: torch.Tensor,
     start: int = 0,
     documents: list[list[int]] | None = None,
-    distances: Distances | None = None,
+    position_bias: AttentionBias | None = None,
     **options: Any,
 ) -> torch.Tensor:
     """The queries stand at positions from `start`, and the keys from 0.
@@ -93,7 +103,7 @@ def causal_attention(
     `documents` has each sample's `document_bounds`. A query then sees only its own document.
     """
     stop = start + query.size(2)
-    options |= {"distances": distances or Distances(), "longest": key.size(2)}
+    options |= {"position_bias": position_bias or AttentionBias(), "longest": key.size(2)}
     if documents is None:
         return _last_queries(query, key[:, :, :stop], value[:, :, :stop], **options)
     samples = []

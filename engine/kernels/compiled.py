@@ -72,7 +72,7 @@ def tops_and_totals(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @_at_first_use
-def slopes_into(out: torch.Tensor, logits: torch.Tensor, *by_token: torch.Tensor) -> None:
+def logit_grads_into(out: torch.Tensor, logits: torch.Tensor, *by_token: torch.Tensor) -> None:
     """Softmax less one-hot, weighed. `by_token` are the tops, the totals, the labels' columns and the weights."""
     top, total, label, weight = by_token
     is_label = torch.arange(logits.size(1), device=logits.device) == label

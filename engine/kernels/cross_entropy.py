@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pretrain_engine.config.sizing import chunk_size, keeps_slopes
+from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads
 from pretrain_engine.kernels import compiled, gemm, host_buffers
 from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.capturing import is_capturing
@@ -56,7 +56,7 @@ class _Sweep:
     tops: torch.Tensor  # [tokens]: the largest logit
     hits: torch.Tensor | None  # [tokens]: the label was the likeliest id
     gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
-    slopes: torch.Tensor | None  # or, in their place, its gradient by the logits: [tokens, rows]
+    logit_grads: torch.Tensor | None  # or, in their place, its gradient by the logits: [tokens, rows]
 
 
 def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -91,8 +91,8 @@ def _sweep(
     buffer = large(chunk, rows)
     hits = torch.empty_like(labels, dtype=torch.bool) if count_hits else None
     result = _Sweep(fp32(tokens), fp32(tokens), hits, None, None)
-    if token_weights is not None and hidden.dtype == torch.bfloat16 and keeps_slopes(*hidden.shape):
-        result.slopes = hidden.new_empty(tokens, rows)
+    if token_weights is not None and hidden.dtype == torch.bfloat16 and keeps_logit_grads(*hidden.shape):
+        result.logit_grads = hidden.new_empty(tokens, rows)
     elif token_weights is not None:
         result.gradients = fp32(*hidden.shape), large(*weight.shape)
     lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
@@ -121,28 +121,30 @@ def _sweep(
 
         # The logits' gradient is softmax minus one-hot.
         factors, late = token_weights[span].unsqueeze(1) * lift, None
-        slopes = logits if hidden.dtype == logits.dtype else None if result.slopes is None else result.slopes[span]
-        slopes = torch.empty_like(logits, dtype=hidden.dtype) if slopes is None else slopes
+        logit_grads = (
+            logits if hidden.dtype == logits.dtype else None if result.logit_grads is None else result.logit_grads[span]
+        )
+        logit_grads = torch.empty_like(logits, dtype=hidden.dtype) if logit_grads is None else logit_grads
         if is_fused:
-            compiled.slopes_into(slopes, logits, top, total, local[span], factors)
+            compiled.logit_grads_into(logit_grads, logits, top, total, local[span], factors)
         else:
             odds = logits if shard.group is None else logits.mul_(to_top)
             odds.scatter_add_(1, row_of_label[span], -total * is_here[span])
             if max_z:
                 odds.scatter_add_(1, place, 2 * max_z * top * total * (likeliest == place + shard.start))
-            if slopes is odds:  # scaling the narrow matrices saves a pass over the wide one
+            if logit_grads is odds:  # scaling the narrow matrices saves a pass over the wide one
                 late = factors / total
             else:
-                torch.mul(odds, factors / total, out=slopes)
+                torch.mul(odds, factors / total, out=logit_grads)
         if result.gradients is not None:
-            of_hidden, of_weight = result.gradients[0][span], result.gradients[1]
-            product_into(of_hidden, slopes, weight, "head")
+            grad_hidden, grad_weight = result.gradients[0][span], result.gradients[1]
+            product_into(grad_hidden, logit_grads, weight, "head")
             product_into(
-                of_weight, slopes.T, hidden[span] if late is None else hidden[span] * late, "head", add=start > 0
+                grad_weight, logit_grads.T, hidden[span] if late is None else hidden[span] * late, "head", add=start > 0
             )
             if late is not None:
-                of_hidden *= late
-        del slopes
+                grad_hidden *= late
+        del logit_grads
     host_buffers.give_back(buffer)
     if result.gradients is not None and lift != 1:
         for gradient in result.gradients:
@@ -154,19 +156,19 @@ def _gradients(
     sweep: _Sweep, factor: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, buffer: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The sweep's, times the factor. The weight's is added to `buffer`, where there is one."""
-    if (slopes := sweep.slopes) is not None:
-        of_hidden, scaled = (slopes @ weight).mul_(factor), hidden * factor.reshape(())
+    if (logit_grads := sweep.logit_grads) is not None:
+        grad_hidden, scaled = (logit_grads @ weight).mul_(factor), hidden * factor.reshape(())
         if buffer is None:
-            return of_hidden, slopes.T @ scaled
-        product_into(buffer, slopes.T, scaled, "head", add=True)
-        return of_hidden, nothing_more(weight)
+            return grad_hidden, logit_grads.T @ scaled
+        product_into(buffer, logit_grads.T, scaled, "head", add=True)
+        return grad_hidden, nothing_more(weight)
     assert sweep.gradients is not None
-    of_hidden, of_weight = sweep.gradients[0].mul_(factor).to(hidden.dtype), sweep.gradients[1]
+    grad_hidden, grad_weight = sweep.gradients[0].mul_(factor).to(hidden.dtype), sweep.gradients[1]
     if buffer is None:
-        return of_hidden, of_weight.mul_(factor).to(weight.dtype)
-    buffer.addcmul_(of_weight, factor)
-    host_buffers.give_back(of_weight)
-    return of_hidden, nothing_more(weight)
+        return grad_hidden, grad_weight.mul_(factor).to(weight.dtype)
+    buffer.addcmul_(grad_weight, factor)
+    host_buffers.give_back(grad_weight)
+    return grad_hidden, nothing_more(weight)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -196,15 +198,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return sweep.losses, _masked_sum(sweep.losses, mask), sweep.tops
 
     @staticmethod
-    def backward(ctx: Any, of_losses: torch.Tensor | None, of_sum: torch.Tensor | None, _of_tops: None) -> Any:
+    def backward(ctx: Any, grad_losses: torch.Tensor | None, grad_sum: torch.Tensor | None, _grad_tops: None) -> Any:
         hidden, weight, labels, mask = ctx.saved_tensors
         sweep, ctx.sweep = ctx.sweep, None
         mask = hidden.new_ones(len(hidden), dtype=torch.float32) if mask is None else mask
-        if of_losses is None:
-            assert of_sum is not None
-            factor, token_weights = of_sum, mask
+        if grad_losses is None:
+            assert grad_sum is not None
+            factor, token_weights = grad_sum, mask
         else:
-            wanted = of_losses if of_sum is None else of_losses + of_sum * mask
+            wanted = grad_losses if grad_sum is None else grad_losses + grad_sum * mask
             factor = wanted.gather(0, wanted.abs().argmax(0, keepdim=True))
             token_weights = torch.where(factor == 0, 0, wanted / factor)
             if sweep and (is_capturing(mask) or not torch.equal(token_weights, mask)):  # a graph cannot ask

@@ -37,10 +37,10 @@ class _RmsNorm(torch.autograd.Function):
         width = x.size(-1)
         wide, gradient, scale = x.float().reshape(-1, width), gradient.float().reshape(-1, width), scale.reshape(-1, 1)
         both = gradient * wide
-        of_gain = scale.T @ both
+        grad_gain = scale.T @ both
         along = (both @ gain.float()).unsqueeze(1) * scale.square() / width
-        of_x = torch.mul(gradient, gain, out=both).addcmul_(wide, along, value=-1).mul_(scale)
-        return of_x.view(x.shape).to(x.dtype), of_gain.view_as(gain).to(gain.dtype), None
+        grad_x = torch.mul(gradient, gain, out=both).addcmul_(wide, along, value=-1).mul_(scale)
+        return grad_x.view(x.shape).to(x.dtype), grad_gain.view_as(gain).to(gain.dtype), None
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
@@ -62,13 +62,13 @@ class _Swiglu(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         both, weights = ctx.saved_tensors
         gate, linear = both.float().chunk(2, -1)
-        of_both, of_weights = torch.empty_like(both, dtype=torch.float32), None
-        of_gate, of_linear = of_both.chunk(2, -1)
-        torch.ops.aten.silu.out(gate, out=of_linear).mul_(gradient)
+        grad_both, grad_weights = torch.empty_like(both, dtype=torch.float32), None
+        grad_gate, grad_linear = grad_both.chunk(2, -1)
+        torch.ops.aten.silu.out(gate, out=grad_linear).mul_(gradient)
         if weights is not None:
-            of_weights = torch.mul(of_linear, linear, out=of_gate).sum(-1)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(linear, gradient, out=of_gate), gate, grad_input=of_gate)
-        return (of_both if weights is None else of_both.mul_(weights.unsqueeze(-1))).to(both.dtype), of_weights
+            grad_weights = torch.mul(grad_linear, linear, out=grad_gate).sum(-1)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(linear, gradient, out=grad_gate), gate, grad_input=grad_gate)
+        return (grad_both if weights is None else grad_both.mul_(weights.unsqueeze(-1))).to(both.dtype), grad_weights
 
 
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:

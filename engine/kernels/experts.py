@@ -46,8 +46,8 @@ class _GroupedLinear(torch.autograd.Function):
             return ctx.groups.products(gradient, weights), None, None
         sums = torch.zeros_like(weights, dtype=torch.float32) if buffer is None else buffer
         ctx.groups.add_outer_products(sums, gradient, x)
-        of_weights = sums.to(weights.dtype) if buffer is None else nothing_more(weights)
-        return ctx.groups.products(gradient, weights), of_weights, None
+        grad_weights = sums.to(weights.dtype) if buffer is None else nothing_more(weights)
+        return ctx.groups.products(gradient, weights), grad_weights, None
 
 
 class Groups:

@@ -88,10 +88,10 @@ class _Fp8Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x8, x_scale, weight = ctx.saved_tensors
         plain, transposed = _cast(gradient, _GRADIENTS)
-        of_x = _product(plain, _cast_weight(weight).transposed, (len(gradient), weight.size(1)), gradient.dtype)
+        grad_x = _product(plain, _cast_weight(weight).transposed, (len(gradient), weight.size(1)), gradient.dtype)
         if not ctx.needs_input_grad[1]:
-            return of_x, None
-        return of_x, _product(transposed, (x8, x_scale), weight.shape, weight.dtype)
+            return grad_x, None
+        return grad_x, _product(transposed, (x8, x_scale), weight.shape, weight.dtype)
 
 
 def fp8_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from megatron.core.models.gpt import GPTModel
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.kernels.cross_entropy import MaxZ, VocabularyShard, linear_cross_entropy
-from pretrain_engine.runtime.patches.output_processor import use_when_labelled
+from pretrain_engine.runtime.megatron_compat.output_processor import use_when_labelled
 
 _PADDING_LOGIT = -3e4  # within FP16
 

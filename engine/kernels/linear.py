@@ -23,13 +23,13 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, weight = ctx.saved_tensors
         gradient = widened(gradient)
-        of_x = product(gradient, weight).to(x.dtype)
+        grad_x = product(gradient, weight).to(x.dtype)
         if not ctx.needs_input_grad[1]:
-            return of_x, None
+            return grad_x, None
         if (buffer := buffer_of(weight)) is None:
-            return of_x, product(gradient.T, x).to(weight.dtype)
+            return grad_x, product(gradient.T, x).to(weight.dtype)
         product_into(buffer, gradient.T, x, "layer", add=True)
-        return of_x, nothing_more(weight)
+        return grad_x, nothing_more(weight)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

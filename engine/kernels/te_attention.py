@@ -6,7 +6,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnMaskType
 
-from pretrain_engine.kernels.attention import FusedAttention, holds_document_ids, reach_of, require_isolation
+from pretrain_engine.kernels.attention import FusedAttention, holds_document_ids, require_isolation, window_left_of
 from pretrain_engine.kernels.causal import document_bounds
 
 
@@ -16,7 +16,7 @@ def extended(te_attention: type, *, isolate: bool, flash: bool, has_fused_kernel
     class Attention(te_attention):
         def __init__(self, config: Any, layer_number: int, attn_mask_type: Any, *args: Any, **kwargs: Any) -> None:
             # TE would cut a causal window that looks ahead, without a word. `reach_of` refuses it.
-            has_window = attn_mask_type is AttnMaskType.causal and reach_of(config, layer_number) is not None
+            has_window = attn_mask_type is AttnMaskType.causal and window_left_of(config, layer_number) is not None
             super().__init__(config, layer_number, attn_mask_type, *args, **kwargs)
             is_spread = config.context_parallel_size > 1
             is_ring = kwargs.get("cp_comm_type") in (None, "p2p", "a2a+p2p")

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pretrain_engine.checkpoints import checksums, description, folders, history, lock
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints import checksums, folders, history, lock, metadata
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.launch.job import Job, is_locked, slurm
@@ -126,7 +126,7 @@ class RunHandle:
         if (self.save / run_state.STOP_FILE).exists():
             cause = "It was killed after it was asked to stop."
         elif state == "starting":
-            cause = f"It ended before training began. Its log ends: {self._job.last_words()!r}."
+            cause = f"It ended before training began. Its log ends: {self._job.log_tail()!r}."
         ending = self._job.ending_in_slurm()
         return f"{cause} Slurm's job ended as {ending}." if ending else cause
 
@@ -136,19 +136,19 @@ class RunHandle:
         def is_complete(folder: Path) -> bool:
             with suppress(OSError, ValueError, ConfigError):
                 if not (folder / checksums.FILE).exists():
-                    return Description.read(folder).format_version == 1
+                    return CheckpointMetadata.read(folder).format_version == 1
                 return all((folder / name).is_file() for name in checksums.listed(folder))
             return False
 
         return [
             each
             for each in folders.by_iteration(self.save).values()
-            if (each / description.FILE).exists() and is_complete(each)
+            if (each / metadata.FILE).exists() and is_complete(each)
         ]
 
-    def _newest_description(self) -> Description | None:
+    def _newest_description(self) -> CheckpointMetadata | None:
         with suppress(ConfigError):
-            return Description.read(newest) if (newest := self.latest_checkpoint()) else None
+            return CheckpointMetadata.read(newest) if (newest := self.latest_checkpoint()) else None
         return None
 
     def _logs(self) -> Path:

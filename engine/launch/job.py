@@ -97,7 +97,7 @@ class Job:
             return slurm("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={newest}").stdout.split()[0]
         return None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         with suppress(OSError, IndexError), self.log.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - 4096))
             return file.read().decode(errors="replace").strip().splitlines()[-1]

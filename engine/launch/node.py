@@ -46,7 +46,7 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
     for number in (*STOP_SIGNALS, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
     if is_first or ending.error or ending.never_met:
-        _note(save, ending, job.last_words())
+        _note(save, ending, job.log_tail())
     if ending.error or ending.failure:
         print(f"Error: {ending.error or ending.failure}", flush=True)
     if not is_local and ending.never_met and not stop_file.exists():
@@ -85,7 +85,7 @@ def _ask_for_other_nodes(job: Job, restarts: int) -> None:
         (job.folder / GOES_ON).touch()
 
 
-def _note(save: Path, ending: Ending, last_words: str) -> None:
+def _note(save: Path, ending: Ending, log_tail: str) -> None:
     noted = run_state.read(save)
     state = noted.get("state")
     if ending.never_met:  # the state may be an earlier job's, if it is the first node that is missing
@@ -100,7 +100,7 @@ def _note(save: Path, ending: Ending, last_words: str) -> None:
     elif ending.stopped_by and state == "starting":
         run_state.note(save, "stopped", ending.stopped_by)
     elif state in run_state.UNDER_WAY or ending.by_a_signal:  # the other ranks know only of a lost connection
-        said = "" if ending.by_a_signal else f" The log ends: {last_words!r}."
+        said = "" if ending.by_a_signal else f" The log ends: {log_tail!r}."
         run_state.note(save, "failed", (ending.failure or "Its processes were killed.") + said)
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pretrain_engine.config.launch_options import LaunchOptions
-from pretrain_engine.launch.keeper import free_port, keep
+from pretrain_engine.launch.supervisor import free_port, supervise
 from pretrain_engine.runtime.ownership import set_aside
 
 URLS, API_KEY = "PRETRAIN_ENGINE_ROLLOUT_URLS", "SGLANG_API_KEY"  # variables
@@ -49,7 +49,7 @@ def beside(trainers: int, save: Path, words: list[str]) -> Iterator[dict[str, st
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = list(map(str, wanted)) if visible is None else visible.split(",")[wanted.start : wanted.stop]
     variables = {URLS: f"http://127.0.0.1:{port}", API_KEY: os.environ.get(API_KEY) or secrets.token_hex(16)}
-    keeper = subprocess.Popen(
+    supervisor = subprocess.Popen(
         [sys.executable, "-m", "pretrain_engine.launch.rollout_server", str(save), "127.0.0.1", str(port), *words],
         env=os.environ | variables | {"CUDA_VISIBLE_DEVICES": ",".join(devices)},
         process_group=0,
@@ -57,8 +57,8 @@ def beside(trainers: int, save: Path, words: list[str]) -> Iterator[dict[str, st
     try:
         yield variables
     finally:
-        keeper.terminate()
-        keeper.wait()
+        supervisor.terminate()
+        supervisor.wait()
 
 
 def main(save: str, host: str, port: str, *words: str) -> None:
@@ -68,7 +68,7 @@ def main(save: str, host: str, port: str, *words: str) -> None:
     whole += ["--model-path", str(folder), "--host", host, "--port", port, "--api-key", os.environ[API_KEY]]
     if ":" in str(folder):  # SGLang names a model by its path, and allows no colon in a name
         whole += ["--served-model-name", "policy"]
-    if ending := keep(
+    if ending := supervise(
         whole,
         os.getppid(),
         {ADMIN_KEY: os.environ.get(ADMIN_KEY) or os.environ[API_KEY]},

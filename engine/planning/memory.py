@@ -6,7 +6,7 @@ from itertools import accumulate
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.parameters import Parameters
-from pretrain_engine.config.sizing import chunk_size, keeps_slopes, mask_shape, padded_vocabulary, query_block
+from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads, mask_shape, padded_vocabulary, query_block
 from pretrain_engine.planning.layout import Layout
 
 
@@ -194,8 +194,8 @@ class Forecast:
         has_flash = self.is_gpu and self.is_16_bit and (s.use_flash_attn or self.uses_te)
         if not is_alibi and (has_flash or not (window or layout.cp > 1)):
             return 0
-        reach = window[0] if window and window[0] >= 0 else None
-        rows, columns = mask_shape(s.seq_length, reach, query_block(is_cpu=not self.is_gpu))
+        window_left = window[0] if window and window[0] >= 0 else None
+        rows, columns = mask_shape(s.seq_length, window_left, query_block(is_cpu=not self.is_gpu))
         heads = s.num_attention_heads // layout.tp if is_alibi else 1
         return heads * rows * columns * (self.width if self.is_gpu else 4)
 
@@ -204,7 +204,7 @@ class Forecast:
         s = self.settings
         numbers = (rows + tokens) * s.hidden_size
         logits = chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows * (4 + 2 * self.is_16_bit) * self.is_gpu
-        if self.is_gpu and self.is_16_bit and not s.fp16 and keeps_slopes(tokens, s.hidden_size):
+        if self.is_gpu and self.is_16_bit and not s.fp16 and keeps_logit_grads(tokens, s.hidden_size):
             numbers, logits = 0, rows * (2 * tokens + 4 * chunk_size(tokens, rows, is_cpu=False))
         copies = 0 if not self.is_16_bit else 2 if self.is_gpu else 4
         normalised = rows * s.hidden_size * (2 * 4 + self.width) * s.normalize_output_layer

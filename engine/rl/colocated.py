@@ -12,7 +12,7 @@ from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.rl.generation import Generated, Request
 from pretrain_engine.rl.policy import Policy
 from pretrain_engine.runtime.ranks import Ranks
-from pretrain_engine.training.feeding import Abandoned
+from pretrain_engine.training.batch_source import Abandoned
 
 
 class _Draw:
@@ -66,7 +66,7 @@ class Colocated:
         self._policy, self._settings, self._ranks = policy, r, ranks
 
     def generate(
-        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+        self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
         r, ranks, done = self._settings, self._ranks, dict[int, Generated]()
         by_length = sorted(range(len(requests)), key=lambda number: len(requests[number].ids))
@@ -74,7 +74,7 @@ class Colocated:
         with seeded_on_device(0), suppress(Abandoned):  # building a model draws random numbers
             model = self._policy.in_memory()
             for start in range(0, len(mine), r.rollout_micro_batch_size):
-                heed_stops()
+                raise_if_stop_requested()
                 numbers = mine[start : start + r.rollout_micro_batch_size]
                 options = (self._policy.end_ids, r.rollout_max_response_len, r.rollout_temperature, weights_version)
                 done |= zip(numbers, responses_of(model, [requests[n] for n in numbers], *options), strict=True)

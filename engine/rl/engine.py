@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pretrain_engine.launch.submit import Launch
     from pretrain_engine.planning.plan import Plan
     from pretrain_engine.rl.prompts import Row
-    from pretrain_engine.training.run import FeedingMaker
+    from pretrain_engine.training.run import BatchSourceFactory
 
 _CHECKS = (
     rollout_keywords.steps_fill_a_rollout,
@@ -113,7 +113,7 @@ class GSPOEngine(PretrainEngine):
             **asdict(self._rollouts),
         }
 
-    def _feeding(self, providers: Providers) -> tuple[Providers, "FeedingMaker"]:
+    def _feeding(self, providers: Providers) -> tuple[Providers, "BatchSourceFactory"]:
         from pretrain_engine.rl.feeding import Rollouts, Task
         from pretrain_engine.rl.objective import forward_step
 

@@ -32,10 +32,10 @@ from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Step, Trainer
 from pretrain_engine.training.architecture import Architecture
-from pretrain_engine.training.feeding import Feeding, on_the_first_rank
+from pretrain_engine.training.batch_source import BatchSource, on_the_first_rank
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
-from pretrain_engine.training.preflight import Cleared
+from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.report import Report
 
 _SHOWN, _SHOWN_CHARACTERS, _NAMED = 4, 2000, 8
@@ -51,15 +51,15 @@ class Task:
     settings: RolloutSettings
 
 
-class Rollouts(Feeding):
+class Rollouts(BatchSource):
     """Only the first rank reads the prompts and calls the reward function. Every rank holds the whole rollout."""
 
-    takes_its_time = True
+    is_slow = True
 
-    def __init__(self, task: Task, cleared: Cleared, device: Device, ranks: Ranks) -> None:
-        s = self._settings = cleared.settings
-        assert cleared.tokenizer
-        self._task, self._ranks, self._tokenizer = task, ranks, cleared.tokenizer
+    def __init__(self, task: Task, checked: PreflightResult, device: Device, ranks: Ranks) -> None:
+        s = self._settings = checked.settings
+        assert checked.tokenizer
+        self._task, self._ranks, self._tokenizer = task, ranks, checked.tokenizer
         self._replica = Replica(
             parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size(), s.micro_batch_size
         )
@@ -73,7 +73,7 @@ class Rollouts(Feeding):
         with ranks.checked_together() as problems:
             if ranks.is_first:
                 with collect_into(problems):
-                    self._open_prompts(cleared)
+                    self._open_prompts(checked)
             if not s.own_model:
                 try:
                     family_for(in_their_terms(of_the_model(s.as_keywords())) | {"vocab_size": 1})
@@ -81,9 +81,9 @@ class Rollouts(Feeding):
                     problems.append(f"{_NO_GENERATOR} {error}")
         self._source = ranks.from_rank(0, self._described() if ranks.is_first else {})
         with ranks.checked_together() as problems:
-            problems += self._continue(cleared)
+            problems += self._continue(checked)
 
-    def _open_prompts(self, cleared: Cleared) -> None:
+    def _open_prompts(self, checked: PreflightResult) -> None:
         s, given = self._settings, self._task.prompts
         self._prompts = Prompts(
             rows_of_file(given) if isinstance(given, str) else given,
@@ -91,7 +91,7 @@ class Rollouts(Feeding):
             s.seed,
             self._longest_prompt,
             # `prepare` adds no start token, so a model that was trained here alone has seen none.
-            adds_special_tokens=bool(cleared.heritage.provenance),
+            adds_special_tokens=bool(checked.inherited.provenance),
         )
         self._prompts.draw(0, 1)
 
@@ -105,26 +105,26 @@ class Rollouts(Feeding):
         name = self._task.prompts if isinstance(self._task.prompts, str) else "the list of prompts"
         return {"name": name, "key": self._prompts.key, "rows": self._prompts.count}
 
-    def _continue(self, cleared: Cleared) -> Iterator[str]:
-        s, origin = self._settings, cleared.origin
-        if not origin or not (saved := origin.continued):
+    def _continue(self, checked: PreflightResult) -> Iterator[str]:
+        s, start = self._settings, checked.source
+        if not start or not (saved := start.continued):
             return
         if "rollouts" not in saved.data:
-            yield f"{origin.folder} is from pretraining. Give it as pretrained_checkpoint, and `save` another folder."
+            yield f"{start.folder} is from pretraining. Give it as pretrained_checkpoint, and `save` another folder."
             return
-        yield from compatibility.data_problems(origin, s, self.position_after(0))
+        yield from compatibility.data_problems(start, s, self.position_after(0))
         self._count, (source,) = saved.data["rollouts"], saved.data["sources"]
         self._cursor = source["cursor"] if source["key"] == self._source["key"] else 0
         if (before := saved.data["steps_a_rollout"]) != (now := self._steps_a_rollout):
             yield (
-                f"A rollout gave {before} optimizer steps in {origin.folder}, and would now give {now}. Keep "
+                f"A rollout gave {before} optimizer steps in {start.folder}, and would now give {now}. Keep "
                 "rollout_batch_size * n_samples_per_prompt / global_batch_size, or give it as pretrained_checkpoint."
             )
-        if (file := origin.folder / stored.FILE).exists():
+        if (file := start.folder / stored.FILE).exists():
             self._rollout = Rollout.from_bytes(file.read_bytes())
             if any(saved.keywords[name] != getattr(s, name) for name in ("global_batch_size", "seq_length")):
                 yield (
-                    f"{origin.folder} was saved within a rollout, so global_batch_size and seq_length must stay. "
+                    f"{start.folder} was saved within a rollout, so global_batch_size and seq_length must stay. "
                     f"Change them back, and stop at the rollout's end with exit_interval={before}."
                 )
 
@@ -145,20 +145,20 @@ class Rollouts(Feeding):
         policy = Policy(trainer, architecture, s, self._tokenizer, self._ranks)
         self._end_ids = policy.end_ids
         if r.urls:
-            self._generator = Sglang(policy, r, Path(str(s.save)), self._ranks, report.say)
+            self._generator = Sglang(policy, r, Path(str(s.save)), self._ranks, report.log)
         else:
             self._generator = Colocated(policy, r, self._ranks)
 
-    def next_step(self, at: Position, heed_stops: Callable[[], None]) -> tuple[Batches, int]:
+    def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
         if not self._rollout or self._rollout.is_used_up:
-            self._roll_out(at.iteration, heed_stops)
+            self._roll_out(at.iteration, raise_if_stop_requested)
         assert self._rollout
         first, size = self._rollout.trained, self._settings.global_batch_size
         self._stepping = self._rollout.responses[first : first + size]
         self._first_sample = at.samples
         return self._batches(self._stepping)
 
-    def _roll_out(self, iteration: int, heed_stops: Callable[[], None]) -> None:
+    def _roll_out(self, iteration: int, raise_if_stop_requested: Callable[[], None]) -> None:
         """Changes nothing unless it succeeds."""
         s, r, ranks, started = self._settings, self._task.settings, self._ranks, time.perf_counter()
         assert self._generator
@@ -173,15 +173,17 @@ class Rollouts(Feeding):
         asked, skipped = on_the_first_rank(ranks, draw)
         seed = keyed_number(s.seed, "rollout", self._count)
         requests = [Request(ids, keyed_number(seed, number) % 2**63) for number, (_, ids) in enumerate(asked)]
-        generated = self._generator.generate(requests, iteration, heed_stops)
+        generated = self._generator.generate(requests, iteration, raise_if_stop_requested)
         with seeded(seed):  # so that a reward which draws random numbers resumes exactly
-            rewards = on_the_first_rank(ranks, lambda: self._rewarded(prompts, generated, iteration, heed_stops))
+            rewards = on_the_first_rank(
+                ranks, lambda: self._rewarded(prompts, generated, iteration, raise_if_stop_requested)
+            )
         size = r.n_samples_per_prompt
         gains = [each for start in range(0, len(rewards), size) for each in advantages(rewards[start : start + size])]
         responses = [Response(*asked[n], generated[n], rewards[n], gains[n]) for n in range(len(asked))]
         if not any(gains) and not self._has_idled:
             self._has_idled = True
-            self._report.say(
+            self._report.log(
                 f"Warning: in rollout {self._count + 1}, all responses to a prompt got the same reward, so it teaches "
                 "nothing. If that lasts, use a reward that tells them apart, or other prompts."
             )
@@ -199,14 +201,18 @@ class Rollouts(Feeding):
     def _warn_of(self, skipped: list[Prompt]) -> None:
         if skipped and not self._has_skipped:
             self._has_skipped = True
-            self._report.say(
+            self._report.log(
                 f"Warning: {skipped[0].row.place} is skipped: it has {len(skipped[0].ids):,} tokens, and seq_length "
                 f"and rollout_max_response_len leave room for {self._longest_prompt:,}. "
                 "Each rollout's skipped_prompts counts such rows."
             )
 
     def _rewarded(
-        self, prompts: list[Prompt], generated: list[Generated], iteration: int, heed_stops: Callable[[], None]
+        self,
+        prompts: list[Prompt],
+        generated: list[Generated],
+        iteration: int,
+        raise_if_stop_requested: Callable[[], None],
     ) -> list[float]:
         def sample(prompt: Prompt, each: Generated) -> Sample:
             ids, row = each.ids[:-1] if each.ids[-1] in self._end_ids else each.ids, prompt.row.content
@@ -214,7 +220,7 @@ class Rollouts(Feeding):
             return Sample(prompt.text, text, row.get("label"), row, each.truncated, each.weights_version)
 
         samples = list(map(sample, prompts, generated))
-        rewards = self._rewards.of(samples, [prompt.row.place for prompt in prompts], heed_stops)
+        rewards = self._rewards.of(samples, [prompt.row.place for prompt in prompts], raise_if_stop_requested)
         shown = list(zip(samples, rewards, strict=True))[:: self._task.settings.n_samples_per_prompt][:_SHOWN]
         texts = (
             f"reward: {reward:g}\nlabel: {_short(str(each.label))}\nprompt: {_short(each.prompt)}\n"

@@ -21,7 +21,7 @@ class Generated:
 
 class Generator(Protocol):
     def generate(
-        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+        self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
         """A response to each, from the trainer's present weights. Every rank must call it, and gets them all.
 

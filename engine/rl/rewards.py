@@ -43,12 +43,12 @@ class Rewards:
         self._function = function
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def of(self, samples: list[Sample], places: list[str], heed_stops: Callable[[], None]) -> list[float]:
+    def of(self, samples: list[Sample], places: list[str], raise_if_stop_requested: Callable[[], None]) -> list[float]:
         """Raises TrainingError, with the place of the row at fault."""
         values: list[Any] = []
         try:
             for sample, place in zip(samples, places, strict=True):
-                heed_stops()
+                raise_if_stop_requested()
                 try:
                     value = self._function(sample)
                 except (Exception, SystemExit, KeyboardInterrupt) as error:  # it may run a model's code, or hang
@@ -63,7 +63,7 @@ class Rewards:
         outcome = asyncio.run_coroutine_threadsafe(_awaited(values, samples, places), self._running_loop())
         try:
             while not wait([outcome], 0.5).done:
-                heed_stops()
+                raise_if_stop_requested()
             return outcome.result()
         finally:
             outcome.cancel()

@@ -22,7 +22,7 @@ from pretrain_engine.launch.rollout_server import ADMIN_KEY, API_KEY, FAILURE, M
 from pretrain_engine.rl.generation import Generated, Request
 from pretrain_engine.rl.policy import Policy
 from pretrain_engine.runtime.ranks import Ranks
-from pretrain_engine.training.feeding import NoBatch, on_the_first_rank
+from pretrain_engine.training.batch_source import NoBatch, on_the_first_rank
 
 _RELOAD = "/update_weights_from_disk"
 _NEUTRAL = {  # against a server's own preferences, which would make another policy of the model
@@ -92,7 +92,7 @@ class Server:
             time.sleep(_FIRST_PAUSE * 3**number * (number + 1 < _ATTEMPTS))
         raise self._failure(f"{last}, in {_ATTEMPTS} attempts", "Check its log, or raise rollout_timeout_minutes")
 
-    def wait_until_up(self, say: Callable[[str], None], given_up: threading.Event) -> None:
+    def wait_until_up(self, log: Callable[[str], None], given_up: threading.Event) -> None:
         deadline, has_said = time.monotonic() + self._seconds, False
         while not given_up.is_set():
             try:
@@ -106,7 +106,7 @@ class Server:
                         error, "Start it, check rollout_urls, or raise rollout_timeout_minutes"
                     ) from None
             if not has_said:
-                say(f"Waiting for the rollout server {self._url}. It can start from {self._folder}.")
+                log(f"Waiting for the rollout server {self._url}. It can start from {self._folder}.")
             has_said = True
             time.sleep(1)
 
@@ -154,7 +154,9 @@ class Server:
         return self._retried(attempt)
 
 
-def _in_threads(works: list[Callable[[], None]], failed: threading.Event, heed_stops: Callable[[], None]) -> None:
+def _in_threads(
+    works: list[Callable[[], None]], failed: threading.Event, raise_if_stop_requested: Callable[[], None]
+) -> None:
     """Raises the first error at once. An executor would wait for the others, also at exit."""
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
@@ -170,7 +172,7 @@ def _in_threads(works: list[Callable[[], None]], failed: threading.Event, heed_s
     left = len(works)
     try:
         while left:
-            heed_stops()
+            raise_if_stop_requested()
             with suppress(queue.Empty):
                 if error := outcomes.get(timeout=0.5):
                     raise error
@@ -184,33 +186,33 @@ class Sglang:
     """The first rank is the client."""
 
     def __init__(
-        self, policy: Policy, r: RolloutSettings, save: Path, ranks: Ranks, say: Callable[[str], None]
+        self, policy: Policy, r: RolloutSettings, save: Path, ranks: Ranks, log: Callable[[str], None]
     ) -> None:
-        self._policy, self._settings, self._ranks, self._say = policy, r, ranks, say
+        self._policy, self._settings, self._ranks, self._log = policy, r, ranks, log
         self._folder = weights_folder(save.absolute())
         self._servers = [Server(url, r, self._folder) for url in r.urls]
         self._run = os.urandom(4).hex()  # tells these weights from another run's of the same step
         with ranks.checked_together():
             if ranks.is_first and (moved := claim(self._folder)):
-                say(f"{self._folder} is needed for the servers' weights. What was there is now {moved}.")
+                log(f"{self._folder} is needed for the servers' weights. What was there is now {moved}.")
 
     def generate(
-        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+        self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
         if failure := self._policy.write(self._folder):
             raise NoBatch(
                 f"The weights for the rollout servers were not written to {self._folder} ({failure}). Make room."
             )
-        return on_the_first_rank(self._ranks, lambda: self._ask_all(requests, weights_version, heed_stops))
+        return on_the_first_rank(self._ranks, lambda: self._ask_all(requests, weights_version, raise_if_stop_requested))
 
     def _ask_all(
-        self, requests: list[Request], weights_version: int, heed_stops: Callable[[], None]
+        self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
         version, failed, done = f"{weights_version}-{self._run}", threading.Event(), dict[int, Generated]()
         waiting = list(enumerate(requests))[::-1]
 
         def prepare(server: Server) -> None:
-            server.wait_until_up(self._say, failed)
+            server.wait_until_up(self._log, failed)
             if not failed.is_set():
                 server.load(version)
 
@@ -223,9 +225,9 @@ class Sglang:
                 answer = server.generate(request, self._policy.end_ids, version, self._policy.context)
                 done[number] = Generated(*answer, weights_version)
 
-        _in_threads([partial(prepare, server) for server in self._servers], failed, heed_stops)
+        _in_threads([partial(prepare, server) for server in self._servers], failed, raise_if_stop_requested)
         lanes = (self._servers * self._settings.rollout_micro_batch_size)[: len(requests)]
-        _in_threads([partial(serve, server) for server in lanes], failed, heed_stops)
+        _in_threads([partial(serve, server) for server in lanes], failed, raise_if_stop_requested)
         return [done[number] for number in range(len(requests))]
 
     def close(self) -> None:

@@ -23,9 +23,9 @@ from pretrain_engine.runtime.arguments import megatron_args
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.environment import variables
 from pretrain_engine.runtime.host_groups import host_groups
+from pretrain_engine.runtime.megatron_compat import early_gather, te_state
+from pretrain_engine.runtime.megatron_compat.cpu import megatron_on_cpu, megatron_uncompiled
 from pretrain_engine.runtime.output import MegatronOutput
-from pretrain_engine.runtime.patches import early_gather, te_state
-from pretrain_engine.runtime.patches.cpu import megatron_on_cpu, megatron_uncompiled
 from pretrain_engine.runtime.ranks import Ranks, Shared
 from pretrain_engine.runtime.te_choices import te_variables
 

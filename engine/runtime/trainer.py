@@ -18,9 +18,9 @@ from pretrain_engine.runtime.chunks import Batches, Chunks, from_last_stage
 from pretrain_engine.runtime.cuda_graphs import BatchReader, CudaGraphs
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
 from pretrain_engine.runtime.losses import LM_LOSS
+from pretrain_engine.runtime.megatron_compat import early_gather
+from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard
 from pretrain_engine.runtime.optimizer_parts import parts
-from pretrain_engine.runtime.patches import early_gather
-from pretrain_engine.runtime.patches.step_guard import StepGuard
 
 
 @dataclass(frozen=True)

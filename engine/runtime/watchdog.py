@@ -23,8 +23,8 @@ _runs = itertools.count()
 class Watchdog:
     """Watches while it is entered. `last_words` gets the cause and its length in seconds, on the watchdog's thread."""
 
-    def __init__(self, minutes: float, ranks: Ranks, folder: Path, last_words: Callable[[str, float], None]) -> None:
-        self._ranks, self._folder, self._last_words = ranks, folder, last_words
+    def __init__(self, minutes: float, ranks: Ranks, folder: Path, on_stall: Callable[[str, float], None]) -> None:
+        self._ranks, self._folder, self._on_stall = ranks, folder, on_stall
         self.seconds = minutes * 60
         self._poll = min(2.0, self.seconds / 4)
         self._allowed, self._doing, self._last_beat = self.seconds, "starting", time.monotonic()
@@ -85,7 +85,7 @@ class Watchdog:
         with suppress(OSError), (self._folder / f"stalled_rank{rank}.txt").open("a", encoding="utf-8") as file:
             file.write(f"{text}\n")
         with suppress(Exception):
-            self._last_words(cause, time.monotonic() - self._last_beat)
+            self._on_stall(cause, time.monotonic() - self._last_beat)
         time.sleep(2 * self._poll)  # for the others to show where they are, before they see this rank go
         os._exit(1)
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from pretrain_engine.checkpoints import folders, foreign
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, raise_if_any
-from pretrain_engine.launch.keeper import free_port
+from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.runtime.machine import cache_home
 from pretrain_engine.serving import servers
 
@@ -34,7 +34,7 @@ class Endpoint:
     has_chat_template: bool
     warnings: list[str]
     _api_key: str | None = field(repr=False)
-    _keeper: "subprocess.Popen[bytes]" = field(repr=False)
+    _supervisor: "subprocess.Popen[bytes]" = field(repr=False)
     _log: IO[bytes] | None = field(repr=False)
     _is_ready: bool = field(default=False, repr=False)
 
@@ -76,17 +76,17 @@ class Endpoint:
             name = servers.served_name(server, name)
             command, variables = servers.command(server, model, name, host, port, api_key, devices)
             log = None if show_log else tempfile.TemporaryFile()  # noqa: SIM115
-            words = [sys.executable, "-m", "pretrain_engine.serving.keeping"]
-            keeper = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
-            assert keeper.stdin
-            with keeper.stdin:
-                keeper.stdin.write(json.dumps([command, variables, os.getpid(), str(scratch)]).encode())
+            words = [sys.executable, "-m", "pretrain_engine.serving.supervising"]
+            supervisor = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+            assert supervisor.stdin
+            with supervisor.stdin:
+                supervisor.stdin.write(json.dumps([command, variables, os.getpid(), str(scratch)]).encode())
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
         reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://{f'[{reached}]' if ':' in reached else reached}:{port}"
-        return cls(url, name, server, chats, warnings, api_key, keeper, log)
+        return cls(url, name, server, chats, warnings, api_key, supervisor, log)
 
     def wait_until_ready(self, timeout: float = 1800) -> Self:
         """Raises TimeoutError after `timeout` seconds, and ConfigError with the log's end if the server fails."""
@@ -114,8 +114,8 @@ class Endpoint:
 
     def stop(self) -> None:
         """Ends the server, and deletes the export."""
-        self._keeper.terminate()
-        self._keeper.wait()
+        self._supervisor.terminate()
+        self._supervisor.wait()
         if self._log:
             self._log.close()
 
@@ -149,7 +149,7 @@ class Endpoint:
             raise ConnectionError(f"The server at {self.url} does not answer ({error}).") from error
 
     def _require_a_server(self) -> None:
-        if self._keeper.poll() is not None:
+        if self._supervisor.poll() is not None:
             raise ConfigError(
                 f"The server of {self.server} at {self.url} has ended. Launch it again.{self._last_words()}"
             )
@@ -195,7 +195,7 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
         from pretrain_engine.hf.export import export
         from pretrain_engine.hf.export_configs import tokenizer_warning
 
-        if Description.read(ours).tokenizer is None:
+        if CheckpointMetadata.read(ours).tokenizer is None:
             raise ConfigError(f"{ours} has no Hugging Face tokenizer. Export it, and add one to that folder.")
         export(ours, scratch, check=partial(require_the_trained_model, ours))
         model, name, warning = str(scratch), ours.resolve().parent.name, tokenizer_warning(ours, scratch)

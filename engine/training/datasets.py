@@ -16,29 +16,29 @@ from pretrain_engine.config.run_checks import NO_VALIDATION
 from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
-from pretrain_engine.data.stretches import Rows
+from pretrain_engine.data.token_ranges import Rows
 from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
-from pretrain_engine.training.feeding import TRAIN, Feeding, HeldOutPass, Name
+from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
 from pretrain_engine.training.position import Position
-from pretrain_engine.training.preflight import Cleared
+from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.report import Report
 from pretrain_engine.training.summary import data_summary
 
 _SAMPLES_NAMED = 8
 
 
-class RunData(Feeding):
+class DatasetBatchSource(BatchSource):
     """The run's datasets. Megatron-style providers return None on ranks that need no data."""
 
-    def __init__(self, provider: Callable[..., Any], cleared: Cleared, device: Device, ranks: Ranks) -> None:
-        settings, origin = cleared.settings, cleared.origin
+    def __init__(self, provider: Callable[..., Any], checked: PreflightResult, device: Device, ranks: Ranks) -> None:
+        settings, source = checked.settings, checked.source
         self._settings, self._ranks = settings, ranks
-        saved = origin.continued if origin else None
+        saved = source.continued if source else None
         done, consumed = (saved.iteration, saved.consumed_samples) if saved else (0, 0)
         # At the run's end. Earlier steps may have had another global batch size.
         self.samples = consumed + (settings.train_iters - done) * settings.global_batch_size
@@ -67,8 +67,8 @@ class RunData(Feeding):
         position = everyones[self._holder][1] or {}
         with ranks.checked_together() as problems:
             problems += self._problems(position)
-            if origin:
-                problems += compatibility.data_problems(origin, settings, position)
+            if source:
+                problems += compatibility.data_problems(source, settings, position)
         for sets in self._chunks:
             if saved and isinstance(train := sets.get(TRAIN), TrainingSamples):
                 train.continue_from(saved.data, saved.consumed_samples)
@@ -156,8 +156,8 @@ class RunData(Feeding):
 
         def place(position: int) -> str:
             if isinstance(self.train, TrainingSamples):
-                stretch, start = self.train.locate(position)
-                return f"{position} ({stretch.stream.name} from {stretch.unit} {start})"
+                token_range, start = self.train.locate(position)
+                return f"{position} ({token_range.stream.name} from {token_range.unit} {start})"
             if self.train is None or self._is_external:
                 return str(position)
             return f"{position} (item {self._by_position(self.train, TRAIN).index_at(position)})"
@@ -167,7 +167,7 @@ class RunData(Feeding):
 
     def warnings(self) -> Iterator[str]:
         ours = (each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples))
-        for files in {part.stream: 0 for each in ours for part in each.stretches if isinstance(part, Rows)}:
+        for files in {part.stream: 0 for each in ours for part in each.ranges if isinstance(part, Rows)}:
             if files.unread:
                 yield (
                     f"The rows {', '.join(files.unread)} of {files.name} are not read. "
@@ -198,7 +198,7 @@ class RunData(Feeding):
                 train.length = self.samples  # a provider that wraps ours may have asked for another number
         self._feeds(TRAIN, partial(self._replica.training_batches, at.samples, self.samples))
 
-    def next_step(self, at: Position, heed_stops: Callable[[], None]) -> tuple[Batches, int]:
+    def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
         return list(self._open[TRAIN]), self._settings.seq_length
 
     def summary(self) -> Iterator[tuple[str, str]]:

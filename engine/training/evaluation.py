@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from torch.utils.tensorboard import SummaryWriter
 
 from pretrain_engine.checkpoints import folders
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, collect_into
 from pretrain_engine.config.flag_policy import matches
@@ -22,9 +22,9 @@ from pretrain_engine.data.samples import HeldOutSamples
 from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.session import run_tokenizer
-from pretrain_engine.training.feeding import HeldOutPass
+from pretrain_engine.training.batch_source import HeldOutPass
 from pretrain_engine.training.metrics import Record, scalars
-from pretrain_engine.training.preflight import Cleared, source_problems
+from pretrain_engine.training.preflight import PreflightResult, source_problems
 from pretrain_engine.training.scoring import Loaded, Scorer
 from pretrain_engine.training.validation import score
 
@@ -46,7 +46,7 @@ def evaluate(
     checkpoints: list[str],
     sets: dict[str, str],
     keywords: Mapping[str, Any],
-    say: Callable[[str], None],
+    log: Callable[[str], None],
 ) -> Iterator[Record]:
     """`valid` records, the same on every rank. Of several checkpoints, one that cannot be used is passed over."""
     with scorer.ranks.checked_together() as problems:
@@ -64,20 +64,22 @@ def evaluate(
     if not usable:
         raise ConfigError(*refusals[: None if len(checkpoints) == 1 else 3])
     for refusal in refusals:
-        say(f"Warning: {refusal}")
-    for cleared in reversed(usable):
-        yield from _records(scorer, cleared, sets, say)
+        log(f"Warning: {refusal}")
+    for checked in reversed(usable):
+        yield from _records(scorer, checked, sets, log)
 
 
-def _records(scorer: Scorer, cleared: Cleared, sets: dict[str, str], say: Callable[[str], None]) -> list[Record]:
-    s, origin, tokenizer = cleared.settings, cleared.origin, cleared.tokenizer
-    assert origin
-    for folder, damage in origin.damaged.items():
-        say(f"Warning: {folder} is damaged: {damage}. It is passed over.")
+def _records(
+    scorer: Scorer, checked: PreflightResult, sets: dict[str, str], log: Callable[[str], None]
+) -> list[Record]:
+    s, source, tokenizer = checked.settings, checked.source, checked.tokenizer
+    assert source
+    for folder, damage in source.damaged.items():
+        log(f"Warning: {folder} is damaged: {damage}. It is passed over.")
 
     def prepared(text: str) -> str:
         if not tokenizer:
-            raise ConfigError(f"{text} is text, and {origin.name} has no Hugging Face tokenizer. Give token files.")
+            raise ConfigError(f"{text} is text, and {source.name} has no Hugging Face tokenizer. Give token files.")
         return text_cache.prepared(text, tokenizer, text_cache.cache_folder(s.data_cache_path))
 
     try:
@@ -85,15 +87,15 @@ def _records(scorer: Scorer, cleared: Cleared, sets: dict[str, str], say: Callab
             problems += [problem for name in sets.values() for problem in source_problems(name, s, tokenizer)]
         with scorer.ranks.checked_together():
             sources = open_sources([], None, sets, {}, s.seq_length, partial(open_source, prepared=prepared))
-        scorer.require_the_trained_model(cleared)
-        with scorer.loaded(cleared) as model:
+        scorer.require_the_trained_model(checked)
+        with scorer.loaded(checked) as model:
             for note in model.notes:
-                say(note)
+                log(note)
             rules = DocumentRules.from_args(model.args, run_tokenizer())
             return [
-                {"kind": "valid", "iteration": origin.iteration, "dataset": name}
-                | score(model.chunks, _whole_pass(HeldOutSamples(stretches, s.seq_length, rules), model))
-                for name, stretches in sources.valid.items()
+                {"kind": "valid", "iteration": source.iteration, "dataset": name}
+                | score(model.chunks, _whole_pass(HeldOutSamples(ranges, s.seq_length, rules), model))
+                for name, ranges in sources.valid.items()
             ]
     finally:
         close_files()
@@ -110,7 +112,7 @@ def logs_of(save: Path, chosen: Path | None) -> Path:
     logs = chosen
     if logs is None and (newest := folders.newest(save)):
         with collect_into([]):
-            logs = Path(Description.read(newest).keywords["tensorboard_dir"])
+            logs = Path(CheckpointMetadata.read(newest).keywords["tensorboard_dir"])
     if not logs or not (chosen or (logs / "config.yaml").exists()):
         logs = save.resolve().with_name(f"{save.resolve().name}-logs")
     if reason := why_unwritable(logs):

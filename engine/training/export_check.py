@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from pretrain_engine.checkpoints import saved_model
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.parameters import Parameters
 from pretrain_engine.hf.evidence_check import require_the_trained_model
@@ -26,7 +26,7 @@ _WITHOUT_IT = "Please report this. --no-check writes the export all the same."
 
 def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     """Says what it found. Raises ConfigError where the two differ."""
-    saved = Description.read(checkpoint)
+    saved = CheckpointMetadata.read(checkpoint)
     model = saved_model.as_built(saved)
     if (needed := Parameters.of(model).total * _BYTES_A_PARAMETER) > (free := free_memory()):
         return (
@@ -55,7 +55,7 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
 
 
 @torch.no_grad()
-def _megatrons(providers: Providers, checkpoint: Path, saved: Description, ids: torch.Tensor) -> torch.Tensor:
+def _megatrons(providers: Providers, checkpoint: Path, saved: CheckpointMetadata, ids: torch.Tensor) -> torch.Tensor:
     keywords = {"bf16": False, "transformer_impl": "local", "seq_length": ids.size(1)}
     if not saved.tokenizer:  # whose files may be gone, and are not needed
         keywords |= {"tokenizer_type": "NullTokenizer", "vocab_size": saved.model["vocab_size"]}

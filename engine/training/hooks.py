@@ -98,7 +98,7 @@ class Hooks:
         states = {name: _state_of(callback) for name, callback in self._with_state.items()}
         for name in [name for name, state in states.items() if isinstance(state, Exception)]:
             problem = _not_json(self._with_state[name], states.pop(name))
-            self._report.say(f"Warning: {problem} The checkpoint is saved without it.")
+            self._report.log(f"Warning: {problem} The checkpoint is saved without it.")
         return states
 
     def load_states(self, states: dict[str, Any]) -> None:
@@ -106,6 +106,6 @@ class Hooks:
             if name in states:
                 callback.load_state_dict(states[name])
             else:
-                self._report.say(f"The checkpoint has no state for the callback {name}, which starts fresh.")
+                self._report.log(f"The checkpoint has no state for the callback {name}, which starts fresh.")
         for name in sorted(states.keys() - self._with_state.keys()):
-            self._report.say(f"The checkpoint has state for the callback {name}, which this run does not have.")
+            self._report.log(f"The checkpoint has state for the callback {name}, which this run does not have.")

@@ -10,7 +10,7 @@ from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
-from pretrain_engine.training.feeding import Abandoned, Feeding, NoBatch
+from pretrain_engine.training.batch_source import Abandoned, BatchSource, NoBatch
 from pretrain_engine.training.goodput import Goodput
 from pretrain_engine.training.hooks import Hooks
 from pretrain_engine.training.metrics import Record, TrainRecords
@@ -30,7 +30,7 @@ class Loop:
     at: Position
     ranks: Ranks
     trainer: Trainer
-    data: Feeding
+    data: BatchSource
     records: TrainRecords
     report: Report
     saver: Saver | None
@@ -41,7 +41,7 @@ class Loop:
 
     def train(self) -> Result:
         s, at, first = self.settings, self.at, self.at.iteration
-        with self._patiently("start_up"):
+        with self._long_timeout("start_up"):
             self.hooks.call("on_train_start", at.iteration)
             stopped_by = self.stops.agreed(has_stepped=False)
         while not stopped_by and at.iteration < s.train_iters:
@@ -67,8 +67,8 @@ class Loop:
     def _next_batches(self, *, has_stepped: bool) -> tuple[Batches, int] | None:
         """None if the run was asked to stop meanwhile. Without a batch, it saves the steps so far."""
         try:
-            with self._patiently("training") if self.data.takes_its_time else nullcontext():
-                return self.data.next_step(self.at, self.stops.heed)
+            with self._long_timeout("training") if self.data.is_slow else nullcontext():
+                return self.data.next_step(self.at, self.stops.raise_if_stop_requested)
         except NoBatch as error:
             self._save(None, begins=has_stepped and not self.at.is_at(self.settings.save_interval), waits=True)
             if isinstance(error, Abandoned):
@@ -115,7 +115,7 @@ class Loop:
     def _save(self, validation: Record | None, *, begins: bool, waits: bool) -> None:
         if not (saver := self.saver) or not (begins or waits or saver.is_written()):
             return
-        with self._patiently("saving"):
+        with self._long_timeout("saving"):
             self._finish_save(saver)
             if begins:
                 saver.begin(self.at, self.hooks.states(), self.goodput.seconds(), validation)
@@ -128,16 +128,16 @@ class Loop:
 
     def _end(self, stopped_by: str | None) -> Result:
         at = self.at
-        with self._patiently("saving"):
+        with self._long_timeout("saving"):
             self.hooks.call("on_train_end", at.iteration)
         if stopped_by:
             then = "Run the same command again to go on." if self.saver else "Without `save`, nothing is kept."
-            self.report.say(f"Stopped by {stopped_by} after step {at.iteration}. {then}")
+            self.report.log(f"Stopped by {stopped_by} after step {at.iteration}. {then}")
         self.report.record(self.goodput.record(at.iteration))
         return Result(at.iteration, at.loss, self.saver.newest if self.saver else None, stopped_by)
 
     @contextmanager
-    def _patiently(self, phase: str) -> Iterator[None]:
+    def _long_timeout(self, phase: str) -> Iterator[None]:
         """Around disks and users' hooks, which may take far longer than a step, and on one rank alone."""
         doing = f"{phase.replace('_', '-')} after step {self.at.iteration}"
         with self.goodput.during(phase), self.watchdog.during(doing, self.settings.distributed_timeout_minutes * 60):

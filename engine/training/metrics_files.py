@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import text as text_summary
 
 from pretrain_engine.checkpoints import history
-from pretrain_engine.checkpoints.origin import Origin
+from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.runtime.log_file import LogFile
 from pretrain_engine.training.metrics import Record, for_json, scalars
 
@@ -33,7 +33,7 @@ class MetricsFiles:
         folder: Path,
         iteration: int,
         run_id: str,
-        resumed: Origin | None,
+        resumed: CheckpointSource | None,
         on_failure: Callable[[Path, OSError], None],
     ) -> None:
         self._mark = history.mark_of(folder, run_id)

@@ -23,9 +23,9 @@ from pretrain_engine.kernels.fp8 import weights_cast_once
 from pretrain_engine.kernels.head import install_head, predicted_ids
 from pretrain_engine.kernels.muon import use_muon
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.megatron_compat.routers import mend_experts
+from pretrain_engine.runtime.megatron_compat.shard_initialization import shards_drawn_in_place
 from pretrain_engine.runtime.output import MegatronOutput
-from pretrain_engine.runtime.patches.routers import mend_experts
-from pretrain_engine.runtime.patches.shard_initialization import shards_drawn_in_place
 from pretrain_engine.runtime.provider_calls import Providers, call
 from pretrain_engine.runtime.te_import import te_problem
 from pretrain_engine.runtime.trainer import Trainer

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Position:
     skipped_in_a_row: int = 0
 
     @classmethod
-    def after(cls, saved: Description | None) -> "Position":
+    def after(cls, saved: CheckpointMetadata | None) -> "Position":
         if saved is None:
             return cls()
         skipped = saved.counters.get("skipped_in_a_row", 0)

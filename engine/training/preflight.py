@@ -13,7 +13,7 @@ from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints import compatibility, folders
 from pretrain_engine.checkpoints.lock import SaveLock, shows_here
 from pretrain_engine.checkpoints.name_clashes import name_clashes
-from pretrain_engine.checkpoints.origin import Origin, find_origin
+from pretrain_engine.checkpoints.source import CheckpointSource, find_source
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import NO_FIRST_WEIGHTS
 from pretrain_engine.config.data_checks import missing_data
@@ -30,19 +30,19 @@ from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, Tokenizer, load_to
 from pretrain_engine.runtime.device import Device, device_problems, installed, with_device_defaults
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import Ranks
-from pretrain_engine.training.heritage import Heritage, contradictions, heritage_of
 from pretrain_engine.training.hooks import state_problems
+from pretrain_engine.training.inherited_config import InheritedConfig, contradictions, inherited_config
 from pretrain_engine.training.memory_guard import MemoryGuard
 
 
 @dataclass(frozen=True)
-class Cleared:
+class PreflightResult:
     """A run that has passed the checks."""
 
     settings: Settings  # with the defaults that follow from the device, and a log folder
     tokenizer: Tokenizer | None  # None for Megatron's other tokenizer types
-    origin: Origin | None
-    heritage: Heritage
+    source: CheckpointSource | None
+    inherited: InheritedConfig
     guard: MemoryGuard | None = None
 
     @property
@@ -50,26 +50,28 @@ class Cleared:
         return self.tokenizer.identity["vocab_size"] if self.tokenizer else None
 
 
-def preflight(request: Request, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock) -> Cleared:
+def preflight(
+    request: Request, callbacks: list[Callback], device: Device, ranks: Ranks, lock: SaveLock
+) -> PreflightResult:
     """Raises one ConfigError, the same on every rank, with all that any rank finds."""
     save = Path(request.value("save")).expanduser() if request.value("save") else None
-    tokenizer, origin, heritage, of_the_origin = None, None, Heritage(), list[str]()
-    with collect_into(of_the_origin):
-        found = _locked_origin(request, save, ranks, lock)
+    tokenizer, source, inherited, source_problems_found = None, None, InheritedConfig(), list[str]()
+    with collect_into(source_problems_found):
+        found = _locked_source(request, save, ranks, lock)
         with ranks.checked_together():
-            heritage = heritage_of(found, request)
-        origin = found
+            inherited = inherited_config(found, request)
+        source = found
     with ranks.checked_together() as problems:
         try:
-            settings = with_device_defaults(request.settings(heritage.keywords), device)
+            settings = with_device_defaults(request.settings(inherited.keywords), device)
         except ConfigError as error:  # what a checkpoint that failed would have given is no further mistake
-            problems += of_the_origin or error.problems
+            problems += source_problems_found or error.problems
     mine = settings.as_keywords()
     first_keywords = ranks.from_rank(0, mine)
     log_folder = ranks.from_rank(0, _log_folder(settings, save))
 
     with ranks.checked_together() as problems:
-        problems += of_the_origin
+        problems += source_problems_found
         problems += [
             f"{name} is {mine.get(name)!r}, but {first_keywords.get(name)!r} on rank 0. "
             "Give every rank the same keywords."
@@ -78,7 +80,7 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
         ]
         problems += layout_problems(settings, ranks.world_size)
         problems += device_problems(settings, device)
-        resumes = origin is not None and origin.keyword == "save"  # then a log folder that fails is only a warning
+        resumes = source is not None and source.keyword == "save"  # then a log folder that fails is only a warning
         for name, folder in (
             ("save", save),
             ("tensorboard_dir", log_folder if ranks.is_first and not resumes else None),
@@ -88,7 +90,7 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
         if save and folders.is_checkpoint(save):
             problems.append(f"save={str(save)!r} is one checkpoint. Give the folder that holds it, {save.parent}.")
         with collect_into(problems):
-            tokenizer = tokenizer_of(settings, heritage)
+            tokenizer = tokenizer_of(settings, inherited)
         with collect_into(problems):
             problems += _data_problems(settings, tokenizer)
         problems += _logger_problems(settings, ranks)
@@ -97,10 +99,10 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
         if size := tokenizer.identity["vocab_size"] if tokenizer else settings.flags.get("vocab_size"):
             guard = MemoryGuard(settings, size, device, ranks.world_size)
             problems += () if any(layout_problems(settings, ranks.world_size)) else guard.problems()
-        if origin:
-            problems += compatibility.model_problems(origin, settings, identity_beside(origin, tokenizer))
-            problems += contradictions(origin, heritage, settings, tokenizer)
-        elif not (of_the_origin or settings.own_model or settings.flags.get("perform_initialization", True)):
+        if source:
+            problems += compatibility.model_problems(source, settings, identity_beside(source, tokenizer))
+            problems += contradictions(source, inherited, settings, tokenizer)
+        elif not (source_problems_found or settings.own_model or settings.flags.get("perform_initialization", True)):
             problems.append(NO_FIRST_WEIGHTS)
     with ranks.checked_together() as problems:  # a new folder is made only for a run without mistakes
         if save and ranks.is_first:
@@ -114,18 +116,18 @@ def preflight(request: Request, callbacks: list[Callback], device: Device, ranks
             )
     warnings = (*settings.warnings, *idle_keywords(settings, ranks.world_size, is_gpu=device.is_gpu), *lock.warnings)
     settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
-    return Cleared(settings, tokenizer, origin, heritage, guard)
+    return PreflightResult(settings, tokenizer, source, inherited, guard)
 
 
-def tokenizer_of(settings: Settings, heritage: Heritage) -> Tokenizer | None:
+def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | None:
     flags = settings.flags
     if settings.tokenizer_type in WITH_A_VOCAB_FILE and flags.get("vocab_file"):
-        if "vocab_file" in settings.inherited and heritage.tokenizer_copy:
-            tokenizer = load_tokenizer(heritage.tokenizer_copy)
+        if "vocab_file" in settings.inherited and inherited.tokenizer_copy:
+            tokenizer = load_tokenizer(inherited.tokenizer_copy)
         else:
             tokenizer = load_vocabulary_files(settings.tokenizer_type, flags["vocab_file"], flags.get("merge_file"))
     elif settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
-        name = str(heritage.tokenizer_copy) if heritage.has_copy_for(settings) else settings.tokenizer_model
+        name = str(inherited.tokenizer_copy) if inherited.has_copy_for(settings) else settings.tokenizer_model
         tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
     else:
         return None
@@ -134,9 +136,9 @@ def tokenizer_of(settings: Settings, heritage: Heritage) -> Tokenizer | None:
     return tokenizer
 
 
-def identity_beside(origin: Origin, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
+def identity_beside(source: CheckpointSource, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
     """The tokenizer's, to compare with the checkpoint's. Early checkpoints record theirs without `special_tokens`."""
-    saved = origin.saved
+    saved = source.saved
     if tokenizer is None:
         return None
     if saved and saved.tokenizer and saved.keywords.get("special_tokens") and tokenizer.extends(saved.tokenizer):
@@ -155,12 +157,12 @@ def tokenizer_folder(tokenizer: Tokenizer | None) -> Iterator[str | None]:
         yield folder
 
 
-def _locked_origin(request: Request, save: Path | None, ranks: Ranks, lock: SaveLock) -> Origin | None:
+def _locked_source(request: Request, save: Path | None, ranks: Ranks, lock: SaveLock) -> CheckpointSource | None:
     with ranks.checked_together():
         if save and ranks.is_first and save.is_dir() and not why_unwritable(save) and not folders.is_checkpoint(save):
             raise_if_any(name_clashes(save))
             lock.take(save)
-    return find_origin(request, ranks)
+    return find_source(request, ranks)
 
 
 def _logger_problems(s: Settings, ranks: Ranks) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from pretrain_engine.checkpoints.origin import Origin
+from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
 from pretrain_engine.runtime.log_file import LogFile
@@ -22,7 +22,7 @@ from pretrain_engine.training.wandb_log import WandbLog
 class Report:
     """The report of every rank but the first: it says nothing."""
 
-    def say(self, text: str) -> None: ...
+    def log(self, text: str) -> None: ...
 
     def record(self, record: Record) -> None: ...
 
@@ -50,13 +50,13 @@ class _Terminal(Console):
 
 class _FirstRanksReport(Report):
     def __init__(
-        self, settings: Settings, iteration: int, run_id: str, resumed: Origin | None, stack: ExitStack
+        self, settings: Settings, iteration: int, run_id: str, resumed: CheckpointSource | None, stack: ExitStack
     ) -> None:
         self._settings = settings
         self._folder = Path(str(settings.tensorboard_dir))
         self._has_failed = False
         self._console = _Terminal(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        self._log = stack.enter_context(closing(LogFile(self._folder / "train.log", self._on_failure)))
+        self._log_file = stack.enter_context(closing(LogFile(self._folder / "train.log", self._on_failure)))
         self._wandb = None
         if settings.wandb_project:
             self._wandb = stack.enter_context(WandbLog(settings, run_id, self._warn, resumes=resumed is not None))
@@ -83,10 +83,10 @@ class _FirstRanksReport(Report):
             self._on_failure(path, error)
             return
         if written != path:
-            self.say(f"{path} is yours, and stays as it is. The run's resolved keywords are in {written}.")
+            self.log(f"{path} is yours, and stays as it is. The run's resolved keywords are in {written}.")
 
     def _warn(self, text: str) -> None:
-        self.say(f"Warning: {text}")
+        self.log(f"Warning: {text}")
 
     def _on_failure(self, path: Path, error: OSError) -> None:
         if not self._has_failed:
@@ -101,9 +101,9 @@ class _FirstRanksReport(Report):
             self._warn(f"The last records could not be written in {self._folder}.")
 
     def _write(self, text: str) -> None:
-        self._log.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
+        self._log_file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         self._write(text)
         with suppress(OSError):  # standard output may be a file on a full disk
             self._console.print(text)
@@ -118,7 +118,7 @@ class _FirstRanksReport(Report):
         if record["kind"] == "train" and self._console.is_interactive:
             self._write(line)  # the progress display stands for these lines
         else:
-            self.say(line)
+            self.log(line)
 
     def advance(self, record: Record) -> None:
         if self._console.is_interactive:
@@ -130,7 +130,7 @@ class _FirstRanksReport(Report):
         self._metrics.show(name, text, iteration)
 
     def flush(self) -> None:
-        self._log.flush()
+        self._log_file.flush()
         self._metrics.flush()
 
     def files(self) -> dict[str, bytes]:
@@ -205,7 +205,7 @@ def reporting(
     is_first_rank: bool,
     iteration: int,
     run_id: str,
-    resumed: Origin | None,
+    resumed: CheckpointSource | None,
 ) -> Iterator[Report]:
     """`resumed` is the checkpoint in the run's own save folder that it goes on from."""
     if not is_first_rank:

@@ -29,27 +29,27 @@ from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
 from pretrain_engine.training import resuming
 from pretrain_engine.training.architecture import read_architecture
-from pretrain_engine.training.feeding import Feeding
+from pretrain_engine.training.batch_source import BatchSource
 from pretrain_engine.training.goodput import Goodput
 from pretrain_engine.training.hooks import Hooks, built_in_callbacks
 from pretrain_engine.training.loop import Loop
 from pretrain_engine.training.metrics import TrainRecords
 from pretrain_engine.training.model import build_trainer
 from pretrain_engine.training.position import Position, Result
-from pretrain_engine.training.preflight import Cleared, preflight, tokenizer_folder
+from pretrain_engine.training.preflight import PreflightResult, preflight, tokenizer_folder
 from pretrain_engine.training.probing import is_repeatable
 from pretrain_engine.training.report import reporting
 from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.stopping import Stops
 from pretrain_engine.training.summary import summary, unfinished_decay
 
-type FeedingMaker = Callable[[Cleared, Device, Ranks], Feeding]
+type BatchSourceFactory = Callable[[PreflightResult, Device, Ranks], BatchSource]
 
 
 @dataclass(frozen=True)
 class _Job:
     providers: Providers
-    feeding: FeedingMaker
+    feeding: BatchSourceFactory
     callbacks: list[Callback]
     references: dict[str, Any]
     started: float  # on the monotonic clock
@@ -63,7 +63,7 @@ class _Job:
 def execute(
     request: Request,
     providers: Providers,
-    feeding: FeedingMaker,
+    feeding: BatchSourceFactory,
     callbacks: list[Callback],
     references: dict[str, Any],
     started: float,
@@ -80,14 +80,14 @@ def execute(
             MegatronOutput() as output,
             ExitStack() as stack,
         ):
-            cleared = preflight(request, callbacks, device, ranks, lock)
+            checked = preflight(request, callbacks, device, ranks, lock)
             with ranks.checked_together() as problems:
-                problems += _forward_step_problems(cleared.settings, providers)
-            _note_the_start(state, cleared)
-            if not (result := resuming.result_if_finished(cleared, ranks)):
+                problems += _forward_step_problems(checked.settings, providers)
+            _note_the_start(state, checked)
+            if not (result := resuming.result_if_finished(checked, ranks)):
                 job = _Job(providers, feeding, callbacks, references, started, device, ranks, signals, output, state)
-                with cleared.guard.explaining() if cleared.guard else nullcontext():
-                    result = _train(job, cleared, stack)
+                with checked.guard.explaining() if checked.guard else nullcontext():
+                    result = _train(job, checked, stack)
             state.end(result.iteration, result.stopped_by)
             return result
 
@@ -100,25 +100,25 @@ def _forward_step_problems(s: Settings, providers: Providers) -> Iterator[str]:
         )
 
 
-def _note_the_start(state: RunState, cleared: Cleared) -> None:
-    s, continued = cleared.settings, cleared.origin and cleared.origin.continued
+def _note_the_start(state: RunState, checked: PreflightResult) -> None:
+    s, continued = checked.settings, checked.source and checked.source.continued
     if s.save:
         places = {"save": str(Path(s.save).absolute()), "logs": str(Path(str(s.tensorboard_dir)).absolute())}
         first = continued.iteration if continued else 0
         state.begin(Path(s.save).absolute(), train_iters=s.train_iters, first_iteration=first, **places)
 
 
-def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
-    tokenizer, origin = cleared.tokenizer, cleared.origin
+def _train(job: _Job, checked: PreflightResult, stack: ExitStack) -> Result:
+    tokenizer, source = checked.tokenizer, checked.source
     ranks, output = job.ranks, job.output
-    continued = origin.continued if origin else None
+    continued = source.continued if source else None
     kept = continued.counters.get("kernels") if continued else None
-    kernels = select(cleared.settings, job.device, ranks, cleared.tokenizer_size, kept)
+    kernels = select(checked.settings, job.device, ranks, checked.tokenizer_size, kept)
     stack.enter_context(kernels.applied())
     s, device = kernels.settings, kernels.device
-    cleared = replace(cleared, settings=s)
+    checked = replace(checked, settings=s)
     save, logs = Path(s.save) if s.save else None, Path(str(s.tensorboard_dir))
-    importer = resuming.importer_of(cleared.heritage, ranks)
+    importer = resuming.importer_of(checked.inherited, ranks)
     args = stack.enter_context(
         megatron_started(s, device, ranks, output, stack.enter_context(tokenizer_folder(tokenizer)))
     )
@@ -129,32 +129,32 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
         args.tokenizer_given = s.tokenizer_model if is_from_the_hub else None
     stack.enter_context(running_kernels(s, device))
 
-    own = origin if origin and origin.keyword == "save" else None
+    own = source if source and source.keyword == "save" else None
     at = Position.after(continued)
     Trainer.set_position(at.iteration, at.samples)
-    data = job.feeding(cleared, device, ranks)
+    data = job.feeding(checked, device, ranks)
     stack.callback(data.close)
     trainer = build_trainer(job.providers, s, args, device, output)
     stack.callback(trainer.close)
     architecture = read_architecture(trainer, s, args, ranks)
-    if cleared.heritage.provenance:
-        architecture.facts[PROVENANCE] = cleared.heritage.provenance
+    if checked.inherited.provenance:
+        architecture.facts[PROVENANCE] = checked.inherited.provenance
     # Only a model that keywords seem to describe is ever rebuilt, and only a user's code can make it another.
     is_stock = not facts_beyond_keywords(architecture.facts) and is_repeatable(s)
     changes_it_later = bool(job.callbacks) or job.providers.has_own_forward_step
     with output.captured():
-        notes = resuming.load(cleared, importer, trainer, architecture, ranks)
-    if origin and is_stock and not changes_it_later:
-        notes += resuming.doubts_about_the_model(origin, trainer, s, ranks)
-    ledger, warnings = resuming.take_over(save, origin, ranks)
+        notes = resuming.load(checked, importer, trainer, architecture, ranks)
+    if source and is_stock and not changes_it_later:
+        notes += resuming.doubts_about_the_model(source, trainer, s, ranks)
+    ledger, warnings = resuming.take_over(save, source, ranks)
 
     with ranks.checked_together():
         report = stack.enter_context(reporting(s, job.references, ranks.is_first, at.iteration, ledger.id, own))
     output.write_to(logs / "megatron.log" if ranks.is_first else None)
     for line in (*summary(kernels, ranks.world_size, trainer, architecture.parameters, data), *kernels.notes, *notes):
-        report.say(line)
+        report.log(line)
     for warning in (*warnings, *s.warnings, *data.warnings(), *unfinished_decay(s, trainer)):
-        report.say(f"Warning: {warning}")
+        report.log(f"Warning: {warning}")
 
     data.begin(at, trainer, architecture, report)
     stops = Stops(s, ranks, job.signals, job.state, job.started)
@@ -174,12 +174,12 @@ def _train(job: _Job, cleared: Cleared, stack: ExitStack) -> Result:
     goodput = Goodput(save if ranks.is_first else None, ledger.id, earlier, job.started)
     stack.callback(goodput.note)
 
-    def last_words(cause: str, quiet_seconds: float) -> None:
+    def on_stall(cause: str, quiet_seconds: float) -> None:
         goodput.lose(quiet_seconds)
         job.state.fail(cause)
-        report.say(cause)
+        report.log(cause)
 
-    watchdog = stack.enter_context(Watchdog(s.watchdog_minutes, ranks, logs, last_words))
+    watchdog = stack.enter_context(Watchdog(s.watchdog_minutes, ranks, logs, on_stall))
     trainer.on_micro_batch = watchdog.beat
     if saver:
         stack.callback(saver.close)

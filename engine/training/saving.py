@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints import compatibility, evidence, folders, replicas, retention, writer
-from pretrain_engine.checkpoints.description import TOKENIZER_FOLDER, Description
+from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.snapshot import Snapshots
 from pretrain_engine.config.keywords import Settings
@@ -23,7 +23,7 @@ from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
-from pretrain_engine.training.feeding import Feeding
+from pretrain_engine.training.batch_source import BatchSource
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.probing import take_evidence
@@ -40,7 +40,7 @@ class Saver:
     ranks: Ranks
     output: MegatronOutput
     trainer: Trainer
-    data: Feeding
+    data: BatchSource
     architecture: Architecture
     tokenizer: Tokenizer | None
     ledger: Ledger
@@ -69,7 +69,7 @@ class Saver:
             snapshot = self._snapshots.take(megatron_files.begin_checkpoint(self.trainer, at.iteration, Path(aside)))
             small_files = _files_in(folders.folder_of(Path(aside), at.iteration)) | self._tokenizer_files
         small_files |= self.data.files() | self.report.files()
-        description = Description(
+        metadata = CheckpointMetadata(
             iteration=at.iteration,
             loss=at.loss if at.loss is not None and math.isfinite(at.loss) else None,
             consumed_samples=at.samples,
@@ -91,7 +91,7 @@ class Saver:
             self._note(score)
 
         def write() -> list[str]:
-            writer.write(snapshot, description, small_files, self.folder, self._writers, before_publishing)
+            writer.write(snapshot, metadata, small_files, self.folder, self._writers, before_publishing)
             return self._prune()
 
         self._pending = at.iteration, _started(write, in_background=self.settings.async_save)
@@ -111,7 +111,7 @@ class Saver:
         if faults:
             raise SharedTrainingError(replicas.not_saved(iteration, faults))
         if differences:
-            self.report.say(f"Warning: {differences[0]}, by no more than rounding. The first rank's copy is saved.")
+            self.report.log(f"Warning: {differences[0]}, by no more than rounding. The first rank's copy is saved.")
 
     def _evidence(self) -> dict[str, Any]:
         found = take_evidence(self.trainer, self.settings, self.ranks) if self.takes_evidence else None
@@ -131,7 +131,7 @@ class Saver:
         self.ranks.barrier()  # rank 0 has pruned
         self.newest = folders.folder_of(self.folder, iteration)
         for line in (f"step {iteration}/{self.settings.train_iters}  saved {self.newest}", *notes):
-            self.report.say(line)
+            self.report.log(line)
         return self.newest
 
     def rank_newest(self, score: Record) -> None:
@@ -139,13 +139,13 @@ class Saver:
         if self.ranks.is_first:
             self._note(score)
         for line in self._prune():
-            self.report.say(line)
+            self.report.log(line)
 
     def close(self) -> None:
         """After an error in the training, a save that is under way is still worth having."""
         if self._pending and not self._pending[1].done():
             with suppress(OSError):
-                self.report.say(f"Waiting for the checkpoint of step {self._pending[0]}, which is being written.")
+                self.report.log(f"Waiting for the checkpoint of step {self._pending[0]}, which is being written.")
             wait([self._pending[1]])
 
     def _note(self, score: Record | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pretrain_engine.checkpoints import compatibility, saved_model
 from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
-from pretrain_engine.checkpoints.origin import Origin, find_origin
+from pretrain_engine.checkpoints.source import CheckpointSource, find_source
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
@@ -25,9 +25,9 @@ from pretrain_engine.runtime.ranks import Ranks, SharedConfigError, join
 from pretrain_engine.runtime.session import megatron_started
 from pretrain_engine.training import probing, resuming
 from pretrain_engine.training.architecture import read_architecture
-from pretrain_engine.training.heritage import contradictions, heritage_of
+from pretrain_engine.training.inherited_config import contradictions, inherited_config
 from pretrain_engine.training.model import chunk_builder
-from pretrain_engine.training.preflight import Cleared, identity_beside, tokenizer_folder, tokenizer_of
+from pretrain_engine.training.preflight import PreflightResult, identity_beside, tokenizer_folder, tokenizer_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Scorer:
     ranks: Ranks
     output: MegatronOutput
 
-    def clear(self, checkpoint: str, keywords: Mapping[str, Any], *, any_tokenizer: bool = False) -> Cleared:
+    def clear(self, checkpoint: str, keywords: Mapping[str, Any], *, any_tokenizer: bool = False) -> PreflightResult:
         """`keywords` come before the checkpoint's own."""
         micro_batch = keywords.get("micro_batch_size", 1)
         one_step = {
@@ -61,47 +61,47 @@ class Scorer:
         }
         with self.ranks.checked_together():
             request = Request(one_step | dict(keywords))
-        origin = find_origin(request, self.ranks)
-        assert origin
+        source = find_source(request, self.ranks)
+        assert source
         with self.ranks.checked_together() as problems:
-            if origin.saved and (foreign := saved_model.beyond_keywords(origin.saved)):
+            if source.saved and (foreign := saved_model.beyond_keywords(source.saved)):
                 raise ConfigError(
-                    f"The model of {origin.folder} has {', '.join(foreign)}, which only its own provider builds. "
+                    f"The model of {source.folder} has {', '.join(foreign)}, which only its own provider builds. "
                     "Score it in a run with that provider."
                 )
-            heritage = heritage_of(origin, request)
-            settings = with_device_defaults(request.settings(heritage.keywords), self.device)
-            tokenizer = tokenizer_of(settings, heritage)
+            inherited = inherited_config(source, request)
+            settings = with_device_defaults(request.settings(inherited.keywords), self.device)
+            tokenizer = tokenizer_of(settings, inherited)
             problems += [*layout_problems(settings, self.ranks.world_size), *device_problems(settings, self.device)]
             if not any_tokenizer:
-                problems += compatibility.model_problems(origin, settings, identity_beside(origin, tokenizer))
-            problems += contradictions(origin, heritage, settings, tokenizer)
-        return Cleared(replace(settings, num_workers=0), tokenizer, origin, heritage)
+                problems += compatibility.model_problems(source, settings, identity_beside(source, tokenizer))
+            problems += contradictions(source, inherited, settings, tokenizer)
+        return PreflightResult(replace(settings, num_workers=0), tokenizer, source, inherited)
 
-    def require_the_trained_model(self, cleared: Cleared) -> None:
+    def require_the_trained_model(self, checked: PreflightResult) -> None:
         """Where the checkpoint has evidence of it. Keywords that change the model are set aside for this."""
-        origin = cleared.origin
-        evidence = Evidence.of(origin.saved.model) if origin and origin.saved else None
-        if not (origin and evidence):
+        source = checked.source
+        evidence = Evidence.of(source.saved.model) if source and source.saved else None
+        if not (source and evidence):
             return
-        s = cleared.settings
+        s = checked.settings
         given = {name: value for name, value in s.as_keywords().items() if name in s.explicit}
         unchanged = {name: value for name, value in given.items() if not is_model_keyword(name)}
-        with self.loaded(self.clear(str(origin.folder), unchanged)) as model:
+        with self.loaded(self.clear(str(source.folder), unchanged)) as model:
             contradiction = probing.contradiction(evidence, model.chunks, model.settings, self.ranks)
         if contradiction:
-            raise SharedConfigError(f"{not_the_model(origin.folder, contradiction)} Score it in a run with that code.")
+            raise SharedConfigError(f"{not_the_model(source.folder, contradiction)} Score it in a run with that code.")
 
     @contextmanager
-    def loaded(self, cleared: Cleared) -> Iterator[Loaded]:
-        origin = cleared.origin
-        assert isinstance(origin, Origin)
-        untuned = replace(cleared.settings, gemm_tuning=False)
-        kernels = select(untuned, self.device, self.ranks, cleared.tokenizer_size, None)
+    def loaded(self, checked: PreflightResult) -> Iterator[Loaded]:
+        source = checked.source
+        assert isinstance(source, CheckpointSource)
+        untuned = replace(checked.settings, gemm_tuning=False)
+        kernels = select(untuned, self.device, self.ranks, checked.tokenizer_size, None)
         s, device = kernels.settings, kernels.device
         with kernels.applied(), ExitStack() as stack:
-            importer = resuming.importer_of(cleared.heritage, self.ranks)
-            folder = stack.enter_context(tokenizer_folder(cleared.tokenizer))
+            importer = resuming.importer_of(checked.inherited, self.ranks)
+            folder = stack.enter_context(tokenizer_folder(checked.tokenizer))
             args = stack.enter_context(megatron_started(s, device, self.ranks, self.output, folder))
             stack.enter_context(running_kernels(s, device))
             with self.output.captured():
@@ -109,7 +109,7 @@ class Scorer:
                 chunks = Chunks.for_scoring(build, self.providers.forward_step)
                 stack.callback(chunks.close)
                 architecture = read_architecture(chunks, s, args, self.ranks)
-                notes = resuming.load_weights(origin, importer, chunks, architecture, self.ranks)
+                notes = resuming.load_weights(source, importer, chunks, architecture, self.ranks)
             yield Loaded(chunks, s, args, [*kernels.notes, *notes])
 
 

@@ -3,12 +3,12 @@
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.ranks import SharedTrainingError
 from pretrain_engine.runtime.trainer import Step
-from pretrain_engine.training.feeding import Feeding
+from pretrain_engine.training.batch_source import BatchSource
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
 
 
-def judge_step(step: Step, at: Position, s: Settings, data: Feeding, report: Report) -> None:
+def judge_step(step: Step, at: Position, s: Settings, data: BatchSource, report: Report) -> None:
     """Every rank must call it after each step."""
     if not step.skipped:
         at.skipped_in_a_row = 0
@@ -20,7 +20,7 @@ def judge_step(step: Step, at: Position, s: Settings, data: Feeding, report: Rep
         cause = f"the loss is not finite in the micro-batches of {data.in_words(faulty)}"
     else:
         cause = f"the gradients are not finite on {data.in_words(list(range(first, at.samples)))}"
-    report.say(f"Warning: step {at.iteration} is skipped: {cause}.")
+    report.log(f"Warning: step {at.iteration} is skipped: {cause}.")
     if (count := at.skipped_in_a_row) >= s.max_skipped_steps:
         raise SharedTrainingError(
             f"The run stops at iteration {at.iteration}, after {count} skipped steps in a row from iteration "

@@ -6,7 +6,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.signals import STOP_SIGNALS, Signals
-from pretrain_engine.training.feeding import Abandoned
+from pretrain_engine.training.batch_source import Abandoned
 
 
 class Stops:
@@ -18,7 +18,7 @@ class Stops:
     def ask(self) -> None:
         self._is_asked = True
 
-    def heed(self) -> None:
+    def raise_if_stop_requested(self) -> None:
         """Raises `Abandoned` if a signal or `stop` has reached this rank."""
         if self._signals.received or self._state.is_asked_to_stop():
             raise Abandoned

@@ -7,11 +7,11 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.kernels.selection import Selection
 from pretrain_engine.runtime.trainer import Trainer
-from pretrain_engine.training.feeding import TRAIN, Feeding, Name
+from pretrain_engine.training.batch_source import TRAIN, BatchSource, Name
 from pretrain_engine.training.speed_summary import speed_summary
 
 
-def summary(kernels: Selection, world_size: int, trainer: Trainer, parameters: int, data: Feeding) -> Iterator[str]:
+def summary(kernels: Selection, world_size: int, trainer: Trainer, parameters: int, data: BatchSource) -> Iterator[str]:
     s, device = kernels.settings, kernels.device
     replicas = world_size // (s.tp * s.pp * s.cp)
     layout = [f"dp={replicas}", f"tp={s.tp}{' with sp' if s.sp and s.tp > 1 else ''}", f"pp={s.pp}"]
@@ -52,9 +52,9 @@ def _training_data(s: Settings, train: Any, length: int | None, samples: int) ->
         yield "mock data: made-up tokens, from which the model learns nothing of use. Set data_path."
     elif isinstance(train, TrainingSamples):
         at_the_end = train.position_after(samples)["sources"]
-        for stretch, windows, source in zip(train.stretches, train.windows, at_the_end, strict=True):
-            files = len(getattr(stretch.stream, "parts", ()))
-            size = f"{stretch.tokens:,} tokens{f' in {files} files' if files > 1 else ''}"
+        for token_range, windows, source in zip(train.ranges, train.windows, at_the_end, strict=True):
+            files = len(getattr(token_range.stream, "parts", ()))
+            size = f"{token_range.tokens:,} tokens{f' in {files} files' if files > 1 else ''}"
             use = f"{source['share']:.1%} of the samples, {source['cursor'] / windows:.3g} epochs"
             yield f"{source['name']}: {size}, {use}"
     else:

@@ -12,7 +12,7 @@ from pretrain_engine.data.loader import Feed, seeded_on_device
 from pretrain_engine.kernels.head import LossHead
 from pretrain_engine.runtime.chunks import Chunks, from_last_stage
 from pretrain_engine.runtime.losses import LM_LOSS
-from pretrain_engine.training.feeding import HeldOutPass
+from pretrain_engine.training.batch_source import HeldOutPass
 
 
 def score(trainer: Chunks, held_out: HeldOutPass) -> dict[str, Any]:

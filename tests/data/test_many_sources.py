@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pretrain_engine import ConfigError, TrainingError
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.data_paths import weighted_prefixes
 from pretrain_engine.data import order, streams
 from pretrain_engine.data.order import Blend
@@ -24,7 +24,7 @@ def test_folders_named_by_numbers_are_two_sources_or_a_message(on_text, corpus):
         for suffix in (".bin", ".idx"):
             shutil.copy(corpus / f"{name}{suffix}", folder)
     assert "For a source, write './7'" in refusal(".", on_text, data_path=["7", "2031"])
-    saved = Description.read(run(".", on_text, data_path=["./7", "2031"], train_iters=1).checkpoint)
+    saved = CheckpointMetadata.read(run(".", on_text, data_path=["./7", "2031"], train_iters=1).checkpoint)
     assert [source["name"] for source in saved.data["sources"]] == ["./7", "./2031"]
     assert weighted_prefixes([7, "2031"]) == weighted_prefixes({"2031": 7}) == [("./2031", 7)]
     assert weighted_prefixes(["7", "a", "3", "b"]) == [("a", 7), ("b", 3)]

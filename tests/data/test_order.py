@@ -10,7 +10,7 @@ from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.loader import Replica
 from pretrain_engine.data.order import Blend, permuted
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
-from pretrain_engine.data.stretches import Stretch
+from pretrain_engine.data.token_ranges import TokenRange
 
 
 class Counting:
@@ -25,7 +25,7 @@ class Counting:
 
 
 def whole(first, tokens):
-    return Stretch(Counting(first, tokens), 0, tokens)
+    return TokenRange(Counting(first, tokens), 0, tokens)
 
 
 def samples(sources, length=1000, seed=1):
@@ -86,9 +86,9 @@ def test_a_changed_blend_neither_skips_nor_repeats_a_sources_samples():
     assert starts(third, range(90, 200)) == starts(second, range(90, 200))
 
     seen = starts(first, range(37)) + starts(second, range(37, 200))
-    for number, stretch in enumerate((a, b, new)):
+    for number, token_range in enumerate((a, b, new)):
         its_own = [start for start in seen if start // 1000 == number]
-        assert its_own == starts(samples([(stretch, None)]), range(len(its_own)))
+        assert its_own == starts(samples([(token_range, None)]), range(len(its_own)))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -101,9 +101,9 @@ def test_whatever_the_blends_of_a_runs_parts_each_source_goes_on_where_it_was(se
         part.continue_from(json.loads(json.dumps(position)), len(seen))
         seen += starts(part, range(len(seen), len(seen) + choose.randint(0, 60)))
         position = part.position_after(len(seen))
-    for number, stretch in enumerate(pool):
+    for number, token_range in enumerate(pool):
         its_own = [start for start in seen if start // 1000 == number]
-        assert its_own == starts(samples([(stretch, None)]), range(len(its_own)))
+        assert its_own == starts(samples([(token_range, None)]), range(len(its_own)))
 
 
 def test_the_order_of_a_trillion_tokens_takes_no_memory():
@@ -117,7 +117,7 @@ def test_the_order_of_a_trillion_tokens_takes_no_memory():
 
 
 def test_held_out_windows_predict_every_token_but_the_first_once():
-    dataset = HeldOutSamples([whole(0, 11), Stretch(Counting(100, 50), 20, 29)], 4, DocumentRules())
+    dataset = HeldOutSamples([whole(0, 11), TokenRange(Counting(100, 50), 20, 29)], 4, DocumentRules())
     predicted = [label for sample in dataset for label in sample["labels"][sample["loss_mask"] > 0].tolist()]
     assert sorted(predicted) == [*range(1, 11), *range(121, 129)]
 

@@ -12,7 +12,7 @@ from benchmarks.check_parts import CHECKS, PARTS
 from benchmarks.check_worker import result_of
 from benchmarks.device_checks import BF16
 from pretrain_engine import PretrainEngine
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from tests.runs import NO_TOKENIZER, ROOT, python, run
 
 # `make gpu-bundle-check` rehearses the first, which takes minutes. The others have tests of their own below.
@@ -84,7 +84,7 @@ def test_a_demo_that_has_learned_too_little_fails_on_the_fast_path():
 
 
 def test_a_run_off_the_fast_path_is_noticed(tmp_path):
-    untuned = Description.read(run(tmp_path, NO_TOKENIZER, mock_data=True, train_iters=1).checkpoint)
+    untuned = CheckpointMetadata.read(run(tmp_path, NO_TOKENIZER, mock_data=True, train_iters=1).checkpoint)
     assert job_checks.fast_path_problems(untuned) == ["no C++ kernel served, which needs a C++ compiler with OpenMP"]
 
     def on_gpu(bf16, compiles, rejected=()):

@@ -10,8 +10,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.kernels import sdpa
 from pretrain_engine.kernels.attention import FusedAttention
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention, document_bounds
-from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from tests.kernels.watching import Watch
 from tests.runs import NO_TOKENIZER, run
 
@@ -86,19 +86,19 @@ def test_isolation_that_a_forward_step_drops_is_an_error():
         FusedAttention(CONFIG, AttnMaskType.causal, isolate=True)(*inputs(), None)
 
 
-def work_and_memory(length, distances):
+def work_and_memory(length, position_bias):
     """The scores that a pass computes, and its largest tensor."""
     query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in inputs(length))
     with patch.object(sdpa, "attend", wraps=sdpa.attend) as attend, Watch() as watch:
-        causal_attention(query, key, value, distances=distances).sum().backward()
+        causal_attention(query, key, value, position_bias=position_bias).sum().backward()
     return sum(call.args[0].size(2) * call.args[1].size(2) for call in attend.call_args_list), watch.largest
 
 
 def test_a_windows_work_and_memory_and_alibis_memory_grow_in_proportion_to_the_length():
-    short, long = (work_and_memory(length, Distances(reach=127)) for length in (1024, 4096))
+    short, long = (work_and_memory(length, AttentionBias(window_left=127)) for length in (1024, 4096))
     assert long[0] < 4.4 * short[0] and long[0] < 4096**2 / 10
     assert long[1] <= 4 * short[1]
-    short, long = (work_and_memory(length, Distances(tuple(alibi_slopes(4)))) for length in (1024, 4096))
+    short, long = (work_and_memory(length, AttentionBias(tuple(alibi_slopes(4)))) for length in (1024, 4096))
     assert long[1] <= 4 * short[1]
 
 
@@ -108,7 +108,7 @@ LONG = NO_TOKENIZER | {"seq_length": 1024, "max_position_embeddings": 1024, "tra
 @pytest.mark.parametrize("keywords", [{"position_embedding_type": "alibi"}, {"window_size": [255, 0]}])
 def test_a_run_makes_one_mask_which_the_plan_counts_and_which_ends_with_the_run(keywords):
     keywords = LONG | keywords
-    masks, bias = [], Distances.bias
+    masks, bias = [], AttentionBias.bias
 
     def noted(*arguments):
         mask = bias(*arguments)
@@ -119,7 +119,7 @@ def test_a_run_makes_one_mask_which_the_plan_counts_and_which_ends_with_the_run(
         def on_train_start(self, run):
             masks.clear()
 
-    with patch.object(Distances, "bias", noted):
+    with patch.object(AttentionBias, "bias", noted):
         run(".", keywords, save=None, global_batch_size=2, eval_iters=0, callbacks=[Forgets()])
     ((reference, size),) = masks
     assert reference() is None

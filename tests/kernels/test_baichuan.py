@@ -11,8 +11,8 @@ from pretrain_engine import ConfigError
 from pretrain_engine.hf.export import export
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.hf.published import Published
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
-from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 from tests.hf.models import IDS, STEPS, assert_same_logits, loaded, publish, random_model
@@ -57,17 +57,17 @@ def test_losses_and_gradients_are_those_of_the_formulas(worlds, corpus, layout):
     assert measured == pytest.approx([loss.item(), max_z.item(), norm.item()], rel=1e-5)
 
 
-@pytest.mark.parametrize("distances", [Distances(tuple(alibi_slopes(4))), Distances(reach=40)])
-def test_long_attention_within_documents_is_the_formulas(distances):
+@pytest.mark.parametrize("distances", [AttentionBias(tuple(alibi_slopes(4))), AttentionBias(window_left=40)])
+def test_long_attention_within_documents_is_the_formulas(position_bias):
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, 1200, 8, requires_grad=True) for heads in (4, 2, 2))
     gap = torch.arange(1200).unsqueeze(1) - torch.arange(1200)
-    bias = -gap * torch.tensor([4.0**-n if distances.slopes else 0.0 for n in (1, 2, 3, 4)]).view(1, 4, 1, 1)
-    bias = bias.masked_fill((gap < 0) | (gap > (distances.reach or 1200)), -torch.inf)
+    bias = -gap * torch.tensor([4.0**-n if position_bias.slopes else 0.0 for n in (1, 2, 3, 4)]).view(1, 4, 1, 1)
+    bias = bias.masked_fill((gap < 0) | (gap > (position_bias.window_left or 1200)), -torch.inf)
     bias[..., 100:, :100] = -torch.inf
     scores = query @ key.repeat_interleave(2, 1).mT / 8**0.5 + bias
     expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
-    ours = causal_attention(query, key, value, 0, [[0, 100, 1200]], distances)
+    ours = causal_attention(query, key, value, 0, [[0, 100, 1200]], position_bias)
     results = [(each, *torch.autograd.grad(each.square().sum(), (query, key, value))) for each in (ours, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 

@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 
 from pretrain_engine.config.sizing import MASK_ALIGNMENT
 from pretrain_engine.kernels import elementwise, sdpa
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes, masks_kept
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
-from pretrain_engine.kernels.distances import Distances, alibi_slopes, masks_kept
 from pretrain_engine.kernels.fp8 import fp8_linear, weights_cast_once
 from pretrain_engine.kernels.linear import linear
 from tests.kernels.watching import Watch
@@ -89,7 +89,7 @@ def watched(kernel, *inputs):
 
 
 LENGTH = 32768
-WINDOW, ALIBI = Distances(reach=4095), Distances(tuple(alibi_slopes(32)))
+WINDOW, ALIBI = AttentionBias(window_left=4095), AttentionBias(tuple(alibi_slopes(32)))
 LATE = LENGTH * 7 // 8  # where the first rank's second piece starts, with cp=4
 ATTENTIONS = {  # the first query's position, the documents, the distances and the precision
     "plain": (0, None, None, torch.bfloat16),
@@ -104,17 +104,17 @@ ATTENTIONS = {  # the first query's position, the documents, the distances and t
 
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_llama_3s_attention_makes_no_square_mask_and_copies_no_keys(name):
-    start, documents, distances, dtype = ATTENTIONS[name]
+    start, documents, position_bias, dtype = ATTENTIONS[name]
     query = cuda(1, 32, LENGTH - start, 128, dtype=dtype)
     key, value = (cuda(1, 8, LENGTH, 128, dtype=dtype) for _ in range(2))
-    watch = watched(lambda *each: causal_attention(*each, start, documents, distances), query, key, value)
+    watch = watched(lambda *each: causal_attention(*each, start, documents, position_bias), query, key, value)
     largest_input = max(query.numel(), key.numel())
-    if distances is ALIBI:  # 512 rows for each head
+    if position_bias is ALIBI:  # 512 rows for each head
         assert watch.largest <= 32 * 530 * (LENGTH + 600)
     else:
         assert watch.largest <= largest_input
     assert not watch.calls.keys() & {"repeat_interleave", "bmm", "_softmax"}
-    uses_flash = dtype != torch.float32 and distances is not ALIBI
+    uses_flash = dtype != torch.float32 and position_bias is not ALIBI
     assert uses_flash == any("flash" in operation for operation in watch.calls)
 
 

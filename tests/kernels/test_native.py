@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pretrain_engine.kernels import gemm, tuning
+from pretrain_engine.kernels.attention_bias import AttentionBias
 from pretrain_engine.kernels.causal import causal_attention
-from pretrain_engine.kernels.distances import Distances
 from pretrain_engine.kernels.native import calls, library
 from tests.kernels import test_elementwise
 from tests.kernels.watching import Watch
@@ -37,7 +37,7 @@ def check_products():
                     torch.testing.assert_close(around, expected, atol=2e-4, rtol=1e-5, equal_nan=True)
 
 
-def check_attention(queries, keys, size, scale, reach=None):
+def check_attention(queries, keys, size, scale, window_left=None):
     torch.manual_seed(0)
     inputs = [
         torch.randn(length, 2, heads, size, requires_grad=True)
@@ -45,12 +45,14 @@ def check_attention(queries, keys, size, scale, reach=None):
     ]
     query, key, value = (each.permute(1, 2, 0, 3) for each in inputs)
     with gemm.using(NATIVE), Watch() as watch:
-        result = causal_attention(query, key, value, keys - queries, distances=Distances(reach=reach), scale=scale)
+        result = causal_attention(
+            query, key, value, keys - queries, position_bias=AttentionBias(window_left=window_left), scale=scale
+        )
     assert not any("attention" in name for name in watch.calls)
     scores = query.double() @ key.double().repeat_interleave(3, 1).mT * (scale or size**-0.5)
     later = torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
-    if reach is not None:
-        later |= torch.ones_like(later).tril(keys - queries - reach - 1)
+    if window_left is not None:
+        later |= torch.ones_like(later).tril(keys - queries - window_left - 1)
     expected = (scores.masked_fill(later, -torch.inf).softmax(-1) @ value.double().repeat_interleave(3, 1)).float()
     direction = torch.randn_like(expected)
     both = [(each, *torch.autograd.grad(each, inputs, direction, retain_graph=True)) for each in (result, expected)]
@@ -69,8 +71,8 @@ def test_attention_and_its_gradients_are_the_formulas(shape, scale):
 
 @pytest.mark.parametrize("shape", [(201, 201, 16), (70, 333, 32), (1, 97, 32)])
 @pytest.mark.parametrize("reach", [0, 5, 63, 96, 150, 1000])
-def test_attention_within_a_window_is_the_formula(shape, reach):
-    check_attention(*shape, None, reach)
+def test_attention_within_a_window_is_the_formula(shape, window_left):
+    check_attention(*shape, None, window_left)
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, 
 
 FAULTS = """
 import resource, sys
-from pretrain_engine.runtime.patches.allocator import reuse_freed_memory
+from pretrain_engine.runtime.megatron_compat.allocator import reuse_freed_memory
 if sys.argv[1] == "on":
     reuse_freed_memory()
 for _ in range(3):

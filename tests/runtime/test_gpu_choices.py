@@ -21,7 +21,7 @@ from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime import arguments, te_choices
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
-from pretrain_engine.runtime.patches.cpu import megatron_on_cpu
+from pretrain_engine.runtime.megatron_compat.cpu import megatron_on_cpu
 from tests.runs import NO_TOKENIZER, run
 
 H100, A100, V100 = (

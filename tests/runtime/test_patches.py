@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pretrain_engine.providers import gpt_forward_step
-from pretrain_engine.runtime.patches import cpu, shortcuts
+from pretrain_engine.runtime.megatron_compat import cpu, shortcuts
 from tests.runs import NO_TOKENIZER, metric, run
 
 

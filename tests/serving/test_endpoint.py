@@ -16,7 +16,7 @@ import urllib3
 
 from pretrain_engine import ConfigError, Endpoint
 from pretrain_engine.hf.generate import generate
-from pretrain_engine.launch.keeper import free_port
+from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.serving import servers
 from tests.runs import run
 

@@ -36,7 +36,9 @@ def test_the_layout_and_recomputation_change_nothing(worlds, name):
 def test_on_one_process_the_global_balancing_loss_is_megatrons(monkeypatch):
     keywords = NO_TOKENIZER | GLOBAL_LOSS | {"save": None}
     run("ours", keywords)
-    monkeypatch.setattr("pretrain_engine.runtime.patches.routers.global_loss_as_on_one_process", lambda router: None)
+    monkeypatch.setattr(
+        "pretrain_engine.runtime.megatron_compat.routers.global_loss_as_on_one_process", lambda router: None
+    )
     run("theirs", keywords)
     for key in ("loss", "grad_norm", "global_load_balancing_loss"):
         assert metric("ours", key) == pytest.approx(metric("theirs", key), rel=1e-6)

@@ -15,8 +15,8 @@ from megatron.training import get_args
 from benchmarks.engine_runs import records, stored
 from pretrain_engine import Callback
 from pretrain_engine.providers import gpt_forward_step
+from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard
 from pretrain_engine.runtime.optimizer_parts import loss_scalers
-from pretrain_engine.runtime.patches.step_guard import StepGuard
 from tests.runs import NO_TOKENIZER, failure, metric, names, run
 
 MOE = {"num_experts": 4, "moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}

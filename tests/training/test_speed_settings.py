@@ -17,7 +17,7 @@ from pretrain_engine.config.resolve import resolve
 from pretrain_engine.kernels.selection import Selection
 from pretrain_engine.runtime import host_groups, te_choices, trainer
 from pretrain_engine.runtime.device import Device, with_device_defaults
-from pretrain_engine.runtime.patches import early_gather
+from pretrain_engine.runtime.megatron_compat import early_gather
 from pretrain_engine.training.speed_summary import speed_summary
 from tests.runs import NO_TOKENIZER, metric, run
 

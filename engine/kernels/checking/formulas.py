@@ -10,7 +10,7 @@ def attention(
     query: torch.Tensor,  # [batch, heads, sequence, head size]
     key: torch.Tensor,
     value: torch.Tensor,
-    reach: int | None = None,
+    window_left: int | None = None,
     slopes: Sequence[float] | None = None,
     second_document: int = 0,  # where it starts
 ) -> torch.Tensor:
@@ -20,8 +20,8 @@ def attention(
     queries = keys[-query.size(2) :].unsqueeze(1)
     distance = queries - keys
     is_hidden = (distance < 0) | ((queries >= second_document) & (keys < second_document))
-    if reach is not None:
-        is_hidden |= distance > reach
+    if window_left is not None:
+        is_hidden |= distance > window_left
     scores = query @ key.mT / query.size(3) ** 0.5
     if slopes:
         scores = scores - scores.new_tensor(slopes).view(-1, 1, 1) * distance

@@ -14,7 +14,7 @@ from pretrain_engine.kernels.checking import formulas
 from pretrain_engine.kernels.checking.comparing import Sizes, compare, largest
 from pretrain_engine.kernels.checking.trials import AttentionForm
 from pretrain_engine.runtime.environment import variables
-from pretrain_engine.runtime.patches import te_state
+from pretrain_engine.runtime.megatron_compat import te_state
 from pretrain_engine.runtime.te_choices import switches_of
 
 _RECIPES = {"blockwise": "Float8BlockScaling", "mxfp8": "MXFP8BlockScaling"}
@@ -88,9 +88,9 @@ def attention(sizes: Sizes, form: AttentionForm, backend: str, dropout: float) -
 
 def _attention(sizes: Sizes, form: AttentionForm, dropout: float) -> float:
     length = sizes.attended()
-    reach = form.reach(length)
+    window_left = form.window_left(length)
     cut = form.second_document(length)
-    options: dict[str, Any] = {"window_size": (-1 if reach is None else reach, 0)}
+    options: dict[str, Any] = {"window_size": (-1 if window_left is None else window_left, 0)}
     if cut:
         bounds = torch.tensor([0, cut, length], dtype=torch.int32, device=sizes.device)
         options |= {"qkv_format": "thd", "attn_mask_type": "padding_causal"}
@@ -103,7 +103,7 @@ def _attention(sizes: Sizes, form: AttentionForm, dropout: float) -> float:
 
     def formula(*tensors: torch.Tensor) -> torch.Tensor:
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors)
-        return formulas.attention(query, key, value, reach, None, cut).permute(2, 0, 1, 3).reshape(length, -1)
+        return formulas.attention(query, key, value, window_left, None, cut).permute(2, 0, 1, 3).reshape(length, -1)
 
     keys = (length, 1, sizes.key_heads, sizes.head_size)
     inputs = sizes.random((length, 1, sizes.heads, sizes.head_size), keys, keys)

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from megatron.core.fusions import fused_bias_dropout, fused_bias_gelu, fused_bias_swiglu
 
 from pretrain_engine.kernels import elementwise
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.checking import formulas
 from pretrain_engine.kernels.checking.comparing import Function, Sizes, compare, largest
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
-from pretrain_engine.kernels.distances import Distances, alibi_slopes
 from pretrain_engine.kernels.experts import Groups
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.gemm import widened
@@ -33,7 +33,7 @@ class AttentionForm:
         """A model with windows may also have layers without."""
         return [self, replace(self, window=False)] if self.window else [self]
 
-    def reach(self, length: int) -> int | None:
+    def window_left(self, length: int) -> int | None:
         return length // 4 if self.window else None
 
     def second_document(self, length: int) -> int:
@@ -48,17 +48,19 @@ def attention(sizes: Sizes, form: AttentionForm) -> float:
 def _attention(sizes: Sizes, form: AttentionForm) -> float:
     length = sizes.attended()
     start = length // 2 if form.later_queries else 0
-    distances = Distances(tuple(alibi_slopes(sizes.heads)) if form.alibi else None, form.reach(length))
+    position_bias = AttentionBias(tuple(alibi_slopes(sizes.heads)) if form.alibi else None, form.window_left(length))
     cut = form.second_document(length)
 
     def kernel(*tensors: torch.Tensor) -> torch.Tensor:
         query, key, value = map(widened, tensors)
         with fastest_kernels(flash=True, lengths_vary=form != AttentionForm()):
-            return causal_attention(query, key, value, start, [[0, cut, length]] if cut else None, distances)
+            return causal_attention(query, key, value, start, [[0, cut, length]] if cut else None, position_bias)
 
     keys = (length, 1, sizes.key_heads, sizes.head_size)
     inputs = sizes.random((length - start, 1, sizes.heads, sizes.head_size), keys, keys)
-    formula = partial(formulas.attention, reach=distances.reach, slopes=distances.slopes, second_document=cut)
+    formula = partial(
+        formulas.attention, window_left=position_bias.window_left, slopes=position_bias.slopes, second_document=cut
+    )
     return compare(kernel, formula, *(tensor.permute(1, 2, 0, 3) for tensor in inputs))
 
 

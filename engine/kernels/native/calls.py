@@ -53,8 +53,8 @@ def by_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _shape(query: torch.Tensor, key: torch.Tensor, reach: int) -> Any:
-    return _Shape(*query.shape[:2], key.size(1), query.size(2), *key.shape[2:], reach)
+def _shape(query: torch.Tensor, key: torch.Tensor, window_left: int) -> Any:
+    return _Shape(*query.shape[:2], key.size(1), query.size(2), *key.shape[2:], window_left)
 
 
 def _sequence_first(query: torch.Tensor) -> torch.Tensor:
@@ -66,9 +66,9 @@ def _sequence_first(query: torch.Tensor) -> torch.Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, reach: int
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window_left: int
     ) -> torch.Tensor:
-        ctx.shape = _shape(query, key, reach)
+        ctx.shape = _shape(query, key, window_left)
         out, totals = _sequence_first(query), query.new_empty(query.shape[:3].numel())
         call("attend", out, totals, query, key, value, ctx.shape, scale)
         ctx.save_for_backward(out, totals, query, key, value)
@@ -77,11 +77,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *_, query, key, _value = saved = ctx.saved_tensors
-        of_query, of_both = _sequence_first(query), query.new_zeros(2, *query.shape[:2], *key.shape[2:])
-        call("attend_backward", of_query, *of_both, by_rows(of_out), *saved, ctx.shape, ctx.scale)
-        return of_query, *of_both.unflatten(2, (key.size(1), -1)).sum(3), None, None
+        grad_query, grad_both = _sequence_first(query), query.new_zeros(2, *query.shape[:2], *key.shape[2:])
+        call("attend_backward", grad_query, *grad_both, by_rows(grad_out), *saved, ctx.shape, ctx.scale)
+        return grad_query, *grad_both.unflatten(2, (key.size(1), -1)).sum(3), None, None
 
 
 def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
@@ -91,10 +91,10 @@ def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> b
 
 
 def causal_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, reach: int | None = None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window_left: int | None = None
 ) -> torch.Tensor:
     """[batch, heads, sequence, head size]. The queries stand at the keys' last positions."""
     scale = query.size(3) ** -0.5 if scale is None else float(scale)
-    reach = key.size(2) if reach is None else reach
-    result: torch.Tensor = _Attention.apply(by_rows(query), key.contiguous(), value.contiguous(), scale, reach)
+    window_left = key.size(2) if window_left is None else window_left
+    result: torch.Tensor = _Attention.apply(by_rows(query), key.contiguous(), value.contiguous(), scale, window_left)
     return result

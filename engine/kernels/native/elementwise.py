@@ -37,9 +37,9 @@ class Swiglu(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         both, weights = ctx.saved_tensors
         rows, slopes = _matrix(both), _matrix(gradient)
-        of_both, of_weights = rows.new_empty(rows.shape), rows.new_empty(len(rows))
-        call("swiglu_backward", of_both, of_weights, slopes, rows, _vector(weights), *slopes.shape)
-        return of_both.view(both.shape).to(both.dtype), None if weights is None else of_weights.view(weights.shape)
+        grad_both, grad_weights = rows.new_empty(rows.shape), rows.new_empty(len(rows))
+        call("swiglu_backward", grad_both, grad_weights, slopes, rows, _vector(weights), *slopes.shape)
+        return grad_both.view(both.shape).to(both.dtype), None if weights is None else grad_weights.view(weights.shape)
 
 
 class RmsNorm(torch.autograd.Function):
@@ -56,9 +56,11 @@ class RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         x, gain, scales = ctx.saved_tensors
         rows = _matrix(x)
-        of_x, of_gain = rows.new_empty(rows.shape), rows.new_zeros(-(-len(rows) // _BLOCK), len(gain))
-        call("rms_norm_backward", of_x, of_gain, _matrix(gradient), rows, scales, _vector(gain), _BLOCK, *rows.shape)
-        return of_x.view(x.shape).to(x.dtype), of_gain.sum(0).to(gain.dtype), None
+        grad_x, grad_gain = rows.new_empty(rows.shape), rows.new_zeros(-(-len(rows) // _BLOCK), len(gain))
+        call(
+            "rms_norm_backward", grad_x, grad_gain, _matrix(gradient), rows, scales, _vector(gain), _BLOCK, *rows.shape
+        )
+        return grad_x.view(x.shape).to(x.dtype), grad_gain.sum(0).to(gain.dtype), None
 
 
 def turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

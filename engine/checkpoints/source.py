@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from pretrain_engine.checkpoints import checksums, description, folders, foreign
-from pretrain_engine.checkpoints.description import Description
+from pretrain_engine.checkpoints import checksums, folders, foreign, metadata
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, collect_into
 from pretrain_engine.config.resolve import Request
 
@@ -16,10 +16,10 @@ type Keyword = Literal["save", "load", "pretrained_checkpoint"]
 
 
 @dataclass(frozen=True)
-class Origin:
+class CheckpointSource:
     keyword: Keyword
     folder: Path
-    saved: Description | None  # None for another program's
+    saved: CheckpointMetadata | None  # None for another program's
     damaged: dict[Path, str]  # the newer checkpoints that were passed over, and why
     published: str | None = None  # a Hugging Face folder or a hub id
 
@@ -35,12 +35,12 @@ class Origin:
         return int(number) if number.isdigit() and not self.published else 0
 
     @property
-    def continued(self) -> Description | None:
+    def continued(self) -> CheckpointMetadata | None:
         """The checkpoint's description, if its step, optimizer and data position carry over."""
         return None if self.keyword == "pretrained_checkpoint" else self.saved
 
 
-def find_origin(request: Request, ranks: "Ranks") -> Origin | None:
+def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
     """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all."""
     mine: tuple[Keyword, list[Path]] | None = None
     with ranks.checked_together():
@@ -61,17 +61,17 @@ def find_origin(request: Request, ranks: "Ranks") -> Origin | None:
     damaged: dict[Path, str] = {}
     if not candidates:
         name = request.value(keyword)
-        return Origin(keyword, Path(name), None, damaged, published=name)
+        return CheckpointSource(keyword, Path(name), None, damaged, published=name)
     for folder in candidates:
         if keyword != "save" and _is_megatrons(folder):
-            return Origin(keyword, _usable_megatrons(folder, keyword), None, damaged)
+            return CheckpointSource(keyword, _usable_megatrons(folder, keyword), None, damaged)
         problems, damage = [], None
         with collect_into(problems):
             damage = next(checksums.damage(folder, ranks.rank, ranks.world_size), None)
         with ranks.checked_together() as shared:
             shared += problems
         if not (damage := next(filter(None, ranks.gather(damage)), None)):
-            return Origin(keyword, folder, Description.read(folder), damaged)
+            return CheckpointSource(keyword, folder, CheckpointMetadata.read(folder), damaged)
         damaged[folder] = damage
     raise ConfigError(
         f"{keyword}={request.value(keyword)!r} holds no sound checkpoint. "
@@ -84,14 +84,16 @@ def find_origin(request: Request, ranks: "Ranks") -> Origin | None:
     )
 
 
-def likely_origin(request: Request) -> Origin | None:
+def likely_source(request: Request) -> CheckpointSource | None:
     """The same in one process, if the newest checkpoint is sound."""
     if not (found := _candidates(request)):
         return None
     keyword, candidates = found
     if not candidates:
-        return Origin(keyword, Path(name := request.value(keyword)), None, {}, published=name)
-    return Origin(keyword, newest := candidates[0], None if _is_megatrons(newest) else Description.read(newest), {})
+        return CheckpointSource(keyword, Path(name := request.value(keyword)), None, {}, published=name)
+    return CheckpointSource(
+        keyword, newest := candidates[0], None if _is_megatrons(newest) else CheckpointMetadata.read(newest), {}
+    )
 
 
 def _candidates(request: Request) -> tuple[Keyword, list[Path]] | None:
@@ -142,7 +144,7 @@ def _tracked(save: Path) -> Path | None:
 
 
 def _is_megatrons(folder: Path) -> bool:
-    return any(folder.iterdir()) and not any((folder / name).exists() for name in (description.FILE, checksums.FILE))
+    return any(folder.iterdir()) and not any((folder / name).exists() for name in (metadata.FILE, checksums.FILE))
 
 
 def _usable_megatrons(folder: Path, keyword: Keyword) -> Path:

@@ -4,12 +4,12 @@ import json
 import shutil
 import sys
 
-from pretrain_engine.launch.keeper import keep
+from pretrain_engine.launch.supervisor import supervise
 
 if __name__ == "__main__":
     command, variables, parent, scratch = json.load(sys.stdin)
     try:
-        ending = keep(command, parent, variables)
+        ending = supervise(command, parent, variables)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     sys.exit(ending and f"The server failed: {ending}.")

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 
-from pretrain_engine.runtime.patches.cpu_torch import torch_without_cuda
-from pretrain_engine.runtime.patches.without_te import torch_kernels
+from pretrain_engine.runtime.megatron_compat.cpu_torch import torch_without_cuda
+from pretrain_engine.runtime.megatron_compat.without_te import torch_kernels
 
 type Changes = Iterator[tuple[Any, str, Any]]  # an owner, the name of its attribute, and the new value
 

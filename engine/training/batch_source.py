@@ -51,17 +51,17 @@ class HeldOutPass:
     weights: list[float]  # one a micro-batch
 
 
-class Feeding(ABC):
+class BatchSource(ABC):
     """It is made before the model, so that its mistakes show early. Every rank must call its methods."""
 
-    takes_its_time = False  # `next_step` may take far longer than a step
+    is_slow = False  # `next_step` may take far longer than a step
 
     @abstractmethod
     def begin(self, at: Position, trainer: Trainer, architecture: Architecture, report: Report) -> None:
         """Once the model has its weights."""
 
     @abstractmethod
-    def next_step(self, at: Position, heed_stops: Callable[[], None]) -> tuple[Batches, int]:
+    def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
         """The batches of the step after `at`, and their sequence length. Slow work calls `heed_stops` now and then."""
 
     def after_step(self, at: Position, step: Step) -> Record | None:

@@ -25,7 +25,7 @@ def free_port(host: str, port: int = 0) -> int:
         return int(listener.getsockname()[1])
 
 
-def keep(
+def supervise(
     command: Sequence[str], parent: int, variables: Mapping[str, str], may_start: Callable[[], bool] = lambda: True
 ) -> str | None:
     """Says how the server ended, unless SIGTERM or the end of `parent` ended it. Call it in a process of its own."""

@@ -13,7 +13,7 @@ TOKENIZER_FOLDER = "tokenizer"
 
 
 @dataclass(frozen=True)
-class Description:
+class CheckpointMetadata:
     iteration: int
     loss: float | None
     consumed_samples: int
@@ -35,7 +35,7 @@ class Description:
         (folder / FILE).write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, folder: Path) -> "Description":
+    def read(cls, folder: Path) -> "CheckpointMetadata":
         try:
             content = json.loads((folder / FILE).read_text(encoding="utf-8"))
             version = content["format_version"]

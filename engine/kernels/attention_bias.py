@@ -32,20 +32,20 @@ def alibi_slopes(heads: int) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Distances:
+class AttentionBias:
     slopes: tuple[float, ...] | None = None  # of this rank's heads
-    reach: int | None = None  # the earlier keys that a query sees
+    window_left: int | None = None  # the earlier keys that a query sees
 
     def matter(self, keys: int) -> bool:
-        return self.slopes is not None or (self.reach is not None and self.reach < keys - 1)
+        return self.slopes is not None or (self.window_left is not None and self.window_left < keys - 1)
 
     def bias(self, like: torch.Tensor, queries: int, keys: int, first_distance: int) -> torch.Tensor:
         """[1, heads or 1, queries, keys], to add to the scores. The first query is that far after the first key."""
         distance = torch.arange(queries, device=like.device).unsqueeze(1) - torch.arange(keys, device=like.device)
         distance += first_distance
         is_hidden = distance < 0
-        if self.reach is not None:
-            is_hidden |= distance > self.reach
+        if self.window_left is not None:
+            is_hidden |= distance > self.window_left
         slopes = self.slopes or (0.0,)
         bias = like.new_empty(1, len(slopes), queries, keys)
         for head, slope in enumerate(slopes):  # one by one, or all would be there in FP32 as well
@@ -54,7 +54,7 @@ class Distances:
 
     def strip(self, like: torch.Tensor, length: int) -> torch.Tensor:
         """The bias of one block of queries, from which `block_bias` cuts that of any block in `length` tokens."""
-        rows, columns = mask_shape(length, self.reach, query_block(is_cpu=like.is_cpu))
+        rows, columns = mask_shape(length, self.window_left, query_block(is_cpu=like.is_cpu))
         key = (self, like.dtype, like.device)
         strip = _strips.get(key) if _strips else None
         if strip is None or strip.size(2) < rows or strip.size(3) < columns:

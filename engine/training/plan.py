@@ -1,12 +1,12 @@
 """Resolves a run for a plan: in one process, without verifying checkpoints, and where it can without torch."""
 
-from pretrain_engine.checkpoints.origin import likely_origin
+from pretrain_engine.checkpoints.source import likely_source
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.planning.plan import Plan, make_plan
 from pretrain_engine.planning.sources import vocabulary_of
-from pretrain_engine.training.heritage import Heritage, heritage_of
+from pretrain_engine.training.inherited_config import InheritedConfig, inherited_config
 
 
 def plan_of(request: Request, devices: int | None, device: str | float) -> Plan:
@@ -18,13 +18,13 @@ def plan_of(request: Request, devices: int | None, device: str | float) -> Plan:
 
 def resolved(request: Request, notes: list[str]) -> tuple[Settings, int]:
     """The settings, and the vocabulary's size. It adds to `notes` what it has had to assume."""
-    heritage = Heritage()
+    inherited = InheritedConfig()
     try:
         if request.inherits:
-            heritage = heritage_of(likely_origin(request), request)
+            inherited = inherited_config(likely_source(request), request)
     except ConfigError as error:  # it may lie on the cluster
         if not request.given.keys() & {"preset", "num_layers"}:
             raise
         notes += [f"The shape is that of the keywords alone. {problem}" for problem in error.problems]
-    settings = request.settings(heritage.keywords)
-    return settings, vocabulary_of(settings, heritage.tokenizer_copy, notes)
+    settings = request.settings(inherited.keywords)
+    return settings, vocabulary_of(settings, inherited.tokenizer_copy, notes)

@@ -13,7 +13,7 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import layers
 
-from pretrain_engine.runtime.patches.cpu import Changes, adapted
+from pretrain_engine.runtime.megatron_compat.cpu import Changes, adapted
 
 type Rope = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
 

@@ -30,7 +30,7 @@ def _sample(fields: dict[str, np.ndarray], rules: DocumentRules) -> Sample:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TokenRange:
     """The tokens of a stream from `start` up to `stop`."""
 
     stream: Stream
@@ -98,4 +98,4 @@ class Rows:
         return _sample(self.stream.sample(start), rules)
 
 
-type Share = Stretch | Rows
+type Share = TokenRange | Rows
