@@ -12,7 +12,7 @@ from pretrain_engine.callbacks import by_name
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.checks import Check
-from pretrain_engine.config.errors import collect_into, raise_if_any
+from pretrain_engine.config.errors import Problem, collect_into, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.resolve import Request
@@ -62,15 +62,23 @@ class PretrainEngine:
         )
         self._providers = {name: provider for name, provider in given if provider is not None}
         self._launch: dict[str, Any] = {}
-        problems: list[str] = []
+        problems: list[Problem] = []
         for name, provider in self._providers.items():
             if isinstance(provider, str):
                 problems += import_paths.problems(name, provider)
             elif not callable(provider):
                 kind = type(provider).__name__
-                problems.append(f"{name} must be a function, not {kind}. Pass the function without calling it.")
+                problems.append(
+                    Problem(f"{name} must be a function, not {kind}.", "Pass the function without calling it.")
+                )
         if model_type is not None and getattr(model_type, "name", model_type) != "encoder_or_decoder":
-            problems.append(f"model_type={model_type!r} is not valid. Use ModelType.encoder_or_decoder.")
+            problems.append(
+                Problem(
+                    f"model_type={model_type!r} is not valid.",
+                    "Use ModelType.encoder_or_decoder.",
+                    keywords=["model_type"],
+                )
+            )
         with collect_into(problems):
             self._callbacks = by_name.checked_entries(callbacks)
         with collect_into(problems):
@@ -88,7 +96,7 @@ class PretrainEngine:
     @classmethod
     def _of(cls, recipe: Recipe) -> Self:
         with recipe.checked(cls._KIND) as keywords:
-            problems: list[str] = []
+            problems: list[Problem] = []
             with collect_into(problems):
                 engine = cls(**keywords)
             with collect_into(problems):
@@ -159,7 +167,7 @@ class PretrainEngine:
     def _launch_with(self, options: LaunchOptions, *, slurm: bool) -> "Launch":
         from pretrain_engine.launch.submit import Launch
 
-        mistakes = ["launch.rollout_devices is for GSPO. Remove it."] * bool(options.rollout_devices)
+        mistakes = [Problem("launch.rollout_devices is for GSPO.", "Remove it.")] * bool(options.rollout_devices)
         return Launch(self._request, self._references(), options, slurm, mistakes)
 
     def _references(self) -> dict[str, Any]:

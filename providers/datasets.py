@@ -7,7 +7,7 @@ from typing import Any
 from megatron.training import get_args, get_tokenizer
 
 from pretrain_engine.config.data_paths import weighted_prefixes
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import text_cache
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
@@ -35,7 +35,7 @@ def gpt_dataset_provider(
         open_one = partial(open_source, prepared=partial(_prepared, load=load))
         sources = open_sources(weighted_prefixes(blend), args.split, valid, test, args.seq_length, open_one)
     else:
-        raise ConfigError("gpt_dataset_provider has no data. Pass data_path, or mock_data=True.")
+        raise ConfigError(Problem("gpt_dataset_provider has no data.", "Pass data_path, or mock_data=True."))
     rules = DocumentRules.from_args(args, get_tokenizer())
 
     def held_out(kind: str, sets: dict[str, list[Share]]) -> Any:
@@ -50,8 +50,11 @@ def _prepared(text: str, load: Callable[[str], Tokenizer]) -> str:
     args = get_args()
     if args.tokenizer_type != "HuggingFaceTokenizer":
         raise ConfigError(
-            f"{text} is text, which tokenizer_type={args.tokenizer_type!r} cannot prepare. "
-            "Remove tokenizer_type, and give the tokenizer's file or folder as tokenizer_model."
+            Problem(
+                f"{text} is text, which tokenizer_type={args.tokenizer_type!r} cannot prepare.",
+                "Remove tokenizer_type, and give the tokenizer's file or folder as tokenizer_model.",
+                keywords=["tokenizer_type"],
+            )
         )
     folder = text_cache.cache_folder(args.data_cache_path)
     source, given, trims = args.tokenizer_source, args.tokenizer_given, args.trims_text

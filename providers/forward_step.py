@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from megatron.core.utils import unwrap_model
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.kernels.head import LossHead, masked_sum, summed_loss
 from pretrain_engine.providers.batch import get_batch
 from pretrain_engine.runtime.provider_calls import accepts
@@ -46,8 +46,11 @@ def _planned(model: Any, batch: dict[str, Any]) -> tuple[Any, Callable[..., Any]
 def _loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
     if losses.shape != loss_mask.shape:
         raise ConfigError(
-            f"Given labels, the model returned the shape {list(losses.shape)}. The built-in forward step "
-            f"needs each token's loss, {list(loss_mask.shape)}. Return that, or bring a forward_step."
+            Problem(
+                f"Given labels, the model returned the shape {list(losses.shape)}. The built-in forward step needs "
+                f"each token's loss, {list(loss_mask.shape)}.",
+                "Return that, or bring a forward_step.",
+            )
         )
     return _reported(loss_mask, masked_sum(losses, loss_mask))
 

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
-from pretrain_engine.config.errors import ConfigError, one_of, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, one_of, raise_if_any
 
 _HOOKS = {
     "on_train_start": ["run"],
@@ -41,11 +41,15 @@ class Run:
         numbers = {}
         for name, value in {**(values or {}), **more}.items():
             if name in ("kind", "iteration") or not isinstance(name, str):
-                raise ConfigError(f"A callback logs under the name {name!r}, which cannot be used. Choose another.")
+                raise ConfigError(
+                    Problem(f"A callback logs under the name {name!r}, which cannot be used.", "Choose another.")
+                )
             try:
                 numbers[name] = value if isinstance(value, int) else float(value)
             except (TypeError, ValueError, RuntimeError):
-                raise ConfigError(f"A callback logs {name}={value!r}. Log a single number.") from None
+                raise ConfigError(
+                    Problem(f"A callback logs {name}={value!r}.", "Log a single number.", keywords=[name])
+                ) from None
         self._record({"kind": "callback", "iteration": self.iteration} | numbers)
 
     def stop(self) -> None:
@@ -113,26 +117,36 @@ def checked_callbacks(given: Any) -> list[Callback]:
     return callbacks
 
 
-def _problems(callback: Any) -> Iterator[str]:
+def _problems(callback: Any) -> Iterator[Problem]:
     if isinstance(callback, type) and issubclass(callback, Callback):
-        yield f"callbacks holds the class {callback.__name__}. Pass an instance, {callback.__name__}()."
+        yield Problem(
+            f"callbacks holds the class {callback.__name__}.",
+            f"Pass an instance, {callback.__name__}().",
+            keywords=["callbacks"],
+        )
         return
     if not isinstance(callback, Callback):
-        yield f"callbacks holds {callback!r}. Pass instances of subclasses of pretrain_engine.Callback."
+        yield Problem(
+            f"callbacks holds {callback!r}.",
+            "Pass instances of subclasses of pretrain_engine.Callback.",
+            keywords=["callbacks"],
+        )
         return
     kind = type(callback)
     for name in (name for name in dir(kind) if name.startswith("on_") and callable(getattr(kind, name))):
         if name not in _HOOKS:
             hooks = one_of(get_close_matches(name, _HOOKS, 1, 0.75) or _HOOKS)
-            yield f"{kind.__name__}.{name} is not a hook, and would never be called. Name it {hooks}."
+            yield Problem(f"{kind.__name__}.{name} is not a hook, and would never be called.", f"Name it {hooks}.")
             continue
         try:
             inspect.signature(getattr(callback, name)).bind(*_HOOKS[name])
         except TypeError:
             parameters = ", ".join(["self", *_HOOKS[name]])
-            yield f"{kind.__name__}.{name} has other parameters than it is called with. Use ({parameters})."
+            yield Problem(
+                f"{kind.__name__}.{name} has other parameters than it is called with.", f"Use ({parameters})."
+            )
     if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
-        yield f"{kind.__name__} has only one of state_dict and load_state_dict. Add the other."
+        yield Problem(f"{kind.__name__} has only one of state_dict and load_state_dict.", "Add the other.")
 
 
 def overrides(callback: Callback, name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrain_engine.callbacks.base import Callback, arguments_of, checked_callbacks
 from pretrain_engine.config import import_paths
-from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.config.value_types import plain
 
 type Entry = Callback | str | dict[str, Any]
@@ -26,15 +26,23 @@ def checked_entries(given: Any) -> list[Entry]:
     return entries
 
 
-def problems_of(entry: str | dict[str, Any]) -> Iterator[str]:
+def problems_of(entry: str | dict[str, Any]) -> Iterator[Problem]:
     named = {entry: None} if isinstance(entry, str) else entry
     if len(named) != 1:
-        yield f"callbacks holds {entry!r}. Write one path an entry, and indent its arguments under it."
+        yield Problem(
+            f"callbacks holds {entry!r}.",
+            "Write one path an entry, and indent its arguments under it.",
+            keywords=["callbacks"],
+        )
         return
     ((path, arguments),) = named.items()
     yield from import_paths.problems("callbacks", str(path))
     if not isinstance(arguments, dict | None):
-        yield f"callbacks holds {path}: {arguments}. Give its arguments by name, as numbers, text, lists and dicts."
+        yield Problem(
+            f"callbacks holds {path}: {arguments}.",
+            "Give its arguments by name, as numbers, text, lists and dicts.",
+            keywords=["callbacks"],
+        )
 
 
 def built(entries: list[Entry]) -> list[Callback]:
@@ -47,7 +55,13 @@ def _build(entry: str | dict[str, Any]) -> Any:
     try:
         _signature(kind).bind(**arguments or {})
     except TypeError as error:
-        raise ConfigError(f"callbacks gives {path} arguments that it does not take ({error}). Mend them.") from None
+        raise ConfigError(
+            Problem(
+                f"callbacks gives {path} arguments that it does not take ({error}).",
+                "Mend them.",
+                keywords=["callbacks"],
+            )
+        ) from None
     return kind(**arguments or {})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pretrain_engine.checkpoints import metadata
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 FILE = "checksums.sha256"
 
@@ -53,7 +53,9 @@ def damage(folder: Path, share: int = 0, shares: int = 1) -> Iterator[str]:
         yield f"{FILE} is garbled"
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.EISDIR, errno.EIO):  # which say nothing of the checkpoint
-            raise ConfigError(f"{folder / name} cannot be read: {error.strerror}. Check its permissions.") from error
+            raise ConfigError(
+                Problem(f"{folder / name} cannot be read: {error.strerror}.", "Check its permissions.")
+            ) from error
         yield f"{name} is missing" if error.errno == errno.ENOENT else f"{name} cannot be read ({error.strerror})"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from pretrain_engine.checkpoints import checksums
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.source import CheckpointSource
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import KEYWORDS, Settings
 from pretrain_engine.config.model_keywords import changes_a_tensor
 
@@ -35,31 +36,42 @@ def digest_of_tokenizer_files(s: Settings) -> str | None:
     return " ".join(checksums.digest(path) for path in paths if path.is_file()) or None
 
 
-def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[str]:
+def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[Problem]:
     folder, saved, or_else = source.folder, source.saved, _OR_ELSE[source.keyword]
     if saved is None:
         return
     for name, (before, now) in _changed(saved, settings).items():
         spells_out = before is None and now == saved.model.get(name)  # what the default was anyway
         if changes_a_tensor(name, before, now) and (before or now) and not (spells_out or name in settings.inherited):
-            yield f"{name}={now!r}, but {folder} was trained with {name}={before!r}. Change it back, {or_else}."
+            yield Problem(
+                f"{name}={now!r}, but {folder} was trained with {name}={before!r}.",
+                f"Change it back, {or_else}.",
+                keywords=[name],
+            )
     if saved.tokenizer and tokenizer and saved.tokenizer["fingerprint"] != tokenizer["fingerprint"]:
-        yield (
-            f"The tokenizer {tokenizer['name']} is not the one that {folder} was trained with. "
-            f"Use the copy in {folder / 'tokenizer'}, {or_else}."
+        yield Problem(
+            f"The tokenizer {tokenizer['name']} is not the one that {folder} was trained with.",
+            f"Use the copy in {folder / 'tokenizer'}, {or_else}.",
         )
     elif settings.tokenizer_type != (kind := saved.keywords["tokenizer_type"]):
-        yield f"tokenizer_type={settings.tokenizer_type!r}, but {folder} has {kind!r}. Change it back, {or_else}."
+        yield Problem(
+            f"tokenizer_type={settings.tokenizer_type!r}, but {folder} has {kind!r}.",
+            f"Change it back, {or_else}.",
+            keywords=["tokenizer_type"],
+        )
     elif saved.tokenizer_files not in (None, digest_of_tokenizer_files(settings)):
-        yield f"The tokenizer's files are not those that {folder} was trained with. Change them back, {or_else}."
+        yield Problem(
+            f"The tokenizer's files are not those that {folder} was trained with.", f"Change them back, {or_else}."
+        )
     if source.keyword == "load" and saved.iteration >= settings.train_iters:
-        yield (
-            f"train_iters={settings.train_iters} counts the {saved.iteration} steps of {folder} too, so none is left. "
-            "Raise it, or pass the checkpoint as pretrained_checkpoint to count from zero."
+        yield Problem(
+            f"train_iters={settings.train_iters} counts the {saved.iteration} steps of {folder} too, so none is left.",
+            "Raise it, or pass the checkpoint as pretrained_checkpoint to count from zero.",
+            keywords=["train_iters"],
         )
 
 
-def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, Any]) -> Iterator[str]:
+def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, Any]) -> Iterator[Problem]:
     """`data` is the present training data, in the form of `CheckpointMetadata.data`."""
     folder, saved = source.folder, source.continued
     if saved is None or settings.allow_data_change:
@@ -68,11 +80,15 @@ def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, 
     changed = _changed(saved, settings)
     for name in ("seed", "seq_length", *(["dataloader_type"] if "length" in data else [])):
         if name in changed:
-            yield f"{name}={changed[name][1]} gives other samples than {name}={changed[name][0]} in {folder}. {fix}"
+            yield Problem(
+                f"{name}={changed[name][1]} gives other samples than {name}={changed[name][0]} in {folder}.",
+                fix,
+                keywords=[name],
+            )
     if data_identity(saved.data) != data_identity(data):
         before, now = _in_words(saved.data), _in_words(data)
         how = f"was {before}, and is now {now}" if before != now else f"({now}) has another content or split now"
-        yield f"The training data of {folder} {how}. {fix}"
+        yield Problem(f"The training data of {folder} {how}.", fix)
 
 
 def data_identity(data: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from pretrain_engine.checkpoints import checksums, foreign, metadata
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime import files
 
 TRACKER = "latest_checkpointed_iteration.txt"  # Megatron's
@@ -46,11 +46,15 @@ def require(path: Path) -> Path:
         raise foreign.refusal(str(path), str(path), takes_published=False)
     if (found / ".metadata").exists() and not any((found / name).exists() for name in (metadata.FILE, checksums.FILE)):
         raise ConfigError(
-            f"This engine did not write {found}. If Megatron-LM did, start a run from it as pretrained_checkpoint, "
-            "with train_iters=1, lr=0 and min_lr=0, and use that run's checkpoint."
+            Problem(
+                f"This engine did not write {found}.",
+                "If Megatron-LM did, start a run from it as "
+                "pretrained_checkpoint, with train_iters=1, lr=0 and min_lr=0, and use that run's checkpoint.",
+                keywords=["pretrained_checkpoint", "train_iters", "lr", "min_lr"],
+            )
         )
     if damage := next(checksums.damage(found), None):
-        raise ConfigError(f"{found} is damaged: {damage}. Copy it again, or give an earlier iter_* folder.")
+        raise ConfigError(Problem(f"{found} is damaged: {damage}.", "Copy it again, or give an earlier iter_* folder."))
     return found
 
 
@@ -60,7 +64,13 @@ def to_score(name: str, *, every: bool) -> list[str]:
     if not find(path) and not (path / TRACKER).exists() and not foreign.is_hugging_face(name):
         raise foreign.refusal(name, name)
     if every and not by_iteration(path):
-        raise ConfigError(f"--all is for a run's `save` folder, and {name} is none. Remove --all, or give that folder.")
+        raise ConfigError(
+            Problem(
+                f"--all is for a run's `save` folder, and {name} is none.",
+                "Remove --all, or give that folder.",
+                keywords=["save"],
+            )
+        )
     return [str(folder) for folder in reversed(by_iteration(path).values())] if every else [name]
 
 

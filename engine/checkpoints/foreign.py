@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 _TO_HUGGING_FACE = {
     ".mdl": "a Cerebras checkpoint. Convert it to Hugging Face's format with the Model Zoo's checkpoint converter",
@@ -27,7 +27,9 @@ def refusal(name: str, label: str, *, takes_published: bool = True) -> ConfigErr
     path = Path(name).expanduser()
     for file in [path] if path.is_file() else sorted(path.glob("*")):
         if advice := _TO_HUGGING_FACE.get(file.suffix.lower()):
-            return ConfigError(f"{file} is {advice}, and give that folder, with its config.json and weights.")
+            return ConfigError(Problem(f"{file} is {advice}, and give that folder, with its config.json and weights."))
     problem = "is one file" if path.is_file() else "holds no checkpoint" if path.exists() else "does not exist"
     published = "a Hugging Face folder, a hub id, " if takes_published else ""
-    return ConfigError(f"{label} {problem}. Give {published}a run's `save` folder, or one of the iter_* folders in it.")
+    return ConfigError(
+        Problem(f"{label} {problem}.", f"Give {published}a run's `save` folder, or one of the iter_* folders in it.")
+    )

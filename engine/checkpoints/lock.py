@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 FILE = ".lock"
 _PATIENCE_SECONDS = 2  # a job that was just killed may still be going down
@@ -61,7 +61,13 @@ class SaveLock:
         if not self._lock(descriptor, save):
             holder = os.read(descriptor, 300).decode(errors="replace") or "another process"
             os.close(descriptor)
-            raise ConfigError(f"save={str(save)!r} is in use by {holder}. Stop that job, or choose another folder.")
+            raise ConfigError(
+                Problem(
+                    f"save={str(save)!r} is in use by {holder}.",
+                    "Stop that job, or choose another folder.",
+                    keywords=["save"],
+                )
+            )
         self._descriptor = descriptor
         _held.add(descriptor)
         with suppress(OSError):  # on a full disk the lock holds all the same

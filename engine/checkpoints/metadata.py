@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 FORMAT_VERSION = 2
 FILE = "pretrain_engine.json"
@@ -43,13 +43,20 @@ class CheckpointMetadata:
                 return cls(**content)
         except FileNotFoundError:
             raise ConfigError(
-                f"{folder} has no {FILE}, so this engine did not write it. Use another folder, or move it away."
+                Problem(
+                    f"{folder} has no {FILE}, so this engine did not write it.", "Use another folder, or move it away."
+                )
             ) from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(
-                f"{folder / FILE} is damaged ({error}). Move {folder.name} away to use the checkpoint before it."
+                Problem(
+                    f"{folder / FILE} is damaged ({error}).",
+                    f"Move {folder.name} away to use the checkpoint before it.",
+                )
             ) from error
         raise ConfigError(
-            f"{folder} is in checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade pretrain-engine."
+            Problem(
+                f"{folder} is in checkpoint format {version}, and this release reads up to {FORMAT_VERSION}.",
+                "Upgrade pretrain-engine.",
+            )
         )

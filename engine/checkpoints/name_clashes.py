@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pretrain_engine.checkpoints import folders
+from pretrain_engine.config.errors import Problem
 
 # What each of ours holds. After a power cut, one may also be empty or all zeros.
 _CONTENTS = {
@@ -19,11 +20,11 @@ _CONTENTS = {
 }
 
 
-def name_clashes(save: Path) -> Iterator[str]:
+def name_clashes(save: Path) -> Iterator[Problem]:
     for path in _not_ours(save):
-        yield (
-            f"{path} is not this engine's, which needs that name in a save folder. "
-            "Move it away, or give `save` a folder of its own."
+        yield Problem(
+            f"{path} is not this engine's, which needs that name in a save folder.",
+            "Move it away, or give `save` a folder of its own.",
         )
 
 

@@ -22,6 +22,7 @@ from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, Placed, place_pieces
 from pretrain_engine.checkpoints.tensors import is_weight, reading, stored_entries
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime import megatron_files
 from pretrain_engine.runtime.chunks import Chunks
@@ -42,7 +43,7 @@ def _stored_as(key: str, stored: dict[str, Any]) -> str:
 
 def mismatches(
     source: CheckpointSource, trainer: Chunks, model_keys: set[str], vocab_size: int | None
-) -> Iterator[str]:
+) -> Iterator[Problem]:
     """Where this rank's part of the model and the checkpoint differ. `model_keys` are the whole model's."""
     folder, stored, fix = source.folder, stored_entries(source.folder), "Use the model that it was trained with."
     most_padding = math.inf if source.saved else _MOST_PADDING  # ours name their tokenizer
@@ -50,18 +51,18 @@ def mismatches(
         for shard in (shard for entry in tensor_entries(model) for shard in shards_of(entry)):
             skipped = int(shard.allow_shape_mismatch)  # vocabulary padding follows the layout
             if (key := _stored_as(shard.key, stored)) not in stored:
-                yield f"The model has {shard.key}, which {folder} lacks. {fix}"
+                yield Problem(f"The model has {shard.key}, which {folder} lacks.", fix)
             elif (size := tuple(stored[key].size))[skipped:] != tuple(shard.global_shape)[skipped:]:
-                yield f"{shard.key} is {tuple(shard.global_shape)} in the model, but {size} in {folder}. {fix}"
+                yield Problem(f"{shard.key} is {tuple(shard.global_shape)} in the model, but {size} in {folder}.", fix)
             elif skipped and vocab_size and not 0 <= size[0] - vocab_size <= most_padding:
-                yield (
-                    f"{folder} has rows for {size[0]:,} tokens, and the run has {vocab_size:,}. "
-                    "Use the tokenizer and the vocab_size that it was trained with."
+                yield Problem(
+                    f"{folder} has rows for {size[0]:,} tokens, and the run has {vocab_size:,}.",
+                    "Use the tokenizer and the vocab_size that it was trained with.",
                 )
     used = {_stored_as(key, stored) for key in model_keys}
     for key, entry in stored.items():
         if is_weight(key, entry) and key not in used:
-            yield f"{folder} has {key}, which the model lacks. {fix}"
+            yield Problem(f"{folder} has {key}, which the model lacks.", fix)
 
 
 @torch.no_grad()

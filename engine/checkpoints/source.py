@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pretrain_engine.checkpoints import checksums, folders, foreign, metadata
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into
 from pretrain_engine.config.resolve import Request
 
 if TYPE_CHECKING:
@@ -52,7 +52,9 @@ def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
                 *(each and each[1][:1] and each[1][0] for each in (mine, first)),
             )
             problems.append(
-                f"The newest checkpoint is {here}, but {there} on rank 0. Put `{keyword}` on a shared disk."
+                Problem(
+                    f"The newest checkpoint is {here}, but {there} on rank 0.", f"Put `{keyword}` on a shared disk."
+                )
             )
     if mine is None:
         return None
@@ -65,23 +67,21 @@ def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
     for folder in candidates:
         if keyword != "save" and _is_megatrons(folder):
             return CheckpointSource(keyword, _usable_megatrons(folder, keyword), None, damaged)
-        problems, damage = [], None
-        with collect_into(problems):
+        unreadable: list[Problem] = []
+        damage = None
+        with collect_into(unreadable):
             damage = next(checksums.damage(folder, ranks.rank, ranks.world_size), None)
-        with ranks.checked_together() as shared:
-            shared += problems
+        with ranks.checked_together() as problems:
+            problems += unreadable
         if not (damage := next(filter(None, ranks.gather(damage)), None)):
             return CheckpointSource(keyword, folder, CheckpointMetadata.read(folder), damaged)
         damaged[folder] = damage
-    raise ConfigError(
-        f"{keyword}={request.value(keyword)!r} holds no sound checkpoint. "
-        + "".join(f"In {folder.name}, {damage}. " for folder, damage in damaged.items())
-        + (
-            "Restore one from a copy, or give `save` a new folder to start afresh."
-            if keyword == "save"
-            else "Copy it again."
-        )
-    )
+    findings = " ".join(f"In {folder.name}, {damage}." for folder, damage in damaged.items())
+    fix = "Copy it again."
+    if keyword == "save":
+        fix = "Restore one from a copy, or give `save` a new folder to start afresh."
+    cause = f"{keyword}={request.value(keyword)!r} holds no sound checkpoint. {findings}"
+    raise ConfigError(Problem(cause, fix, keywords=[keyword]))
 
 
 def likely_source(request: Request) -> CheckpointSource | None:
@@ -114,7 +114,9 @@ def _candidates(request: Request) -> tuple[Keyword, list[Path]] | None:
     if keyword == "pretrained_checkpoint" and foreign.is_hugging_face(name):
         return keyword, []
     if (path / "config.json").exists():
-        raise ConfigError(f"load={name!r} is a Hugging Face model. Pass it as pretrained_checkpoint.")
+        raise ConfigError(
+            Problem(f"load={name!r} is a Hugging Face model.", "Pass it as pretrained_checkpoint.", keywords=["load"])
+        )
     raise foreign.refusal(name, f"{keyword}={name!r}", takes_published=keyword != "load")
 
 
@@ -123,13 +125,22 @@ def _own_checkpoints(save: Path) -> list[Path]:
     try:
         paths = list(save.iterdir()) if save.is_dir() else []
     except OSError as error:
-        raise ConfigError(f"save={str(save)!r} cannot be read: {error.strerror}. Check its permissions.") from error
+        raise ConfigError(
+            Problem(
+                f"save={str(save)!r} cannot be read: {error.strerror}.", "Check its permissions.", keywords=["save"]
+            )
+        ) from error
     if lost := next((path for path in paths if path.name.startswith("iter_") and not path.exists()), None):
-        raise ConfigError(f"{lost} is a link to something that is not there. Bring that back, or remove the link.")
+        raise ConfigError(
+            Problem(f"{lost} is a link to something that is not there.", "Bring that back, or remove the link.")
+        )
     if not (found := list(folders.by_iteration(save).values())) and save / folders.TRACKER in paths:
         raise ConfigError(
-            f"{save} has had checkpoints, and they are gone. Bring one back, or start afresh by deleting "
-            f"{folders.TRACKER} in it or by giving `save` a new folder."
+            Problem(
+                f"{save} has had checkpoints, and they are gone.",
+                f"Bring one back, or start afresh by deleting {folders.TRACKER} in it or by giving `save` a new "
+                "folder.",
+            )
         )
     return found
 
@@ -149,10 +160,14 @@ def _is_megatrons(folder: Path) -> bool:
 
 def _usable_megatrons(folder: Path, keyword: Keyword) -> Path:
     if not (folder / ".metadata").exists():
-        raise ConfigError(f"{folder} is unfinished, or not in Megatron's torch_dist format. Convert it with Megatron.")
+        raise ConfigError(
+            Problem(f"{folder} is unfinished, or not in Megatron's torch_dist format.", "Convert it with Megatron.")
+        )
     if keyword == "load":
         raise ConfigError(
-            f"This engine did not write {folder}, so it has no data position to go on from. "
-            "Pass it as pretrained_checkpoint to take its weights."
+            Problem(
+                f"This engine did not write {folder}, so it has no data position to go on from.",
+                "Pass it as pretrained_checkpoint to take its weights.",
+            )
         )
     return folder

@@ -13,7 +13,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.optimizer_parts import Owned, owned_pieces
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
 
@@ -89,8 +89,11 @@ def _boxes(piece: Owned, entry: Any) -> list[tuple[Any, slice]] | None:
             if span.stop - span.start == probe.numel():
                 return None
             raise ConfigError(
-                f"The model's sharded_state_dict rearranges {entry.key}, so the distributed optimizer's share of it "
-                "has no place in a checkpoint. Split it by rows only, or pass use_distributed_optimizer=False."
+                Problem(
+                    f"The model's sharded_state_dict rearranges {entry.key}, so the distributed optimizer's share of "
+                    "it has no place in a checkpoint.",
+                    "Split it by rows only, or pass use_distributed_optimizer=False.",
+                )
             )
     boxes = []
     for shard, first in shards:

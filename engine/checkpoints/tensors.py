@@ -14,7 +14,7 @@ import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.megatron_compat.checkpoint_reading import plain_data_only
 
 
@@ -27,10 +27,15 @@ def reading(folder: Path) -> Iterator[None]:
         cause = next((failure for failure, _ in getattr(error, "failures", {}).values()), error)
         if found := re.search(r"(?:GLOBAL|disallowed class) '?([\w.]+)", str(cause)):
             raise ConfigError(
-                f"{folder} holds a pickled {found[1]}, and only tensors and plain data are loaded, since anything "
-                "else could run code. Use a checkpoint that holds no such objects."
+                Problem(
+                    f"{folder} holds a pickled {found[1]}, and only tensors and plain data are loaded, since anything "
+                    "else could run code.",
+                    "Use a checkpoint that holds no such objects.",
+                )
             ) from None
-        raise ConfigError(f"{folder} cannot be read ({cause}). Move it away to use the checkpoint before it.") from None
+        raise ConfigError(
+            Problem(f"{folder} cannot be read ({cause}).", "Move it away to use the checkpoint before it.")
+        ) from None
 
 
 def stored_entries(folder: Path) -> dict[str, Any]:
@@ -69,7 +74,7 @@ class Matrices:
         wanted = dcp.ChunkStorageMetadata(torch.Size(index + (0,) * (matrix.dim() - lead)), matrix.shape)
         items = create_read_items_for_chunk_list(key, replace(entry, chunks=self._chunks[key][index]), [wanted])
         if sum(item.lengths.numel() for item in items) != matrix.numel():
-            raise ConfigError(f"{self._folder} does not hold all of {key}. Copy it again.")
+            raise ConfigError(Problem(f"{self._folder} does not hold all of {key}.", "Copy it again."))
         with reading(self._folder):
             self._reader.read_data(dcp.LoadPlan(items), _Into(matrix)).wait()
         return matrix[(0,) * lead]

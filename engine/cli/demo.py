@@ -11,7 +11,7 @@ from pretrain_engine.cli.export import export
 from pretrain_engine.cli.generate import generate
 from pretrain_engine.cli.prepare import prepare
 from pretrain_engine.cli.tokenizer import tokenizer
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.launch.local import train_on_processes
 from pretrain_engine.runtime.files import why_unwritable
 
@@ -79,9 +79,9 @@ def demo(
 def _claim(output: Path) -> None:
     """The demo replaces files as it goes, so it works only in a new folder or in an earlier demo's."""
     if reason := why_unwritable(output):
-        raise ConfigError(f"--output {output} cannot be written: {reason}. Choose another folder.")
+        raise ConfigError(Problem(f"--output {output} cannot be written: {reason}.", "Choose another folder."))
     ours = [output / name for name in ("data", "tokenizer", "checkpoints", "logs", "model")]
     if not (output / _MARK).exists() and (taken := next((path for path in ours if path.exists()), None)):
-        raise ConfigError(f"{taken} exists, and is not an earlier demo's. Choose a new --output.")
+        raise ConfigError(Problem(f"{taken} exists, and is not an earlier demo's.", "Choose a new --output."))
     output.mkdir(parents=True, exist_ok=True)
     (output / _MARK).touch()

@@ -10,7 +10,7 @@ from pretrain_engine.checkpoints import folders
 from pretrain_engine.cli.options import AsJson
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.data_paths import missing_source, named_prefixes
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.runtime.output import stdout_kept_clear
 
 
@@ -34,7 +34,7 @@ def evaluate(
     """Score checkpoints on held-out data: loss, perplexity and accuracy."""
     values = read_assignments([*(keywords or []), *([f"seq_length={seq_length}"] if seq_length else [])])
     if tensorboard_dir and not every:
-        raise ConfigError("--tensorboard-dir is for the curves of --all. Add that, or remove it.")
+        raise ConfigError(Problem("--tensorboard-dir is for the curves of --all.", "Add that, or remove it."))
     checkpoints, records = folders.to_score(checkpoint, every=every), []
     if "WORLD_SIZE" not in os.environ:  # a job's ranks report together
         raise_if_any(each for name in data for each in missing_source("--data", named_prefixes("valid", name)["valid"]))

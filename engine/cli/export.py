@@ -6,7 +6,7 @@ import typer
 
 from pretrain_engine.checkpoints import folders
 from pretrain_engine.cli.options import Overwrite
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 
 def export(
@@ -21,7 +21,9 @@ def export(
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise ConfigError("`export` runs in one process, whatever the checkpoint's layout. Start it without torchrun.")
+        raise ConfigError(
+            Problem("`export` runs in one process, whatever the checkpoint's layout.", "Start it without torchrun.")
+        )
     folder, output = folders.require(checkpoint.expanduser()), output.expanduser()
 
     from pretrain_engine.hf import export as exporting

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from pretrain_engine.cli.options import Inputs, Overwrite, SkipBad, SplitAt, TextKey, find_corpus
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 
 def prepare(
@@ -54,5 +54,7 @@ def prepare(
 
 def _shard(text: str) -> tuple[int, int]:
     if not (numbers := re.fullmatch(r"(\d+)/(\d+)", text)) or int(numbers[1]) >= int(numbers[2]):
-        raise ConfigError(f"--shard {text} is not valid. Give I/N with I counted from 0, such as 0/4 to 3/4.")
+        raise ConfigError(
+            Problem(f"--shard {text} is not valid.", "Give I/N with I counted from 0, such as 0/4 to 3/4.")
+        )
     return int(numbers[1]), int(numbers[2])

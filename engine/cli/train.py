@@ -5,7 +5,7 @@ import typer
 
 from pretrain_engine.cli.options import RecipeAndKeywords
 from pretrain_engine.config.data_checks import missing_data
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.launch.local import note_interruption, train_on_processes
@@ -29,8 +29,11 @@ def train(
         raise_if_any([*launch.request.problems_of(lambda s: layout_problems(s, nproc), missing_data), *launch.missing])
         if launch.options.rollout_devices and not launch.references.get("rollout_urls"):
             raise ConfigError(
-                "launch.rollout_devices has `launch` start servers, which `train` does not. "
-                "Use `launch`, give rollout_urls, or remove it to generate on the trainer's devices."
+                Problem(
+                    "launch.rollout_devices has `launch` start servers, which `train` does not.",
+                    "Use `launch`, give rollout_urls, or remove it to generate on the trainer's devices.",
+                    keywords=["launch.rollout_devices", "launch"],
+                )
             )
     if nproc > 1:
         raise typer.Exit(train_on_processes(nproc, arguments or [], interrupted_status=interrupted_status))

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import yaml
 
 from pretrain_engine.config import value_types
-from pretrain_engine.config.errors import raise_if_any
+from pretrain_engine.config.errors import Problem, raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS
 from pretrain_engine.config.rollout_keywords import ROLLOUT_KEYWORDS
@@ -40,24 +40,28 @@ def read_assignments(arguments: Sequence[str]) -> dict[str, Any]:
     return keywords
 
 
-def assignments_and_problems(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def assignments_and_problems(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Problem]]:
     keywords: dict[str, Any] = {}
     problems = []
     for argument in arguments:
         name, equals, text = argument.partition("=")
         name = name.lstrip("-").replace("-", "_")
         if not equals or not name:
-            problems.append(f"{argument!r} is not of the form key=value. Write, for example, train_iters=100.")
+            problems.append(
+                Problem(f"{argument!r} is not of the form key=value.", "Write, for example, train_iters=100.")
+            )
         elif name in keywords:
-            problems.append(f"{name} is given twice. Keep one.")
+            problems.append(Problem(f"{name} is given twice.", "Keep one.", keywords=[name]))
         else:
             try:
                 keywords[name] = _value(name, text)
             except (yaml.YAMLError, TooLarge) as error:
                 if isinstance(error, TooLarge):
-                    problems.append(f"{name} {error}.")
+                    problems.append(error.problem(name))
                 else:
-                    problems.append(f"{argument} is not a valid list or dict. Write [a, b] or {{a: 1, b: 2}}.")
+                    problems.append(
+                        Problem(f"{argument} is not a valid list or dict.", "Write [a, b] or {a: 1, b: 2}.")
+                    )
                 if name in KEYWORDS or name in megatron_flags():
                     keywords[name] = UNREAD
     return keywords, problems

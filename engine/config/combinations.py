@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from pretrain_engine.config.checks import Check
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import UNEVEN_ENDS
 from pretrain_engine.config.table.rows import Values
@@ -27,61 +28,98 @@ _EXCLUSIVE = [
 ]
 
 
-def flags_exclude_each_other(s: Settings) -> Iterator[str]:
+def flags_exclude_each_other(s: Settings) -> Iterator[Problem]:
     def is_given(name: str) -> bool:
         return s.chunks > 1 if name == "virtual_pipeline_model_parallel_size" else bool(s.flags.get(name))
 
     for first, second in _EXCLUSIVE:
         if is_given(first) and is_given(second):
-            yield f"{first} and {second} exclude each other. Keep one of them."
+            yield Problem(f"{first} and {second} exclude each other.", "Keep one of them.", keywords=[first, second])
 
 
-def clamps_fit_the_activation(s: Settings) -> Iterator[str]:
+def clamps_fit_the_activation(s: Settings) -> Iterator[Problem]:
     run = Values(s)
     if run.activation_func_clamp_value and s.swiglu and not s.num_experts:
-        yield f"Megatron carries out {_CLAMP} for SwiGLU only in a model with experts. Add num_experts, or remove it."
+        yield Problem(
+            f"Megatron carries out {_CLAMP} for SwiGLU only in a model with experts.", "Add num_experts, or remove it."
+        )
     if run.activation_func_clamp_value and s.swiglu and run.glu_linear_offset:
-        yield f"With SwiGLU, {_CLAMP} and glu_linear_offset exclude each other. Keep one of them."
+        yield Problem(
+            f"With SwiGLU, {_CLAMP} and glu_linear_offset exclude each other.",
+            "Keep one of them.",
+            keywords=["glu_linear_offset"],
+        )
     if run.activation_func_tanh_clamp_scale_linear and not (s.swiglu and run.activation_func_tanh_clamp_scale):
-        yield f"{_SOFT_CLAMP}_linear needs swiglu=True and {_SOFT_CLAMP}. Add them, or remove it."
+        yield Problem(
+            f"{_SOFT_CLAMP}_linear needs swiglu=True and {_SOFT_CLAMP}.", "Add them, or remove it.", keywords=["swiglu"]
+        )
 
 
-def recomputation_is_of_one_kind(s: Settings) -> Iterator[str]:
+def recomputation_is_of_one_kind(s: Settings) -> Iterator[Problem]:
     run = Values(s)
     is_full = run.recompute_granularity == "full"
     for name in ("recompute_activations", "moe_layer_recompute"):
         if is_full and getattr(run, name):
-            yield f"{name}=True is selective, and recompute_granularity='full'. Keep one of them."
+            yield Problem(
+                f"{name}=True is selective, and recompute_granularity='full'.",
+                "Keep one of them.",
+                keywords=[name, "recompute_granularity"],
+            )
     if run.distribute_saved_activations and not (is_full and s.tp > 1 and not s.sp):
-        yield "distribute_saved_activations=True needs recompute_granularity='full' and tp without sp. Add them."
+        yield Problem(
+            "distribute_saved_activations=True needs recompute_granularity='full' and tp without sp.",
+            "Add them.",
+            keywords=["distribute_saved_activations", "recompute_granularity"],
+        )
     if run.overlap_moe_expert_parallel_comm and is_full and (s.attention_dropout or s.hidden_dropout):
-        yield f"{_EP_OVERLAP}=True cannot recompute dropout. Use recompute_granularity='selective', or no dropout."
+        yield Problem(
+            f"{_EP_OVERLAP}=True cannot recompute dropout.",
+            "Use recompute_granularity='selective', or no dropout.",
+            keywords=[_EP_OVERLAP],
+        )
 
 
-def layer_patterns_fit(s: Settings) -> Iterator[str]:
+def layer_patterns_fit(s: Settings) -> Iterator[Problem]:
     period = s.flags.get("no_rope_freq")
     if isinstance(period, int) and period > 0 and s.num_layers % period:
-        yield f"no_rope_freq={period} does not divide num_layers={s.num_layers}. Give a 0 or 1 for each layer."
+        yield Problem(
+            f"no_rope_freq={period} does not divide num_layers={s.num_layers}.",
+            "Give a 0 or 1 for each layer.",
+            keywords=["no_rope_freq", "num_layers"],
+        )
     stages = s.flags.get(_LAYOUT)
     if isinstance(stages, str) and re.fullmatch("[EtL|,]+", stages) and stages.count("t") != s.num_layers:
-        yield f"{_LAYOUT}={stages!r} has {stages.count('t')} layers, and num_layers={s.num_layers}. Change one of them."
+        yield Problem(
+            f"{_LAYOUT}={stages!r} has {stages.count('t')} layers, and num_layers={s.num_layers}.",
+            "Change one of them.",
+            keywords=[_LAYOUT, "num_layers"],
+        )
 
 
-def a_constant_decay_has_no_ends(s: Settings) -> Iterator[str]:
+def a_constant_decay_has_no_ends(s: Settings) -> Iterator[Problem]:
     ends = {name: s.flags.get(name) for name in ("start_weight_decay", "end_weight_decay")}
     style = s.flags.get("weight_decay_incr_style")
     if style == "constant" and not set(ends.values()) <= {None, s.weight_decay}:
-        yield "weight_decay_incr_style='constant' takes weight_decay alone. Remove its start and end, or use 'linear'."
+        yield Problem(
+            "weight_decay_incr_style='constant' takes weight_decay alone.",
+            "Remove its start and end, or use 'linear'.",
+            keywords=["weight_decay_incr_style", "weight_decay"],
+        )
     elif style not in (None, "constant") and None in ends.values():
-        yield f"weight_decay_incr_style={style!r} needs start_weight_decay and end_weight_decay. Add them."
+        yield Problem(
+            f"weight_decay_incr_style={style!r} needs start_weight_decay and end_weight_decay.",
+            "Add them.",
+            keywords=["weight_decay_incr_style", "start_weight_decay", "end_weight_decay"],
+        )
 
 
-def gradients_can_be_reduced(s: Settings) -> Iterator[str]:
+def gradients_can_be_reduced(s: Settings) -> Iterator[Problem]:
     run = Values(s)
     if run.ddp_reduce_scatter_with_fp32_accumulation and run.num_distributed_optimizer_instances > 1:
-        yield (
-            "ddp_reduce_scatter_with_fp32_accumulation=True needs num_distributed_optimizer_instances=1. "
-            "Remove one of them."
+        yield Problem(
+            "ddp_reduce_scatter_with_fp32_accumulation=True needs num_distributed_optimizer_instances=1.",
+            "Remove one of them.",
+            keywords=["ddp_reduce_scatter_with_fp32_accumulation", "num_distributed_optimizer_instances"],
         )
 
 

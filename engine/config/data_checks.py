@@ -3,44 +3,63 @@
 from collections.abc import Iterator
 
 from pretrain_engine.config import data_paths
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 
 
-def tokenizer_is_named(s: Settings) -> Iterator[str]:
+def tokenizer_is_named(s: Settings) -> Iterator[Problem]:
     if s.tokenizer_type == "HuggingFaceTokenizer" and s.tokenizer_model is None:
-        yield "tokenizer_model is required. Give a hub id such as 'openai-community/gpt2', a folder or a file."
+        yield Problem(
+            "tokenizer_model is required.",
+            "Give a hub id such as 'openai-community/gpt2', a folder or a file.",
+            keywords=["tokenizer_model"],
+        )
     if s.tokenizer_type == "NullTokenizer" and "vocab_size" not in s.flags:
-        yield "tokenizer_type='NullTokenizer' has no size of its own. Add vocab_size."
+        yield Problem(
+            "tokenizer_type='NullTokenizer' has no size of its own.", "Add vocab_size.", keywords=["tokenizer_type"]
+        )
 
 
-def data_keywords_agree(s: Settings) -> Iterator[str]:
+def data_keywords_agree(s: Settings) -> Iterator[Problem]:
     held_out = [name for name in ("valid_data_path", "test_data_path") if getattr(s, name)]
     if s.mock_data and (s.data_path or held_out):
-        yield "mock_data=True would ignore the data that you named. Remove mock_data, or the data."
+        yield Problem(
+            "mock_data=True would ignore the data that you named.",
+            "Remove mock_data, or the data.",
+            keywords=["mock_data"],
+        )
     if s.split and s.mock_data and not s.own_data:
-        yield "split needs data_path, and this run is on mock data. Add data_path, or remove split."
+        yield Problem(
+            "split needs data_path, and this run is on mock data.",
+            "Add data_path, or remove split.",
+            keywords=["split", "data_path"],
+        )
     if s.split and held_out:
-        yield f"split and {held_out[0]} both name held-out data. Keep one of them."
+        yield Problem(f"split and {held_out[0]} both name held-out data.", "Keep one of them.", keywords=["split"])
     if not s.own_data and not s.mock_data and s.data_path is None:
-        yield "There is no training data. Add data_path, or use mock_data=True alone."
+        yield Problem("There is no training data.", "Add data_path, or use mock_data=True alone.")
     if not s.own_data and s.dataloader_type == "external":
-        yield "dataloader_type='external' needs a dataset provider that returns iterators. Remove it, or add one."
+        yield Problem(
+            "dataloader_type='external' needs a dataset provider that returns iterators.",
+            "Remove it, or add one.",
+            keywords=["dataloader_type"],
+        )
 
 
-def data_path_is_well_formed(s: Settings) -> Iterator[str]:
+def data_path_is_well_formed(s: Settings) -> Iterator[Problem]:
     if s.data_path is not None:
         data_paths.weighted_prefixes(s.data_path)
     yield from ()
 
 
-def held_out_data_is_well_formed(s: Settings) -> Iterator[str]:
+def held_out_data_is_well_formed(s: Settings) -> Iterator[Problem]:
     data_paths.split_shares(s.split)
     data_paths.named_prefixes("valid", s.valid_data_path)
     data_paths.named_prefixes("test", s.test_data_path)
     yield from ()
 
 
-def missing_data(s: Settings) -> Iterator[str]:
+def missing_data(s: Settings) -> Iterator[Problem]:
     """Not among `CHECKS`: a script may make its data between the constructor and `run()`."""
     if s.own_data:
         return

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 
 def _number(item: Any) -> float | None:
@@ -22,7 +22,7 @@ def _number(item: Any) -> float | None:
 
 def _prefix(name: str, item: Any) -> str:
     if not isinstance(item, str) or not item:
-        raise ConfigError(f"{name} holds {item!r} where a prefix belongs. Give the path of PREFIX.bin.")
+        raise ConfigError(Problem(f"{name} holds {item!r} where a prefix belongs.", "Give the path of PREFIX.bin."))
     prefix = str(Path(item).expanduser()).removesuffix(".bin").removesuffix(".idx")
     return prefix if _number(prefix) is None else f"./{prefix}"  # or it could be read again as a weight
 
@@ -37,23 +37,36 @@ def weighted_prefixes(value: Any) -> list[tuple[str, float | None]]:
     """`data_path` as (prefix, weight) pairs. Without weights, each source counts by its size."""
     items = [value] if isinstance(value, str) else value
     if not items:
-        raise ConfigError("data_path is empty. Name at least one prefix.")
+        raise ConfigError(Problem("data_path is empty.", "Name at least one prefix.", keywords=["data_path"]))
     if isinstance(items, dict):
         pairs = list(items.items())
     elif len(items) == 1 or _number(items[0]) is None:
         return [(_prefix("data_path", item), None) for item in items]
     elif _are_also_sources(items[::2]):
         raise ConfigError(
-            f"data_path starts with {items[0]!r}, which is both a number and a source here. For a source, write "
-            f"'./{items[0]}'. For a weight, write {{{items[1]!r}: {items[0]}}}."
+            Problem(
+                f"data_path starts with {items[0]!r}, which is both a number and a source here.",
+                f"For a source, write './{items[0]}'. For a weight, write {{{items[1]!r}: {items[0]}}}.",
+                keywords=["data_path"],
+            )
         )
     elif len(items) % 2:
-        raise ConfigError(f"data_path={value!r} has an odd length. Write [weight, prefix, weight, prefix].")
+        raise ConfigError(
+            Problem(
+                f"data_path={value!r} has an odd length.",
+                "Write [weight, prefix, weight, prefix].",
+                keywords=["data_path"],
+            )
+        )
     else:
         pairs = list(zip(items[1::2], items[::2], strict=True))
     for prefix, weight in pairs:
         if not 0 < (_number(weight) or 0) < math.inf:
-            raise ConfigError(f"data_path gives {prefix} the weight {weight!r}. Give a number above 0.")
+            raise ConfigError(
+                Problem(
+                    f"data_path gives {prefix} the weight {weight!r}.", "Give a number above 0.", keywords=["data_path"]
+                )
+            )
     return [(_prefix("data_path", prefix), float(weight)) for prefix, weight in pairs]
 
 
@@ -77,8 +90,11 @@ def split_shares(value: Any) -> tuple[float, float, float]:
     shares = [part for part in parts if part is not None and 0 <= part < math.inf]
     if len(shares) != len(parts) or not 1 <= len(shares) <= 3 or not shares[0]:
         raise ConfigError(
-            f"split={value!r} is not valid. Give the shares of training (above 0), validation and test, "
-            'such as "98,1,1".'
+            Problem(
+                f"split={value!r} is not valid.",
+                'Give the shares of training (above 0), validation and test, such as "98,1,1".',
+                keywords=["split"],
+            )
         )
     train, valid, test = (share / sum(shares) for share in [*shares, 0, 0][:3])
     return train, valid, test
@@ -120,13 +136,13 @@ def matches_of(name: str) -> list[str]:
     return sorted({match for suffix in ("", ".idx") for match in glob.glob(name + suffix, recursive=True)})
 
 
-def missing_source(keyword: str, name: str) -> Iterator[str]:
+def missing_source(keyword: str, name: str) -> Iterator[Problem]:
     is_dataset = name.startswith("hf:") or ("@" in name and Path(name.rpartition("@")[0], "dataset_dict.json").exists())
     if not (is_dataset or Path(name).exists() or shards_of(name) or (glob.has_magic(name) and matches_of(name))):
         yield from missing_files(keyword, name)
 
 
-def missing_files(keyword: str, prefix: str) -> Iterator[str]:
+def missing_files(keyword: str, prefix: str) -> Iterator[Problem]:
     missing = [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]
     if not missing:
         return
@@ -135,4 +151,4 @@ def missing_files(keyword: str, prefix: str) -> Iterator[str]:
     fix = "Give the prefix of token data from `pretrain-engine prepare`, a text file, a folder, a glob or hf:DATASET"
     if nearby and prefix not in nearby:
         fix += f", or use what is there: {', '.join(nearby)}"
-    yield f"{keyword} names {prefix}, but there is no {' and no '.join(missing)}. {fix}."
+    yield Problem(f"{keyword} names {prefix}, but there is no {' and no '.join(missing)}.", f"{fix}.")

@@ -6,6 +6,7 @@ is never silently ignored.
 
 from fnmatch import fnmatchcase
 
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Reach
 
@@ -56,9 +57,10 @@ def reach_of(arg: str) -> Reach | None:
     return TABLE[arg].reach if arg in TABLE else None
 
 
-def refusal(name: str, arg: str) -> str:
+def refusal(name: str, arg: str) -> Problem:
     """Why the flag given as `name` is refused, and what to do."""
     if arg in FIXED:
-        return f"{name} cannot be changed: the engine always runs with {arg}={FIXED[arg]!r}. Remove it."
+        cause = f"{name} cannot be changed: the engine always runs with {arg}={FIXED[arg]!r}."
+        return Problem(cause, "Remove it.", keywords=[name])
     advice = next((text for patterns, text in _ADVICE.items() if matches(arg, patterns)), "Remove it.")
-    return f"{name} is a Megatron flag that this engine does not carry out. {advice}"
+    return Problem(f"{name} is a Megatron flag that this engine does not carry out.", advice, keywords=[name])

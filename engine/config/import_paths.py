@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 PROVIDERS = ("train_valid_test_datasets_provider", "model_provider", "forward_step")
 
@@ -32,15 +32,20 @@ def _is_there(source: str, folder: Path = Path()) -> bool:
     return top in sys.modules or bool(PathFinder.find_spec(top, [str(folder)]) or importlib.util.find_spec(top))
 
 
-def problems(keyword: str, path: str) -> Iterator[str]:
+def problems(keyword: str, path: str) -> Iterator[Problem]:
     """What can be told without importing it, which would take torch's time."""
     if not (parts := _parts(path)) or parts[0] == "__main__":
-        yield (
-            f"{keyword} names {path!r}, which is no import path. Write package.module:name or file.py:name, "
-            "for something at the top level of that file."
+        yield Problem(
+            f"{keyword} names {path!r}, which is no import path.",
+            "Write package.module:name or file.py:name, for something at the top level of that file.",
+            keywords=[keyword],
         )
     elif not _is_there(parts[0]):
-        yield f"{keyword} names {path}, but there is no {parts[0]} here. Check the name, and the working folder."
+        yield Problem(
+            f"{keyword} names {path}, but there is no {parts[0]} here.",
+            "Check the name, and the working folder.",
+            keywords=[keyword],
+        )
 
 
 def beside(tree: Any, folder: Path) -> Any:
@@ -62,16 +67,30 @@ def load(keyword: str, path: str) -> Any:
         module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"{keyword} names {path}, whose import fails: {error}. Install it, or mend the name."
+            Problem(
+                f"{keyword} names {path}, whose import fails: {error}.",
+                "Install it, or mend the name.",
+                keywords=[keyword],
+            )
         ) from error
     finally:
         _being_imported.pop()
     try:
         found = reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise ConfigError(f"{keyword} names {path}, but {source} has no {name} at its top level. Check it.") from None
+        raise ConfigError(
+            Problem(
+                f"{keyword} names {path}, but {source} has no {name} at its top level.", "Check it.", keywords=[keyword]
+            )
+        ) from None
     if not callable(found):
-        raise ConfigError(f"{keyword} names {path}, which is {type(found).__name__}. Name a function or a class.")
+        raise ConfigError(
+            Problem(
+                f"{keyword} names {path}, which is {type(found).__name__}.",
+                "Name a function or a class.",
+                keywords=[keyword],
+            )
+        )
     return found
 
 
@@ -106,8 +125,10 @@ def _import_file(file: Path) -> Any:
 def refuse_while_importing() -> None:
     if _being_imported:
         raise ConfigError(
-            f"{_being_imported[-1]} starts a run when it is imported for its providers or callbacks. "
-            'Put that call under `if __name__ == "__main__":`.'
+            Problem(
+                f"{_being_imported[-1]} starts a run when it is imported for its providers or callbacks.",
+                'Put that call under `if __name__ == "__main__":`.',
+            )
         )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from pretrain_engine.config.errors import one_of, raise_if_any
+from pretrain_engine.config.errors import Problem, one_of, raise_if_any
 from pretrain_engine.config.value_types import plain
 
 _DURATION = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
@@ -101,17 +101,41 @@ class LaunchOptions:
         for name, value in plain(given).items():
             if name not in readers:
                 hint = one_of(get_close_matches(name, readers, 1) or readers)
-                problems.append(f"launch.{name} is not a key of `launch`. Use {hint}.")
+                problems.append(
+                    Problem(
+                        f"launch.{name} is not a key of `launch`.",
+                        f"Use {hint}.",
+                        keywords=[f"launch.{name}"],
+                    )
+                )
             elif value is not None:
                 try:
                     values[name] = readers[name](value)
                 except ValueError as error:
-                    problems.append(f"launch.{name}={value!r} is not valid. Give {error}.")
+                    problems.append(
+                        Problem(
+                            f"launch.{name}={value!r} is not valid.",
+                            f"Give {error}.",
+                            keywords=[f"launch.{name}"],
+                        )
+                    )
         if values.get("mounts") and not given.get("container"):
-            problems.append("launch.mounts is for a container. Add launch.container, or remove it.")
+            problems.append(
+                Problem(
+                    "launch.mounts is for a container.",
+                    "Add launch.container, or remove it.",
+                    keywords=["launch.mounts"],
+                )
+            )
         for name in ("rollout_command", "rollout_nodes"):
             if values.get(name) and not given.get("rollout_devices"):
-                problems.append(f"launch.{name} is for rollout servers. Add launch.rollout_devices, or remove it.")
+                problems.append(
+                    Problem(
+                        f"launch.{name} is for rollout servers.",
+                        "Add launch.rollout_devices, or remove it.",
+                        keywords=[f"launch.{name}"],
+                    )
+                )
         raise_if_any(problems)
         return cls(**values)
 

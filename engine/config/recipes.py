@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from pretrain_engine.config.assignments import Quoted, assignments_and_problems, typed
-from pretrain_engine.config.errors import ConfigError, collect_into, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, one_of
 from pretrain_engine.config.import_paths import PROVIDERS, beside
 from pretrain_engine.config.spelling import UNREAD
 from pretrain_engine.config.yaml_limits import TooLarge, composed
@@ -26,7 +26,7 @@ class Recipe:
     launch: dict[str, Any] = field(default_factory=dict)  # as text
     is_a_file: bool = False
     _places: dict[str, str] = field(default_factory=dict)
-    _problems: list[str] = field(default_factory=list)
+    _problems: list[Problem] = field(default_factory=list)
 
     @classmethod
     def of(cls, arguments: Sequence[str]) -> "Recipe":
@@ -70,29 +70,36 @@ class Recipe:
     @contextmanager
     def checked(self, kind: str) -> Iterator[dict[str, Any]]:
         """Yields the class's keywords. The block's ConfigError gets the recipe's own problems, and its lines."""
-        keywords, problems = dict(self.keywords), list[str]()
-        if (engine := keywords.pop("engine", None)) not in (None, kind):
-            is_known = isinstance(engine, str) and engine in _CLASSES
-            fix = f"Read it with {_CLASSES[engine]}.from_yaml." if is_known else f"Use {one_of(_CLASSES)}."
-            problem = f"engine={engine!r} is not {f'for {_CLASSES[kind]}' if is_known else 'known'}. {fix}"
-            if is_known:  # its keywords would all be further mistakes
-                raise ConfigError(self._located(problem))
-            problems.append(problem)
+        keywords = dict(self.keywords)
+        problems = []
+        engine = keywords.pop("engine", kind) or kind
+        if not (isinstance(engine, str) and engine in _CLASSES):
+            problems.append(
+                Problem(f"engine={engine!r} is not known.", f"Use {one_of(_CLASSES)}.", keywords=["engine"])
+            )
+        elif engine != kind:  # its keywords would all be further mistakes
+            cause = f"engine={engine!r} is not for {_CLASSES[kind]}."
+            fix = f"Read it with {_CLASSES[engine]}.from_yaml."
+            raise ConfigError(self._located(Problem(cause, fix, keywords=["engine"])))
         if keywords.pop("launch", None) is not None:
-            problems.append("launch must hold keys, such as `nodes: 2`. On a command line, write launch.nodes=2.")
+            cause = "launch must hold keys, such as `nodes: 2`."
+            problems.append(Problem(cause, "On a command line, write launch.nodes=2.", keywords=["launch"]))
         with collect_into(problems):
             yield keywords
         if problems or self._problems:
             raise ConfigError(*self._problems, *map(self._located, problems))
 
-    def _located(self, problem: str) -> str:
-        place = self._places.get(re.split(r"[= ]", problem)[0])
-        return f"{place}: {problem}" if place else problem
+    def _located(self, problem: Problem) -> Problem:
+        """At the line of its first keyword that was given. One from the command line has no line."""
+        for name in problem.keywords:
+            if name in self._places:
+                return problem.at(self._places[name]) if self._places[name] else problem
+        return problem
 
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self.path, self.problems = path, list[str]()
+        self.path, self.problems = path, list[Problem]()
 
     def _place(self, mark: Any) -> str:
         return f"{self.path}, line {mark.line + 1}"
@@ -101,18 +108,23 @@ class _Reader:
         try:
             root = composed(self.path.read_bytes())
         except TooLarge as error:
-            raise ConfigError(f"The recipe {self.path} {error}.") from error
+            raise ConfigError(error.problem(f"The recipe {self.path}")) from error
         except OSError as error:
-            raise ConfigError(f"The recipe {self.path} cannot be read: {error.strerror}. Check the path.") from error
+            raise ConfigError(
+                Problem(f"The recipe {self.path} cannot be read: {error.strerror}.", "Check the path.")
+            ) from error
         except yaml.MarkedYAMLError as error:
             raise ConfigError(
-                f"{self._place(error.problem_mark)}: this is not valid YAML ({error.problem}). Write `key: value`, "
-                "indent with spaces, and put quotes around a value that has `: `, `#`, `*` or, in a list, `${`."
+                Problem(
+                    f"{self._place(error.problem_mark)}: this is not valid YAML ({error.problem}).",
+                    "Write `key: value`, indent with spaces, and put quotes around a value that has `: `, `#`, `*` "
+                    "or, in a list, `${`.",
+                )
             ) from error
         except yaml.YAMLError as error:
-            raise ConfigError(f"The recipe {self.path} is not UTF-8 text. Save it as UTF-8.") from error
+            raise ConfigError(Problem(f"The recipe {self.path} is not UTF-8 text.", "Save it as UTF-8.")) from error
         if not isinstance(root, yaml.MappingNode):
-            raise ConfigError(f"The recipe {self.path} holds no keywords. Write one `key: value` a line.")
+            raise ConfigError(Problem(f"The recipe {self.path} holds no keywords.", "Write one `key: value` a line."))
         return root
 
     def entries(self, node: yaml.MappingNode) -> dict[str, tuple[str, yaml.Node]]:
@@ -121,10 +133,12 @@ class _Reader:
         for key, value in node.value:
             place = self._place(key.start_mark)
             if not isinstance(key, yaml.ScalarNode):
-                self.problems.append(f"{place}: a key must be a name. Put quotes around a value that has braces.")
+                self.problems.append(
+                    Problem(f"{place}: a key must be a name.", "Put quotes around a value that has braces.")
+                )
             elif (name := self._expanded(key)) in entries:
                 first = entries[name][0].rpartition(", ")[2]
-                self.problems.append(f"{place}: {name} is already given on {first}. Keep one.")
+                self.problems.append(Problem(f"{place}: {name} is already given on {first}.", "Keep one."))
             else:
                 entries[name] = place, value
         return entries
@@ -146,8 +160,10 @@ class _Reader:
         def content(found: re.Match[str]) -> str:
             if not found[1] and found[2] not in os.environ:
                 self.problems.append(
-                    f"{self._place(node.start_mark)}: the environment variable {found[2]} is not set. "
-                    f"Set it, or write ${found[0]} for that text itself."
+                    Problem(
+                        f"{self._place(node.start_mark)}: the environment variable {found[2]} is not set.",
+                        f"Set it, or write ${found[0]} for that text itself.",
+                    )
                 )
             return found[0][1:] if found[1] else os.environ.get(found[2], found[0])
 

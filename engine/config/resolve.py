@@ -9,7 +9,7 @@ from pretrain_engine.config.checks import CHECKS, Check
 from pretrain_engine.config.combinations import COMBINATION_CHECKS
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.defaults import dependent_defaults
-from pretrain_engine.config.errors import ConfigError, collect_into, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, one_of
 from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpoint
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
 from pretrain_engine.config.model_keywords import is_model_keyword
@@ -84,9 +84,9 @@ class Request:
     def settings(self, of_checkpoint: Mapping[str, Any] | None = None) -> Settings:
         return Settings(**self._fields(of_checkpoint or {}))
 
-    def problems_of(self, *checks: Check) -> list[str]:
+    def problems_of(self, *checks: Check) -> list[Problem]:
         """What further checks find, as far as they can tell without the checkpoint."""
-        draft, problems = cast(Settings, _Draft(self._fields(None if self.inherits else {}))), list[str]()
+        draft, problems = cast(Settings, _Draft(self._fields(None if self.inherits else {}))), list[Problem]()
         for check in checks:
             _run(check, draft, problems)
         return problems
@@ -113,7 +113,7 @@ class Request:
 
         if missing := [name for name in KEYWORDS if name not in values and name not in unusable]:
             preset = ", or a preset" if "num_layers" in missing else ""
-            problems.append(f"These keywords are required: {', '.join(missing)}. Add them{preset}.")
+            problems.append(Problem(f"These keywords are required: {', '.join(missing)}.", f"Add them{preset}."))
         flags = {name: value for name, value in values.items() if name not in KEYWORDS}
         fields: dict[str, Any] = {name: values[name] for name in KEYWORDS if name in values and name not in unusable}
         fields |= {
@@ -138,14 +138,14 @@ def resolve(keywords: Mapping[str, Any], *, own_model: bool = False, own_data: b
     return Request(keywords, own_model=own_model, own_data=own_data).settings()
 
 
-def _unknown_preset(given: Given) -> Iterator[str]:
+def _unknown_preset(given: Given) -> Iterator[Problem]:
     if (name := given.values.get("preset")) and name not in PRESETS:
         given.unusable.add("preset")
         nearest = "".join(f"Did you mean {each!r}? " for each in get_close_matches(name.lower(), PRESETS, 1))
-        yield f"preset={name!r} is not known. {nearest}Use {one_of(PRESETS)}."
+        yield Problem(f"preset={name!r} is not known.", f"{nearest}Use {one_of(PRESETS)}.", keywords=["preset"])
 
 
-def _run(check: Check, draft: Settings, problems: list[str]) -> None:
+def _run(check: Check, draft: Settings, problems: list[Problem]) -> None:
     with suppress(_Unusable), collect_into(problems):
         problems.extend(check(draft))
 
@@ -155,7 +155,7 @@ def _fill_from_args_defaults(given: Given) -> list[str]:
     lost = []
     for name, raw in given.values.get("args_defaults", {}).items():
         entry = read_keywords({name: raw})
-        given.problems += [f"In args_defaults: {problem}" for problem in entry.problems]
+        given.problems += [problem.at("In args_defaults") for problem in entry.problems]
         for true_name, value in entry.values.items():
             field = KEYWORDS.get(true_name)
             has_default = field and (field.metadata["chosen"] or field.default not in (None, REQUIRED))

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from pretrain_engine.config import value_types
-from pretrain_engine.config.errors import one_of, raise_if_any
+from pretrain_engine.config.errors import Problem, one_of, raise_if_any
 from pretrain_engine.config.flag_policy import reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings, keyword
@@ -69,29 +69,43 @@ def read_rollouts(keywords: Mapping[str, Any]) -> RolloutSettings:
     given = Given()
     for name, raw in keywords.items():
         if name in ("rollout_devices", "rollout_command", "rollout_nodes"):
-            given.problems.append(f"{name} is not a keyword. Give it in a recipe's `launch`, or to launch().")
+            given.problems.append(
+                Problem(f"{name} is not a keyword.", "Give it in a recipe's `launch`, or to launch().", keywords=[name])
+            )
         elif (meant := _true_name(name)) != name:
-            given.problems.append(f"{name} is not a keyword. Did you mean {meant}?")
+            given.problems.append(Problem(f"{name} is not a keyword.", f"Did you mean {meant}?", keywords=[name]))
             given.unusable.add(meant)
         elif name.startswith("rollout_") and name not in ROLLOUT_KEYWORDS:
-            given.problems.append(f"{name} is not a keyword. docs/keywords.md lists those of rollouts.")
+            given.problems.append(
+                Problem(f"{name} is not a keyword.", "docs/keywords.md lists those of rollouts.", keywords=[name])
+            )
         elif name in ROLLOUT_KEYWORDS and raw is not None:
             read_declared(ROLLOUT_KEYWORDS[name], raw, given)
     required = (name for name, declared in ROLLOUT_KEYWORDS.items() if declared.default is REQUIRED)
     if missing := [name for name in required if name not in given.values and name not in given.unusable]:
-        given.problems.append(f"These keywords are required: {', '.join(missing)}. Add them.")
-    raise_if_any(given.problems or (f"{name} has no value. Give one." for name in given.unusable))
+        given.problems.append(Problem(f"These keywords are required: {', '.join(missing)}.", "Add them."))
+    raise_if_any(
+        given.problems or (Problem(f"{name} has no value.", "Give one.", keywords=[name]) for name in given.unusable)
+    )
     rollouts = RolloutSettings(**given.values)
     raise_if_any(_problems(rollouts))
     return rollouts
 
 
-def _problems(r: RolloutSettings) -> Iterator[str]:
+def _problems(r: RolloutSettings) -> Iterator[Problem]:
     if r.n_samples_per_prompt < 2:
-        yield "n_samples_per_prompt=1 leaves a response none to be compared with, so nothing is learned. Use 2 or more."
+        yield Problem(
+            "n_samples_per_prompt=1 leaves a response none to be compared with, so nothing is learned.",
+            "Use 2 or more.",
+            keywords=["n_samples_per_prompt"],
+        )
     for url in r.urls:
         if not _URL.fullmatch(url):
-            yield f"rollout_urls has {url!r}, which is no server's address. Write http://HOST:PORT."
+            yield Problem(
+                f"rollout_urls has {url!r}, which is no server's address.",
+                "Write http://HOST:PORT.",
+                keywords=["rollout_urls"],
+            )
 
 
 def for_the_class(keywords: Mapping[str, Any], r: RolloutSettings | None) -> dict[str, Any]:
@@ -111,38 +125,62 @@ def for_the_class(keywords: Mapping[str, Any], r: RolloutSettings | None) -> dic
     return defaults | given | {"train_iters": r.num_rollout * max(1, r.responses // batch) if r else 10**9}
 
 
-def refused(given: Mapping[str, Any]) -> Iterator[str]:
+def refused(given: Mapping[str, Any]) -> Iterator[Problem]:
     """`given` are the class's keywords by their true names."""
     for name, value in given.items():
         if (name in _FOR_TEXT and value != KEYWORDS[name].default) or reach_of(name) is Reach.OWN_DATA:
-            yield f"{name} is for training on text, and GSPO trains on its own responses to `prompts`. Remove it."
+            yield Problem(
+                f"{name} is for training on text, and GSPO trains on its own responses to `prompts`.",
+                "Remove it.",
+                keywords=[name, "prompts"],
+            )
         elif (
             name in ("attention_dropout", "hidden_dropout", "moe_input_jitter_eps", "moe_expert_capacity_factor")
             and value
         ):
-            yield f"{name}={value} would move GSPO's ratios by far more than eps_clip. Remove it."
+            yield Problem(
+                f"{name}={value} would move GSPO's ratios by far more than eps_clip.",
+                "Remove it.",
+                keywords=[name, "eps_clip"],
+            )
         elif name in ("cuda_graph_impl", "tp_comm_overlap") and value not in ("none", False):
-            yield f"{name}={value!r} needs one length for all batches, and GSPO's responses vary. Remove it."
+            yield Problem(
+                f"{name}={value!r} needs one length for all batches, and GSPO's responses vary.",
+                "Remove it.",
+                keywords=[name],
+            )
         elif name == "tokenizer_type" and value != KEYWORDS[name].default:
-            yield f"tokenizer_type={value!r} cannot render prompts. Remove it, and give a Hugging Face tokenizer_model."
+            yield Problem(
+                f"tokenizer_type={value!r} cannot render prompts.",
+                "Remove it, and give a Hugging Face tokenizer_model.",
+                keywords=["tokenizer_type"],
+            )
 
 
-def steps_fill_a_rollout(r: RolloutSettings, s: Settings) -> Iterator[str]:
+def steps_fill_a_rollout(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
     if r.responses % s.global_batch_size:
-        yield (
+        yield Problem(
             f"global_batch_size={s.global_batch_size} does not divide a rollout's {r.responses} responses, which are "
-            f"rollout_batch_size times n_samples_per_prompt. Use {one_of(divisors(r.responses)[-8:])}."
+            "rollout_batch_size times n_samples_per_prompt.",
+            f"Use {one_of(divisors(r.responses)[-8:])}.",
+            keywords=["global_batch_size", "rollout_batch_size", "n_samples_per_prompt"],
         )
 
 
-def prompts_have_room(r: RolloutSettings, s: Settings) -> Iterator[str]:
+def prompts_have_room(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
     if r.rollout_max_response_len >= s.seq_length:
-        yield (
+        yield Problem(
             f"rollout_max_response_len={r.rollout_max_response_len} leaves no room for a prompt in "
-            f"seq_length={s.seq_length}. Lower it, or raise seq_length."
+            f"seq_length={s.seq_length}.",
+            "Lower it, or raise seq_length.",
+            keywords=["rollout_max_response_len", "seq_length"],
         )
 
 
-def servers_have_a_folder(r: RolloutSettings, s: Settings) -> Iterator[str]:
+def servers_have_a_folder(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
     if r.urls and not s.save:
-        yield "rollout_urls needs `save`, on a disk that the servers see too: they load the weights from there. Add it."
+        yield Problem(
+            "rollout_urls needs `save`, on a disk that the servers see too: they load the weights from there.",
+            "Add it.",
+            keywords=["rollout_urls", "save"],
+        )

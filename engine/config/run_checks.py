@@ -4,24 +4,31 @@ from collections.abc import Iterator
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import Check
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import KEYWORDS, Settings
 
 
-def one_starting_point(s: Settings) -> Iterator[str]:
+def one_starting_point(s: Settings) -> Iterator[Problem]:
     if s.load and s.pretrained_checkpoint:
-        yield (
-            "load and pretrained_checkpoint both name where the run starts. Keep `load` to go on with the "
-            "optimizer, step and data position, or pretrained_checkpoint to take the weights alone."
+        yield Problem(
+            "load and pretrained_checkpoint both name where the run starts.",
+            "Keep `load` to go on with the optimizer, step and data position, or pretrained_checkpoint to take the "
+            "weights alone.",
+            keywords=["load", "pretrained_checkpoint"],
         )
 
 
-def retention_has_checkpoints(s: Settings) -> Iterator[str]:
+def retention_has_checkpoints(s: Settings) -> Iterator[Problem]:
     for name in ("keep_last", "keep_best"):
         if getattr(s, name) and not s.save:
-            yield f"{name} is for the checkpoints in `save`, and there is none. Add save, or remove {name}."
+            yield Problem(
+                f"{name} is for the checkpoints in `save`, and there is none.",
+                f"Add save, or remove {name}.",
+                keywords=[name, "save"],
+            )
 
 
-def the_best_can_be_told(s: Settings) -> Iterator[str]:
+def the_best_can_be_told(s: Settings) -> Iterator[Problem]:
     if s.mock_data:
         validates = s.eval_iters > 0
     else:
@@ -30,24 +37,29 @@ def the_best_can_be_told(s: Settings) -> Iterator[str]:
         yield NO_VALIDATION
 
 
-def options_have_their_switch(s: Settings) -> Iterator[str]:
+def options_have_their_switch(s: Settings) -> Iterator[Problem]:
     for prefix, switch, example in (("profile_", "profile", "profile=True"), ("wandb_", "wandb_project", "it")):
         for name in sorted(s.explicit):
             if name.startswith(prefix) and getattr(s, name) != KEYWORDS[name].default and not getattr(s, switch):
-                yield f"{name} has no effect without {switch}. Add {example}, or remove {name}."
+                yield Problem(
+                    f"{name} has no effect without {switch}.", f"Add {example}, or remove {name}.", keywords=[name]
+                )
 
 
-def profiled_steps_exist(s: Settings) -> Iterator[str]:
+def profiled_steps_exist(s: Settings) -> Iterator[Problem]:
     if s.profile and s.profile_step_start >= min(s.profile_step_end, s.train_iters):
-        yield (
-            f"No step lies after profile_step_start={s.profile_step_start} and within profile_step_end="
-            f"{s.profile_step_end} and train_iters={s.train_iters}. Lower profile_step_start."
+        yield Problem(
+            f"No step lies after profile_step_start={s.profile_step_start} and within "
+            f"profile_step_end={s.profile_step_end} and train_iters={s.train_iters}.",
+            "Lower profile_step_start.",
+            keywords=["profile_step_start", "profile_step_end", "train_iters"],
         )
 
 
-NO_VALIDATION = (
-    "keep_best ranks checkpoints by validation loss, and this run has no validation. "
-    "Give it validation data (`split` or valid_data_path) and eval_iters other than 0, or use keep_last."
+NO_VALIDATION = Problem(
+    "keep_best ranks checkpoints by validation loss, and this run has no validation.",
+    "Give it validation data (`split` or valid_data_path) and eval_iters other than 0, or use keep_last.",
+    keywords=["keep_best"],
 )
 RUN_CHECKS: list[Check] = [
     one_starting_point,

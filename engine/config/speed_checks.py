@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pretrain_engine.config.checks import Check
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import window_of
@@ -11,42 +12,68 @@ from pretrain_engine.config.model_keywords import window_of
 _MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 
 
-def window_looks_back(s: Settings) -> Iterator[str]:
+def window_looks_back(s: Settings) -> Iterator[Problem]:
     """A model of the user's own may not be causal, so its attention decides."""
     window = window_of(s.flags.get("window_size"))
     if s.own_model or not isinstance(window, list) or list(map(type, window)) != [int, int]:
         return
     before, after = window
     if after > 0 or (after < 0 <= before):
-        yield f"window_size={window} looks ahead, and attention is causal. Use [{before}, 0]."
+        yield Problem(
+            f"window_size={window} looks ahead, and attention is causal.",
+            f"Use [{before}, 0].",
+            keywords=["window_size"],
+        )
 
 
-def cp_exchange_fits_the_attention(s: Settings) -> Iterator[str]:
+def cp_exchange_fits_the_attention(s: Settings) -> Iterator[Problem]:
     if s.cp == 1:
         return
     exchanges = set(s.flags.get("cp_comm_type", ["p2p"]))
     if s.flags.get("softmax_type", "vanilla") != "vanilla" and exchanges != {"a2a"}:
-        yield f"With cp={s.cp}, softmax_type={s.flags['softmax_type']!r} needs cp_comm_type='a2a'. Add that."
+        yield Problem(
+            f"With cp={s.cp}, softmax_type={s.flags['softmax_type']!r} needs cp_comm_type='a2a'.",
+            "Add that.",
+            keywords=["cp", "softmax_type", "cp_comm_type"],
+        )
 
 
-def te_has_the_backend(s: Settings) -> Iterator[str]:
+def te_has_the_backend(s: Settings) -> Iterator[Problem]:
     if s.flags.get("attention_backend") == "local" and "spec" not in s.flags:
-        yield "attention_backend='local' is for Megatron's own layers. Remove it, and use transformer_impl='local'."
+        yield Problem(
+            "attention_backend='local' is for Megatron's own layers.",
+            "Remove it, and use transformer_impl='local'.",
+            keywords=["attention_backend"],
+        )
 
 
-def flex_has_ranks(s: Settings) -> Iterator[str]:
+def flex_has_ranks(s: Settings) -> Iterator[Problem]:
     if s.moe_token_dispatcher_type == "flex" and s.ep * s.flags.get("expert_tensor_parallel_size", s.tp) == 1:
-        yield "moe_token_dispatcher_type='flex' sends tokens between ranks, and ep=1. Raise ep, or remove it."
+        yield Problem(
+            "moe_token_dispatcher_type='flex' sends tokens between ranks, and ep=1.",
+            "Raise ep, or remove it.",
+            keywords=["moe_token_dispatcher_type", "ep"],
+        )
 
 
-def moments_can_be_kept(s: Settings) -> Iterator[str]:
+def moments_can_be_kept(s: Settings) -> Iterator[Problem]:
     if s.flags.get("use_precision_aware_optimizer") and s.optimizer != "adam":
-        yield f"use_precision_aware_optimizer=True is for AdamW, and optimizer={s.optimizer!r}. Change one of them."
+        yield Problem(
+            f"use_precision_aware_optimizer=True is for AdamW, and optimizer={s.optimizer!r}.",
+            "Change one of them.",
+            keywords=["use_precision_aware_optimizer", "optimizer"],
+        )
     for name in _MOMENTS:
         if s.flags.get(name) == "fp8":
-            yield f"{name}='fp8' is not carried out: moments have 16 or 32 bits. Use 'bf16'."
+            yield Problem(
+                f"{name}='fp8' is not carried out: moments have 16 or 32 bits.", "Use 'bf16'.", keywords=[name]
+            )
         elif s.flags.get(name) == "fp16" and s.optimizer_cpu_offload:
-            yield f"{name}='fp16' needs Transformer Engine's AdamW, which does not offload. Use 'bf16'."
+            yield Problem(
+                f"{name}='fp16' needs Transformer Engine's AdamW, which does not offload.",
+                "Use 'bf16'.",
+                keywords=[name],
+            )
 
 
 def coarse_moments(values: Mapping[str, Any]) -> Iterator[str]:
@@ -59,24 +86,37 @@ def coarse_moments(values: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def fp8_weights_are_sharded(s: Settings) -> Iterator[str]:
+def fp8_weights_are_sharded(s: Settings) -> Iterator[Problem]:
     if s.flags.get("fp8_param_gather") and not s.use_distributed_optimizer:
-        yield "fp8_param_gather=True needs the distributed optimizer, which is AdamW's. Change one of them."
+        yield Problem(
+            "fp8_param_gather=True needs the distributed optimizer, which is AdamW's.",
+            "Change one of them.",
+            keywords=["fp8_param_gather"],
+        )
 
 
-def early_gather_has_chunks(s: Settings) -> Iterator[str]:
+def early_gather_has_chunks(s: Settings) -> Iterator[Problem]:
     name = "overlap_param_gather_with_optimizer_step"
     if not s.flags.get(name):
         return
     if not s.overlap_param_gather:
-        yield f"{name}=True needs overlap_param_gather=True, with the distributed optimizer. Change one of them."
+        yield Problem(
+            f"{name}=True needs overlap_param_gather=True, with the distributed optimizer.",
+            "Change one of them.",
+            keywords=[name, "overlap_param_gather"],
+        )
     if not _is_interleaved(s):
-        yield (
-            f"{name}=True gathers a stage's first chunk while the others are updated, and this run has one chunk. "
-            "Add virtual_pipeline_model_parallel_size, or remove it."
+        yield Problem(
+            f"{name}=True gathers a stage's first chunk while the others are updated, and this run has one chunk.",
+            "Add virtual_pipeline_model_parallel_size, or remove it.",
+            keywords=[name],
         )
     if s.cuda_graphs == "full_iteration":
-        yield f"{name}=True starts a gather outside the graph of cuda_graph_impl='full_iteration'. Keep one of them."
+        yield Problem(
+            f"{name}=True starts a gather outside the graph of cuda_graph_impl='full_iteration'.",
+            "Keep one of them.",
+            keywords=[name, "cuda_graph_impl"],
+        )
 
 
 def _is_interleaved(s: Settings) -> bool:
@@ -84,19 +124,29 @@ def _is_interleaved(s: Settings) -> bool:
     return s.chunks > 1 or any(name in s.flags for name in other_spellings)
 
 
-def expert_overlap_has_an_exchange(s: Settings) -> Iterator[str]:
+def expert_overlap_has_an_exchange(s: Settings) -> Iterator[Problem]:
     name = "overlap_moe_expert_parallel_comm"
     if not s.flags.get(name):
         return
     if s.ep == 1:
-        yield f"{name}=True hides the exchanges of ep, and ep=1. Raise ep, or remove it."
+        yield Problem(
+            f"{name}=True hides the exchanges of ep, and ep=1.", "Raise ep, or remove it.", keywords=[name, "ep"]
+        )
     if s.pp > 1 and not _is_interleaved(s):
-        yield f"{name}=True with pp={s.pp} needs an interleaved pipeline. Add virtual_pipeline_model_parallel_size."
+        yield Problem(
+            f"{name}=True with pp={s.pp} needs an interleaved pipeline.",
+            "Add virtual_pipeline_model_parallel_size.",
+            keywords=[name, "pp"],
+        )
     if s.moe_token_dispatcher_type == "allgather":
-        yield f"{name}=True needs moe_token_dispatcher_type='alltoall' or 'flex'. Change one of them."
+        yield Problem(
+            f"{name}=True needs moe_token_dispatcher_type='alltoall' or 'flex'.",
+            "Change one of them.",
+            keywords=[name, "moe_token_dispatcher_type"],
+        )
 
 
-def graphs_hold_fixed_work(s: Settings) -> Iterator[str]:
+def graphs_hold_fixed_work(s: Settings) -> Iterator[Problem]:
     """A CUDA graph repeats the kernels that it saw, so nothing inside may depend on a value that the host reads."""
     if not s.cuda_graphs:
         return
@@ -106,27 +156,30 @@ def graphs_hold_fixed_work(s: Settings) -> Iterator[str]:
         modules = set()
     by_module = "cuda_graph_impl='transformer_engine' with cuda_graph_modules"
     if s.reset_attention_mask and (not modules or "attn" in modules):
-        yield (
-            f"{graphs} would keep one batch's documents for all, and reset_attention_mask=True. "
-            f"Remove one of them, or use {by_module} that leave out 'attn'."
+        yield Problem(
+            f"{graphs} would keep one batch's documents for all, and reset_attention_mask=True.",
+            f"Remove one of them, or use {by_module} that leave out 'attn'.",
+            keywords=["reset_attention_mask"],
         )
     is_alibi = s.position_embedding_type == "alibi"
     if s.cuda_graphs == "transformer_engine" and is_alibi and (not modules or "attn" in modules):
-        yield f"{graphs} would give ALiBi a square mask. Use cuda_graph_modules without 'attn', or another kind."
+        yield Problem(
+            f"{graphs} would give ALiBi a square mask.", "Use cuda_graph_modules without 'attn', or another kind."
+        )
     has_fixed_experts = s.flags.get("moe_pad_expert_input_to_capacity") and s.moe_token_dispatcher_type != "allgather"
     if s.num_experts and not modules and not has_fixed_experts:
-        yield (
-            f"{graphs} needs fixed shapes, and an expert's number of tokens varies. Use {by_module}="
-            "['attn', 'moe_router', 'moe_preprocess'], or moe_pad_expert_input_to_capacity=True."
+        yield Problem(
+            f"{graphs} needs fixed shapes, and an expert's number of tokens varies.",
+            f"Use {by_module}=['attn', 'moe_router', 'moe_preprocess'], or moe_pad_expert_input_to_capacity=True.",
         )
     if s.cuda_graphs == "full_iteration" and s.fp16 and "loss_scale" not in s.flags:
-        yield f"{graphs} would keep FP16's first loss scale. Use bf16=True, or a fixed loss_scale."
+        yield Problem(f"{graphs} would keep FP16's first loss scale.", "Use bf16=True, or a fixed loss_scale.")
 
 
-def intervals_are_not_negative(s: Settings) -> Iterator[str]:
+def intervals_are_not_negative(s: Settings) -> Iterator[Problem]:
     for name in ("manual_gc_interval", "cuda_graph_warmup_steps"):
         if s.flags.get(name, 0) < 0:
-            yield f"{name}={s.flags[name]} is not valid. Give a whole number from 0."
+            yield Problem(f"{name}={s.flags[name]} is not valid.", "Give a whole number from 0.", keywords=[name])
 
 
 SPEED_CHECKS: list[Check] = [

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from pretrain_engine.config import flag_policy, value_types
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
 
@@ -19,7 +20,7 @@ class Given:
 
     values: dict[str, Any] = field(default_factory=dict)
     unusable: set[str] = field(default_factory=set)  # given or meant, but with a mistake
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
 def read_keywords(keywords: Mapping[str, Any]) -> Given:
@@ -36,7 +37,9 @@ def read_keywords(keywords: Mapping[str, Any]) -> Given:
         elif entry := _read_one(name, raw, given):
             true_name, value = entry
             if given.values.setdefault(true_name, value) != value:
-                given.problems.append(f"{written[true_name]} and {name}={raw!r} disagree. Keep one of them.")
+                given.problems.append(
+                    Problem(f"{written[true_name]} and {name}={raw!r} disagree.", "Keep one of them.", keywords=[name])
+                )
             written[true_name] = f"{name}={raw!r}"
     return given
 
@@ -49,7 +52,7 @@ def _note_unknown(name: str, raw: Any, keywords: Mapping[str, Any], given: Given
     hint = f"Did you mean {nearest[0]}?" if nearest else "docs/keywords.md lists the keywords."
     if name in ("prompts", "reward_fn", "num_rollout") or name.startswith("rollout_"):
         nearest, hint = [], "Rollouts are GSPOEngine's, which a recipe selects with `engine: gspo`."
-    given.problems.append(f"{name} is not a keyword. {hint}")
+    given.problems.append(Problem(f"{name} is not a keyword.", hint, keywords=[name]))
     if nearest and nearest[0] not in keywords:
         given.unusable.add(nearest[0])
 
@@ -96,5 +99,7 @@ def read_declared(declared: Field[Any], raw: Any, given: Given) -> None:
 
 def _note_wrong_value(name: str, raw: Any, expected: str, true_name: str, given: Given) -> None:
     quoted = isinstance(raw, str) and ("number" in expected or expected.startswith("True"))
-    given.problems.append(f"{name}={raw!r} is not valid. Give {expected}{', not text' if quoted else ''}.")
+    given.problems.append(
+        Problem(f"{name}={raw!r} is not valid.", f"Give {expected}{', not text' if quoted else ''}.", keywords=[name])
+    )
     given.unusable.add(true_name)

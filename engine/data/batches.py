@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import get_args, get_tokenizer
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.loader import Feed
 from pretrain_engine.runtime.host_groups import on_host
@@ -31,8 +31,12 @@ def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
         _pack(next(data_iterator), packed, rules, args.token_id_limit)
         if args.position_embedding_type == "learned_absolute" and packed[2].max() >= args.max_position_embeddings:
             raise ConfigError(
-                f"The data holds the position {packed[2].max()}, beyond max_position_embeddings="
-                f"{args.max_position_embeddings}. Raise that, or mend the data's position_ids."
+                Problem(
+                    f"The data holds the position {packed[2].max()}, beyond "
+                    f"max_position_embeddings={args.max_position_embeddings}.",
+                    "Raise that, or mend the data's position_ids.",
+                    keywords=["max_position_embeddings"],
+                )
             )
     on_device = packed.to(device, non_blocking=True)
     if tp_group.size() > 1:
@@ -62,8 +66,10 @@ def _pack(batch: Any, packed: torch.Tensor, rules: DocumentRules, id_limit: int 
     if id_limit and (tokens.min() < 0 or max(tokens.max(), labels.max()) >= id_limit):
         worst = int(tokens.min() if tokens.min() < 0 else max(tokens.max(), labels.max()))
         raise ConfigError(
-            f"The data holds the token id {worst}, and the vocabulary has ids 0 to {id_limit - 1}. "
-            "Use the tokenizer that the data was made with, or raise vocab_size."
+            Problem(
+                f"The data holds the token id {worst}, and the vocabulary has ids 0 to {id_limit - 1}.",
+                "Use the tokenizer that the data was made with, or raise vocab_size.",
+            )
         )
     # A negative label, such as transformers' -100, is not predicted.
     mask = rules.loss_mask(tokens, fields.get("loss_mask", torch.ones(())).double() * (labels >= 0))
@@ -76,15 +82,19 @@ def _fields(batch: Any, shape: torch.Size) -> dict[str, torch.Tensor]:
         batch = batch[0]
     if isinstance(batch, torch.Tensor):
         if batch.shape != (shape[0], shape[1] + 1):
-            raise ConfigError(f"A batch has the shape {list(batch.shape)}, not {[shape[0], shape[1] + 1]}. {_ITEM}")
+            raise ConfigError(
+                Problem(f"A batch has the shape {list(batch.shape)}, not {[shape[0], shape[1] + 1]}.", _ITEM)
+            )
         batch = {"tokens": batch[:, :-1], "labels": batch[:, 1:]}
     if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
         found = f"a dict with {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-        raise ConfigError(f"A batch is {found}. {_ITEM}")
+        raise ConfigError(Problem(f"A batch is {found}.", _ITEM))
     fields = {key: batch[key].cpu() for key in KEYS if key != "attention_mask" and key in batch}
     for key, tensor in fields.items():
         if tensor.shape != shape:
-            raise ConfigError(f"A batch's {key} have the shape {list(tensor.shape)}, not {list(shape)}. {_ITEM}")
+            raise ConfigError(
+                Problem(f"A batch's {key} have the shape {list(tensor.shape)}, not {list(shape)}.", _ITEM)
+            )
         if key != "loss_mask" and tensor.is_floating_point():
-            raise ConfigError(f"A batch's {key} are {tensor.dtype}. Give whole numbers.")
+            raise ConfigError(Problem(f"A batch's {key} are {tensor.dtype}.", "Give whole numbers."))
     return fields

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.tokenizer_files import ALL_FILES
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ownership import move_in
@@ -19,13 +19,15 @@ _SMALLEST = 257  # every byte, and the end token
 def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, overwrite: bool = False) -> int:
     """Returns the vocabulary's size, which is smaller than asked where the text has too few pairs."""
     if vocab_size < _SMALLEST:
-        raise ConfigError(f"--vocab-size {vocab_size} cannot hold every byte. Use at least {_SMALLEST}.")
+        raise ConfigError(Problem(f"--vocab-size {vocab_size} cannot hold every byte.", f"Use at least {_SMALLEST}."))
     if reason := why_unwritable(folder):
-        raise ConfigError(f"--output {folder} cannot be written: {reason}. Choose another folder.")
+        raise ConfigError(Problem(f"--output {folder} cannot be written: {reason}.", "Choose another folder."))
     found = next((path for pattern in ALL_FILES for path in folder.glob(pattern)), None)
     if found and not overwrite:
         raise ConfigError(
-            f"{folder} already holds a tokenizer's {found.name}. Choose another --output, or pass --overwrite."
+            Problem(
+                f"{folder} already holds a tokenizer's {found.name}.", "Choose another --output, or pass --overwrite."
+            )
         )
 
     tokenizer = Tokenizer(models.BPE())

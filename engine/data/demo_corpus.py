@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.files import replace_text
 
 # Tests, tables and other people's packages, which some installations have and some lack.
@@ -37,7 +37,9 @@ def write_corpus(train: Path, valid: Path) -> tuple[int, int]:
             if (text := source.read()).strip():
                 lines[train if number % _HELD_OUT_EVERY else valid].append(json.dumps({"text": text}) + "\n")
     if not lines[valid]:
-        raise ConfigError(f"{root} holds too few .py files for the demo. Use a Python that has its sources.")
+        raise ConfigError(
+            Problem(f"{root} holds too few .py files for the demo.", "Use a Python that has its sources.")
+        )
     for target, content in lines.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         replace_text(target, "".join(content))

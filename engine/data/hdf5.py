@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.streams import OPEN_FILES, JoinedStream, Stream
 from pretrain_engine.data.text.reading import package
 
@@ -36,7 +36,7 @@ class _File:
         try:
             return np.asarray(_data_of(self, os.getpid())[start : start + count], dtype=np.int64)
         except OSError as error:
-            raise ConfigError(f"{self.name} is damaged ({error}). Copy it again.") from error
+            raise ConfigError(Problem(f"{self.name} is damaged ({error}).", "Copy it again.")) from error
 
 
 @lru_cache(OPEN_FILES)
@@ -46,13 +46,17 @@ def _data_of(file: _File, _process: int) -> Any:
     try:
         content = h5py.File(file.name, "r", locking=False)
     except OSError as error:
-        raise ConfigError(f"{file.name} is cut short or not HDF5 ({error}). Copy it again.") from error
+        raise ConfigError(Problem(f"{file.name} is cut short or not HDF5 ({error}).", "Copy it again.")) from error
     if not isinstance(data := content.get("data"), h5py.Dataset):
-        raise ConfigError(f"{file.name} has no dataset `data`, but {list(content)}. Use Cerebras Model Zoo's files.")
+        raise ConfigError(
+            Problem(f"{file.name} has no dataset `data`, but {list(content)}.", "Use Cerebras Model Zoo's files.")
+        )
     if data.dtype.kind not in "iu" or data.ndim not in (1, 3):
         raise ConfigError(
-            f"{file.name} holds {data.dtype} in the shape {data.shape}. "
-            "Give whole numbers, as (samples, rows, sequence) or as (tokens,)."
+            Problem(
+                f"{file.name} holds {data.dtype} in the shape {data.shape}.",
+                "Give whole numbers, as (samples, rows, sequence) or as (tokens,).",
+            )
         )
     return data
 
@@ -77,8 +81,11 @@ class SampleFiles:
         sample = {_KEYS[name]: row for name, row in zip(self._rows[place], rows, strict=True) if name in _KEYS}
         if "loss_mask" in sample and (sample["loss_mask"] >> 1).any():
             raise ConfigError(
-                f"{self._files[place].name} has values other than 0 and 1 in a loss mask, with its rows read as "
-                f"{self._rows[place]}. List their order under `features` in a data_params.json beside it."
+                Problem(
+                    f"{self._files[place].name} has values other than 0 and 1 in a loss mask, with its rows read as "
+                    f"{self._rows[place]}.",
+                    "List their order under `features` in a data_params.json beside it.",
+                )
             )
         return sample
 
@@ -92,12 +99,14 @@ class SampleFiles:
 def open_hdf5(name: str, paths: list[str]) -> SampleFiles | Stream:
     opened = [(file, _data_of(file, os.getpid()).shape) for file in map(_File, paths)]
     if not (opened := [(file, shape) for file, shape in opened if shape[0]]):
-        raise ConfigError(f"The HDF5 files of {name} are empty. Use some that hold data.")
+        raise ConfigError(Problem(f"The HDF5 files of {name} are empty.", "Use some that hold data."))
     first, usual = opened[0]
     for file, shape in opened:
         if shape[2:] != usual[2:]:
             raise ConfigError(
-                f"{file.name} has the shape {shape}, and {first.name} {usual}. Keep each kind in its own folder."
+                Problem(
+                    f"{file.name} has the shape {shape}, and {first.name} {usual}.", "Keep each kind in its own folder."
+                )
             )
         file.tokens = shape[0]
     files, shapes = [file for file, _ in opened], [shape for _, shape in opened]
@@ -121,7 +130,7 @@ def _features_in(folder: Path) -> list[str] | None:
         return None
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"{path} cannot be read ({error}). Mend it, or remove it if the rows are the usual three."
+            Problem(f"{path} cannot be read ({error}).", "Mend it, or remove it if the rows are the usual three.")
         ) from error
     return list(map(str, features)) if features else None
 
@@ -131,7 +140,10 @@ def _rows_of(file: _File, shape: tuple[int, ...], features: list[str] | None) ->
     if len(rows) != shape[1] or not {"input_ids", "labels"} <= set(rows):
         source = "data_params.json names" if features else "the usual ones are"
         raise ConfigError(
-            f"{file.name} has {shape[1]} rows a sample, and {source} {rows}. List each row, with input_ids and "
-            "labels among them, under `features` in a data_params.json beside it."
+            Problem(
+                f"{file.name} has {shape[1]} rows a sample, and {source} {rows}.",
+                "List each row, with input_ids and "
+                "labels among them, under `features` in a data_params.json beside it.",
+            )
         )
     return ["key_mask" if row == "attention_mask" and "loss_mask" in rows else row for row in rows]

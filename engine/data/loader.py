@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.order import keyed_number, permuted
 from pretrain_engine.runtime.random_streams import set_stream_states, stream_states
 from pretrain_engine.runtime.signals import children_spared, hold_back_signals
@@ -120,7 +120,10 @@ def _collate(items: list[Any]) -> Any:
         return default_collate([_with_tensors(item) for item in items])
     except (RuntimeError, TypeError) as error:
         raise ConfigError(
-            f"The dataset's items cannot be stacked into a batch ({error}). Give every item the same keys and length."
+            Problem(
+                f"The dataset's items cannot be stacked into a batch ({error}).",
+                "Give every item the same keys and length.",
+            )
         ) from error
 
 
@@ -143,8 +146,10 @@ class Feed:
             self.last = next(self._iterator)
         except StopIteration:
             raise ConfigError(
-                "The data ran out. A forward step must take one batch a call, and an external iterator "
-                "must last for the whole run."
+                Problem(
+                    "The data ran out.",
+                    "A forward step must take one batch a call, and an external iterator must last for the whole run.",
+                )
             ) from None
         return self.last
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.data.text.corpus import files_under
 from pretrain_engine.data.token_files import read_description, shard_prefix
 
@@ -33,7 +33,7 @@ def locate(name: str) -> Located:
             _check_shards_are_complete(name, prefixes)
         if with_tokens := [each for each in prefixes if (read_description(each) or {}).get("tokens") != 0]:
             return Located("tokens", with_tokens)
-        raise ConfigError(f"{name} holds no token. Prepare it again from input that has text.")
+        raise ConfigError(Problem(f"{name} holds no token.", "Prepare it again from input that has text."))
     if hdf5 := [str(file) for file in files if file.suffix.lower() in (".h5", ".hdf5")]:
         return Located("hdf5", hdf5)
     return Located("text", [])
@@ -41,7 +41,9 @@ def locate(name: str) -> Located:
 
 def _check_is_not_also_sharded(prefix: str) -> None:
     if shards := data_paths.shards_of(prefix):
-        raise ConfigError(f"{prefix} exists whole, and in shards such as {shards[0]}. Delete one of the sets.")
+        raise ConfigError(
+            Problem(f"{prefix} exists whole, and in shards such as {shards[0]}.", "Delete one of the sets.")
+        )
 
 
 def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
@@ -55,12 +57,16 @@ def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
     for (corpus, count), indices in found.items():
         if len(counts[corpus]) > 1:
             raise ConfigError(
-                f"{name} holds the same text twice, in {' and in '.join(map(str, sorted(counts[corpus])))} shards. "
-                "Delete one of the sets."
+                Problem(
+                    f"{name} holds the same text twice, in {' and in '.join(map(str, sorted(counts[corpus])))} shards.",
+                    "Delete one of the sets.",
+                )
             )
         if missing := sorted(set(range(count)) - indices):
             raise ConfigError(
-                f"{name} lacks {len(missing)} of {count} shards. Run `prepare` with --shard {missing[0]}/{count} on "
-                f"the same inputs and options, or take the others alone with a glob such as "
-                f"{glob.escape(prefixes[0])[:-12]}*."
+                Problem(
+                    f"{name} lacks {len(missing)} of {count} shards.",
+                    f"Run `prepare` with --shard {missing[0]}/{count} on the same inputs and options, or take the "
+                    f"others alone with a glob such as {glob.escape(prefixes[0])[:-12]}*.",
+                )
             )

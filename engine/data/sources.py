@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.data import hdf5, streams
 from pretrain_engine.data.hdf5 import SampleFiles
 from pretrain_engine.data.locating import locate
@@ -46,7 +46,7 @@ def open_sources(
 ) -> Sources:
     """Raises one ConfigError for all that is damaged or too small."""
     sources, open_one = Sources(), cache(open_one)
-    problems: list[str] = []
+    problems: list[Problem] = []
     seen: set[str] = set()
     for name, weight in blend:
         with collect_into(problems):
@@ -60,7 +60,7 @@ def open_sources(
         for label, name in names.items():
             with collect_into(problems):
                 if not (whole := _whole(open_one(name), seq_length)).scoring_starts(seq_length):
-                    raise ConfigError(f"{name} has no token to predict. Use more held-out data.")
+                    raise ConfigError(Problem(f"{name} has no token to predict.", "Use more held-out data."))
                 sets[label] = [whole]
     raise_if_any(problems)
     return sources
@@ -71,8 +71,11 @@ def _whole(source: Source, seq_length: int) -> Share:
         return TokenRange(source, 0, source.tokens)
     if source.seq_length != seq_length:
         raise ConfigError(
-            f"The samples of {source.name} have {source.seq_length} tokens, and seq_length is {seq_length}. "
-            f"Use seq_length={source.seq_length}."
+            Problem(
+                f"The samples of {source.name} have {source.seq_length} tokens, and seq_length is {seq_length}.",
+                f"Use seq_length={source.seq_length}.",
+                keywords=["seq_length"],
+            )
         )
     return Rows(source, 0, source.samples)
 
@@ -88,10 +91,13 @@ def _split(whole: Share, split: Any, seq_length: int) -> dict[str, Share]:
     }
     needed = f" One sample needs seq_length + 1 = {seq_length + 1}." if isinstance(whole, TokenRange) else ""
     if whole.windows(seq_length) < 1:
-        raise ConfigError(f"{name} has only {whole.tokens:,} tokens.{needed} Use more data.")
+        raise ConfigError(Problem(f"{name} has only {whole.tokens:,} tokens.{needed}", "Use more data."))
     raise_if_any(
-        f"split={split!r} leaves the {kind} part of {name} {part.tokens:,} of its {whole.tokens:,} tokens.{needed} "
-        "Give it a larger share, or use more data."
+        Problem(
+            f"split={split!r} leaves the {kind} part of {name} {part.tokens:,} of its {whole.tokens:,} tokens.{needed}",
+            "Give it a larger share, or use more data.",
+            keywords=["split"],
+        )
         for kind, part in parts.items()
         if part.windows(seq_length) < 1
     )

@@ -18,7 +18,7 @@ from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from pretrain_engine.config.data_paths import missing_files
-from pretrain_engine.config.errors import ConfigError, TrainingError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, raise_if_any
 
 OPEN_FILES = 200  # of each kind: a source may have more files than a process may open
 _END_BYTES = 1024
@@ -85,13 +85,17 @@ class FileStream:
             self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
         except (AssertionError, ValueError, IndexError, struct.error, OSError) as error:
             raise ConfigError(
-                f"{prefix}.idx and {prefix}.bin are empty, damaged or not Megatron token data ({error}). "
-                "Make them again with `pretrain-engine prepare`."
+                Problem(
+                    f"{prefix}.idx and {prefix}.bin are empty, damaged or not Megatron token data ({error}).",
+                    "Make them again with `pretrain-engine prepare`.",
+                )
             ) from error
         if (size := Path(prefix + ".bin").stat().st_size) != self.tokens * index.dtype_size:
             raise ConfigError(
-                f"{prefix}.bin has {size:,} bytes, but its index describes {self.tokens * index.dtype_size:,}. "
-                "Copy both files again, or make them again with `pretrain-engine prepare`."
+                Problem(
+                    f"{prefix}.bin has {size:,} bytes, but its index describes {self.tokens * index.dtype_size:,}.",
+                    "Copy both files again, or make them again with `pretrain-engine prepare`.",
+                )
             )
         self.identity = _tokens_file(self).identity
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.prepare import prepare
 from pretrain_engine.data.preparing.progress import shown_progress
@@ -54,7 +54,9 @@ def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True
         if Path(prefix + ".idx").exists():
             return prefix
         if reason := why_unwritable(cache):
-            raise ConfigError(f"The cache {cache} cannot be written: {reason}. Choose another with data_cache_path.")
+            raise ConfigError(
+                Problem(f"The cache {cache} cannot be written: {reason}.", "Choose another with data_cache_path.")
+            )
         cache.mkdir(parents=True, exist_ok=True)
         waiting_since, failure = time.time(), Path(prefix + ".failed")
         with FileLock(prefix + ".lock"):
@@ -72,5 +74,7 @@ def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True
                     print(remark, flush=True)
         return prefix
     except ConfigError as error:
-        hint = " Those are options of `pretrain-engine prepare`, whose output a run takes."
-        raise ConfigError(*(each + hint if " --" in each else each for each in error.problems)) from error
+        hint = "Those are options of `pretrain-engine prepare`, whose output a run takes."
+        raise ConfigError(
+            *(each.with_advice(hint) if " --" in str(each) else each for each in error.details)
+        ) from error

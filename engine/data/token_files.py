@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.files import publish, sync
 from pretrain_engine.runtime.ownership import set_aside
 
@@ -126,7 +126,10 @@ def read_description(prefix: str) -> dict[str, Any] | None:
         return None
     if description["format_version"] != FORMAT_VERSION:
         raise ConfigError(
-            f"{prefix} is in token format {description['format_version']}, and this release reads format "
-            f"{FORMAT_VERSION}. Upgrade pretrain-engine."
+            Problem(
+                f"{prefix} is in token format {description['format_version']}, and this release reads format "
+                f"{FORMAT_VERSION}.",
+                "Upgrade pretrain-engine.",
+            )
         )
     return description

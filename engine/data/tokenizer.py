@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.data import tokenizer_files
 
 PROBE = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\n    1\treturn x  \n"
@@ -93,11 +93,13 @@ def _fingerprint(vocabulary: list[tuple[int, str]]) -> str:
 def load_vocabulary_files(kind: str, vocab_file: str, merge_file: str | None) -> Tokenizer:
     """For Megatron's GPT-2 and BERT types, which would pass over the files and fetch a published tokenizer."""
     if kind == "GPT2BPETokenizer" and not merge_file:
-        raise ConfigError("vocab_file is half of a GPT2BPETokenizer. Add merge_file.")
+        raise ConfigError(
+            Problem("vocab_file is half of a GPT2BPETokenizer.", "Add merge_file.", keywords=["vocab_file"])
+        )
     given = {"vocab_file": vocab_file, "merge_file": merge_file}
     files = {keyword: Path(name).expanduser() for keyword, name in given.items() if name}
     raise_if_any(
-        f"{keyword}={str(file)!r} is not a file. Check the path."
+        Problem(f"{keyword}={str(file)!r} is not a file.", "Check the path.", keywords=[keyword])
         for keyword, file in files.items()
         if not file.is_file()
     )
@@ -117,7 +119,9 @@ def load_vocabulary_files(kind: str, vocab_file: str, merge_file: str | None) ->
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists() and is_meant_as_path(name):
-        raise ConfigError(f"The tokenizer {name} is not a file or a folder here. Check the path, or give a hub id.")
+        raise ConfigError(
+            Problem(f"The tokenizer {name} is not a file or a folder here.", "Check the path, or give a hub id.")
+        )
     try:
         if model := tokenizer_files.sentencepiece_model(path):
             return Tokenizer(name, tokenizer_files.from_sentencepiece(model), False, model.read_bytes())
@@ -148,7 +152,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
             return _without_its_code(name, source)
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
     if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
-        raise ConfigError(f"{name} holds no tokenizer. Give a folder with a tokenizer.json, or a hub id.")
+        raise ConfigError(Problem(f"{name} holds no tokenizer.", "Give a folder with a tokenizer.json, or a hub id."))
     loaded = Tokenizer(name, backend, loads_by_name=source == name)
     # Whoever names the file means the file. And beside some models' configs, such as Qwen2's, transformers
     # takes that model's class for any tokenizer.
@@ -186,8 +190,11 @@ def _without_its_code(name: str, source: str) -> Tokenizer:
 
     if _declared_class(source) != "BaichuanTokenizer":
         raise ConfigError(
-            f"The tokenizer {name} asks to run code of its own. Give its tokenizer.json or its .model file, or, "
-            "if you have read that code, pass a run trust_remote_code=True."
+            Problem(
+                f"The tokenizer {name} asks to run code of its own.",
+                "Give its tokenizer.json or its .model file, or, if you have read that code, pass a run "
+                "trust_remote_code=True.",
+            )
         )
     try:
         model = Path(cached_file(source, "tokenizer.model"))
@@ -209,26 +216,41 @@ def is_meant_as_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.count("/") > 1 or is_a_file
 
 
-def explain_failure(kind: str, name: str, error: BaseException) -> str:
+def explain_failure(kind: str, name: str, error: BaseException) -> Problem:
     """Why a tokenizer or a model, from a folder or from the hub, did not load."""
     first_line = str(error).strip().partition("\n")[0]
     if Path(name).expanduser().exists():
-        return f"{name} cannot be read as a Hugging Face {kind} ({first_line}). Check that its files are complete."
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
+        return Problem(
+            f"{name} cannot be read as a Hugging Face {kind} ({first_line}).", "Check that its files are complete."
+        )
+    causes = _chain_of(error)
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if any(type(cause).__name__ == "GatedRepoError" for cause in causes):
-        return f"The {kind} {name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
-    if statuses & {401, 403, 404}:
-        return (
-            f"The {kind} {name} is not a folder here, and the Hugging Face hub does not offer it. "
-            f"Check the spelling. If it is private or gated, {log_in}."
+        return Problem(
+            f"The {kind} {name} is gated.", f"Accept its terms at https://huggingface.co/{name}, then {log_in}."
         )
-    if failing := [status for status in statuses if status and (status == 429 or status >= 500)]:
-        return f"The Hugging Face hub answered {failing[0]} for the {kind} {name}. Start again later, or give a folder."
-    return (
-        f"The {kind} {name} is not a folder here, and could not be fetched from the Hugging Face hub "
-        f"({first_line}). Check the spelling and the network, or give a folder."
+    if statuses & {401, 403, 404}:
+        return Problem(
+            f"The {kind} {name} is not a folder here, and the Hugging Face hub does not offer it.",
+            f"Check the spelling. If it is private or gated, {log_in}.",
+        )
+    failing = [status for status in statuses if status and (status == 429 or status >= 500)]
+    if failing:
+        return Problem(
+            f"The Hugging Face hub answered {failing[0]} for the {kind} {name}.", "Start again later, or give a folder."
+        )
+    return Problem(
+        f"The {kind} {name} is not a folder here, and could not be fetched from the Hugging Face hub ({first_line}).",
+        "Check the spelling and the network, or give a folder.",
     )
+
+
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """The error and those that led to it. transformers wraps the hub's, which have the HTTP status."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    return chain

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.text.reading import package
 
 VERSIONED_MODEL = re.compile(r"\.model\.v\d\w*$", re.IGNORECASE)  # as Mistral names them
@@ -33,7 +33,9 @@ def sentencepiece_model(path: Path) -> Path | None:
     models = [file for file in files if file.suffix.lower() == ".model"]
     models = models or [file for file in files if VERSIONED_MODEL.search(file.name)]
     if len(models) > 1:
-        raise ConfigError(f"{path} holds several SentencePiece models. Give the file of one, such as {models[0]}.")
+        raise ConfigError(
+            Problem(f"{path} holds several SentencePiece models.", f"Give the file of one, such as {models[0]}.")
+        )
     return models[0] if models else None
 
 
@@ -48,7 +50,7 @@ def vocabulary_and_merges(path: Path) -> tuple[Path, Path] | None:
             return vocabulary, merges
     if halves:
         file, pair, end = halves[0]
-        raise ConfigError(f"{file} is half of a tokenizer. Put its {pair[pair[0] == end]} beside it.")
+        raise ConfigError(Problem(f"{file} is half of a tokenizer.", f"Put its {pair[pair[0] == end]} beside it."))
     return None
 
 
@@ -59,7 +61,7 @@ def from_sentencepiece(model: Path) -> Any:
         processor = package("sentencepiece", f"The tokenizer {model}").SentencePieceProcessor(model_file=str(model))
     except (OSError, RuntimeError) as error:
         raise ConfigError(
-            f"{model} is not a SentencePiece model. Give the tokenizer.json that came with it."
+            Problem(f"{model} is not a SentencePiece model.", "Give the tokenizer.json that came with it.")
         ) from error
     ids = {"bos_token": processor.bos_id(), "eos_token": processor.eos_id(), "unk_token": processor.unk_id()}
     named = {role: processor.id_to_piece(number) if number >= 0 else None for role, number in ids.items()}

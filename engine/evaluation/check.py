@@ -8,7 +8,7 @@ from typing import Any
 
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.data_checks import missing_data
-from pretrain_engine.config.errors import ConfigError, TrainingError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, raise_if_any
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import recipe_text
 from pretrain_engine.config.resolve import Request
@@ -55,9 +55,11 @@ class CheckResult:
 def check(request: Request, references: dict[str, Any], processes: int) -> CheckResult:
     """`references` name the providers and the callbacks."""
     if not isinstance(processes, int) or isinstance(processes, bool) or processes < 1:
-        raise ConfigError(f"nproc={processes!r} is not valid. Give the number of processes, from 1.")
+        raise ConfigError(Problem(f"nproc={processes!r} is not valid.", "Give the number of processes, from 1."))
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise ConfigError("`check` starts torchrun, and this process runs under it. Start it with plain python.")
+        raise ConfigError(
+            Problem("`check` starts torchrun, and this process runs under it.", "Start it with plain python.")
+        )
     providers = {name: references[name] for name in import_paths.PROVIDERS if name in references}
     notes: list[str] = []
     s, vocab_size = resolved(request, notes)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.saved_model import Described
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.model_keywords import Model, complete
 from pretrain_engine.hf import export_configs
 from pretrain_engine.hf.arrangement import Placement, leading_axes, place
@@ -63,12 +63,14 @@ class Conversion:
     def __init__(self, saved: Described, entries: dict[str, Any], tokenizer: Any) -> None:
         if foreign := saved_model.beyond_keywords(saved):
             raise ConfigError(
-                f"This model has {', '.join(foreign)}, which `export` cannot map to a class of transformers. "
-                "The checkpoint stays usable for training."
+                Problem(
+                    f"This model has {', '.join(foreign)}, which `export` cannot map to a class of transformers.",
+                    "The checkpoint stays usable for training.",
+                )
             )
         if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":
             raise ConfigError(
-                "transformers has no sinkhorn router. The checkpoint stays usable for training and `eval`."
+                Problem("transformers has no sinkhorn router.", "The checkpoint stays usable for training and `eval`.")
             )
         model = in_their_terms(built := saved_model.as_built(saved))
         self.family = family_for(model, saved.model.get(saved_model.PROVENANCE, {}).get("model_type"))
@@ -115,7 +117,9 @@ def _plan(entries: dict[str, Any], family: Family, model: Model, normalizes: boo
         size, lead = tuple(entries[key].size), leading_axes(key)
         for index in product(*map(range, size[:lead])):
             if not (placement := place(family.tensors, model, role, index, size[lead:])):
-                raise ConfigError(f"This model has the tensor {key}, for which {family.class_name} has no place.")
+                raise ConfigError(
+                    Problem(f"This model has the tensor {key}, for which {family.class_name} has no place.")
+                )
             for name, shape in placement.shapes(size[lead:]).items():
                 dtype = entries[key].properties.dtype
                 yield _Tensor(name, shape, dtype, key, index, placement, normalizes and role == _HEAD)

@@ -9,7 +9,7 @@ import transformers
 
 from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 
 @torch.no_grad()
@@ -25,6 +25,8 @@ def require_the_trained_model(checkpoint: Path, exported: Any) -> None:
     contradiction = evidence.contradiction(losses.tolist(), "fp32" if exported.dtype == torch.float32 else "16 bits")
     if contradiction:
         raise ConfigError(
-            f"{not_the_model(checkpoint, contradiction)} transformers would not do that. `export --no-check` writes "
-            "the weights all the same, for a class of your own."
+            Problem(
+                f"{not_the_model(checkpoint, contradiction)} transformers would not do that.",
+                "`export --no-check` writes the weights all the same, for a class of your own.",
+            )
         )

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
 from pretrain_engine.checkpoints.tensors import Matrices
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import tokenizer_files
 from pretrain_engine.data.tokenizer import load_tokenizer
 from pretrain_engine.hf.conversion import SHARD_BYTES, Conversion
@@ -47,9 +47,9 @@ def export(
     `check` gets the finished files while they still lie aside.
     """
     if reason := why_unwritable(output):
-        raise ConfigError(f"--output {output} cannot be written: {reason}. Choose another folder.")
+        raise ConfigError(Problem(f"--output {output} cannot be written: {reason}.", "Choose another folder."))
     if output.exists() and any(not path.name.startswith(".incomplete") for path in output.iterdir()) and not overwrite:
-        raise ConfigError(f"{output} is not empty. Choose another --output, or pass --overwrite.")
+        raise ConfigError(Problem(f"{output} is not empty.", "Choose another --output, or pass --overwrite."))
     saved = CheckpointMetadata.read(checkpoint)
     matrices = Matrices(checkpoint)
     tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend if saved.tokenizer else None
@@ -74,7 +74,9 @@ def export(
             if remark := move_in(aside, output, _OF_ANY_MODEL, last="config.json"):
                 print(remark, flush=True)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{output} could not be written ({error}). Make room, or choose another folder.") from error
+        raise ConfigError(
+            Problem(f"{output} could not be written ({error}).", "Make room, or choose another folder.")
+        ) from error
     finally:
         if is_new:
             with suppress(OSError):  # unless it is empty

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
 from pretrain_engine.hf.family import Family
@@ -48,7 +48,9 @@ def contents(
         config = family.config(fields).to_diff_dict()
     except Exception as error:  # its checks raise several kinds
         reason = " ".join(str(error).split())
-        raise ConfigError(f"transformers' {family.class_name} refuses this model's shape ({reason}).") from error
+        raise ConfigError(
+            Problem(f"transformers' {family.class_name} refuses this model's shape ({reason}).")
+        ) from error
     # Older versions and other programs know some fields only by the names that we wrote.
     config = fields | config | in_older_spelling(config) | {"torch_dtype": precision}
     return {"config.json": config, "generation_config.json": generation}

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.model_keywords import Model, complete, differing, of_the_model
 from pretrain_engine.hf.arrangement import Table
 from pretrain_engine.hf.links import Fields, Link, Untranslatable
@@ -62,7 +62,10 @@ class Family:
                 refused.append(str(error))
         if refused:
             raise ConfigError(
-                *(f"{name} has {each}, so it would compute something else here. Use another model." for each in refused)
+                *(
+                    Problem(f"{name} has {each}, so it would compute something else here.", "Use another model.")
+                    for each in refused
+                )
             )
         if not complete(model)["num_experts"]:  # all its layers may be dense
             model = {name: value for name, value in model.items() if not name.startswith(("moe_", "num_experts"))}

@@ -10,7 +10,7 @@ import transformers
 
 from pretrain_engine.checkpoints import folders, foreign
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.tokenizer import explain_failure, load_tokenizer
 from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.hf.export import export
@@ -29,8 +29,10 @@ def _load(name: str, source: str) -> Any:
         raise ConfigError(explain_failure("model", source, error)) from error
     if unfit := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
         raise ConfigError(
-            f"{source} has no fitting weights for {', '.join(unfit[:3])}. Check that its files are complete, "
-            "and that its config.json belongs to them."
+            Problem(
+                f"{source} has no fitting weights for {', '.join(unfit[:3])}.",
+                "Check that its files are complete, and that its config.json belongs to them.",
+            )
         )
     # Its own settings, such as a penalty on repeats, would act beside the options.
     model.generation_config = transformers.GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
@@ -48,7 +50,9 @@ def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: floa
         if is_ours:
             checkpoint = folders.require(path)
             if CheckpointMetadata.read(checkpoint).tokenizer is None:
-                raise ConfigError(f"{checkpoint} has no Hugging Face tokenizer. Export it, and add one to that folder.")
+                raise ConfigError(
+                    Problem(f"{checkpoint} has no Hugging Face tokenizer.", "Export it, and add one to that folder.")
+                )
             name = stack.enter_context(tempfile.TemporaryDirectory())
             export(checkpoint, Path(name))
         model = _load(name, source)
@@ -60,7 +64,9 @@ def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: floa
         ids = tokenizer.backend.encode(prompt, add_special_tokens=not is_ours) or [tokenizer.identity["eod"] or 0]
         context = getattr(model.config, "max_position_embeddings", None) or len(ids) + max_new_tokens
         if len(ids) >= context:
-            raise ConfigError(f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it.")
+            raise ConfigError(
+                Problem(f"The prompt has {len(ids)} tokens, and the model's context is {context}.", "Shorten it.")
+            )
         device = "cuda" if torch.cuda.is_available() else "cpu"
         inputs = torch.tensor([ids], device=device)
         sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.hf.arrangement import Placement, place
 from pretrain_engine.hf.published import Published
@@ -35,15 +35,19 @@ class Importer:
         used, problems = set(), []
         for shard in shards:
             if not (placement := self._placement(shard)):
-                problems.append(f"The model has {shard.key}, which {self._name} lacks. Use the built-in model.")
+                problems.append(
+                    Problem(f"The model has {shard.key}, which {self._name} lacks.", "Use the built-in model.")
+                )
                 continue
             for name, shape in placement.shapes(shard.global_shape[shard.prepend_axis_num :]).items():
                 if not (located := self._files.locate(name)):
-                    problems.append(f"{self._name} lacks {name}. Check that its files are complete.")
+                    problems.append(Problem(f"{self._name} lacks {name}.", "Check that its files are complete."))
                 elif located[2] != shape:
                     problems.append(
-                        f"{name} is {located[2]} in {self._name}, and the model needs {shape}. "
-                        "Check that its config.json belongs to these weights."
+                        Problem(
+                            f"{name} is {located[2]} in {self._name}, and the model needs {shape}.",
+                            "Check that its config.json belongs to these weights.",
+                        )
                     )
                 else:
                     used.add(located[0])
@@ -77,8 +81,10 @@ class Importer:
                 self._files.read_into(target, name, (slice(start, start + len(target)), slice(0, columns)))
             if not torch.equal(*both):
                 raise ConfigError(
-                    f"{self._name} has tie_word_embeddings=true, and an {_HEAD} that is not its embedding. "
-                    "Set that field to false in its config.json."
+                    Problem(
+                        f"{self._name} has tie_word_embeddings=true, and an {_HEAD} that is not its embedding.",
+                        "Set that field to false in its config.json.",
+                    )
                 )
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.data.hub_files import hub_file, is_unknown_offline, optional_hub_file, was_fetched_since
 from pretrain_engine.data.tokenizer import explain_failure
@@ -28,7 +28,9 @@ class Published:
         self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         if not (config := self._file("config.json")):
             offline = "" if self._folder else " With HF_HUB_OFFLINE, download it first."
-            raise ConfigError(f"{name} has no config.json. Give a model in Hugging Face's format.{offline}")
+            raise ConfigError(
+                Problem(f"{name} has no config.json.", f"Give a model in Hugging Face's format.{offline}")
+            )
         self._revision = config.parent.name  # on the hub: the commit, so that all files are of the same
         self._fields = _read_json(config)
         self.family: Family = family_named(self._fields.get("model_type"), name)
@@ -36,7 +38,9 @@ class Published:
             self._config = self.family.config(self._fields)
         except Exception as error:  # its checks raise several kinds
             reason = " ".join(str(error).split())
-            raise ConfigError(f"transformers refuses the config.json of {name} ({reason}). Mend it.") from error
+            raise ConfigError(
+                Problem(f"transformers refuses the config.json of {name} ({reason}).", "Mend it.")
+            ) from error
         self.model: Model = self.family.read(name, self._config)
 
     @property
@@ -57,7 +61,7 @@ class Published:
                 yield f"{field}={value}", keyword
 
     def weight_files(self) -> list[Path]:
-        failures: list[str] = []  # while the hub is down, the cache may still have the weights in another form
+        failures: list[Problem] = []  # while the hub is down, the cache may still have the weights in another form
         for name in (file for weights in _WEIGHTS for file in (weights, f"{weights}.index.json")):
             found = None
             with collect_into(failures):
@@ -65,11 +69,13 @@ class Published:
             if found:
                 return list(map(self._shard, _shards_in(found))) if name.endswith(".json") else [found]
         raise_if_any(failures[:1])
-        raise ConfigError(f"{self.name} has no {' and no '.join(_WEIGHTS)}. Save it with `save_pretrained`.")
+        raise ConfigError(
+            Problem(f"{self.name} has no {' and no '.join(_WEIGHTS)}.", "Save it with `save_pretrained`.")
+        )
 
     def _shard(self, name: str) -> Path:
         if not (path := self._file(name)):
-            raise ConfigError(f"{self.name} lacks {name}, which its index names. Copy the model again.")
+            raise ConfigError(Problem(f"{self.name} lacks {name}, which its index names.", "Copy the model again."))
         return path
 
     def _file(self, name: str, *, is_optional: bool = False) -> Path | None:
@@ -90,14 +96,14 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{path} cannot be read ({error}). Mend it, or copy it again.") from error
+        raise ConfigError(Problem(f"{path} cannot be read ({error}).", "Mend it, or copy it again.")) from error
     if not isinstance(content, dict):
-        raise ConfigError(f"{path} holds no JSON object. Copy it again.")
+        raise ConfigError(Problem(f"{path} holds no JSON object.", "Copy it again."))
     return content
 
 
 def _shards_in(index: Path) -> list[str]:
     files = _read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(each, str) and "/" not in each for each in files.values()):
-        raise ConfigError(f"{index} has no `weight_map` to files beside it. Copy the model again.")
+        raise ConfigError(Problem(f"{index} has no `weight_map` to files beside it.", "Copy the model again."))
     return sorted(set(files.values()))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.hf.export import WEIGHT_FILES
 
 
@@ -27,7 +27,10 @@ def upload(folder: Path, files: list[str], repository: str) -> str:
         command += [f"--include={pattern}" for pattern in patterns]
         command += [f"--delete={pattern}" for pattern in WEIGHT_FILES]
         raise ConfigError(
-            f"{folder} is complete, but its upload to {repository} failed ({reason}). Log in with `hf auth login`, "
-            f"check the name and the network, and send it with `{shlex.join(command)}`."
+            Problem(
+                f"{folder} is complete, but its upload to {repository} failed ({reason}).",
+                "Log in with `hf auth login`, check the name and the network, and send it with "
+                f"`{shlex.join(command)}`.",
+            )
         ) from error
     return str(made)

@@ -11,7 +11,7 @@ from zipfile import is_zipfile
 import torch
 from safetensors import SafetensorError, safe_open
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 _BASES = ("model.", "transformer.")  # a bare model's names lack these
 _EXPERT = re.compile(r"(.*)\.(?:mlp|block_sparse_moe)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
@@ -54,7 +54,9 @@ class WeightFiles:
         with self._opened(self._paths[stored], stored) as tensors:
             values = tensors[stored][index]
         if not values.is_floating_point() or values.element_size() < 2:
-            raise ConfigError(f"{stored} in {self._paths[stored]} is {values.dtype}. Use the unquantised model.")
+            raise ConfigError(
+                Problem(f"{stored} in {self._paths[stored]} is {values.dtype}.", "Use the unquantised model.")
+            )
         target.copy_(values)  # outside the block, which would blame the file for a device's error
 
     @contextmanager
@@ -70,5 +72,5 @@ class WeightFiles:
         except (SafetensorError, OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
             reason = "it holds more than tensors" if "Weights only" in str(error) else str(error).partition("\n")[0]
             raise ConfigError(
-                f"{path} cannot be read ({reason}). Copy it again, or fetch it if it is a Git LFS pointer."
+                Problem(f"{path} cannot be read ({reason}).", "Copy it again, or fetch it if it is a Git LFS pointer.")
             ) from error

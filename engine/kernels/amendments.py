@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.kernels.attention import FusedAttention
@@ -34,8 +34,11 @@ def amend(model: Any, settings: Settings) -> None:
         for module in modules:
             if not isinstance(getattr(module, "core_attention", None), FusedAttention | None):
                 raise ConfigError(
-                    "position_embedding_type='alibi' needs the engine's attention, and the model has another. "
-                    "Build its layers with Megatron's spec functions."
+                    Problem(
+                        "position_embedding_type='alibi' needs the engine's attention, and the model has another.",
+                        "Build its layers with Megatron's spec functions.",
+                        keywords=["position_embedding_type"],
+                    )
                 )
 
 

@@ -7,7 +7,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention
 
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention, document_bounds
 from pretrain_engine.kernels.gemm import widened
@@ -25,8 +25,11 @@ def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
 def require_isolation(attention_mask: torch.Tensor | None, packed_seq_params: Any) -> None:
     if attention_mask is None and packed_seq_params is None:
         raise ConfigError(
-            "reset_attention_mask=True, but the forward step gave the model no attention mask. "
-            'Pass it `get_batch(data_iterator)["attention_mask"]`.'
+            Problem(
+                "reset_attention_mask=True, but the forward step gave the model no attention mask.",
+                'Pass it `get_batch(data_iterator)["attention_mask"]`.',
+                keywords=["reset_attention_mask"],
+            )
         )
 
 
@@ -47,7 +50,7 @@ class FusedAttention(torch.nn.Module):
         super().__init__()
         plain = {"attn_logit_softcapping": None, "softmax_type": "vanilla"}
         raise_if_any(
-            f"{name} is not carried out by the engine's own attention. Remove it from the model's config."
+            Problem(f"{name} is not carried out by the engine's own attention.", "Remove it from the model's config.")
             for name, value in plain.items()
             if getattr(config, name) != value
         )
@@ -82,8 +85,10 @@ class FusedAttention(torch.nn.Module):
         dense = attention_mask is not None or attention_bias is not None or not causal
         if self.cp_group is not None and (dense or packed_seq_params is not None):
             raise ConfigError(
-                "With cp > 1 the `local` kernels take only causal attention and `get_batch`'s own mask. "
-                "Pass the model that mask, or use cp=1."
+                Problem(
+                    "With cp > 1 the `local` kernels take only causal attention and `get_batch`'s own mask.",
+                    "Pass the model that mask, or use cp=1.",
+                )
             )
 
         options = {"scale": self.softmax_scale, "dropout_p": self.config.attention_dropout * self.training}
@@ -144,7 +149,13 @@ def window_left_of(config: Any, layer_number: int) -> int | None:
         return None
     before, after = config.window_size
     if after > 0 or (after < 0 <= before):
-        raise ConfigError(f"window_size={[before, after]} looks ahead, and attention is causal. Use [{before}, 0].")
+        raise ConfigError(
+            Problem(
+                f"window_size={[before, after]} looks ahead, and attention is causal.",
+                f"Use [{before}, 0].",
+                keywords=["window_size"],
+            )
+        )
     return int(before) if before >= 0 else None
 
 

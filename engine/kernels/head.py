@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.kernels.cross_entropy import MaxZ, VocabularyShard, linear_cross_entropy
 from pretrain_engine.runtime.megatron_compat.output_processor import use_when_labelled
 
@@ -107,8 +107,11 @@ def install_head(
     has_head = any(isinstance(module, LossHead) for module in model.modules())
     if (normalizes or max_z) and not has_head and getattr(model, "post_process", True):
         raise ConfigError(
-            f"{'normalize_output_layer' if normalizes else 'max_z_loss_coeff'} acts in the output layer of a stock "
-            "GPTModel, and this model has none. Remove it, or compute it in your model."
+            Problem(
+                f"{'normalize_output_layer' if normalizes else 'max_z_loss_coeff'} acts in the output layer of a "
+                "stock GPTModel, and this model has none.",
+                "Remove it, or compute it in your model.",
+            )
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import padded_vocabulary
 from pretrain_engine.kernels import tuning
@@ -72,7 +73,9 @@ def select(
             continue
         if candidate.fix:
             raise SharedConfigError(
-                f"Nothing can take the place of {kernel} on this {device.name}, and {fault.reason}. {candidate.fix}"
+                Problem(
+                    f"Nothing can take the place of {kernel} on this {device.name}, and {fault.reason}.", candidate.fix
+                )
             )
         if fault.has_broken_the_gpu:
             raise SharedTrainingError(

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pretrain_engine.checkpoints import checksums, folders, history, lock, metadata
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.retention import Ledger
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.launch.job import Job, is_locked, slurm
 from pretrain_engine.runtime import run_state
 
@@ -31,7 +31,7 @@ class RunHandle:
         self.save = Path(save).expanduser().absolute()
         self._job = Job(self.save)
         if not (self.save / run_state.FILE).exists() and not folders.newest(self.save):
-            raise ConfigError(f"{save} is not a run's folder. Give what the run has as `save`.")
+            raise ConfigError(Problem(f"{save} is not a run's folder.", "Give what the run has as `save`."))
 
     def __repr__(self) -> str:
         return f"RunHandle({str(self.save)!r})"
@@ -70,7 +70,7 @@ class RunHandle:
             if force or state == "PENDING":
                 how = ["--signal=KILL", "--full"] * (state != "PENDING")
                 if (answer := slurm("scancel", *how, job)).returncode:
-                    raise ConfigError(f"Slurm does not cancel job {job}: {answer.stderr.strip()}")
+                    raise ConfigError(Problem(f"Slurm does not cancel job {job}: {answer.stderr.strip()}"))
         if jobs and set(jobs.values()) == {"PENDING"}:
             run_state.note(self.save, "stopped", "stop")
         elif force and not jobs:
@@ -90,7 +90,9 @@ class RunHandle:
         is_launched = is_locked(self._job.lock)
         owner = self._job.facts() if is_launched else run_state.read(self.save)
         if owner.get("host") != socket.gethostname():
-            raise ConfigError(f"The run is on {owner.get('host')}. Force it there, or stop it without force.")
+            raise ConfigError(
+                Problem(f"The run is on {owner.get('host')}.", "Force it there, or stop it without force.")
+            )
         if is_launched or (owner.get("state") == "running" and is_locked(self.save / lock.FILE)):
             with suppress(ProcessLookupError):
                 os.kill(owner["pid"], signal.SIGQUIT if is_launched else signal.SIGKILL)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.files import replace_text
 
 FOLDER, LOG = "launch", "output.log"
@@ -38,10 +38,12 @@ def slurm(*command: str, environment: dict[str, str] | None = None) -> subproces
         )
     except FileNotFoundError:
         raise ConfigError(
-            f"Slurm's {command[0]} is not on this machine. Run this on the cluster's login node."
+            Problem(f"Slurm's {command[0]} is not on this machine.", "Run this on the cluster's login node.")
         ) from None
     except subprocess.TimeoutExpired:
-        raise ConfigError(f"Slurm's {command[0]} did not answer in {_SLURM_SECONDS} s. Check `squeue`.") from None
+        raise ConfigError(
+            Problem(f"Slurm's {command[0]} did not answer in {_SLURM_SECONDS} s.", "Check `squeue`.")
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,10 @@ class Job:
     def surely_in_slurm(self) -> dict[str, str]:
         if (jobs := self.in_slurm()) is None:
             raise ConfigError(
-                f"{self.save} was given to Slurm, and `squeue` does not answer here. Run this on the login node. "
-                f"If its job is over, delete {self.folder / 'job.json'}."
+                Problem(
+                    f"{self.save} was given to Slurm, and `squeue` does not answer here.",
+                    f"Run this on the login node. If its job is over, delete {self.folder / 'job.json'}.",
+                )
             )
         return jobs
 

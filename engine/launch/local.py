@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretrain_engine.config.errors import ConfigError, TrainingError
+from pretrain_engine.config.errors import ConfigError, Problem, TrainingError
 from pretrain_engine.runtime.environment import users_environment
 from pretrain_engine.runtime.signals import STOP_SIGNALS
 
@@ -48,7 +48,9 @@ def train_on_processes(
     Raises the ConfigError or TrainingError of its ranks.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        raise ConfigError("--nproc starts torchrun, and this command already runs under it. Remove one of them.")
+        raise ConfigError(
+            Problem("--nproc starts torchrun, and this command already runs under it.", "Remove one of them.")
+        )
     ending = under_torchrun(["--nproc_per_node", str(processes), *ON_THIS_MACHINE], arguments, environment or {})
     if ending.error:
         raise ending.error

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.launch import rollout_server
 from pretrain_engine.launch.job import ENDED, GOES_ON, LOG, Job
@@ -81,9 +81,21 @@ def script(
     if taken := sorted(
         options.env.keys() & (_OWN_VARIABLES | _OF_SERVERS if options.rollout_devices else _OWN_VARIABLES)
     ):
-        raise ConfigError(f"launch.env sets {taken[0]}, which the script uses itself. Choose another name.")
+        raise ConfigError(
+            Problem(
+                f"launch.env sets {taken[0]}, which the script uses itself.",
+                "Choose another name.",
+                keywords=["launch.env"],
+            )
+        )
     if any(each.startswith("--job-name") for each in options.sbatch_args):
-        raise ConfigError("launch.sbatch_args has --job-name, and `singleton` needs the script's own. Use --comment.")
+        raise ConfigError(
+            Problem(
+                "launch.sbatch_args has --job-name, and `singleton` needs the script's own.",
+                "Use --comment.",
+                keywords=["launch.sbatch_args"],
+            )
+        )
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
     variables = ({"PYTHONPATH": python_path} if python_path else {}) | dict(options.env)
     exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
@@ -166,7 +178,7 @@ def _python(job: Job, options: LaunchOptions, has_gpus: bool) -> list[str]:
     own = list(dict.fromkeys([str(Path.cwd()), str(job.save)]))
     if unfit := next((path for path in own if re.search(r"[,:\x00-\x1f]", path)), None):
         raise ConfigError(
-            f"{unfit!r} cannot be mounted in a container. Use a path without commas, colons or line ends."
+            Problem(f"{unfit!r} cannot be mounted in a container.", "Use a path without commas, colons or line ends.")
         )
     mounts = ",".join(
         [*(f"{path}:{path}" for path in own), *(each if ":" in each else f"{each}:{each}" for each in options.mounts)]

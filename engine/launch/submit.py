@@ -21,7 +21,7 @@ from pretrain_engine.checkpoints import folders, lock
 from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.data_checks import missing_data
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
@@ -42,8 +42,8 @@ class Launch:
     references: dict[str, Any]  # the providers and the callbacks, by their import paths
     options: LaunchOptions
     through_slurm: bool
-    mistakes: Sequence[str] = ()  # that the engine has found itself
-    missing: Sequence[str] = ()  # the same for files, which a container may still bring
+    mistakes: Sequence[Problem] = ()  # that the engine has found itself
+    missing: Sequence[Problem] = ()  # the same for files, which a container may still bring
     files: Mapping[str, str] = field(default_factory=dict)  # keywords that pass as a file, with its text
 
     @property
@@ -57,18 +57,28 @@ class Launch:
     def _job(self) -> Job:
         return Job(Path(self.request.value("save")).expanduser().absolute())
 
-    def _problems(self, *, starts: bool) -> Iterator[str]:
+    def _problems(self, *, starts: bool) -> Iterator[Problem]:
         request, options = self.request, self.options
         if not (save := request.value("save")):
-            yield "A launch needs `save`, where it keeps its checkpoints, its state and its log. Add save."
+            yield Problem(
+                "A launch needs `save`, where it keeps its checkpoints, its state and its log.",
+                "Add save.",
+                keywords=["save"],
+            )
         elif starts and (reason := why_unwritable(self._job.save)):
-            yield f"save={save!r} cannot be written: {reason}. Choose another folder."
+            yield Problem(f"save={save!r} cannot be written: {reason}.", "Choose another folder.", keywords=["save"])
         elif folders.is_checkpoint(self._job.save):
-            yield f"save={save!r} is one checkpoint. Give the folder that holds it."
+            yield Problem(f"save={save!r} is one checkpoint.", "Give the folder that holds it.", keywords=["save"])
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            yield "A launch starts torchrun, and this process already runs under it. Start it with plain python."
+            yield Problem(
+                "A launch starts torchrun, and this process already runs under it.", "Start it with plain python."
+            )
         if options.nodes > 1 and not self.through_slurm:
-            yield f"launch.nodes={options.nodes} needs Slurm. Add --slurm, or set launch.nodes=1."
+            yield Problem(
+                f"launch.nodes={options.nodes} needs Slurm.",
+                "Add --slurm, or set launch.nodes=1.",
+                keywords=["launch.nodes"],
+            )
         yield from request.problems_of(lambda s: layout_problems(s, options.nodes * self.devices))
         if starts and not (self.through_slurm and (options.container or options.setup)):  # they may bring the data
             yield from (*request.problems_of(missing_data), *self.missing)
@@ -143,7 +153,7 @@ class Launch:
     def _refuse_a_second(self, job: Job) -> ConfigError:
         name = shlex.quote(self.request.value("save"))
         return ConfigError(
-            f"A run in {job.save} is under way. End it with `pretrain-engine stop {name}`, or change save."
+            Problem(f"A run in {job.save} is under way.", f"End it with `pretrain-engine stop {name}`, or change save.")
         )
 
     def _note_the_start(self, job: Job) -> None:
@@ -199,9 +209,9 @@ class Launch:
         answer = slurm("sbatch", "--parsable", *output, str(path), environment=environment)
         if answer.returncode or not (number := answer.stdout.strip().rpartition("\n")[2].partition(";")[0]).isdigit():
             reason = " ".join((answer.stderr or answer.stdout).split())
-            problem = f"Slurm refuses the job ({reason}). Check the `launch` section against {path}."
+            problem = Problem(f"Slurm refuses the job ({reason}).", f"Check the `launch` section against {path}.")
             if not earlier:
-                run_state.note(job.save, before.get("state", "failed"), before.get("cause", problem))
+                run_state.note(job.save, before.get("state", "failed"), before.get("cause", str(problem)))
             raise ConfigError(problem)
         job.note(slurm_jobs=[*earlier, number])
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, one_of
 from pretrain_engine.config.sizing import peak_tflops
 from pretrain_engine.runtime.host_memory import total_memory
 
@@ -48,7 +48,9 @@ def card_of(device: str | float, processes: int = 1) -> Card:
     if (size := re.fullmatch(r"([0-9]+\.?[0-9]*) ?(gi?b?)?", name)) and float(size[1]):
         return Card(f"GPU of {float(size[1]):g} GiB", int(float(size[1]) * GIB))
     if (name := re.sub(r"[-_ ]?80(gb?)?$|gb?$", "", name)) not in CARDS:
-        raise ConfigError(f"The device {device!r} is not known. Use {one_of([*CARDS, 'cpu', 'its memory in GiB'])}.")
+        raise ConfigError(
+            Problem(f"The device {device!r} is not known.", f"Use {one_of([*CARDS, 'cpu', 'its memory in GiB'])}.")
+        )
     return CARDS[name]
 
 

@@ -59,8 +59,8 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
     layouts = search.fitting(forecast, card, devices, _LISTED) if devices else []
     if problems := list(layout_problems(s, layout.devices)):
         if not layouts or s.explicit & set(_CHOSEN):
-            advice = f" {wording.advice(forecast, card, layout.devices)}"
-            raise ConfigError(*(problem + advice for problem in problems))
+            advice = wording.advice(forecast, card, layout.devices)
+            raise ConfigError(*(problem.with_advice(advice) for problem in problems))
         warnings.append(
             f"Data parallelism alone cannot use {devices:,} devices. Add the layout above to your keywords."
         )
@@ -108,7 +108,7 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
 
 
 def _warnings(s: Settings) -> list[str]:
-    found = [*s.warnings, *(f"{problem.partition('. Give')[0]} here." for problem in missing_data(s))]
+    found = [*s.warnings, *(f"{problem.cause.removesuffix('.')} here." for problem in missing_data(s))]
     if s.lr_decay_iters > s.train_iters and s.lr_decay_style != "constant":
         found.append(f"lr_decay_iters={s.lr_decay_iters} is beyond the run. Pass lr_decay_iters=None to decay over it.")
     if s.own_model:

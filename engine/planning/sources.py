@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.data.locating import locate
@@ -22,7 +22,7 @@ def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> 
         tokenizer = load_vocabulary_files(s.tokenizer_type, s.flags["vocab_file"], s.flags.get("merge_file"))
         return int(tokenizer.identity["vocab_size"])
     if s.tokenizer_type != "HuggingFaceTokenizer" or not s.tokenizer_model:
-        raise ConfigError(f"A plan cannot tell the size of a {s.tokenizer_type}. Add vocab_size.")
+        raise ConfigError(Problem(f"A plan cannot tell the size of a {s.tokenizer_type}.", "Add vocab_size."))
     name = ("tokenizer_model" in s.inherited and tokenizer_copy) or s.tokenizer_model
     path = Path(name).expanduser()
     with suppress(OSError, ValueError, KeyError, TypeError):
@@ -39,7 +39,7 @@ def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> 
         if s.preset:  # the tokenizer may lie on the cluster
             notes.append(f"The vocabulary is taken to be the preset's. {error}")
             return int(PRESETS[s.preset].model["vocab_size"])
-        raise ConfigError(f"{error} For a plan, vocab_size is enough.") from error
+        raise ConfigError(Problem(f"{error}", "For a plan, vocab_size is enough.")) from error
 
 
 def training_data(s: Settings) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pretrain_engine.config import import_paths, rollout_keywords
-from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.spelling import read_keywords
@@ -50,7 +50,7 @@ class GSPOEngine(PretrainEngine):
         **keywords: Any,
     ) -> None:
         problems = [
-            f"{name} is not for GSPO. {fix}"
+            Problem(f"{name} is not for GSPO.", fix)
             for name, fix in _STOOD_IN_FOR.items()
             if keywords.pop(name, None) is not None
         ]
@@ -61,7 +61,11 @@ class GSPOEngine(PretrainEngine):
             problems += import_paths.problems("reward_fn", reward_fn)
         elif not callable(reward_fn):
             problems.append(
-                f"reward_fn must be a function, not {type(reward_fn).__name__}. Give one that takes a sample."
+                Problem(
+                    f"reward_fn must be a function, not {type(reward_fn).__name__}.",
+                    "Give one that takes a sample.",
+                    keywords=["reward_fn"],
+                )
             )
         with collect_into(problems):
             rollouts = rollout_keywords.read_rollouts(keywords)
@@ -81,13 +85,15 @@ class GSPOEngine(PretrainEngine):
 
         plan = with_rollouts(super().plan(devices, device), self._rollouts, LaunchOptions.read(self._launch))
         return replace(
-            plan, warnings=[*plan.warnings, *(f"{each.partition('. Give')[0]} here." for each in self._missing())]
+            plan, warnings=[*plan.warnings, *(f"{each.cause.removesuffix('.')} here." for each in self._missing())]
         )
 
     def check(self, nproc: int) -> NoReturn:
-        raise ConfigError("`check` is for pretraining. Check this model and layout with PretrainEngine, on any data.")
+        raise ConfigError(
+            Problem("`check` is for pretraining.", "Check this model and layout with PretrainEngine, on any data.")
+        )
 
-    def _missing(self) -> list[str]:
+    def _missing(self) -> list[Problem]:
         from pretrain_engine.rl.prompts import missing_file
 
         return list(missing_file(self._prompts)) if isinstance(self._prompts, str) else []
@@ -99,7 +105,13 @@ class GSPOEngine(PretrainEngine):
         references = self._references()
         mistakes = list(import_paths.problems("reward_fn", references["reward_fn"]))
         if options.rollout_devices and self._rollouts.urls:
-            mistakes.append("launch.rollout_devices starts servers, and rollout_urls names others. Keep one of them.")
+            mistakes.append(
+                Problem(
+                    "launch.rollout_devices starts servers, and rollout_urls names others.",
+                    "Keep one of them.",
+                    keywords=["launch.rollout_devices", "rollout_urls"],
+                )
+            )
         files = {} if isinstance(self._prompts, str) else {"prompts": as_file(self._prompts)}
         return Launch(self._request, references, options, slurm, mistakes, self._missing(), files)
 
@@ -136,5 +148,11 @@ def _read(prompts: Any) -> "str | list[Row]":
     if isinstance(prompts, str | os.PathLike):
         return str(os.fspath(prompts))
     if isinstance(prompts, Mapping | bytes) or not (isinstance(prompts, Iterable) or hasattr(prompts, "__getitem__")):
-        raise ConfigError(f"prompts must be a JSONL file or a list of rows, not {type(prompts).__name__}. Give one.")
+        raise ConfigError(
+            Problem(
+                f"prompts must be a JSONL file or a list of rows, not {type(prompts).__name__}.",
+                "Give one.",
+                keywords=["prompts"],
+            )
+        )
     return rows_in(prompts)

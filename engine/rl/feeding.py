@@ -10,7 +10,7 @@ from typing import Any
 from megatron.core import parallel_state
 
 from pretrain_engine.checkpoints import compatibility
-from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into
 from pretrain_engine.config.model_keywords import of_the_model
 from pretrain_engine.config.rollout_keywords import RolloutSettings
 from pretrain_engine.data.loader import Replica, seeded
@@ -78,7 +78,7 @@ class Rollouts(BatchSource):
                 try:
                     family_for(in_their_terms(of_the_model(s.as_keywords())) | {"vocab_size": 1})
                 except ConfigError as error:
-                    problems.append(f"{_NO_GENERATOR} {error}")
+                    problems.append(Problem(f"{_NO_GENERATOR} {error}"))
         self._source = ranks.from_rank(0, self._described() if ranks.is_first else {})
         with ranks.checked_together() as problems:
             problems += self._continue(checked)
@@ -105,27 +105,31 @@ class Rollouts(BatchSource):
         name = self._task.prompts if isinstance(self._task.prompts, str) else "the list of prompts"
         return {"name": name, "key": self._prompts.key, "rows": self._prompts.count}
 
-    def _continue(self, checked: PreflightResult) -> Iterator[str]:
+    def _continue(self, checked: PreflightResult) -> Iterator[Problem]:
         s, start = self._settings, checked.source
         if not start or not (saved := start.continued):
             return
         if "rollouts" not in saved.data:
-            yield f"{start.folder} is from pretraining. Give it as pretrained_checkpoint, and `save` another folder."
+            yield Problem(
+                f"{start.folder} is from pretraining.", "Give it as pretrained_checkpoint, and `save` another folder."
+            )
             return
         yield from compatibility.data_problems(start, s, self.position_after(0))
         self._count, (source,) = saved.data["rollouts"], saved.data["sources"]
         self._cursor = source["cursor"] if source["key"] == self._source["key"] else 0
         if (before := saved.data["steps_a_rollout"]) != (now := self._steps_a_rollout):
-            yield (
-                f"A rollout gave {before} optimizer steps in {start.folder}, and would now give {now}. Keep "
-                "rollout_batch_size * n_samples_per_prompt / global_batch_size, or give it as pretrained_checkpoint."
+            yield Problem(
+                f"A rollout gave {before} optimizer steps in {start.folder}, and would now give {now}.",
+                "Keep rollout_batch_size * n_samples_per_prompt / global_batch_size, or give it as "
+                "pretrained_checkpoint.",
             )
         if (file := start.folder / stored.FILE).exists():
             self._rollout = Rollout.from_bytes(file.read_bytes())
             if any(saved.keywords[name] != getattr(s, name) for name in ("global_batch_size", "seq_length")):
-                yield (
-                    f"{start.folder} was saved within a rollout, so global_batch_size and seq_length must stay. "
-                    f"Change them back, and stop at the rollout's end with exit_interval={before}."
+                yield Problem(
+                    f"{start.folder} was saved within a rollout, so global_batch_size and seq_length must stay.",
+                    f"Change them back, and stop at the rollout's end with exit_interval={before}.",
+                    keywords=["global_batch_size", "seq_length"],
                 )
 
     @property
@@ -137,7 +141,7 @@ class Rollouts(BatchSource):
         heads = [module for model in trainer.models for module in model.modules() if isinstance(module, LossHead)]
         with self._ranks.checked_together() as problems:
             if not self._ranks.any_has([bool(heads)])[0]:
-                problems.append("GSPO needs the output layer of a stock GPTModel. Remove model_provider.")
+                problems.append(Problem("GSPO needs the output layer of a stock GPTModel.", "Remove model_provider."))
         for head in heads:
             head.temperature = r.rollout_temperature
         if "moe_router_bias_update_rate" not in s.explicit:  # a changed route moves a ratio by far more than eps_clip

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.data.order import keyed_number, permuted
 from pretrain_engine.data.text.decoding import Lines
 from pretrain_engine.data.text.reading import Reading, ReadOptions, is_unicode
@@ -32,14 +32,18 @@ def rows_in(rows: Iterable[Any]) -> list[Row]:
     return _checked([Row(row, f"prompts[{number}]") for number, row in enumerate(rows)], "prompts")
 
 
-def missing_file(path: str | os.PathLike[str]) -> Iterator[str]:
+def missing_file(path: str | os.PathLike[str]) -> Iterator[Problem]:
     if not Path(path).expanduser().is_file():
-        yield f"prompts={os.fspath(path)!r} is not a file. Give a JSONL file, with one row a line."
+        yield Problem(
+            f"prompts={os.fspath(path)!r} is not a file.",
+            "Give a JSONL file, with one row a line.",
+            keywords=["prompts"],
+        )
 
 
 class _Strictly(Reading):
     def fault(self, problem: str, fix: str) -> None:
-        raise ConfigError(f"{problem}. {fix}.")
+        raise ConfigError(Problem(f"{problem}.", f"{fix}."))
 
 
 def rows_of_file(path: str) -> list[Row]:
@@ -58,17 +62,17 @@ def rows_of_file(path: str) -> list[Row]:
                     reason = getattr(error, "msg", error)
                     reading.fault(f"{lines.where()} is not valid JSON ({reason})", "Put one JSON object on each line")
     except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+        raise ConfigError(Problem(f"{path} cannot be read: {error.strerror}.", "Check its permissions.")) from error
     return _checked(rows, path)
 
 
 def _checked(rows: list[Row], name: str) -> list[Row]:
     if not rows:
-        raise ConfigError(f"{name} has no rows. {_FORM}")
+        raise ConfigError(Problem(f"{name} has no rows.", _FORM))
     faults = [f"{row.place} {fault}." for row in rows if (fault := _fault_of(row))]
     if faults:
         more = f" So do {len(faults) - _NAMED:,} more." if len(faults) > _NAMED else ""
-        raise ConfigError(f"{' '.join(faults[:_NAMED])}{more} {_FORM}")
+        raise ConfigError(Problem(f"{' '.join(faults[:_NAMED])}{more}", _FORM))
     return rows
 
 
@@ -105,7 +109,9 @@ def as_file(rows: list[Row]) -> str:
     try:
         return "".join(json.dumps(dict(row.content)) + "\n" for row in rows)
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"A launch passes the prompts on as JSON, and cannot ({error}). Use plain values.") from error
+        raise ConfigError(
+            Problem(f"A launch passes the prompts on as JSON, and cannot ({error}).", "Use plain values.")
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -133,13 +139,17 @@ class Prompts:
             return Prompt(row, row.asked, self._encoded(row.asked, self._adds_special_tokens))
         if not self._tokenizer.chat_template:
             raise ConfigError(
-                f"{row.place} has `messages`, and the tokenizer has no chat template, as a base model's has not. "
-                "Give the rows a `prompt` of plain text, or a tokenizer_model that has a template."
+                Problem(
+                    f"{row.place} has `messages`, and the tokenizer has no chat template, as a base model's has not.",
+                    "Give the rows a `prompt` of plain text, or a tokenizer_model that has a template.",
+                )
             )
         try:
             text = self._tokenizer.apply_chat_template(list(row.asked), tokenize=False, add_generation_prompt=True)
         except Exception as error:  # a template may raise anything
-            raise ConfigError(f"The chat template refuses {row.place} ({error}). Mend its messages.") from error
+            raise ConfigError(
+                Problem(f"The chat template refuses {row.place} ({error}).", "Mend its messages.")
+            ) from error
         return Prompt(row, text, self._encoded(text, False))
 
     def _encoded(self, text: str, special: bool) -> list[int]:
@@ -158,7 +168,11 @@ class Prompts:
             unfit.add(number)
             if len(unfit) == self.count:
                 raise ConfigError(
-                    f"No prompt has 1 to {self._longest:,} tokens, which is seq_length less rollout_max_response_len. "
-                    f"The shortest has {min(len(each.ids) for each in skipped):,}. Change one of the two."
+                    Problem(
+                        f"No prompt has 1 to {self._longest:,} tokens, which is seq_length less "
+                        f"rollout_max_response_len. The shortest has {min(len(each.ids) for each in skipped):,}.",
+                        "Change one of the two.",
+                        keywords=["seq_length", "rollout_max_response_len"],
+                    )
                 )
         return drawn, skipped

@@ -10,7 +10,7 @@ from typing import Any
 from megatron.training.arguments import add_megatron_arguments
 
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.flag_policy import CARRIED_OUT_HERE, FIXED, matches
 from pretrain_engine.config.keywords import KEYWORDS, Settings, megatron_arg
 from pretrain_engine.runtime.device import Device
@@ -78,7 +78,7 @@ def _read(action: Any, value: Any) -> Any:
     try:
         return action.type(value) if isinstance(value, str) else value
     except (ValueError, AssertionError, KeyError, SyntaxError) as error:
-        raise ConfigError(f"{action.dest}={value!r} is not valid: {error}") from error
+        raise ConfigError(Problem(f"{action.dest}={value!r} is not valid: {error}")) from error
 
 
 def _data_args(settings: Settings) -> dict[str, Any]:

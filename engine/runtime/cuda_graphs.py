@@ -7,7 +7,7 @@ from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from megatron.core.transformer import cuda_graphs
 from megatron.training import get_args
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.chunks import Batches
 
 type Schedule = Callable[..., Any]
@@ -25,8 +25,11 @@ class StaticBatches:
 
     def __next__(self) -> Any:
         raise ConfigError(
-            "With cuda_graph_impl='full_iteration', the forward step must take its batch from `get_batch`. "
-            "Call that, or use cuda_graph_impl='transformer_engine'."
+            Problem(
+                "With cuda_graph_impl='full_iteration', the forward step must take its batch from `get_batch`.",
+                "Call that, or use cuda_graph_impl='transformer_engine'.",
+                keywords=["cuda_graph_impl"],
+            )
         )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.te_choices import beyond_the_fused_router, missing_flash_attn
 from pretrain_engine.runtime.te_import import te_has_softcapping, te_problem
@@ -73,8 +73,10 @@ def _claim_gpu() -> Device:
     count = torch.cuda.device_count()
     if (ranks_here := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > count:
         raise ConfigError(
-            f"This node runs {ranks_here} processes on {count} GPUs. Use --nproc_per_node {count}, "
-            "or rehearse on the CPU with CUDA_VISIBLE_DEVICES= set to nothing."
+            Problem(
+                f"This node runs {ranks_here} processes on {count} GPUs.",
+                f"Use --nproc_per_node {count}, or rehearse on the CPU with CUDA_VISIBLE_DEVICES= set to nothing.",
+            )
         )
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", "0"))) % count)
     name = torch.cuda.get_device_name()
@@ -102,18 +104,31 @@ def _has_cp_in_fp32(settings: Settings) -> bool:
     return settings.cp > 1 and not (settings.bf16 or settings.fp16)
 
 
-def _te_problems(s: Settings) -> Iterator[str]:
+def _te_problems(s: Settings) -> Iterator[Problem]:
     if _has_cp_in_fp32(s):
-        yield f"Transformer Engine has no FP32 attention for cp={s.cp}. Use bf16=True, or transformer_impl='local'."
+        yield Problem(
+            f"Transformer Engine has no FP32 attention for cp={s.cp}.",
+            "Use bf16=True, or transformer_impl='local'.",
+            keywords=["cp"],
+        )
     yield from missing_flash_attn(s)
     if s.flags.get("attn_logit_softcapping") and not te_has_softcapping():
-        yield "attn_logit_softcapping is not carried out by the installed Transformer Engine's attention. Remove it."
+        yield Problem(
+            "attn_logit_softcapping is not carried out by the installed Transformer Engine's attention.",
+            "Remove it.",
+            keywords=["attn_logit_softcapping"],
+        )
     if s.flags.get("moe_router_fusion") and beyond_the_fused_router(s):
-        yield f"moe_router_fusion=True cannot carry out {beyond_the_fused_router(s)}. Remove one of them."
+        yield Problem(
+            f"moe_router_fusion=True cannot carry out {beyond_the_fused_router(s)}.",
+            "Remove one of them.",
+            keywords=["moe_router_fusion"],
+        )
     if s.cuda_graphs == "transformer_engine" and (not s.bf16 or s.flags.get("fp32_residual_connection")):
-        yield (
-            "cuda_graph_impl='transformer_engine' rounds each layer's input to BF16. Use bf16=True without "
-            "fp32_residual_connection, or another kind of graph."
+        yield Problem(
+            "cuda_graph_impl='transformer_engine' rounds each layer's input to BF16.",
+            "Use bf16=True without fp32_residual_connection, or another kind of graph.",
+            keywords=["cuda_graph_impl"],
         )
     if not s.te_fp8:
         return
@@ -129,37 +144,76 @@ def _te_problems(s: Settings) -> Iterator[str]:
         )
     for name, (size, multiple) in sizes.items():
         if size % multiple:
-            yield (
+            yield Problem(
                 f"Transformer Engine's FP8 needs {name} to be a multiple of {multiple} on this layout, and it is "
-                f"{size}. Change it, or use transformer_impl='local', which pads."
+                f"{size}.",
+                "Change it, or use transformer_impl='local', which pads.",
             )
 
 
-def device_problems(settings: Settings, device: Device) -> Iterator[str]:
+def device_problems(settings: Settings, device: Device) -> Iterator[Problem]:
     """What the settings ask for that this device, or what is installed, cannot do."""
     yield from kernels_carry_out_the_flags(settings)
     if settings.distributed_backend == "nccl" and not device.is_gpu:
-        yield "distributed_backend='nccl' needs a GPU, and there is none. Remove it: CPU runs use gloo."
+        yield Problem(
+            "distributed_backend='nccl' needs a GPU, and there is none.",
+            "Remove it: CPU runs use gloo.",
+            keywords=["distributed_backend"],
+        )
     if settings.transformer_impl == "transformer_engine":
         if device.has_te:
             yield from _te_problems(settings)
         elif device.is_gpu:
-            yield f"transformer_impl='transformer_engine' {te_problem()}. Install the `te` extra, or use 'local'."
+            yield Problem(
+                f"transformer_impl='transformer_engine' {te_problem()}.",
+                "Install the `te` extra, or use 'local'.",
+                keywords=["transformer_impl"],
+            )
         else:
-            yield "transformer_impl='transformer_engine' needs a GPU, and there is none. Remove it, or use 'local'."
+            yield Problem(
+                "transformer_impl='transformer_engine' needs a GPU, and there is none.",
+                "Remove it, or use 'local'.",
+                keywords=["transformer_impl"],
+            )
     if settings.flags.get("overlap_moe_expert_parallel_comm") and not (settings.bf16 or settings.fp16):
-        yield "overlap_moe_expert_parallel_comm=True needs a 16-bit model. Add bf16=True, or remove it."
+        yield Problem(
+            "overlap_moe_expert_parallel_comm=True needs a 16-bit model.",
+            "Add bf16=True, or remove it.",
+            keywords=["overlap_moe_expert_parallel_comm"],
+        )
     if settings.flags.get("fp32_residual_connection") and not (settings.bf16 or settings.fp16):
-        yield "fp32_residual_connection=True is for a model in 16 bits. Add bf16=True, or remove it."
+        yield Problem(
+            "fp32_residual_connection=True is for a model in 16 bits.",
+            "Add bf16=True, or remove it.",
+            keywords=["fp32_residual_connection"],
+        )
     if settings.cuda_graphs and not device.has_cuda_graphs:
-        yield f"cuda_graph_impl={settings.cuda_graphs!r} needs a GPU, and there is none. Remove it."
+        yield Problem(
+            f"cuda_graph_impl={settings.cuda_graphs!r} needs a GPU, and there is none.",
+            "Remove it.",
+            keywords=["cuda_graph_impl"],
+        )
     if settings.compile_kernels and device.is_gpu and not device.compiles:
-        yield "compile_kernels=True needs gcc or clang, and Python's headers. Install them, or remove it."
+        yield Problem(
+            "compile_kernels=True needs gcc or clang, and Python's headers.",
+            "Install them, or remove it.",
+            keywords=["compile_kernels"],
+        )
     if device.is_gpu and settings.bf16 and not device.reaches((8, 0)):
-        yield f"bf16=True needs an Ampere GPU or newer, and this is a {device.name}. Use fp16=True."
+        yield Problem(
+            f"bf16=True needs an Ampere GPU or newer, and this is a {device.name}.", "Use fp16=True.", keywords=["bf16"]
+        )
     if device.is_gpu and settings.te_fp8 and not device.reaches((8, 9)):
-        yield f"te_fp8=True needs an Ada or Hopper GPU or newer, and this is a {device.name}. Remove te_fp8."
+        yield Problem(
+            f"te_fp8=True needs an Ada or Hopper GPU or newer, and this is a {device.name}.",
+            "Remove te_fp8.",
+            keywords=["te_fp8"],
+        )
     if not settings.no_gradient_accumulation_fusion and not (
         device.is_gpu and installed("fused_weight_gradient_mlp_cuda")
     ):
-        yield "no_gradient_accumulation_fusion=False needs Apex's CUDA extension on a GPU. Remove it."
+        yield Problem(
+            "no_gradient_accumulation_fusion=False needs Apex's CUDA extension on a GPU.",
+            "Remove it.",
+            keywords=["no_gradient_accumulation_fusion"],
+        )

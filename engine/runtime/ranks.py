@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pretrain_engine.config.errors import ConfigError, TrainingError, collect_into
+from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, collect_into
 from pretrain_engine.runtime.attempts import of_this_attempt
 from pretrain_engine.runtime.device import Device
 
@@ -64,22 +64,21 @@ class Ranks:
         dist.barrier(group=self.group)
 
     @contextmanager
-    def checked_together(self) -> Iterator[list[str]]:
+    def checked_together(self) -> Iterator[list[Problem]]:
         """Every rank raises the problems that any rank adds to the list, or raises, in the block."""
-        problems: list[str] = []
+        problems: list[Problem] = []
         with collect_into(problems):
             yield problems
-        found: dict[str, list[int]] = {}
+        finders: dict[Problem, list[int]] = {}
         for rank, theirs in enumerate(self.gather(problems)):
             for problem in dict.fromkeys(theirs):
-                found.setdefault(problem, []).append(rank)
-        if found:
-            raise SharedConfigError(
-                *(
-                    problem if len(ranks) == self.world_size else f"On rank {ranks[0]}: {problem}"
-                    for problem, ranks in found.items()
-                )
-            )
+                finders.setdefault(problem, []).append(rank)
+        shared = []
+        for problem, ranks in finders.items():
+            is_everywhere = len(ranks) == self.world_size
+            shared.append(problem if is_everywhere else problem.at(f"On rank {ranks[0]}"))
+        if shared:
+            raise SharedConfigError(*shared)
 
 
 def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
@@ -105,10 +104,10 @@ def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
 def _check_launch_variables() -> None:
     fix = f"Start the job with torchrun, or set all of {', '.join(_LAUNCH_VARIABLES)}."
     if missing := [name for name in _LAUNCH_VARIABLES if not os.environ.get(name)]:
-        raise ConfigError(f"This process is one of several, but {', '.join(missing)} is not set. {fix}")
+        raise ConfigError(Problem(f"This process is one of several, but {', '.join(missing)} is not set.", fix))
     rank, world_size = os.environ["RANK"], os.environ["WORLD_SIZE"]
     if not (rank.isdigit() and world_size.isdigit() and int(rank) < int(world_size)):
-        raise ConfigError(f"RANK={rank} does not fit WORLD_SIZE={world_size}. Number the ranks from 0.")
+        raise ConfigError(Problem(f"RANK={rank} does not fit WORLD_SIZE={world_size}.", "Number the ranks from 0."))
 
 
 @cache

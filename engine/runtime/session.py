@@ -17,7 +17,7 @@ from megatron.training.training import destroy_global_state
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.arguments import megatron_args
 from pretrain_engine.runtime.device import Device
@@ -45,7 +45,9 @@ def refusals_as_config_errors() -> Iterator[None]:
         while frame and frame.tb_next:
             frame = frame.tb_next
         where = f"{frame.tb_frame.f_globals['__name__']}, line {frame.tb_lineno}" if frame else ""
-        raise ConfigError(f"Megatron refuses these keywords: {str(error) or 'a check failed'} ({where})") from error
+        raise ConfigError(
+            Problem(f"Megatron refuses these keywords: {str(error) or 'a check failed'} ({where})")
+        ) from error
 
 
 @contextmanager
@@ -116,15 +118,21 @@ def _settle_vocabulary(args: argparse.Namespace, settings: Settings) -> None:
     asked = settings.flags.get("vocab_size", known)
     if asked < known and args.tokenizer_type != "NullTokenizer":
         fix = "Use a tokenizer that fits the model." if "vocab_size" in settings.inherited else "Remove vocab_size."
-        raise ConfigError(f"vocab_size={asked} is below the tokenizer's {known} tokens. {fix}")
+        raise ConfigError(
+            Problem(f"vocab_size={asked} is below the tokenizer's {known} tokens.", fix, keywords=["vocab_size"])
+        )
     args.vocab_size = max(asked, known)
     args.padded_vocab_size = settings.flags.get("padded_vocab_size") or calculate_padded_vocab_size(
         args.vocab_size, args.make_vocab_size_divisible_by, settings.tp
     )
     if args.padded_vocab_size < args.vocab_size or args.padded_vocab_size % settings.tp:
         raise ConfigError(
-            f"padded_vocab_size={args.padded_vocab_size} must hold {args.vocab_size} tokens and be a "
-            f"multiple of tp={settings.tp}. Remove it."
+            Problem(
+                f"padded_vocab_size={args.padded_vocab_size} must hold {args.vocab_size} tokens and be a multiple of "
+                f"tp={settings.tp}.",
+                "Remove it.",
+                keywords=["padded_vocab_size", "tp"],
+            )
         )
     config = get_run_config()
     config.tokenizer.padded_vocab_size = config.model.vocab_size = args.padded_vocab_size

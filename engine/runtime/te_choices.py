@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
@@ -86,11 +87,11 @@ def backend_of(attention: Kernel) -> str:
     return _ATTENTIONS[attention][0]
 
 
-def missing_flash_attn(s: Settings) -> Iterator[str]:
+def missing_flash_attn(s: Settings) -> Iterator[Problem]:
     version = s.flags.get("flash_attention_version")
     if _asked_backend(s) == "flash" and not has_flash_attn(version):
         asked = f"flash_attention_version={version}" if version else "attention_backend='flash'"
-        yield f"{asked} needs a flash-attn that Transformer Engine takes, and there is none. Install one."
+        yield Problem(f"{asked} needs a flash-attn that Transformer Engine takes, and there is none.", "Install one.")
 
 
 def has_fused_attention() -> bool:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,7 @@ from typing import IO, Any, Self
 
 from pretrain_engine.checkpoints import folders, foreign
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.runtime.machine import cache_home
 from pretrain_engine.serving import servers
@@ -61,7 +61,9 @@ class Endpoint:
             port = free_port(host, port)
         except (OSError, UnicodeError) as error:
             reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-            raise ConfigError(f"Port {port} of {host} cannot be listened on: {reason}. Choose another.") from error
+            raise ConfigError(
+                Problem(f"Port {port} of {host} cannot be listened on: {reason}.", "Choose another.")
+            ) from error
         source = os.fspath(checkpoint)
         ours = None if foreign.is_hugging_face(source) else folders.require(Path(source).expanduser())
 
@@ -69,7 +71,9 @@ class Endpoint:
 
         server = servers.choose(server, has_gpu=torch.cuda.device_count() > 0)
         if server == "transformers" and devices > 1:
-            raise ConfigError(f"devices={devices} is for vLLM and SGLang. Install one of them, or remove it.")
+            raise ConfigError(
+                Problem(f"devices={devices} is for vLLM and SGLang.", "Install one of them, or remove it.")
+            )
         scratch = _new_scratch()
         try:
             model, name, chats, warnings = _prepared(source, ours, scratch)
@@ -96,14 +100,16 @@ class Endpoint:
             with suppress(ConnectionError):
                 self._is_ready = self._ask("/health", None, min(10, max(timeout, 0.1))).status == 200
             if not self._is_ready and time.monotonic() > deadline:
-                raise TimeoutError(f"The server at {self.url} is not ready after {timeout:g} s.{self._last_words()}")
+                raise TimeoutError(f"The server at {self.url} is not ready after {timeout:g} s.{self._log_tail()}")
             time.sleep(0.2 * (not self._is_ready))
         return self
 
     def chat(self, messages: Sequence[Mapping[str, Any]] | str, *, timeout: float = 600, **options: Any) -> str:
         """The assistant's answer. Text is one message of the user's. `options` are OpenAI's, such as `max_tokens`."""
         if not self.has_chat_template:
-            raise ConfigError(f"{self.model} is a base model: it has no chat template. Use `complete(prompt)`.")
+            raise ConfigError(
+                Problem(f"{self.model} is a base model: it has no chat template.", "Use `complete(prompt)`.")
+            )
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
         choice = self._choice("/v1/chat/completions", options | {"messages": messages}, timeout)
         return str(choice["message"].get("content") or "")
@@ -128,14 +134,14 @@ class Endpoint:
     def _choice(self, path: str, body: dict[str, Any], timeout: float) -> Any:
         if body.get("stream"):
             raise ConfigError(
-                f"stream=True needs a client that streams. Use OpenAI's, with the base URL {self.url}/v1."
+                Problem("stream=True needs a client that streams.", f"Use OpenAI's, with the base URL {self.url}/v1.")
             )
         self.wait_until_ready()._require_a_server()
         answer = self._ask(path, {"model": self.model} | body, timeout)
         if answer.status != 200:
             said = answer.data[:1000].decode(errors="replace")
             raise ConfigError(
-                f"The server answered {answer.status}: {said}{self._last_words() * (answer.status >= 500)}"
+                Problem(f"The server answered {answer.status}: {said}{self._log_tail() * (answer.status >= 500)}")
             )
         return answer.json()["choices"][0]
 
@@ -151,29 +157,35 @@ class Endpoint:
     def _require_a_server(self) -> None:
         if self._supervisor.poll() is not None:
             raise ConfigError(
-                f"The server of {self.server} at {self.url} has ended. Launch it again.{self._last_words()}"
+                Problem(f"The server of {self.server} at {self.url} has ended.", f"Launch it again.{self._log_tail()}")
             )
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         if not self._log or self._log.closed:
             return ""
         start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
         return f" Its log ends:\n{os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors='replace').strip()}"
 
 
-def _problems(host: str, port: int, api_key: str | None, allow_no_api_key: bool, devices: int) -> list[str]:
-    checks = {
-        f"port={port!r} is not valid. Give a whole number up to 65535.": isinstance(port, int) and 0 <= port < 2**16,
-        f"devices={devices!r} is not valid. Give a whole number from 1.": isinstance(devices, int) and devices > 0,
-        "The API key cannot stand in an HTTP header. Use ASCII without spaces.": not api_key
-        or (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable() and " " not in api_key),
-        f"host={host!r} is not valid. Give an address of this machine.": isinstance(host, str) and host,
-        f"On {host}, anyone who reaches this machine could use the model. Set {servers.API_KEY}, or pass api_key "
-        "(--api-key). To allow just that, pass allow_no_api_key=True (--allow-no-api-key).": (
-            servers.is_loopback(host) or api_key or allow_no_api_key is True
-        ),
-    }
-    return [problem for problem, holds in checks.items() if not holds]
+def _problems(host: str, port: int, api_key: str | None, allow_no_api_key: bool, devices: int) -> Iterator[Problem]:
+    if not (isinstance(port, int) and 0 <= port < 2**16):
+        yield Problem(f"port={port!r} is not valid.", "Give a whole number up to 65535.")
+    if not (isinstance(devices, int) and devices > 0):
+        yield Problem(f"devices={devices!r} is not valid.", "Give a whole number from 1.")
+    if api_key and not _fits_a_header(api_key):
+        yield Problem("The API key cannot stand in an HTTP header.", "Use ASCII without spaces.")
+    if not (isinstance(host, str) and host):
+        yield Problem(f"host={host!r} is not valid.", "Give an address of this machine.")
+    if not (servers.is_loopback(host) or api_key or allow_no_api_key is True):
+        yield Problem(
+            f"On {host}, anyone who reaches this machine could use the model.",
+            f"Set {servers.API_KEY}, or pass api_key (--api-key). To allow just that, pass allow_no_api_key=True "
+            "(--allow-no-api-key).",
+        )
+
+
+def _fits_a_header(text: object) -> bool:
+    return isinstance(text, str) and text.isascii() and text.isprintable() and " " not in text
 
 
 def _new_scratch() -> Path:
@@ -196,7 +208,9 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
         from pretrain_engine.hf.export_configs import tokenizer_warning
 
         if CheckpointMetadata.read(ours).tokenizer is None:
-            raise ConfigError(f"{ours} has no Hugging Face tokenizer. Export it, and add one to that folder.")
+            raise ConfigError(
+                Problem(f"{ours} has no Hugging Face tokenizer.", "Export it, and add one to that folder.")
+            )
         export(ours, scratch, check=partial(require_the_trained_model, ours))
         model, name, warning = str(scratch), ours.resolve().parent.name, tokenizer_warning(ours, scratch)
     return model, name, bool(load_tokenizer(model).backend.chat_template), [warning] if warning else []

@@ -4,7 +4,7 @@ import ipaddress
 import sys
 from importlib.util import find_spec
 
-from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, one_of
 
 API_KEY = "PRETRAIN_ENGINE_API_KEY"  # a variable
 
@@ -14,12 +14,12 @@ _PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["fastapi",
 def choose(server: str | None, *, has_gpu: bool) -> str:
     """Unless one is named, the first that is installed. Without a GPU that is transformers'."""
     if server not in (None, *_PACKAGES):
-        raise ConfigError(f"server={server!r} is not known. Use {one_of(_PACKAGES)}.")
+        raise ConfigError(Problem(f"server={server!r} is not known.", f"Use {one_of(_PACKAGES)}."))
     for name in [server] if server else list(_PACKAGES) if has_gpu else ["transformers"]:
         if not (missing := [package for package in _PACKAGES[name] if not find_spec(package)]):
             return name
     fix = "Install pretrain-engine's `serve` extra" if name == "transformers" else f"Run `pip install {name}`"
-    raise ConfigError(f"The server of {name} needs {', '.join(missing)}. {fix}.")
+    raise ConfigError(Problem(f"The server of {name} needs {', '.join(missing)}.", f"{fix}."))
 
 
 def is_loopback(host: str) -> bool:

@@ -11,7 +11,7 @@ from megatron.training import get_args
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.run_checks import NO_VALIDATION
 from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
@@ -86,7 +86,7 @@ class DatasetBatchSource(BatchSource):
             return [once(stage) for stage in range(self.chunk_count)]
         if self.chunk_count > 1 and self._is_external:
             raise ConfigError(
-                "Each model chunk needs an external iterator of its own. Have the provider take vp_stage."
+                Problem("Each model chunk needs an external iterator of its own.", "Have the provider take vp_stage.")
             )
         return [once(None)] * self.chunk_count
 
@@ -97,8 +97,10 @@ class DatasetBatchSource(BatchSource):
     def _by_name(self, returned: Any) -> dict[Name, Any]:
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             raise ConfigError(
-                f"The dataset provider returned {type(returned).__name__}. Return (train, valid, test), "
-                "with None for those that you do not have."
+                Problem(
+                    f"The dataset provider returned {type(returned).__name__}.",
+                    "Return (train, valid, test), with None for those that you do not have.",
+                )
             )
         sets = {TRAIN: returned[0]}
         for kind, value in zip(("valid", "test"), returned[1:], strict=True):
@@ -111,31 +113,38 @@ class DatasetBatchSource(BatchSource):
             is_indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
             if not self._is_external and (not is_indexed or isinstance(dataset, IterableDataset)):
                 raise ConfigError(
-                    f"The {kind} dataset, a {type(dataset).__name__}, lacks __len__ or __getitem__. Add them, "
-                    "or return iterators of this rank's micro-batches and pass dataloader_type='external'."
+                    Problem(
+                        f"The {kind} dataset, a {type(dataset).__name__}, lacks __len__ or __getitem__.",
+                        "Add them, or return iterators of this rank's micro-batches and pass "
+                        "dataloader_type='external'.",
+                    )
                 )
         return sets
 
     def _length(self, dataset: Any) -> int | None:
         return None if self._is_external else len(dataset)
 
-    def _problems(self, common: dict[str, Any]) -> Iterator[str]:
+    def _problems(self, common: dict[str, Any]) -> Iterator[Problem]:
         s = self._settings
         if self.lengths.get(TRAIN, 0) == 0:
-            yield "The dataset provider returned no training samples. Return a dataset that has some."
+            yield Problem("The dataset provider returned no training samples.", "Return a dataset that has some.")
             return
         if compatibility.data_identity(self._position(0) or common) != compatibility.data_identity(common):
-            yield f"The training data differs from rank {self._holder}'s. Give every node the same data."
+            yield Problem(f"The training data differs from rank {self._holder}'s.", "Give every node the same data.")
         needed = self.samples
         if s.dataloader_type == "single" and (length := self.lengths[TRAIN] or 0) < needed:
-            yield (
+            yield Problem(
                 f"dataloader_type='single' reads the dataset once, and its {length:,} samples are fewer than the "
-                f"run's {needed:,}. Use dataloader_type='cyclic', or fewer train_iters."
+                f"run's {needed:,}.",
+                "Use dataloader_type='cyclic', or fewer train_iters.",
+                keywords=["dataloader_type"],
             )
         if s.keep_best and not self.held_out("valid"):
             yield NO_VALIDATION
         if self._is_external and s.eval_iters < 0 and len(self.lengths) > 1:
-            yield "An external held-out iterator has no known end. Set eval_iters to a number of batches, or to 0."
+            yield Problem(
+                "An external held-out iterator has no known end.", "Set eval_iters to a number of batches, or to 0."
+            )
 
     def _position(self, consumed: int) -> dict[str, Any] | None:
         if isinstance(self.train, TrainingSamples):

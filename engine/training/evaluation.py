@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from pretrain_engine.checkpoints import folders
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError, collect_into
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into
 from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.inheriting import may_come_from_a_checkpoint
 from pretrain_engine.config.spelling import read_keywords
@@ -51,12 +51,12 @@ def evaluate(
     """`valid` records, the same on every rank. Of several checkpoints, one that cannot be used is passed over."""
     with scorer.ranks.checked_together() as problems:
         problems += [
-            f"{name} has no effect on `eval`. Remove it."
+            Problem(f"{name} has no effect on `eval`.", "Remove it.")
             for name in read_keywords(keywords).values
             if not matches(name, _ACTING) and not may_come_from_a_checkpoint(name)
         ]
         problems += [problem for name in sets.values() for problem in data_paths.missing_source("--data", name)]
-    usable, refusals = [], list[str]()
+    usable, refusals = [], list[Problem]()
     for checkpoint in reversed(checkpoints):
         with collect_into(refusals):
             usable.append(scorer.clear(checkpoint, keywords))
@@ -79,7 +79,9 @@ def _records(
 
     def prepared(text: str) -> str:
         if not tokenizer:
-            raise ConfigError(f"{text} is text, and {source.name} has no Hugging Face tokenizer. Give token files.")
+            raise ConfigError(
+                Problem(f"{text} is text, and {source.name} has no Hugging Face tokenizer.", "Give token files.")
+            )
         return text_cache.prepared(text, tokenizer, text_cache.cache_folder(s.data_cache_path))
 
     try:
@@ -116,7 +118,9 @@ def logs_of(save: Path, chosen: Path | None) -> Path:
     if not logs or not (chosen or (logs / "config.yaml").exists()):
         logs = save.resolve().with_name(f"{save.resolve().name}-logs")
     if reason := why_unwritable(logs):
-        raise ConfigError(f"The curves cannot be written in {logs}: {reason}. Choose a folder with --tensorboard-dir.")
+        raise ConfigError(
+            Problem(f"The curves cannot be written in {logs}: {reason}.", "Choose a folder with --tensorboard-dir.")
+        )
     return logs
 
 

@@ -7,7 +7,7 @@ import transformers
 
 from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.parameters import Parameters
 from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.runtime.host_memory import free_memory
@@ -50,7 +50,7 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
         f"transformers' logits differ from the checkpoint's by at most {gap:.1e}, where the largest is {largest:.3g}"
     )
     if not gap <= max(1, largest) * (_ROUNDED_HEAD_TOLERANCE if is_rounded else _TOLERANCE):
-        raise ConfigError(f"Nothing is exported: {found}. {_WITHOUT_IT}")
+        raise ConfigError(Problem(f"Nothing is exported: {found}.", _WITHOUT_IT))
     return f"On {length} tokens in FP32, {found}."
 
 
@@ -78,7 +78,9 @@ def _transformers(checkpoint: Path, export: Path, ids: torch.Tensor) -> torch.Te
         export, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     if faults := {kind: names for kind, names in report.items() if names}:
-        raise ConfigError(f"Nothing is exported: transformers does not take every tensor ({faults}). {_WITHOUT_IT}")
+        raise ConfigError(
+            Problem(f"Nothing is exported: transformers does not take every tensor ({faults}).", _WITHOUT_IT)
+        )
     require_the_trained_model(checkpoint, model)
     logits: torch.Tensor = model(ids).logits
     return logits

@@ -12,6 +12,7 @@ from pretrain_engine.callbacks.base import Callback, Run, overrides
 from pretrain_engine.callbacks.garbage import ManualCollection
 from pretrain_engine.callbacks.norms import Norms
 from pretrain_engine.callbacks.profiler import Profiler
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.data.order import keyed_number
@@ -35,7 +36,7 @@ def built_in_callbacks(s: Settings, ranks: Ranks, stack: ExitStack) -> Iterator[
         yield profiler
 
 
-def state_problems(callbacks: list[Callback]) -> Iterator[str]:
+def state_problems(callbacks: list[Callback]) -> Iterator[Problem]:
     for callback in callbacks:
         if isinstance(error := _state_of(callback), Exception):
             yield _not_json(callback, error)
@@ -50,9 +51,9 @@ def _state_of(callback: Callback) -> Any:
         return error
 
 
-def _not_json(callback: Callback, error: Exception) -> str:
+def _not_json(callback: Callback, error: Exception) -> Problem:
     name = type(callback).__name__
-    return f"{name}.state_dict() cannot be saved ({error}). Return only numbers, text, lists and dicts."
+    return Problem(f"{name}.state_dict() cannot be saved ({error}).", "Return only numbers, text, lists and dicts.")
 
 
 class Hooks:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER
 from pretrain_engine.checkpoints.source import CheckpointSource
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.inheriting import TOKENIZER_KEYWORDS
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.model_keywords import changes_a_tensor, complete, differing, of_the_model
@@ -71,7 +71,7 @@ def inherited_config(source: CheckpointSource | None, request: Request) -> Inher
 
 def contradictions(
     source: CheckpointSource, inherited: InheritedConfig, s: Settings, tokenizer: Tokenizer | None
-) -> Iterator[str]:
+) -> Iterator[Problem]:
     """Where the keywords do not fit a model that another program wrote."""
     if source.saved or "num_layers" not in inherited.keywords:
         return
@@ -82,13 +82,16 @@ def contradictions(
     if not inherited.published:  # of Megatron's, only the padded size is known
         names = [name for name in names if name != "vocab_size"]
     for name in [name for name in names if name in s.explicit] or names:
-        yield (
-            f"{name}={ours[name]!r}, but {source.name} has {name}={theirs[name]!r}. "
-            "Remove the keyword that sets it: the shape comes from the checkpoint."
+        yield Problem(
+            f"{name}={ours[name]!r}, but {source.name} has {name}={theirs[name]!r}.",
+            "Remove the keyword that sets it: the shape comes from the checkpoint.",
+            keywords=[name],
         )
     own = inherited.published and inherited.published.tokenizer
     if tokenizer and own and own != tokenizer.name and not _extends(tokenizer, own):
-        yield f"The tokenizer {tokenizer.name} gives other ids than that of {source.name}. Remove tokenizer_model."
+        yield Problem(
+            f"The tokenizer {tokenizer.name} gives other ids than that of {source.name}.", "Remove tokenizer_model."
+        )
 
 
 def _extends(tokenizer: Tokenizer, other: str) -> bool:

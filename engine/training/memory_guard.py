@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pretrain_engine.config.errors import TrainingError
+from pretrain_engine.config.errors import Problem, TrainingError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.planning import wording
 from pretrain_engine.planning.cards import Card, present_card
@@ -36,14 +36,15 @@ class MemoryGuard:
     def _advice(self) -> str:
         return wording.advice(self._forecast, self._card, self._layout.devices)
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         """Only what is certain: of a user's own model, the keywords may say nothing."""
         s, sizes = self._forecast.settings, [stage.lasting for stage in self._forecast.stages(self._layout)]
         needed = max(sizes) if self._card.is_gpu else sum(sizes) // len(sizes)  # processes share a host's memory
         if needed > self._card.memory and not (s.own_model or s.flags.get("spec")):
-            yield (
+            yield Problem(
                 f"Weights, gradients and optimizer alone need {wording.size(needed)} a process, and each has "
-                f"{wording.size(self._card.memory)} ({self._card.name}). {self._advice()}"
+                f"{wording.size(self._card.memory)} ({self._card.name}).",
+                self._advice(),
             )
 
     @contextmanager

@@ -11,7 +11,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import MegatronModule
 
-from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.batches import read_batch
 from pretrain_engine.kernels.adamw import use_adamw
@@ -82,8 +82,10 @@ def _missing_te_named(device: Device) -> Iterator[None]:
         if device.has_te or not is_tes:
             raise
         raise ConfigError(
-            f"The model provider builds Transformer Engine's layers, and that {te_problem() or 'needs a GPU'}. Use "
-            "get_gpt_layer_local_spec, or choose the spec by get_args().transformer_impl."
+            Problem(
+                f"The model provider builds Transformer Engine's layers, and that {te_problem() or 'needs a GPU'}.",
+                "Use get_gpt_layer_local_spec, or choose the spec by get_args().transformer_impl.",
+            )
         ) from error
 
 
@@ -94,7 +96,7 @@ def _build_chunk(
     with DrawLog(config.params_dtype) as draws:
         model = provide(**offered)
     if not isinstance(model, torch.nn.Module):
-        raise ConfigError(f"The model provider returned {type(model).__name__}. Return a torch.nn.Module.")
+        raise ConfigError(Problem(f"The model provider returned {type(model).__name__}.", "Return a torch.nn.Module."))
     _complete(model, config, offered["pg_collection"])
     _check_config(model.config, config)
 
@@ -115,7 +117,7 @@ def _build_chunk(
 def _complete(model: Any, config: Any, pg_collection: Any) -> None:
     """Adds what Megatron expects of a model to one that is a plain torch module."""
     if not hasattr(model, "set_input_tensor") and config.pipeline_model_parallel_size > 1:
-        raise ConfigError("With pp > 1 the model needs a set_input_tensor method. Add one, or use pp=1.")
+        raise ConfigError(Problem("With pp > 1 the model needs a set_input_tensor method.", "Add one, or use pp=1."))
     expected = {
         "config": config,
         "pg_collection": pg_collection,
@@ -130,12 +132,17 @@ def _complete(model: Any, config: Any, pg_collection: Any) -> None:
 def _check_config(own: Any, run: Any) -> None:
     if not hasattr(own, "tensor_model_parallel_size"):
         raise ConfigError(
-            f"The model's `config` is a {type(own).__name__}, where Megatron expects its TransformerConfig. "
-            "Wrap the model in a torch.nn.Module that has no `config`."
+            Problem(
+                f"The model's `config` is a {type(own).__name__}, where Megatron expects its TransformerConfig.",
+                "Wrap the model in a torch.nn.Module that has no `config`.",
+            )
         )
     raise_if_any(
-        f"The model's own config has {name}={getattr(own, name)}, but the run has {getattr(run, name)}. "
-        "Build the model from the `config` that the provider is offered."
+        Problem(
+            f"The model's own config has {name}={getattr(own, name)}, but the run has {getattr(run, name)}.",
+            "Build the model from the `config` that the provider is offered.",
+            keywords=[name],
+        )
         for name in _MUST_MATCH
         if getattr(own, name) != getattr(run, name)
     )

@@ -17,7 +17,7 @@ from pretrain_engine.checkpoints.source import CheckpointSource, find_source
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.checks import NO_FIRST_WEIGHTS
 from pretrain_engine.config.data_checks import missing_data
-from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
@@ -55,7 +55,7 @@ def preflight(
 ) -> PreflightResult:
     """Raises one ConfigError, the same on every rank, with all that any rank finds."""
     save = Path(request.value("save")).expanduser() if request.value("save") else None
-    tokenizer, source, inherited, source_problems_found = None, None, InheritedConfig(), list[str]()
+    tokenizer, source, inherited, source_problems_found = None, None, InheritedConfig(), list[Problem]()
     with collect_into(source_problems_found):
         found = _locked_source(request, save, ranks, lock)
         with ranks.checked_together():
@@ -65,7 +65,7 @@ def preflight(
         try:
             settings = with_device_defaults(request.settings(inherited.keywords), device)
         except ConfigError as error:  # what a checkpoint that failed would have given is no further mistake
-            problems += source_problems_found or error.problems
+            problems += source_problems_found or error.details
     mine = settings.as_keywords()
     first_keywords = ranks.from_rank(0, mine)
     log_folder = ranks.from_rank(0, _log_folder(settings, save))
@@ -73,8 +73,10 @@ def preflight(
     with ranks.checked_together() as problems:
         problems += source_problems_found
         problems += [
-            f"{name} is {mine.get(name)!r}, but {first_keywords.get(name)!r} on rank 0. "
-            "Give every rank the same keywords."
+            Problem(
+                f"{name} is {mine.get(name)!r}, but {first_keywords.get(name)!r} on rank 0.",
+                "Give every rank the same keywords.",
+            )
             for name in mine | first_keywords
             if mine.get(name) != first_keywords.get(name)
         ]
@@ -86,9 +88,21 @@ def preflight(
             ("tensorboard_dir", log_folder if ranks.is_first and not resumes else None),
         ):
             if folder and (reason := why_unwritable(folder)):
-                problems.append(f"{name}={str(folder)!r} cannot be written: {reason}. Choose another folder.")
+                problems.append(
+                    Problem(
+                        f"{name}={str(folder)!r} cannot be written: {reason}.",
+                        "Choose another folder.",
+                        keywords=[name],
+                    )
+                )
         if save and folders.is_checkpoint(save):
-            problems.append(f"save={str(save)!r} is one checkpoint. Give the folder that holds it, {save.parent}.")
+            problems.append(
+                Problem(
+                    f"save={str(save)!r} is one checkpoint.",
+                    f"Give the folder that holds it, {save.parent}.",
+                    keywords=["save"],
+                )
+            )
         with collect_into(problems):
             tokenizer = tokenizer_of(settings, inherited)
         with collect_into(problems):
@@ -108,11 +122,17 @@ def preflight(
         if save and ranks.is_first:
             lock.take(save)
             if folders.newest(save) and not resumes:
-                problems.append(f"Another job has just saved in {save}. Start again, or choose another folder.")
+                problems.append(
+                    Problem(f"Another job has just saved in {save}.", "Start again, or choose another folder.")
+                )
     with ranks.checked_together() as problems:
         if save and not shows_here(save):
             problems.append(
-                f"save={str(save)!r} is not the folder that rank 0 has. Put it on a disk that all nodes share."
+                Problem(
+                    f"save={str(save)!r} is not the folder that rank 0 has.",
+                    "Put it on a disk that all nodes share.",
+                    keywords=["save"],
+                )
             )
     warnings = (*settings.warnings, *idle_keywords(settings, ranks.world_size, is_gpu=device.is_gpu), *lock.warnings)
     settings = replace(settings, save=str(save) if save else None, tensorboard_dir=str(log_folder), warnings=warnings)
@@ -165,11 +185,19 @@ def _locked_source(request: Request, save: Path | None, ranks: Ranks, lock: Save
     return find_source(request, ranks)
 
 
-def _logger_problems(s: Settings, ranks: Ranks) -> Iterator[str]:
+def _logger_problems(s: Settings, ranks: Ranks) -> Iterator[Problem]:
     if s.wandb_project and ranks.is_first and not installed("wandb"):
-        yield "wandb_project needs the package wandb. Install it with `pip install wandb`, or remove the keyword."
+        yield Problem(
+            "wandb_project needs the package wandb.",
+            "Install it with `pip install wandb`, or remove the keyword.",
+            keywords=["wandb_project"],
+        )
     if s.profile and max(s.profiled_ranks, default=0) >= ranks.world_size:
-        yield f"profile_ranks={s.profile_ranks} names a rank that this job lacks. Use 0 to {ranks.world_size - 1}."
+        yield Problem(
+            f"profile_ranks={s.profile_ranks} names a rank that this job lacks.",
+            f"Use 0 to {ranks.world_size - 1}.",
+            keywords=["profile_ranks"],
+        )
 
 
 def _log_folder(settings: Settings, save: Path | None) -> Path:
@@ -183,13 +211,17 @@ def _log_folder(settings: Settings, save: Path | None) -> Path:
     return next(folder for folder in candidates if not folder.exists())
 
 
-def _needs_for_an_end_token(settings: Settings, tokenizer: Tokenizer) -> Iterator[str]:
+def _needs_for_an_end_token(settings: Settings, tokenizer: Tokenizer) -> Iterator[Problem]:
     for name in ("reset_attention_mask", "reset_position_ids", "eod_mask_loss"):
         if getattr(settings, name) and tokenizer.identity["eod"] is None:
-            yield f"{name}=True needs an end-of-text token, and {tokenizer.name} has none. Use a tokenizer with one."
+            yield Problem(
+                f"{name}=True needs an end-of-text token, and {tokenizer.name} has none.",
+                "Use a tokenizer with one.",
+                keywords=[name],
+            )
 
 
-def _parts_without_a_document(settings: Settings) -> Iterator[str]:
+def _parts_without_a_document(settings: Settings) -> Iterator[Problem]:
     """A user's provider may call Megatron's builder, which splits by documents and hangs on a part that has none."""
     shares = data_paths.split_shares(settings.split)
     for prefix, _ in data_paths.weighted_prefixes(settings.data_path) if settings.data_path else ():
@@ -199,13 +231,14 @@ def _parts_without_a_document(settings: Settings) -> Iterator[str]:
         cuts = [round(documents * sum(shares[:count])) for count in range(4)]
         for place, kind in enumerate(("train", "valid", "test")):
             if shares[place] and cuts[place] == cuts[place + 1]:
-                yield (
-                    f"split={settings.split!r} leaves the {kind} part of {prefix} none of its {documents:,} documents. "
-                    "Give it a larger share, or use more data."
+                yield Problem(
+                    f"split={settings.split!r} leaves the {kind} part of {prefix} none of its {documents:,} documents.",
+                    "Give it a larger share, or use more data.",
+                    keywords=["split"],
                 )
 
 
-def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
+def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
     if settings.mock_data:
         return
     if settings.own_data:
@@ -217,7 +250,7 @@ def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[
     valid, test = (
         data_paths.named_prefixes(kind, getattr(settings, f"{kind}_data_path")) for kind in ("valid", "test")
     )
-    ready, problems = set(), list[str]()  # text is prepared only for a run without mistakes
+    ready, problems = set(), list[Problem]()  # text is prepared only for a run without mistakes
     for name in dict.fromkeys([*(name for name, _ in weighted), *valid.values(), *test.values()]):
         with collect_into(problems):
             if not any(data_paths.missing_source("", name)) and locate(name).kind != "text":
@@ -231,19 +264,25 @@ def _data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[
         close_files()
 
 
-def source_problems(name: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
+def source_problems(name: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
     located = locate(name)
     for prefix in located.paths if located.kind == "tokens" else ():
         yield from _tokenizer_problems(prefix, settings, tokenizer)
 
 
-def _tokenizer_problems(prefix: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[str]:
+def _tokenizer_problems(prefix: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
     if not (made_with := (read_description(prefix) or {}).get("tokenizer")):
         return
     if tokenizer and not tokenizer.extends(made_with):
-        yield (
-            f"{prefix} was made with the tokenizer {made_with['name']}, and tokenizer_model={tokenizer.name!r} "
-            "has another vocabulary. Use that tokenizer, or prepare the data again with this one."
+        yield Problem(
+            f"{prefix} was made with the tokenizer {made_with['name']}, and tokenizer_model={tokenizer.name!r} has "
+            "another vocabulary.",
+            "Use that tokenizer, or prepare the data again with this one.",
+            keywords=["tokenizer_model"],
         )
     elif settings.tokenizer_type == "NullTokenizer" and made_with["vocab_size"] > settings.flags["vocab_size"]:
-        yield f"{prefix} has ids beyond vocab_size={settings.flags['vocab_size']}. Use {made_with['vocab_size']}."
+        yield Problem(
+            f"{prefix} has ids beyond vocab_size={settings.flags['vocab_size']}.",
+            f"Use {made_with['vocab_size']}.",
+            keywords=["vocab_size"],
+        )

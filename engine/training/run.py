@@ -11,7 +11,7 @@ from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints.lock import SaveLock
 from pretrain_engine.checkpoints.saved_model import PROVENANCE, facts_beyond_keywords
 from pretrain_engine.checkpoints.writer import not_written
-from pretrain_engine.config.errors import TrainingError
+from pretrain_engine.config.errors import Problem, TrainingError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.sizing import ModelShape, peak_tflops
@@ -92,11 +92,13 @@ def execute(
             return result
 
 
-def _forward_step_problems(s: Settings, providers: Providers) -> Iterator[str]:
+def _forward_step_problems(s: Settings, providers: Providers) -> Iterator[Problem]:
     if s.flags.get("overlap_moe_expert_parallel_comm") and not accepts(providers.forward_step, "return_schedule_plan"):
-        yield (
+        yield Problem(
             "overlap_moe_expert_parallel_comm=True needs a forward_step that takes return_schedule_plan, and then "
-            "returns model.build_schedule_plan(...) in place of the output. Add that, or remove the flag."
+            "returns model.build_schedule_plan(...) in place of the output.",
+            "Add that, or remove the flag.",
+            keywords=["overlap_moe_expert_parallel_comm", "forward_step"],
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pretrain_engine.checkpoints import compatibility, saved_model
 from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
 from pretrain_engine.checkpoints.source import CheckpointSource, find_source
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.model_keywords import is_model_keyword
@@ -66,8 +66,10 @@ class Scorer:
         with self.ranks.checked_together() as problems:
             if source.saved and (foreign := saved_model.beyond_keywords(source.saved)):
                 raise ConfigError(
-                    f"The model of {source.folder} has {', '.join(foreign)}, which only its own provider builds. "
-                    "Score it in a run with that provider."
+                    Problem(
+                        f"The model of {source.folder} has {', '.join(foreign)}, which only its own provider builds.",
+                        "Score it in a run with that provider.",
+                    )
                 )
             inherited = inherited_config(source, request)
             settings = with_device_defaults(request.settings(inherited.keywords), self.device)
@@ -90,7 +92,9 @@ class Scorer:
         with self.loaded(self.clear(str(source.folder), unchanged)) as model:
             contradiction = probing.contradiction(evidence, model.chunks, model.settings, self.ranks)
         if contradiction:
-            raise SharedConfigError(f"{not_the_model(source.folder, contradiction)} Score it in a run with that code.")
+            raise SharedConfigError(
+                Problem(f"{not_the_model(source.folder, contradiction)}", "Score it in a run with that code.")
+            )
 
     @contextmanager
     def loaded(self, checked: PreflightResult) -> Iterator[Loaded]:

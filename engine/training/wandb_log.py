@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.training.metrics import Record, scalars
 
@@ -97,8 +97,10 @@ class WandbLog:
         self._may_refuse = False
         if self._mistake:
             raise ConfigError(
-                f"Weights & Biases does not start: {self._mistake}. "
-                "Run `wandb login`, set WANDB_MODE=offline, or remove wandb_project."
+                Problem(
+                    f"Weights & Biases does not start: {self._mistake}.",
+                    "Run `wandb login`, set WANDB_MODE=offline, or remove wandb_project.",
+                )
             )
         return self
 

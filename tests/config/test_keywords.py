@@ -273,7 +273,7 @@ def test_routing_by_groups_warns_where_megatron_leaves_experts_without_tokens(to
     ],
 )
 def test_layout_that_does_not_fit_the_processes(keywords, processes, words):
-    (problem,) = layout_problems(resolve(REQUIRED | keywords), processes)
+    (problem,) = map(str, layout_problems(resolve(REQUIRED | keywords), processes))
     assert words in problem
 
 

@@ -61,7 +61,7 @@ def test_defaults_follow_the_device(with_te):
 def test_a_gpu_without_te_gets_the_local_kernels():
     card = replace(H100, has_te=False)
     assert on(card).transformer_impl == "local"
-    assert "is not installed" in next(device_problems(on(card, transformer_impl="transformer_engine"), card))
+    assert "is not installed" in next(device_problems(on(card, transformer_impl="transformer_engine"), card)).cause
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_gpu_without_te_gets_the_local_kernels():
     ],
 )
 def test_what_the_device_cannot_do_is_refused(with_te, card, keywords, words):
-    (problem,) = device_problems(on(card, **keywords), card)
+    (problem,) = map(str, device_problems(on(card, **keywords), card))
     assert words in problem
 
 

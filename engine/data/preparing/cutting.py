@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.preparing.encoders import Encode, rows_of
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece
 
@@ -37,8 +37,11 @@ def segments(pieces: Iterable[Piece], encode: Encode) -> Iterator[Segment]:
                 start, dropped, aim = cut[0] - _CONTEXTS[0], cut[1], SIZE
             elif (aim := aim + SIZE) > RECORD_LIMIT:
                 raise ConfigError(
-                    f"A text runs for {RECORD_LIMIT:,} characters without a place where this tokenizer lets it be "
-                    f"cut, from {held[start : start + 40]!r} on. Break it into lines or documents."
+                    Problem(
+                        f"A text runs for {RECORD_LIMIT:,} characters without a place where this tokenizer lets it be "
+                        f"cut, from {held[start : start + 40]!r} on.",
+                        "Break it into lines or documents.",
+                    )
                 )
         held = held[start:]
         if is_last:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.tokenizer import Tokenizer
 
 type Encoded = tuple[np.ndarray, np.ndarray]  # all ids end to end, and how many each text has
@@ -35,13 +35,17 @@ class Definition:
         backend, name, eod = tokenizer.backend, tokenizer.name, tokenizer.identity["eod"]
         if eod is None:
             raise ConfigError(
-                f"The tokenizer {name} has no end-of-text token to end documents with. "
-                "Set `eos_token` in a tokenizer_config.json beside it."
+                Problem(
+                    f"The tokenizer {name} has no end-of-text token to end documents with.",
+                    "Set `eos_token` in a tokenizer_config.json beside it.",
+                )
             )
         if bos and backend.bos_token_id is None:
-            raise ConfigError(f"--bos needs a start token, and the tokenizer {name} has none. Remove --bos.")
+            raise ConfigError(
+                Problem(f"--bos needs a start token, and the tokenizer {name} has none.", "Remove --bos.")
+            )
         if not hasattr(backend, "backend_tokenizer"):
-            raise ConfigError(f"The tokenizer {name} has no tokenizer.json form. Use one that has.")
+            raise ConfigError(Problem(f"The tokenizer {name} has no tokenizer.json form.", "Use one that has."))
         config = json.loads(backend.backend_tokenizer.to_str()) | dict.fromkeys(
             ("truncation", "padding", "post_processor")
         )

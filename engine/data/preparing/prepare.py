@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import token_files
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.giga import Differs
@@ -47,15 +47,21 @@ class Prepared:
 
 def check_output(prefix: str, *, overwrite: bool) -> None:
     if prefix.endswith("/") or Path(prefix).name in ("", ".."):
-        raise ConfigError(f"--output {prefix} is a folder. Add a name for the files, as in {Path(prefix, 'corpus')}.")
+        raise ConfigError(
+            Problem(f"--output {prefix} is a folder.", f"Add a name for the files, as in {Path(prefix, 'corpus')}.")
+        )
     if reason := why_unwritable(Path(prefix).parent):
-        raise ConfigError(f"--output {prefix} cannot be written: {reason}. Choose another place.")
+        raise ConfigError(Problem(f"--output {prefix} cannot be written: {reason}.", "Choose another place."))
     if Path(prefix + ".json").exists() and token_files.read_description(prefix) is None:
-        raise ConfigError(f"{prefix}.json is a file of yours, and would be replaced. Choose another --output.")
+        raise ConfigError(
+            Problem(f"{prefix}.json is a file of yours, and would be replaced.", "Choose another --output.")
+        )
     # Beside our description, tokens without an index are what a kill has left.
     for suffix in (".idx",) if Path(prefix + ".json").exists() else (".bin", ".idx"):
         if not overwrite and Path(prefix + suffix).exists():
-            raise ConfigError(f"{prefix}{suffix} already exists. Choose another --output, or pass --overwrite.")
+            raise ConfigError(
+                Problem(f"{prefix}{suffix} already exists.", "Choose another --output, or pass --overwrite.")
+            )
 
 
 def prepare(
@@ -91,7 +97,7 @@ def prepare(
         for outcome in outcomes:
             counts.add(Counts(**outcome["counts"]))
         if not choices.shard and not any(outcome["sizes"][".lengths"] for outcome in outcomes):
-            raise ConfigError(" ".join([NO_TEXT, *counts.remarks()]))
+            raise ConfigError(NO_TEXT.with_advice(" ".join(counts.remarks())))
         facts = {
             "tokenizer": tokenizer.identity,
             "bos": choices.bos,
@@ -164,11 +170,16 @@ def _workplace(prefix: str) -> Iterator[Path]:
                 if is_done or not any(folder.glob("*.json")):
                     shutil.rmtree(folder, ignore_errors=True)
     except Timeout:
-        raise ConfigError(f"Another `prepare` is writing {prefix}. Wait for it, or choose another --output.") from None
+        raise ConfigError(
+            Problem(f"Another `prepare` is writing {prefix}.", "Wait for it, or choose another --output.")
+        ) from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise ConfigError(
-            f"{prefix} could not be written: {error.strerror}. Make room for twice the tokens' size, and run the "
-            "same command again, which keeps the inputs that are finished."
+            Problem(
+                f"{prefix} could not be written: {error.strerror}.",
+                "Make room for twice the tokens' size, and run the same command again, which keeps the inputs that "
+                "are finished.",
+            )
         ) from error

@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.preparing.parts import OnProgress, Part, PartMaker, Recipe
 
 _WORTH_PROCESSES = 2**25  # bytes of input; starting them takes about a second
@@ -42,7 +42,9 @@ def make_parts(parts: list[Part], recipe: Recipe, workers: int, on_progress: OnP
                 on_progress(now[0] - seen[0], now[1] - seen[1])
                 seen = now
         except BrokenProcessPool:
-            raise ConfigError("A worker was killed, perhaps for its memory. Run again with fewer --workers.") from None
+            raise ConfigError(
+                Problem("A worker was killed, perhaps for its memory.", "Run again with fewer --workers.")
+            ) from None
         finally:
             cancelled.set()
             pool.shutdown(cancel_futures=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.text.reading import Piece, Reading, package
 
 _ROWS_AT_ONCE = 256
@@ -37,6 +37,6 @@ def _as_bytes(arrow: Any, column: Any, name: str, key: str) -> list[bytes | None
     """Undecoded, so that one bad value fails alone."""
     column = column.dictionary_decode() if arrow.types.is_dictionary(column.type) else column
     if not str(column.type).removeprefix("large_").startswith(("string", "binary", "null")):
-        raise ConfigError(f"{name} holds {column.type} in the column {key!r}, not text. Check --text-key.")
+        raise ConfigError(Problem(f"{name} holds {column.type} in the column {key!r}, not text.", "Check --text-key."))
     values: list[bytes | None] = column.cast(arrow.large_binary()).to_pylist()
     return values

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.data.text import formats, hub
 from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
 from pretrain_engine.data.token_files import is_prepared
 
-NO_TEXT = "The input holds no text. Check the files, and --text-key."
+NO_TEXT = Problem("The input holds no text.", "Check the files, and --text-key.")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class TextFile:
         try:
             status = path.stat()
         except OSError as error:
-            raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the file, or the link.") from error
+            raise ConfigError(
+                Problem(f"{path} cannot be read: {error.strerror}.", "Check the file, or the link.")
+            ) from error
         return cls(path, status.st_size, status.st_mtime_ns)
 
     @property
@@ -49,7 +51,7 @@ class Corpus:
 
     @classmethod
     def find(cls, names: Sequence[str], options: ReadOptions | None = None) -> "Corpus":
-        options, counts, problems = options or ReadOptions(), Counts(), list[str]()
+        options, counts, problems = options or ReadOptions(), Counts(), list[Problem]()
         inputs: dict[str, Input] = {}  # by identity, so that none is read twice
         for name in names:
             with collect_into(problems):
@@ -58,7 +60,7 @@ class Corpus:
         raise_if_any(problems)
         corpus = cls(list(inputs.values()), options, counts)
         if options.split_at and not corpus.may_hold_plain_text:
-            raise ConfigError("--split-at is for .txt and .raw files, and the input has none. Remove it.")
+            raise ConfigError(Problem("--split-at is for .txt and .raw files, and the input has none.", "Remove it."))
         return corpus
 
     @property
@@ -105,10 +107,10 @@ def _inputs_of(name: str, counts: Counts) -> Sequence[Input]:
         if not matches and not formats.format_of(name) and hub.could_be_on_the_hub(name):
             return hub.HubShard.all_of(name)
         if not matches:
-            raise ConfigError(f"{name} does not exist, and matches no file. Check the path.")
+            raise ConfigError(Problem(f"{name} does not exist, and matches no file.", "Check the path."))
     if not (known := [file for file in found if formats.format_of(file.name)]):
         verb = "is not a" if path.is_file() else "holds no"
-        raise ConfigError(f"{name} {verb} {formats.KNOWN}. Convert or rename your text to one of those.")
+        raise ConfigError(Problem(f"{name} {verb} {formats.KNOWN}.", "Convert or rename your text to one of those."))
     counts.left_out += [str(file) for file in found if not formats.format_of(file.name)]
     return list(map(TextFile.at, known))
 
@@ -124,6 +126,6 @@ def files_under(path: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     try:
         names = sorted(name for name in os.listdir(path) if not formats.is_hidden(name))
     except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+        raise ConfigError(Problem(f"{path} cannot be read: {error.strerror}.", "Check its permissions.")) from error
     children = sorted((path / name for name in names), key=Path.is_dir)
     return [file for child in children for file in files_under(child, above | {real})]

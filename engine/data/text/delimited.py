@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.text.decoding import Lines
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece, Reading, Unreadable
 
@@ -43,7 +43,9 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
             continue
         if not are_titles:
             raise ConfigError(
-                f"{refusal} If that line is a title, remove the lines above the header in line {lines.number}."
+                Problem(
+                    f"{refusal}", f"If that line is a title, remove the lines above the header in line {lines.number}."
+                )
             )
         if above and lines.name not in reading.counts.titled[-1:]:  # a TSV's start is read more than once
             reading.counts.titled.append(lines.name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, one_of
 from pretrain_engine.data.text import compression
 from pretrain_engine.data.text.columnar import read_columnar
 from pretrain_engine.data.text.decoding import Lines
@@ -44,7 +44,9 @@ def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
             yield from _read(file, str(path), reading)
     except OSError as error:
         reason = error.strerror or error
-        raise ConfigError(f"{path} cannot be read: {reason}. Check the file and its permissions.") from error
+        raise ConfigError(
+            Problem(f"{path} cannot be read: {reason}.", "Check the file and its permissions.")
+        ) from error
 
 
 def _read(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, one_of
 from pretrain_engine.data.text.reading import Piece, Reading, package
 
 _NAME = re.compile(r"(?:hf:)?(?P<name>[\w.-]+(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
@@ -21,16 +21,22 @@ def saved_files(folder: Path, split: str | None = None) -> list[Path] | None:
         if (folder / "dataset_dict.json").is_file():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             if (split := split or "train") not in splits:
-                raise ConfigError(f"{folder} has no split {split!r}. Give the folder of {one_of(splits)} in it.")
+                raise ConfigError(
+                    Problem(f"{folder} has no split {split!r}.", f"Give the folder of {one_of(splits)} in it.")
+                )
             return saved_files(folder / split) or []
         if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
             if split:
-                raise ConfigError(f"{folder} is a single split. Remove @{split}, or give the folder that holds all.")
+                raise ConfigError(
+                    Problem(f"{folder} is a single split.", f"Remove @{split}, or give the folder that holds all.")
+                )
             return [
                 folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]
             ]
     except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise ConfigError(f"{folder} is a saved dataset, but its description is damaged. Save it again.") from error
+        raise ConfigError(
+            Problem(f"{folder} is a saved dataset, but its description is damaged.", "Save it again.")
+        ) from error
     return None
 
 
@@ -51,8 +57,10 @@ def _opened(spelt: str) -> Any:
     except Exception as error:  # of many kinds, from several libraries
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise ConfigError(
-            f"{spelt} is no file or folder here, and does not open as a Hugging Face dataset ({reason}). Check the "
-            "path, or the spelling OWNER/NAME[:CONFIG][@SPLIT]. For a gated dataset, set HF_TOKEN."
+            Problem(
+                f"{spelt} is no file or folder here, and does not open as a Hugging Face dataset ({reason}).",
+                "Check the path, or the spelling OWNER/NAME[:CONFIG][@SPLIT]. For a gated dataset, set HF_TOKEN.",
+            )
         ) from error
 
 
@@ -90,5 +98,7 @@ class HubShard:
             except StopIteration:
                 return
             except Exception as error:  # most likely the network, which is no reason to drop data
-                raise ConfigError(f"{where()} could not be fetched ({error}). Run the same command again.") from error
+                raise ConfigError(
+                    Problem(f"{where()} could not be fetched ({error}).", "Run the same command again.")
+                ) from error
             yield from reading.of_record(record, where)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 
 # A piece of a document, and whether it is the last. A document of any length passes in bounded pieces.
 type Piece = tuple[str, bool]
@@ -62,7 +62,7 @@ class Reading:
     def fault(self, problem: str, fix: str) -> None:
         """Raises, or counts it and returns, and then the reader leaves that part out."""
         if not self.options.skip_bad:
-            raise ConfigError(f"{problem}. {fix}, or pass --skip-bad to leave it out.")
+            raise ConfigError(Problem(f"{problem}.", f"{fix}, or pass --skip-bad to leave it out."))
         self.counts.add(Counts(skipped=1, examples=[problem]))
 
     def key_among(self, keys: Iterable[str]) -> str | None:
@@ -74,8 +74,10 @@ class Reading:
         """Without it a table has no text at all, so this is an error even under `skip_bad`."""
         if (name := self.key_among(names)) is None:
             raise ConfigError(
-                f"{where} has no single column {self.options.text_key!r}, but {_listed(names)}. "
-                "Choose one with --text-key."
+                Problem(
+                    f"{where} has no single column {self.options.text_key!r}, but {_listed(names)}.",
+                    "Choose one with --text-key.",
+                )
             )
         return name
 
@@ -124,5 +126,5 @@ def package(name: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         missing = name if name.startswith("backports.") else (error.name or name).partition(".")[0]
         raise ConfigError(
-            f"{purpose} needs the package {missing}. Install it, or pretrain-engine's `data` extra."
+            Problem(f"{purpose} needs the package {missing}.", "Install it, or pretrain-engine's `data` extra.")
         ) from error

@@ -1,6 +1,6 @@
 """The families that can be imported and exported, one file each."""
 
-from pretrain_engine.config.errors import ConfigError, one_of
+from pretrain_engine.config.errors import ConfigError, Problem, one_of
 from pretrain_engine.config.model_keywords import Model, complete
 from pretrain_engine.hf.families import glm4_moe, gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from pretrain_engine.hf.family import Family
@@ -12,7 +12,13 @@ FAMILIES = {
 
 def family_named(model_type: object, name: str) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ConfigError(f"{name} has model_type={model_type!r}. Use a model of the type {one_of(FAMILIES)}.")
+        raise ConfigError(
+            Problem(
+                f"{name} has model_type={model_type!r}.",
+                f"Use a model of the type {one_of(FAMILIES)}.",
+                keywords=["model_type"],
+            )
+        )
     return FAMILIES[model_type]
 
 
@@ -20,7 +26,7 @@ def family_for(model: Model, preferred: str | None = None) -> Family:
     """The first that computes exactly this model."""
     stays = "The checkpoint stays usable for training and for `eval`."
     if model.get("position_embedding_type") == "alibi":
-        raise ConfigError(f"transformers has no class for this model with ALiBi, such as Baichuan2 13B. {stays}")
+        raise ConfigError(Problem("transformers has no class for this model with ALiBi, such as Baichuan2 13B.", stays))
     is_sparse = bool(complete(model)["num_experts"])
     alike = {name: family for name, family in FAMILIES.items() if ("mlp.router." in family.tensors) == is_sparse}
     misfits = {name: family.misfits(model) for name, family in alike.items()}
@@ -28,7 +34,10 @@ def family_for(model: Model, preferred: str | None = None) -> Family:
     if names := misfits[nearest.model_type]:
         spelt = ", ".join(f"{name}={complete(model)[name]!r}" for name in names)
         raise ConfigError(
-            f"This model fits none of the classes that `export` writes. The nearest, {nearest.class_name}, "
-            f"cannot have {spelt}. {stays}"
+            Problem(
+                f"This model fits none of the classes that `export` writes. The nearest, {nearest.class_name}, cannot "
+                f"have {spelt}.",
+                stays,
+            )
         )
     return nearest
