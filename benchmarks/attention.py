@@ -9,8 +9,9 @@ import torch
 
 from benchmarks.kernel_checks import device
 from pretrain_engine.kernels import gemm
-from pretrain_engine.kernels.attention_bias import AttentionBias, masks_kept
+from pretrain_engine.kernels.attention_bias import AttentionBias
 from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.runtime.fast_kernels import caching
 
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 8, 2, 64
 
@@ -38,7 +39,7 @@ def main() -> int:
     for share in (16, 8, 4, 2):
         window = AttentionBias(window_left=options.length // share - 1)
         for method in (gemm.TORCH,) if device() == "cuda" else (gemm.NATIVE, gemm.TORCH):
-            with masks_kept():
+            with caching():
                 rounds = range(options.rounds + 1)  # the first builds the mask and the C++ kernels
                 ratios = [seconds(inputs, window, method) / seconds(inputs, AttentionBias(), method) for _ in rounds][
                     1:

@@ -74,6 +74,7 @@ RECIPES: dict[int, dict[str, Keywords]] = {
         "gspo-tp": GSPO | {"tp": 2},
     },
 }
+_EXPORTED = ("llama", "gpt2", "experts", "baichuan", "muon", "sgd", "fp8", "gspo")
 # Each is added to BASE, or with `num_rollout` to GSPO.
 MISTAKES: list[Keywords] = [
     {"num_attention_heads": 6, "tp": 4, "lr": "fast", "hiden_size": 3},
@@ -174,6 +175,7 @@ def _run(name: str, keywords: Keywords, processes: int) -> dict[str, Any]:
     if processes == 1:
         found["other model"] = _printed(_engine(keywords | {"hidden_size": 64}).run)
         found["eval"] = _command("eval", name, "--data", "valid")
+    if processes == 1 and name in _EXPORTED:
         found["export"] = _command("export", name, "--output", f"{name}-hf")
         for file in sorted(Path(f"{name}-hf").glob("*.safetensors")) + sorted(Path(f"{name}-hf").glob("config.json")):
             found[file.name] = hashlib.sha256(file.read_bytes()).hexdigest()

@@ -2,22 +2,24 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from pretrain_engine.callbacks import by_name
-from pretrain_engine.config import import_paths
+from pretrain_engine.config import import_paths, instances
 from pretrain_engine.config.assignments import read_assignments
-from pretrain_engine.config.checks import Check
-from pretrain_engine.config.errors import Problem, collect_into, raise_if_any
+from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe
+from pretrain_engine.config.registry import RECIPE_KINDS, USUAL_KIND, RecipeKind
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.objectives.custom import CustomObjective, Objective
+from pretrain_engine.objectives.next_token import NextToken
 from pretrain_engine.runtime import environment
 from pretrain_engine.runtime.provider_calls import Providers
+from pretrain_engine.training.job import JobSpec
+from pretrain_engine.training.objective import BaseObjective
 
 if TYPE_CHECKING:
     from pretrain_engine.evaluation.check import CheckResult
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from pretrain_engine.launch.submit import Launch
     from pretrain_engine.planning.plan import Plan
     from pretrain_engine.training.position import Result
-    from pretrain_engine.training.run import BatchSourceFactory
 
 type Provider = Callable[..., Any] | str | None  # text is an import path
 
@@ -44,9 +45,6 @@ class PretrainEngine:
     that lists every mistake, and does not import torch.
     """
 
-    _KIND = "pretrain"  # a recipe's `engine`
-    _own_checks: Sequence[Check] = ()
-
     def __init__(
         self,
         train_valid_test_datasets_provider: Provider = None,
@@ -55,64 +53,56 @@ class PretrainEngine:
         forward_step: Provider = None,
         *,
         callbacks: Sequence[by_name.Entry] | by_name.Entry | None = None,
+        objective: Objective | BaseObjective | instances.Reference | None = None,
         **keywords: Any,
     ) -> None:
-        given = zip(
-            import_paths.PROVIDERS, (train_valid_test_datasets_provider, model_provider, forward_step), strict=True
-        )
-        self._providers = {name: provider for name, provider in given if provider is not None}
-        self._launch: dict[str, Any] = {}
-        problems: list[Problem] = []
-        for name, provider in self._providers.items():
-            if isinstance(provider, str):
-                problems += import_paths.problems(name, provider)
-            elif not callable(provider):
-                kind = type(provider).__name__
-                problems.append(
-                    Problem(f"{name} must be a function, not {kind}.", "Pass the function without calling it.")
-                )
+        given = (train_valid_test_datasets_provider, model_provider, forward_step)
+        providers = {name: each for name, each in zip(import_paths.PROVIDERS, given, strict=True) if each is not None}
+        problems = list(_provider_problems(providers))
         if model_type is not None and getattr(model_type, "name", model_type) != "encoder_or_decoder":
-            problems.append(
-                Problem(
-                    f"model_type={model_type!r} is not valid.",
-                    "Use ModelType.encoder_or_decoder.",
-                    keywords=["model_type"],
-                )
+            cause = f"model_type={model_type!r} is not valid."
+            problems.append(Problem(cause, "Use ModelType.encoder_or_decoder.", keywords=["model_type"]))
+        with collect_into(problems):
+            entries = by_name.checked_entries(callbacks)
+        chosen: BaseObjective = NextToken()
+        if isinstance(objective, BaseObjective):
+            chosen = objective
+        elif objective is not None:
+            with collect_into(problems):
+                chosen = CustomObjective(objective, providers)
+        with collect_into(problems):
+            request = Request(
+                keywords,
+                own_model=_is_own(model_provider),
+                own_data=chosen.brings_its_data or _is_own(train_valid_test_datasets_provider),
+                checks=chosen.checks(),
             )
-        with collect_into(problems):
-            self._callbacks = by_name.checked_entries(callbacks)
-        with collect_into(problems):
-            own = {"own_model": _is_own(model_provider), "own_data": self._brings_its_data()}
-            self._request = Request(keywords, **own, checks=self._own_checks)
         raise_if_any(problems)
+        self._job = JobSpec(request, providers, entries, chosen)
+        self._launch_section: dict[str, Any] = {}  # of its recipe
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], /, *assignments: str, **keywords: Any) -> Self:
         """The run of a recipe. `key=value` texts and keywords override it, and `launch={...}` keys of that section."""
-        recipe, launch = Recipe.read(path), keywords.pop("launch", None) or {}
+        recipe = Recipe.read(path)
+        launch = keywords.pop("launch", None) or {}
         recipe.override(read_assignments(assignments) | keywords | {f"launch.{key}": launch[key] for key in launch})
-        return cls._of(recipe)
-
-    @classmethod
-    def _of(cls, recipe: Recipe) -> Self:
-        with recipe.checked(cls._KIND) as keywords:
-            problems: list[Problem] = []
-            with collect_into(problems):
-                engine = cls(**keywords)
-            with collect_into(problems):
-                LaunchOptions.read(recipe.launch)
-            raise_if_any(problems)
-        engine._launch = recipe.launch
-        return engine
+        return _from_recipe(cls, recipe)
 
     def plan(self, devices: int | None = None, device: str | float = "h100") -> "Plan":
         """Sizes the run without a GPU. Given `devices`, or a `launch` section, it lists the layouts that fit."""
-        from pretrain_engine.training.plan import plan_of
+        from pretrain_engine.planning.plan import make_plan
+        from pretrain_engine.training.resolving import resolve_for_a_plan
 
-        if devices is None and self._launch.keys() & {"nodes", "devices"}:
+        if devices is None and self._launch_section.keys() & {"nodes", "devices"}:
             launch = launch_of(self)
             devices = launch.options.nodes * launch.devices
-        return plan_of(self._request, devices, device)
+        if devices is not None and (not isinstance(devices, int) or devices < 1):
+            cause = f"devices={devices!r} is not valid."
+            raise ConfigError(Problem(cause, "Give their number, and the kind as `device`."))
+        settings, vocab_size, notes = resolve_for_a_plan(self._job.request)
+        plan = make_plan(settings, vocab_size, devices, device, notes)
+        return self._job.objective.amended_plan(plan, LaunchOptions.read(self._launch_section))
 
     def check(self, nproc: int) -> "CheckResult":
         """Trains a few steps on `nproc` processes of this machine and on one, and compares them.
@@ -121,9 +111,10 @@ class PretrainEngine:
         into the run. Call it from plain Python, and not under torchrun.
         """
         import_paths.refuse_while_importing()
+        raise_if_any(self._job.objective.problems_for_check())
         from pretrain_engine.evaluation.check import check
 
-        return check(self._request, self._references(), nproc)
+        return check(self._job, nproc)
 
     def launch(self, *, slurm: bool = False, **options: Any) -> "RunHandle":
         """Starts the run in the background, and returns at once. `options` are those of a recipe's `launch`."""
@@ -139,60 +130,65 @@ class PretrainEngine:
         """
         started = time.monotonic()
         import_paths.refuse_while_importing()
-        with environment.speed_variables(self._request.given):  # before torch is imported
-            return self._run(started)
+        with environment.speed_variables(self._job.request.given):  # before torch is imported
+            from pretrain_engine.training.run import train
 
-    def _run(self, started: float) -> "Result":
-        from pretrain_engine.training.run import execute
+            return train(self._job, self._job.objective.providers(load_providers(self._job.providers)), started)
 
-        own = (
-            import_paths.load(name, each) if isinstance(each := self._providers.get(name), str) else each
-            for name in import_paths.PROVIDERS
-        )
-        usual = astuple(built_in_providers())
-        providers = Providers(*(theirs or ours for theirs, ours in zip(own, usual, strict=True)))
-        return execute(
-            self._request, *self._feeding(providers), by_name.built(self._callbacks), self._references(), started
-        )
 
-    def _brings_its_data(self) -> bool:
-        return _is_own(self._providers.get(import_paths.PROVIDERS[0]))
+RECIPE_KINDS[USUAL_KIND] = RecipeKind(title="pretraining", engine_class=PretrainEngine)
 
-    def _feeding(self, providers: Providers) -> tuple[Providers, "BatchSourceFactory"]:
-        """The run's providers, and what makes its batches."""
-        from pretrain_engine.training.datasets import DatasetBatchSource
 
-        return providers, partial(DatasetBatchSource, providers.datasets)
+def engine_of(recipe: Recipe) -> PretrainEngine:
+    """Of the class that the recipe's `engine` names."""
+    kind = RECIPE_KINDS.get(str(recipe.keywords.get("engine")), RECIPE_KINDS[USUAL_KIND])
+    engine: PretrainEngine = _from_recipe(kind.engine_class, recipe)
+    return engine
 
-    def _launch_with(self, options: LaunchOptions, *, slurm: bool) -> "Launch":
-        from pretrain_engine.launch.submit import Launch
 
-        mistakes = [Problem("launch.rollout_devices is for GSPO.", "Remove it.")] * bool(options.rollout_devices)
-        return Launch(self._request, self._references(), options, slurm, mistakes)
-
-    def _references(self) -> dict[str, Any]:
-        """The providers and the callbacks, as a recipe names them."""
-        named: dict[str, Any] = {
-            name: each if isinstance(each, str) else import_paths.path_of(each)
-            for name, each in self._providers.items()
-        }
-        return named | ({"callbacks": list(map(by_name.named, self._callbacks))} if self._callbacks else {})
+def _from_recipe[T: PretrainEngine](engine_class: type[T], recipe: Recipe) -> T:
+    kinds = {kind.engine_class: name for name, kind in RECIPE_KINDS.items()}
+    name = next(kinds[base] for base in engine_class.__mro__ if base in kinds)  # a user may have derived a class
+    with recipe.checked(name) as keywords:
+        problems: list[Problem] = []
+        with collect_into(problems):
+            engine = engine_class(**keywords)
+        with collect_into(problems):
+            LaunchOptions.read(recipe.launch)
+        raise_if_any(problems)
+    engine._launch_section = recipe.launch
+    return engine
 
 
 def launch_of(engine: PretrainEngine, *, slurm: bool = False, **options: Any) -> "Launch":
-    return engine._launch_with(LaunchOptions.read(engine._launch | options), slurm=slurm)
+    from pretrain_engine.launch.submit import Launch
+
+    return Launch(engine._job, LaunchOptions.read(engine._launch_section | options), slurm)
 
 
-def built_in_providers() -> Providers:
+def load_providers(own: Mapping[str, Provider]) -> Providers:
+    """The user's, and the built-in ones for the rest. This imports torch."""
     from pretrain_engine import providers
 
-    return Providers(
-        datasets=providers.gpt_dataset_provider,
-        model=providers.gpt_model_provider,
-        forward_step=providers.gpt_forward_step,
-    )
+    built_in = (providers.gpt_dataset_provider, providers.gpt_model_provider, providers.gpt_forward_step)
+    loaded: list[Any] = []
+    for name, usual in zip(import_paths.PROVIDERS, built_in, strict=True):
+        provider = own.get(name) or usual
+        loaded.append(import_paths.load(name, provider) if isinstance(provider, str) else provider)
+    return Providers(*loaded)
+
+
+def _provider_problems(providers: Mapping[str, Any]) -> Iterator[Problem]:
+    for name, provider in providers.items():
+        if isinstance(provider, str):
+            yield from import_paths.problems(name, provider)
+        elif not callable(provider):
+            cause = f"{name} must be a function, not {type(provider).__name__}."
+            yield Problem(cause, "Pass the function without calling it.", keywords=[name])
 
 
 def _is_own(provider: object) -> bool:
+    if provider is None:
+        return False
     module = provider if isinstance(provider, str) else getattr(provider, "__module__", None) or ""
-    return provider is not None and not module.startswith("pretrain_engine.providers")
+    return not module.startswith("pretrain_engine.providers")

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from megatron.training import get_args, get_tokenizer
 
-from pretrain_engine.config.data_paths import weighted_prefixes
+from pretrain_engine.config.data_paths import named_prefixes, weighted_prefixes
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import text_cache
 from pretrain_engine.data.documents import DocumentRules
@@ -15,6 +16,7 @@ from pretrain_engine.data.sources import open_source, open_sources
 from pretrain_engine.data.streams import MockStream
 from pretrain_engine.data.token_ranges import Share
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
+from pretrain_engine.runtime.provider_context import provider_context
 
 
 def gpt_dataset_provider(
@@ -25,12 +27,14 @@ def gpt_dataset_provider(
     A held-out part is None, a dataset, or a dict of datasets where the keywords name them.
     """
     args = get_args()
+    blend = args.data_path or args.train_data_path
     if args.mock_data:
         split = "98,1,1" if args.eval_iters > 0 else None
         sources = open_sources([("", None)], split, {}, {}, args.seq_length, lambda _: MockStream(get_tokenizer()))
-    elif blend := args.data_path or args.train_data_path:
-        valid = dict(zip(args.validation_set_names, args.valid_data_path or [], strict=True))
-        test = dict(zip(args.test_set_names, args.test_data_path or [], strict=True))
+    elif blend:
+        settings = provider_context().settings
+        valid = dict(zip(named_prefixes("valid", settings.valid_data_path), args.valid_data_path or [], strict=True))
+        test = dict(zip(named_prefixes("test", settings.test_data_path), args.test_data_path or [], strict=True))
         load = cache(partial(load_tokenizer, trust_remote_code=args.trust_remote_code))
         open_one = partial(open_source, prepared=partial(_prepared, load=load))
         sources = open_sources(weighted_prefixes(blend), args.split, valid, test, args.seq_length, open_one)
@@ -57,13 +61,18 @@ def _prepared(text: str, load: Callable[[str], Tokenizer]) -> str:
             )
         )
     folder = text_cache.cache_folder(args.data_cache_path)
-    source, given, trims = args.tokenizer_source, args.tokenizer_given, args.trims_text
-    if given is None:
+    context = provider_context()
+    source = str(context.tokenizer_name)
+    given = str(context.settings.tokenizer_model)
+    trims = context.trims_text
+    if Path(given).expanduser().exists():
         return text_cache.prepared(text, load(source), folder, trims=trims)
 
-    # At a resume `source` is the checkpoint's copy. That may be converted or extended, so it is the last resort.
-    label = f"{given} {args.tokenizer_fingerprint}"
-    if source != given and (prefix := text_cache.remembered(text, label, folder, trims=trims)):
+    # `given` is a hub id, and at a resume `source` is the checkpoint's copy. That may be converted or extended, so it
+    # is the last resort.
+    label = f"{given} {context.tokenizer_fingerprint}"
+    prefix = text_cache.remembered(text, label, folder, trims=trims) if source != given else None
+    if prefix:
         return prefix
     try:
         tokenizer = load(given)

@@ -8,9 +8,9 @@ from typing import Any
 from pretrain_engine.config import value_types
 from pretrain_engine.config.flag_policy import FIXED
 from pretrain_engine.config.keywords import GROUPS, KEYWORDS, REQUIRED
-from pretrain_engine.config.rollout_keywords import RolloutSettings
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Effect, Reach
+from pretrain_engine.objectives.gspo.keywords import RolloutSettings
 
 PAGE = Path(__file__).parents[1] / "docs/keywords.md"
 

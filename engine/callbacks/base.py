@@ -1,15 +1,14 @@
 """`Callback`, and what its hooks see of the run. Imports no torch."""
 
-import copy
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of, raise_if_any
+from pretrain_engine.config.instances import Nameable
 
 _HOOKS = {
     "on_train_start": ["run"],
@@ -18,8 +17,6 @@ _HOOKS = {
     "on_checkpoint_saved": ["run", "checkpoint"],
     "on_train_end": ["run"],
 }
-# Not an attribute, where a `state_dict` that returns `vars(self)` would find it.
-_arguments: dict[int, Any] = {}
 
 
 @dataclass(kw_only=True)
@@ -57,22 +54,12 @@ class Run:
         self._stop()
 
 
-class Callback:
+class Callback(Nameable):
     """Override any of the hooks. Each is called on every rank, at the same point of the run."""
 
     # With the overlapped gather, the weights are whole only once the next step needs them. They are
     # gathered before `on_step_end`, unless every callback that has this hook sets this to False.
     reads_weights: bool = True
-
-    def __new__(cls, *arguments: Any, **by_name: Any) -> Self:
-        """Remembers the arguments, with which a launch makes the same callback on each rank."""
-        if (arguments or by_name) and cls.__init__ is object.__init__:
-            raise TypeError(f"{cls.__name__}() takes no arguments")
-        made = super().__new__(cls)
-        # A copy, since a callback's arguments may refer to it and would then keep it alive.
-        _arguments[id(made)] = copy.deepcopy((arguments, by_name)) if _is_plain([arguments, by_name]) else None
-        weakref.finalize(made, _arguments.pop, id(made), None)
-        return made
 
     def on_train_start(self, run: Run) -> None:
         """Before the first step of this call of `run()`, and after `load_state_dict`."""
@@ -97,22 +84,7 @@ class Callback:
         """Gets them back on every rank, when the run resumes or branches."""
 
 
-def _is_plain(value: Any, depth: int = 20) -> bool:
-    """Whether a recipe gives it back as it is, but for a tuple, which becomes a list."""
-    if type(value) is dict and all(type(key) is str for key in value):
-        value = list(value.values())
-    if type(value) in (list, tuple):
-        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
-    return value is None or (type(value) in (str, int, float, bool) and value == value)
-
-
-def arguments_of(callback: Callback) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Those that it was made with, if a recipe can hold them."""
-    return _arguments.get(id(callback))
-
-
-def checked_callbacks(given: Any) -> list[Callback]:
-    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+def checked_callbacks(callbacks: list[Any]) -> list[Callback]:
     raise_if_any(problem for callback in callbacks for problem in _problems(callback))
     return callbacks
 

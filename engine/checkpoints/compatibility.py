@@ -9,7 +9,7 @@ from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import KEYWORDS, Settings
-from pretrain_engine.config.model_keywords import changes_a_tensor
+from pretrain_engine.models.keywords import changes_a_tensor
 
 _OR_ELSE = {
     "save": "or give `save` a new folder to start afresh",

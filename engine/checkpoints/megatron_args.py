@@ -12,8 +12,8 @@ from pretrain_engine.checkpoints.tensors import reading, stored_entries
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
-from pretrain_engine.config.model_keywords import of_the_model
 from pretrain_engine.config.value_types import plain
+from pretrain_engine.models.keywords import of_the_model
 
 
 def keywords_of(folder: Path) -> dict[str, Any]:

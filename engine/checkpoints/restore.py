@@ -14,23 +14,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
-from pretrain_engine.checkpoints import moments
-from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import CheckpointSource
-from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, Placed, place_pieces
-from pretrain_engine.checkpoints.tensors import is_weight, reading, stored_entries
+from pretrain_engine.checkpoints.spans import MASTER_KINDS, Placed, place_pieces
+from pretrain_engine.checkpoints.tensors import StoredEntries, fill, is_weight, load_entries, stored_entries
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.runtime import megatron_files
+from pretrain_engine.runtime import random_streams
 from pretrain_engine.runtime.chunks import Chunks
-from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
 from pretrain_engine.runtime.shards import sharded_state, shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
 
-_MASTER_KINDS = (MASTER, "fp32_param")  # the second is from Megatron's plain optimizer
 _MOST_PADDING = 128 * 16  # rows, by Megatron's rule at tp=16
 _TE_UNPICKLES = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 # The norm before experts, as TE and we name it, and as Megatron's local spec does.
@@ -66,10 +62,14 @@ def mismatches(
 
 
 @torch.no_grad()
-def restore(source: CheckpointSource, trainer: Trainer, settings: Settings) -> list[str]:
+def restore(
+    source: CheckpointSource, trainer: Trainer, optimizer_state: OptimizerState, settings: Settings
+) -> list[str]:
     """Loads this rank's part. Returns a line for each thing that could not be taken over."""
-    folder, saved, stored = source.folder, source.continued, stored_entries(source.folder)
-    placed, notes = place_pieces(trainer), []
+    folder = source.folder
+    saved = source.continued
+    stored = stored_entries(folder)
+    notes = []
     takes_extra_state = saved is not None and all(
         saved.keywords[name] == getattr(settings, name) for name in ("transformer_impl", "te_fp8")
     )
@@ -78,40 +78,24 @@ def restore(source: CheckpointSource, trainer: Trainer, settings: Settings) -> l
         notes.append(f"FP8's delayed scales start fresh. TE loads their pickle only with {_TE_UNPICKLES}=1.")
     restore_weights(folder, trainer, takes_extra_state=takes_extra_state)
     trainer.optimizer.reload_model_params()
-    _restore_masters(folder, placed, stored)
+    _restore_masters(folder, place_pieces(trainer), stored)
     if saved is None:
         return notes
 
-    if saved.keywords["no_save_optim"] or settings.no_load_optim or saved.keywords["optimizer"] != settings.optimizer:
+    if saved.keywords["no_save_optim"] or settings.no_load_optim or not optimizer_state.is_that_of(saved):
         notes.append("The optimizer's state is not taken over: it starts fresh.")
     else:
-        _restore_optimizer(folder, saved, trainer, placed, stored)
+        optimizer_state.restore(folder, saved, stored)
     trainer.scheduler.step(increment=saved.counters["schedule_steps"] * settings.global_batch_size)
 
-    random_state = megatron_files.random_state_request()
+    random_state = random_streams.random_state_request()
     same_device = saved.device == ("cuda" if torch.cuda.is_available() else "cpu")
     if same_device and random_state.unique_key in stored and not settings.no_load_rng:
-        megatron_files.set_random_state(_load({"random": random_state}, folder)["random"])
+        random_streams.set_random_state(load_entries({"random": random_state}, folder)["random"])
     elif settings.attention_dropout or settings.hidden_dropout:
         notes.append("The random state is not taken over, so dropout differs from an unbroken run's.")
     trainer.set_position(saved.iteration, saved.consumed_samples)
     return notes
-
-
-def _load(request: dict[Any, Any], folder: Path) -> dict[Any, Any]:
-    # Each rank asks for what it holds, so together they need not cover the checkpoint exactly once.
-    with reading(folder):
-        loaded = dist_checkpointing.load({"request": request}, str(folder), validate_access_integrity=False)
-    state: dict[Any, Any] = loaded.get("request", {})
-    return state
-
-
-def _fill(wanted: list[Any], folder: Path) -> None:
-    """Reads each entry into its `data`, where that lies. The host holds one stored shard at a time."""
-    targets = [entry.data for entry in wanted]
-    for number, values in _load({str(number): entry for number, entry in enumerate(wanted)}, folder).items():
-        if values.data_ptr() != (target := targets[int(number)]).data_ptr():
-            target.copy_(values)
 
 
 @torch.no_grad()
@@ -127,42 +111,14 @@ def restore_weights(folder: Path, trainer: Chunks, *, takes_extra_state: bool = 
             elif key and _stored_as(key, stored) != key:
                 entry = replace(entry, key=_stored_as(key, stored))
             request[name] = entry
-        model.load_state_dict(_load(request, folder), strict=False)
+        model.load_state_dict(load_entries(request, folder), strict=False)
 
 
-def _restore_masters(folder: Path, placed: list[Placed], stored: dict[str, Any]) -> None:
+def _restore_masters(folder: Path, placed: list[Placed], stored: StoredEntries) -> None:
     """16-bit weights get FP32 masters from the best that there is: saved masters, or else FP32 weights."""
     wanted = []
     for each in placed:
-        kind = next((kind for kind in _MASTER_KINDS if each.state_key(kind) in stored), None)
+        kind = next((kind for kind in MASTER_KINDS if each.is_stored(kind, stored)), None)
         if each.piece.master.dtype != each.piece.parameter.dtype or kind:
             wanted += each.shards(each.piece.master, kind)
-    _fill([replace(entry, key=_stored_as(entry.key, stored)) for entry in wanted], folder)
-
-
-def _restore_optimizer(
-    folder: Path, saved: CheckpointMetadata, trainer: Trainer, placed: list[Placed], stored: dict[str, Any]
-) -> None:
-    steps = saved.counters["optimizer_steps"]
-    wanted, rooms = [], []
-    for each in placed:
-        master, inner = each.piece.master, each.piece.inner
-        for kind in (kind for kind in STATE_KINDS[saved.keywords["optimizer"]] if each.state_key(kind) in stored):
-            room = moments.room_for(each.piece, kind)
-            rooms.append((each.piece, kind, room))
-            wanted += each.shards(room, kind)
-            if isinstance(inner, torch.optim.Adam | torch.optim.AdamW):
-                device = master.device if inner.defaults.get("fused") else "cpu"
-                inner.state[master]["step"] = torch.tensor(float(steps), device=device)
-    _fill(wanted, folder)
-    for piece, kind, room in rooms:
-        moments.take(piece, kind, room)
-
-    for part in parts(trainer.optimizer):
-        if type(part.optimizer).__name__ == "FusedAdam":  # TE's and Apex's count steps by group
-            for group in part.optimizer.param_groups:
-                group["step"] = steps
-    if scale := saved.counters["loss_scale"]:
-        trackers = {name: int(value) for name, value in scale.items()}
-        for scaler in loss_scalers(trainer.optimizer):
-            scaler.load_state_dict(trackers | {"scale": torch.tensor([scale["scale"]])})
+    fill([replace(entry, key=_stored_as(entry.key, stored)) for entry in wanted], folder)

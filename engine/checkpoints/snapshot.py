@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
-from megatron.core.dist_checkpointing.strategies import torch as torch_format
 from megatron.core.fp8_utils import is_float8tensor
 
-from pretrain_engine.checkpoints import moments
-from pretrain_engine.checkpoints.spans import MASTER, STATE_KINDS, place_pieces
+from pretrain_engine.checkpoints.optimizer_state import OptimizerState
+from pretrain_engine.checkpoints.spans import MASTER, place_pieces
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
+from pretrain_engine.runtime.megatron_compat.checkpoint_writing import for_torchs_writer
 from pretrain_engine.runtime.pinned_memory import host_tensor
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
 from pretrain_engine.runtime.trainer import Trainer
@@ -27,8 +26,9 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, trainer: Trainer, settings: Settings) -> None:
-        self._trainer, self._settings = trainer, settings
+    def __init__(self, trainer: Trainer, optimizer_state: OptimizerState, settings: Settings) -> None:
+        self._optimizer_state = optimizer_state
+        self._settings = settings
         placed = place_pieces(trainer)
         self._placed = [each for each in placed if each.piece.is_original(each.entry)]
         trained = (entry for tensor, entry in entries_by_tensor(trainer.models).items() if tensor.requires_grad)
@@ -44,12 +44,13 @@ class Snapshots:
         fixed = [entry for entry in rest if isinstance(entry, ShardedTensor) and entry.data.is_floating_point()]
         poisoned = _first_poisoned(trained, math.isfinite) or _first_poisoned(fixed, _is_a_number)
         entries = [*trained, *rest]
+        if not self._settings.no_save_optim:
+            entries += [entry for placed in self._placed for entry in self._optimizer_state.other_entries(placed)]
         if self._settings.async_save:
             entries = [self._copied(entry) if isinstance(entry, ShardedTensor) else entry for entry in entries]
             if torch.cuda.is_available():
                 torch.cuda.current_stream().synchronize()
-        by_key, _, _ = torch_format._replace_state_dict_keys_with_sharded_keys(dict(enumerate(entries)))
-        return Snapshot(torch_format.mcore_to_pyt_state_dict(by_key), poisoned, self._counters())
+        return Snapshot(for_torchs_writer(entries), poisoned, self._optimizer_state.counters())
 
     def _trained(self) -> Iterator[Any]:
         for placed in self._placed:
@@ -62,10 +63,7 @@ class Snapshots:
                 continue
             if piece.master.dtype != piece.parameter.dtype:
                 yield from placed.shards(piece.master, MASTER)
-            state = piece.inner.state.get(piece.master, {})  # empty until a step succeeds
-            for kind in STATE_KINDS[self._settings.optimizer]:
-                if state.get(kind) is not None:
-                    yield from placed.shards(moments.stored(piece, kind), kind)
+            yield from self._optimizer_state.tensor_entries(placed)
 
     def _copied(self, shard: Any) -> Any:
         place, data = _place(shard), shard.data
@@ -73,16 +71,6 @@ class Snapshots:
         if buffer is None or (buffer.shape, buffer.dtype) != (data.shape, data.dtype):
             buffer = self._buffers[place] = host_tensor(data.shape, data.dtype, pinned=data.is_cuda)
         return replace(shard, data=buffer.copy_(data, non_blocking=True))
-
-    def _counters(self) -> dict[str, Any]:
-        inner = [part.optimizer for part in parts(self._trainer.optimizer)]
-        holders = (holder for each in inner for holder in (*each.param_groups, *each.state.values()))
-        scaler = next(iter(loss_scalers(self._trainer.optimizer)), None)
-        return {
-            "schedule_steps": self._trainer.scheduler.num_steps // self._settings.global_batch_size,
-            "optimizer_steps": int(next((each["step"] for each in holders if each.get("step") is not None), 0)),
-            "loss_scale": scaler and {name: float(value) for name, value in scaler.state_dict().items()},
-        }
 
 
 def _place(shard: Any) -> tuple[str, tuple[int, ...]]:

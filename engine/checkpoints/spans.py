@@ -13,6 +13,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 
+from pretrain_engine.checkpoints.tensors import StoredEntries
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.optimizer_parts import Owned, owned_pieces
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
@@ -20,7 +21,7 @@ from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
 type Shape = tuple[int, ...]
 
 MASTER = "param"
-STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "muon": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+MASTER_KINDS = (MASTER, "fp32_param")  # the second is from Megatron's plain optimizer
 
 
 def rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
@@ -49,6 +50,19 @@ class Placed:
 
     def state_key(self, kind: str) -> str:
         return f"optimizer.state.{kind}.{self.entry.key}"
+
+    def is_stored(self, kind: str, stored: StoredEntries) -> bool:
+        key = self.state_key(kind)
+        if key not in stored or not self.boxes:
+            return key in stored
+        box = self.boxes[0][0]
+        return not box.prepend_axis_num or stored.has_index(key, int(box.global_offset[0]))
+
+    @property
+    def place(self) -> str:
+        """The same on two layouts if the piece holds the same numbers of its parameter, in the same shape."""
+        corner = self.boxes[0][0].global_offset if self.boxes else ()
+        return f"{','.join(str(int(each)) for each in corner)}:{'x'.join(map(str, self.piece.master.shape))}"
 
     def shards(self, values: torch.Tensor, kind: str | None = None) -> list[Any]:
         """Entries for `values`, which are the span's weights or that `kind` of its state."""

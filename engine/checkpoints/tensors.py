@@ -1,4 +1,4 @@
-"""Reads whole tensors from a checkpoint of any layout, in one process and without a model."""
+"""Reads a checkpoint's tensors: a rank's shards, or whole matrices in one process and without a model."""
 
 import pickle
 import re
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core import dist_checkpointing
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -38,10 +39,40 @@ def reading(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def stored_entries(folder: Path) -> dict[str, Any]:
+class StoredEntries(dict[str, Any]):
     """torch's record of each key: a tensor's `size` and `properties`, or a mark for pickled bytes."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self._first_indices: dict[str, set[int]] = {}
+
+    def has_index(self, key: str, index: int) -> bool:
+        """Along the key's first axis. The optimizer's tensors have gaps where a layer was frozen."""
+        if key not in self._first_indices:
+            spans = {(chunk.offsets[0], chunk.sizes[0]) for chunk in self[key].chunks}
+            self._first_indices[key] = {each for start, size in spans for each in range(start, start + size)}
+        return index in self._first_indices[key]
+
+
+def stored_entries(folder: Path) -> StoredEntries:
     with reading(folder):
-        return dict(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+        return StoredEntries(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+
+
+def load_entries(request: dict[Any, Any], folder: Path) -> dict[Any, Any]:
+    # Each rank asks for what it holds, so together they need not cover the checkpoint exactly once.
+    with reading(folder):
+        loaded = dist_checkpointing.load({"request": request}, str(folder), validate_access_integrity=False)
+    state: dict[Any, Any] = loaded.get("request", {})
+    return state
+
+
+def fill(wanted: list[Any], folder: Path) -> None:
+    """Reads each entry into its `data`, where that lies. The host holds one stored shard at a time."""
+    targets = [entry.data for entry in wanted]
+    for number, values in load_entries({str(number): entry for number, entry in enumerate(wanted)}, folder).items():
+        if values.data_ptr() != (target := targets[int(number)]).data_ptr():
+            target.copy_(values)
 
 
 def is_weight(key: str, entry: Any) -> bool:

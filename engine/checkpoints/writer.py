@@ -6,26 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron.core.dist_checkpointing.strategies.global_plan_validation import validate_global_plan
-from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 
 from pretrain_engine.checkpoints import checksums, folders
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.snapshot import Snapshot
 from pretrain_engine.runtime.files import os_error_behind
+from pretrain_engine.runtime.megatron_compat.checkpoint_writing import GapTolerantPlanner
 from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
-
-
-class _Planner(MCoreSavePlanner):
-    def _create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
-        """Checks that the weights' shards fill their tensors. The optimizer's have gaps at frozen layers."""
-        plans, metadata = create_default_global_save_plan(all_plans)
-        weights = {key: each for key, each in metadata.state_dict_metadata.items() if not key.startswith("optimizer.")}
-        if errors := validate_global_plan(plans, dcp.Metadata(weights)):
-            raise ValueError(f"The model's sharded_state_dict does not cover its tensors exactly once: {errors[0]}")
-        return plans, metadata
 
 
 class _Files(dcp.FileSystemWriter):
@@ -48,7 +36,7 @@ def write(
     iteration = metadata.iteration
     staged = folders.folder_of(folders.staging_of(save), iteration)
     everyones = ranks.gather((snapshot.poisoned, snapshot.counters))
-    counters = max((theirs for _, theirs in everyones), key=lambda theirs: theirs["optimizer_steps"])
+    counters = max((theirs for _, theirs in everyones), key=_completeness)
     try:
         if poisoned := next((key for key, _ in everyones if key), None):
             raise SharedTrainingError(
@@ -63,7 +51,7 @@ def write(
                     (staged / name).write_bytes(content)
         digests: dict[str, str] = {}
         with _failing_alike(ranks, save, iteration):
-            planner = _Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
+            planner = GapTolerantPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
             files = _Files(staged, per_thread_copy_ahead=0)  # above 0, this thread would start CUDA on GPU 0
             dcp.save(snapshot.entries, storage_writer=files, planner=planner, process_group=ranks.group)
             digests = {path.name: checksums.digest(path) for path in staged.glob(f"__{ranks.rank}_*")}
@@ -78,6 +66,11 @@ def write(
         if ranks.is_first:
             folders.clear_staging(save)
         raise
+
+
+def _completeness(counters: dict[str, Any]) -> tuple[int, bool]:
+    """A rank whose weights are all frozen knows neither the optimizer's steps nor its loss scale."""
+    return counters["optimizer_steps"], counters["loss_scale"] is not None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import typer
 
 from pretrain_engine.cli.options import AsJson, RecipeAndKeywords
 from pretrain_engine.config.recipes import Recipe
-from pretrain_engine.rl.engine import engine_of
+from pretrain_engine.pretrain import engine_of
 
 
 def check(

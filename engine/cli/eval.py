@@ -39,14 +39,14 @@ def evaluate(
     if "WORLD_SIZE" not in os.environ:  # a job's ranks report together
         raise_if_any(each for name in data for each in missing_source("--data", named_prefixes("valid", name)["valid"]))
 
-    from pretrain_engine.pretrain import built_in_providers
+    from pretrain_engine.pretrain import load_providers
     from pretrain_engine.training import evaluation
     from pretrain_engine.training.metrics import for_json
     from pretrain_engine.training.report import scores_line
     from pretrain_engine.training.scoring import scorer
 
     logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir) if every else None
-    with stdout_kept_clear() if as_json else nullcontext(), scorer(built_in_providers()) as job:
+    with stdout_kept_clear() if as_json else nullcontext(), scorer(load_providers({})) as job:
 
         def log(text: str) -> None:
             if job.ranks.is_first:

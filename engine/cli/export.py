@@ -29,7 +29,7 @@ def export(
     from pretrain_engine.hf import export as exporting
     from pretrain_engine.hf.export_configs import tokenizer_warning
     from pretrain_engine.hf.upload import upload
-    from pretrain_engine.pretrain import built_in_providers
+    from pretrain_engine.pretrain import load_providers
     from pretrain_engine.training.export_check import compare
 
     files: list[str] = []
@@ -37,7 +37,7 @@ def export(
     def inspect(staged: Path) -> None:
         files.extend(str(path.relative_to(staged)) for path in staged.rglob("*"))
         if check:
-            print(compare(built_in_providers(), folder, staged), flush=True)
+            print(compare(load_providers({}), folder, staged), flush=True)
 
     family = exporting.export(folder, output, overwrite=overwrite, shard_bytes=int(shard_gb * 1e9), check=inspect)
     bare = "" if "tokenizer_config.json" in files else " It has no tokenizer: the run's was not a Hugging Face one."

@@ -6,8 +6,7 @@ import typer
 from pretrain_engine.cli.options import RecipeAndKeywords
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.launch.job import Job
-from pretrain_engine.pretrain import launch_of
-from pretrain_engine.rl.engine import engine_of
+from pretrain_engine.pretrain import engine_of, launch_of
 
 
 def launch(

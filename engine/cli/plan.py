@@ -6,7 +6,8 @@ import typer
 
 from pretrain_engine.cli.options import AsJson, RecipeAndKeywords
 from pretrain_engine.config.recipes import Recipe
-from pretrain_engine.rl.engine import engine_of
+from pretrain_engine.config.registry import USUAL_KIND
+from pretrain_engine.pretrain import engine_of
 
 _FOR_A_LOOK = {"micro_batch_size": 1, "global_batch_size": 1024, "train_iters": 1000}
 
@@ -25,7 +26,7 @@ def plan(
     recipe, assumed = Recipe.of(arguments or []), {}
     if (
         not recipe.is_a_file
-        and recipe.keywords.get("engine") != "gspo"
+        and recipe.keywords.get("engine") in (None, USUAL_KIND)
         and recipe.keywords.keys() & {"preset", "pretrained_checkpoint"}
     ):
         usual = _FOR_A_LOOK | {"global_batch_size": _batch_for(devices, recipe.keywords.get("micro_batch_size"))}

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.cli.options import AsJson, Save
+from pretrain_engine.config.registry import RECIPE_KINDS
 from pretrain_engine.launch.handle import RunHandle, summary
 from pretrain_engine.planning.wording import duration
 
@@ -24,8 +25,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "step", f"{facts['iteration']:,} of {total:,} ({facts['iteration'] / total:.1%})"
     if facts["loss"] is not None:
         yield "loss", f"{facts['loss']:.4f}"
-    if facts["reward"] is not None:
-        yield "reward", f"{facts['reward']:.4g}"
+    for kind in RECIPE_KINDS.values():
+        yield from ((name, f"{facts[name]:.4g}") for name in kind.progress([]).values if facts[name] is not None)
     for record in (record for record in facts["valid"] if record["loss"] is not None):
         yield "valid", f"{record['dataset']}: loss {record['loss']:.4f} at step {record['iteration']:,}"
     if facts["seconds_left"]:

@@ -6,11 +6,10 @@ from typing import Any, get_args
 
 import yaml
 
-from pretrain_engine.config import value_types
+from pretrain_engine.config import registry, value_types
 from pretrain_engine.config.errors import Problem, raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS
-from pretrain_engine.config.rollout_keywords import ROLLOUT_KEYWORDS
 from pretrain_engine.config.spelling import UNREAD
 from pretrain_engine.config.yaml_limits import TooLarge, composed
 
@@ -26,7 +25,7 @@ _WORDS = {
     ".inf": math.inf,
     "-.inf": -math.inf,
 }
-_TEXT = (value_types.Text, value_types.Location)
+_TEXT = (value_types.Text, value_types.Location, value_types.Function)
 _STRUCTURED = (value_types.Sources, value_types.Shares, value_types.Names)
 
 
@@ -80,8 +79,11 @@ def _value(name: str, text: str) -> Any:
 
 
 def _declared(name: str) -> Any:
-    declared = KEYWORDS.get(name) or ROLLOUT_KEYWORDS.get(name)
-    return value_types.required_part(declared.type) if declared else None
+    """The keyword's type, or None for a flag or an unknown name."""
+    for keywords in (KEYWORDS, *(kind.keywords for kind in registry.RECIPE_KINDS.values())):
+        if name in keywords:
+            return value_types.required_part(keywords[name].type)
+    return None
 
 
 def typed(name: str, tree: Any) -> Any:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import combinations
 
-from pretrain_engine.config.checks import Check
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import UNEVEN_ENDS
+from pretrain_engine.config.registry import Check
 from pretrain_engine.config.table.rows import Values
 
 _LAYOUT = "pipeline_model_parallel_layout"
@@ -35,24 +35,6 @@ def flags_exclude_each_other(s: Settings) -> Iterator[Problem]:
     for first, second in _EXCLUSIVE:
         if is_given(first) and is_given(second):
             yield Problem(f"{first} and {second} exclude each other.", "Keep one of them.", keywords=[first, second])
-
-
-def clamps_fit_the_activation(s: Settings) -> Iterator[Problem]:
-    run = Values(s)
-    if run.activation_func_clamp_value and s.swiglu and not s.num_experts:
-        yield Problem(
-            f"Megatron carries out {_CLAMP} for SwiGLU only in a model with experts.", "Add num_experts, or remove it."
-        )
-    if run.activation_func_clamp_value and s.swiglu and run.glu_linear_offset:
-        yield Problem(
-            f"With SwiGLU, {_CLAMP} and glu_linear_offset exclude each other.",
-            "Keep one of them.",
-            keywords=["glu_linear_offset"],
-        )
-    if run.activation_func_tanh_clamp_scale_linear and not (s.swiglu and run.activation_func_tanh_clamp_scale):
-        yield Problem(
-            f"{_SOFT_CLAMP}_linear needs swiglu=True and {_SOFT_CLAMP}.", "Add them, or remove it.", keywords=["swiglu"]
-        )
 
 
 def recomputation_is_of_one_kind(s: Settings) -> Iterator[Problem]:
@@ -126,7 +108,6 @@ def gradients_can_be_reduced(s: Settings) -> Iterator[Problem]:
 COMBINATION_CHECKS: list[Check] = [
     gradients_can_be_reduced,
     flags_exclude_each_other,
-    clamps_fit_the_activation,
     recomputation_is_of_one_kind,
     layer_patterns_fit,
     a_constant_decay_has_no_ends,

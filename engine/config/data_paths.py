@@ -151,4 +151,6 @@ def missing_files(keyword: str, prefix: str) -> Iterator[Problem]:
     fix = "Give the prefix of token data from `pretrain-engine prepare`, a text file, a folder, a glob or hf:DATASET"
     if nearby and prefix not in nearby:
         fix += f", or use what is there: {', '.join(nearby)}"
-    yield Problem(f"{keyword} names {prefix}, but there is no {' and no '.join(missing)}.", f"{fix}.")
+    yield Problem(
+        f"{keyword} names {prefix}, but there is no {' and no '.join(missing)}.", f"{fix}.", keywords=[keyword]
+    )

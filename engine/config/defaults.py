@@ -14,7 +14,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
 
     if given.get("position_embedding_type") == "learned_absolute":
         found["no_position_embedding"] = False
-    if any(given.get(name) for name in ("openai_gelu", "squared_relu", "quick_geglu")):
+    if any(given.get(name) for name in ("openai_gelu", "squared_relu", "quick_geglu", "activation")):
         found["swiglu"] = False
     if given.get("multi_latent_attention"):
         found["group_query_attention"] = False
@@ -42,7 +42,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     if "train_iters" in given and (given.get("lr_decay_style") == "WSD" or outlasts):
         found["lr_decay_iters"] = given["train_iters"]
 
-    if given.get("optimizer") in ("sgd", "muon"):
+    if given.get("optimizer", "adam") != "adam":
         found["use_distributed_optimizer"] = False
     if not all((found | given).get(name, True) for name in ("use_distributed_optimizer", "overlap_grad_reduce")):
         found["overlap_param_gather"] = False

@@ -25,6 +25,10 @@ def _parts(path: str) -> tuple[str, str] | None:
     return (found[1], found[2]) if found else None
 
 
+def is_path(text: str) -> bool:
+    return _parts(text) is not None
+
+
 def _is_there(source: str, folder: Path = Path()) -> bool:
     if source.endswith(".py"):
         return (folder / Path(source).expanduser()).is_file()

@@ -5,11 +5,11 @@ from typing import Any
 
 from pretrain_engine.config.flag_checks import lacks_its_switch
 from pretrain_engine.config.flag_policy import matches
-from pretrain_engine.config.model_keywords import is_model_keyword
 from pretrain_engine.config.presets import PRESETS
+from pretrain_engine.config.table import is_model_keyword
 
 TOKENIZER_KEYWORDS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
-_ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu")
+_ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu", "activation")
 
 
 def may_come_from_a_checkpoint(name: str) -> bool:

@@ -1,8 +1,11 @@
 """Every keyword, declared once. The checks, Megatron's args and the reference page come from here."""
 
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
+from pretrain_engine.config import import_paths
+from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.value_types import (
     Amount,
     Amounts,
@@ -10,6 +13,7 @@ from pretrain_engine.config.value_types import (
     CountFromZero,
     CountOrAll,
     Entries,
+    Function,
     Location,
     Names,
     Positive,
@@ -75,6 +79,14 @@ class Architecture:
     disable_bias_linear: Switch = keyword(True, "Linear layers have no bias.", arg="add_bias_linear", negated=True)
     swiglu: Switch = keyword(True, "SwiGLU in the feed-forward layer. False means GELU.")
     openai_gelu: Switch = keyword(False, "GELU in GPT-2's tanh form. `swiglu` gives way to it.")
+    activation: Function | None = keyword(
+        None,
+        "[Your own activation function](extending.md#an-activation-function). `swiglu` gives way to it.",
+        arg=False,
+    )
+    gated_activation: Switch = keyword(
+        False, "Multiply that function's result by a second projection, as SwiGLU does.", arg=False
+    )
     normalize_output_layer: Switch = keyword(
         False, "Scale each row of the output layer to length 1, as Baichuan2 does.", arg=False
     )
@@ -118,10 +130,12 @@ class Batches:
 class Optimizer:
     """Optimizer"""
 
-    optimizer: Literal["adam", "sgd", "muon"] = keyword(
-        "adam", "`adam` is AdamW. `sgd` and [`muon`](performance.md#time-to-a-loss) are not distributed."
+    optimizer: Function = keyword(
+        "adam", "`adam` is AdamW. Also `sgd`, `muon`, or [your own](optimizers.md#your-own-optimizer).", arg=False
     )
-    muon_momentum: Probability | None = keyword(None, "Muon's momentum. Unset means 0.95.", arg=False)
+    param_groups: Entries | None = keyword(
+        None, "[Settings by a pattern](optimizers.md#parameter-groups) of parameter names.", arg=False
+    )
     optimizer_cpu_offload: Switch = keyword(
         False,
         "Keep AdamW's moments in host memory: 8 bytes a parameter less on a GPU, and the same training.",
@@ -135,6 +149,9 @@ class Optimizer:
     lr_decay_iters: Count = keyword(320000, "Step at which the decay ends. None means `train_iters`.")
     lr_warmup_iters: CountFromZero | None = keyword(None, "Steps of linear warm-up.")
     weight_decay: Amount = keyword(0.1, "Weight decay. Norms and biases have none.")
+    z_loss_coeff: Amount = keyword(
+        0.0, "Weight of a further loss: the mean squared log-sum-exp of the logits.", arg=False
+    )
     max_z_loss_coeff: Amount = keyword(0.0, "Weight of a further loss: the mean squared largest logit.", arg=False)
     clip_grad: Amount = keyword(1.0, "Largest gradient norm. 0 turns clipping off.")
 
@@ -308,6 +325,9 @@ class Other:
     """Other"""
 
     use_mcore_models: Switch = keyword(True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False)
+    extra: Entries | None = keyword(
+        None, "[Settings of your own](extending.md#settings-of-your-own), as attributes of `get_args()`.", arg=False
+    )
     args_defaults: Entries | None = keyword(
         None, "Megatron args, by their `args` names, that fill only what is still unset.", arg=False
     )
@@ -328,6 +348,7 @@ GROUPS = (
     Distributed,
     Other,
 )
+# An optimizer adds its own through `registry.py`.
 KEYWORDS = {declared.name: declared for group in GROUPS for declared in fields(group)}
 
 
@@ -354,12 +375,29 @@ class Settings(
 ):
     """A run's checked keywords, with their defaults filled in."""
 
+    registered: dict[str, Any]  # the keywords that are declared outside this file
+    functions: dict[str, Callable[..., Any]]  # given as themselves. Their keywords hold their import paths
     flags: dict[str, Any]  # further Megatron args, by their `args` names
     explicit: frozenset[str]  # the keywords and flags that the user gave
     inherited: frozenset[str]  # those that a checkpoint or the preset gave
     own_model: bool  # the user brings the model provider
     own_data: bool  # the user brings the dataset provider
     warnings: tuple[str, ...]
+
+    def value(self, name: str) -> Any:
+        """Of any keyword or flag, with its default."""
+        if name not in KEYWORDS:
+            return self.flags.get(name, megatron_flags()[name].default)
+        if name in self.registered:
+            return self.registered[name]
+        return getattr(self, name)
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """What a keyword names. This may import the user's file."""
+        if name in self.functions:
+            return self.functions[name]
+        loaded: Callable[..., Any] = import_paths.load(name, self.value(name))
+        return loaded
 
     @property
     def chunks(self) -> int:
@@ -378,4 +416,4 @@ class Settings(
 
     def as_keywords(self) -> dict[str, Any]:
         """Keywords that repeat this run. What `args_defaults` filled stands under its own name."""
-        return {name: getattr(self, name) for name in KEYWORDS if name != "args_defaults"} | self.flags
+        return {name: self.value(name) for name in KEYWORDS if name != "args_defaults"} | self.flags

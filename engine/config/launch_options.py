@@ -3,10 +3,11 @@
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
+from pretrain_engine.config import registry
 from pretrain_engine.config.errors import Problem, one_of, raise_if_any
 from pretrain_engine.config.value_types import plain
 
@@ -14,7 +15,7 @@ _DURATION = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 _UNITS = {"": 60, "m": 60, "h": 3600, "d": 86400}
 
 
-def _whole(least: int) -> Callable[[Any], int]:
+def whole(least: int) -> Callable[[Any], int]:
     def read(value: Any) -> int:
         if not re.fullmatch(r"[0-9]+", str(value)) or int(value) < least:
             raise ValueError(f"a whole number from {least}")
@@ -60,7 +61,7 @@ def _sbatch_args(value: Any) -> tuple[str, ...]:
     return _several(one)(words)
 
 
-def _words(value: Any) -> tuple[str, ...]:
+def words_of(value: Any) -> tuple[str, ...]:
     try:
         words = shlex.split(value) if isinstance(value, str) else value
     except ValueError:
@@ -68,8 +69,11 @@ def _words(value: Any) -> tuple[str, ...]:
     return _several(_text(r"[^\0]*", "a command, as text or as a list of words"))(words)
 
 
-def _option(read: Callable[[Any], Any], default: Any = None, *, of_slurm: bool = False) -> Any:
-    return field(default_factory=lambda: default, metadata={"read": read, "of_slurm": of_slurm})
+def option(
+    read: Callable[[Any], Any], default: Any = None, *, of_slurm: bool = False, needs: tuple[str, str] | None = None
+) -> Any:
+    """Declares a key. `needs` is another key without which it does nothing, and what that one gives."""
+    return field(default_factory=lambda: default, metadata={"read": read, "of_slurm": of_slurm, "needs": needs})
 
 
 _NAME = _text(r"[\w.,+@:-]+", "a name without spaces or quotes")
@@ -77,68 +81,58 @@ _NAME = _text(r"[\w.,+@:-]+", "a name without spaces or quotes")
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    nodes: int = _option(_whole(1), 1)
-    devices: int | None = _option(_whole(1))  # on each node
-    restarts: int = _option(_whole(0), 3)
-    env: Mapping[str, str] = _option(_variables, {})
-    rollout_devices: int | None = _option(_whole(1))  # of each SGLang server
-    rollout_command: tuple[str, ...] = _option(_words, ())  # that starts one
-    rollout_nodes: int | None = _option(_whole(1), of_slurm=True)  # with a server each
-    time: int | None = _option(_seconds, of_slurm=True)  # in seconds
-    partition: str | None = _option(_NAME, of_slurm=True)
-    account: str | None = _option(_NAME, of_slurm=True)
-    container: str | None = _option(_text(r"[^\x00-\x1f-][^\x00-\x1f]*", "an image's name or path"), of_slurm=True)
-    mounts: tuple[str, ...] = _option(
-        _several(_text(r"[^\x00-\x1f,]+", "PATH or PATH:PATH, without commas")), (), of_slurm=True
+    nodes: int = option(whole(1), 1)
+    devices: int | None = option(whole(1))  # on each node
+    restarts: int = option(whole(0), 3)
+    env: Mapping[str, str] = option(_variables, {})
+    time: int | None = option(_seconds, of_slurm=True)  # in seconds
+    partition: str | None = option(_NAME, of_slurm=True)
+    account: str | None = option(_NAME, of_slurm=True)
+    container: str | None = option(_text(r"[^\x00-\x1f-][^\x00-\x1f]*", "an image's name or path"), of_slurm=True)
+    mounts: tuple[str, ...] = option(
+        _several(_text(r"[^\x00-\x1f,]+", "PATH or PATH:PATH, without commas")),
+        (),
+        of_slurm=True,
+        needs=("container", "a container"),
     )
-    setup: tuple[str, ...] = _option(_several(_text(r"[^\0]+", "lines of shell")), (), of_slurm=True)
-    sbatch_args: tuple[str, ...] = _option(_sbatch_args, (), of_slurm=True)
+    setup: tuple[str, ...] = option(_several(_text(r"[^\0]+", "lines of shell")), (), of_slurm=True)
+    sbatch_args: tuple[str, ...] = option(_sbatch_args, (), of_slurm=True)
+    of_objectives: Mapping[str, Any] = field(default_factory=dict)  # the given keys that an objective declares
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "LaunchOptions":
-        readers = {each.name: each.metadata["read"] for each in fields(cls)}
-        values, problems = {}, []
+        declared = _declared_keys()
+        values = {}
+        problems = []
         for name, value in plain(given).items():
-            if name not in readers:
-                hint = one_of(get_close_matches(name, readers, 1) or readers)
-                problems.append(
-                    Problem(
-                        f"launch.{name} is not a key of `launch`.",
-                        f"Use {hint}.",
-                        keywords=[f"launch.{name}"],
-                    )
-                )
+            if name not in declared:
+                hint = one_of(get_close_matches(name, declared, 1) or declared)
+                problems.append(_problem(name, " is not a key of `launch`.", f"Use {hint}."))
             elif value is not None:
                 try:
-                    values[name] = readers[name](value)
+                    values[name] = declared[name].metadata["read"](value)
                 except ValueError as error:
-                    problems.append(
-                        Problem(
-                            f"launch.{name}={value!r} is not valid.",
-                            f"Give {error}.",
-                            keywords=[f"launch.{name}"],
-                        )
-                    )
-        if values.get("mounts") and not given.get("container"):
-            problems.append(
-                Problem(
-                    "launch.mounts is for a container.",
-                    "Add launch.container, or remove it.",
-                    keywords=["launch.mounts"],
-                )
-            )
-        for name in ("rollout_command", "rollout_nodes"):
-            if values.get(name) and not given.get("rollout_devices"):
-                problems.append(
-                    Problem(
-                        f"launch.{name} is for rollout servers.",
-                        "Add launch.rollout_devices, or remove it.",
-                        keywords=[f"launch.{name}"],
-                    )
-                )
+                    problems.append(_problem(name, f"={value!r} is not valid.", f"Give {error}."))
+        for name, value in values.items():
+            needed, purpose = declared[name].metadata["needs"] or (None, None)
+            if value and needed and not given.get(needed):
+                problems.append(_problem(name, f" is for {purpose}.", f"Add launch.{needed}, or remove it."))
         raise_if_any(problems)
-        return cls(**values)
+        common = {name: value for name, value in values.items() if name in cls.__dataclass_fields__}
+        return cls(**common, of_objectives={name: value for name, value in values.items() if name not in common})
 
     @property
     def only_for_slurm(self) -> list[str]:
-        return [each.name for each in fields(self) if each.metadata["of_slurm"] and getattr(self, each.name)]
+        values = vars(self) | dict(self.of_objectives)
+        return [name for name, key in _declared_keys().items() if key.metadata["of_slurm"] and values.get(name)]
+
+
+def _declared_keys() -> dict[str, Field[Any]]:
+    keys = {key.name: key for key in fields(LaunchOptions) if "read" in key.metadata}
+    for kind in registry.RECIPE_KINDS.values():
+        keys |= kind.launch_keys
+    return keys
+
+
+def _problem(name: str, rest_of_the_cause: str, fix: str) -> Problem:
+    return Problem(f"launch.{name}{rest_of_the_cause}", fix, keywords=[f"launch.{name}"])

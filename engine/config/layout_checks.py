@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from math import gcd, isqrt
 
+from pretrain_engine.config import registry
 from pretrain_engine.config.errors import Problem, one_of
-from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.keywords import Settings
 
 UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 _OWN_STAGES = ("pipeline_model_parallel_layout", "hybrid_layer_pattern")
@@ -120,19 +121,10 @@ def micro_batches_fill_the_batch(s: Settings) -> Iterator[Problem]:
         )
 
 
-def muon_has_whole_matrices(s: Settings) -> Iterator[Problem]:
-    if s.optimizer == "muon" and max(s.tp, s.flags.get("expert_tensor_parallel_size", 1)) > 1:
-        yield Problem(
-            "optimizer='muon' needs whole matrices, and tensor parallelism splits them.",
-            "Use tp=1 with pp, cp or ep, or optimizer='adam'.",
-            keywords=["optimizer"],
-        )
-
-
 def experts_fit(s: Settings) -> Iterator[Problem]:
     if s.num_experts is None:
         for name in sorted(s.explicit):
-            if name.startswith("moe_") and (getattr(s, name) if name in KEYWORDS else s.flags[name]):
+            if name.startswith("moe_") and s.value(name):
                 yield Problem(f"{name} is for a model with experts.", "Add num_experts, or remove it.", keywords=[name])
         if s.ep > 1:
             yield Problem(f"ep={s.ep} needs a model with experts.", "Add num_experts, or use ep=1.", keywords=["ep"])
@@ -191,9 +183,9 @@ def experts_can_have_biases(s: Settings) -> Iterator[Problem]:
 
 def shape_problems(s: Settings) -> Iterator[Problem]:
     """Whether the model can be split as the keywords say."""
-    of_tp = (tp_divides_heads, tp_divides_ffn, muon_has_whole_matrices)
-    for each in (*of_tp, sequence_can_be_split, stages_divide_layers, experts_fit, experts_can_have_biases):
-        yield from each(s)
+    of_the_model = (tp_divides_heads, tp_divides_ffn, stages_divide_layers, experts_fit, experts_can_have_biases)
+    for check in (*of_the_model, sequence_can_be_split, *registry.LAYOUT_CHECKS):
+        yield from check(s)
 
 
 def layout_problems(s: Settings, world_size: int) -> Iterator[Problem]:

@@ -13,11 +13,11 @@ import yaml
 from pretrain_engine.config.assignments import Quoted, assignments_and_problems, typed
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, one_of
 from pretrain_engine.config.import_paths import PROVIDERS, beside
+from pretrain_engine.config.registry import RECIPE_KINDS
 from pretrain_engine.config.spelling import UNREAD
 from pretrain_engine.config.yaml_limits import TooLarge, composed
 
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
-_CLASSES = {"pretrain": "PretrainEngine", "gspo": "GSPOEngine"}
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Recipe:
                     recipe._places[f"launch.{key}"], recipe.launch[key] = inner_place, reader.plain(inner)
                 continue
             value = typed(name, reader.plain(tree))
-            if name in (*PROVIDERS, "callbacks", "reward_fn"):
+            if name in _naming_code():
                 value = beside(value, reader.path.parent)
             elif len(reader.problems) > unset:
                 value = UNREAD
@@ -64,6 +64,8 @@ class Recipe:
                 self.launch["env"] = variables | {name.removeprefix("launch.env."): value}
             elif name.startswith("launch."):
                 self.launch[name.removeprefix("launch.")] = value
+            elif name.startswith("extra.") and isinstance(self.keywords.get("extra") or {}, dict):
+                self.keywords["extra"] = (self.keywords.get("extra") or {}) | {name.removeprefix("extra."): value}
             else:
                 self.keywords[name] = value
 
@@ -73,13 +75,13 @@ class Recipe:
         keywords = dict(self.keywords)
         problems = []
         engine = keywords.pop("engine", kind) or kind
-        if not (isinstance(engine, str) and engine in _CLASSES):
+        if not (isinstance(engine, str) and engine in RECIPE_KINDS):
             problems.append(
-                Problem(f"engine={engine!r} is not known.", f"Use {one_of(_CLASSES)}.", keywords=["engine"])
+                Problem(f"engine={engine!r} is not known.", f"Use {one_of(RECIPE_KINDS)}.", keywords=["engine"])
             )
         elif engine != kind:  # its keywords would all be further mistakes
-            cause = f"engine={engine!r} is not for {_CLASSES[kind]}."
-            fix = f"Read it with {_CLASSES[engine]}.from_yaml."
+            cause = f"engine={engine!r} is not for {RECIPE_KINDS[kind].engine_class.__name__}."
+            fix = f"Read it with {RECIPE_KINDS[engine].engine_class.__name__}.from_yaml."
             raise ConfigError(self._located(Problem(cause, fix, keywords=["engine"])))
         if keywords.pop("launch", None) is not None:
             cause = "launch must hold keys, such as `nodes: 2`."
@@ -95,6 +97,12 @@ class Recipe:
             if name in self._places:
                 return problem.at(self._places[name]) if self._places[name] else problem
         return problem
+
+
+def _naming_code() -> list[str]:
+    """The keys whose values may be import paths."""
+    of_kinds = [name for kind in RECIPE_KINDS.values() for name in kind.import_paths]
+    return [*PROVIDERS, "callbacks", "objective", "optimizer", "activation", *of_kinds]
 
 
 class _Reader:

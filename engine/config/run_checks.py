@@ -1,11 +1,12 @@
-"""Checks of the keywords that steer the run and not the model: checkpoints, profiling and loggers."""
+"""Checks of the keywords that steer the run and not the model: checkpoints, profiling, loggers and `extra`."""
 
 from collections.abc import Iterator
 
-from pretrain_engine.config import data_paths
-from pretrain_engine.config.checks import Check
+from pretrain_engine.config import data_paths, value_types
 from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.registry import Check
 
 
 def one_starting_point(s: Settings) -> Iterator[Problem]:
@@ -56,6 +57,21 @@ def profiled_steps_exist(s: Settings) -> Iterator[Problem]:
         )
 
 
+def extra_is_plain(s: Settings) -> Iterator[Problem]:
+    """It is stored in recipes and checkpoints, and set on Megatron's args."""
+    for name, value in (s.extra or {}).items():
+        if not name.isidentifier() or name.startswith("_"):
+            cause, fix = f"the name {name!r}, which cannot be an attribute", "Use letters, digits and underscores."
+        elif name in KEYWORDS or name in megatron_flags():
+            cause, fix = f"{name}, which is a keyword or a flag of Megatron's", "Give it as one, or rename yours."
+        elif not value_types.is_plain(value):
+            cause = f"{name}={value!r}, which a recipe and a checkpoint cannot hold"
+            fix = "Give numbers, text, True, False or None, or lists and dicts of them with text for keys."
+        else:
+            continue
+        yield Problem(f"extra has {cause}.", fix, keywords=["extra"])
+
+
 NO_VALIDATION = Problem(
     "keep_best ranks checkpoints by validation loss, and this run has no validation.",
     "Give it validation data (`split` or valid_data_path) and eval_iters other than 0, or use keep_last.",
@@ -67,4 +83,5 @@ RUN_CHECKS: list[Check] = [
     the_best_can_be_told,
     options_have_their_switch,
     profiled_steps_exist,
+    extra_is_plain,
 ]

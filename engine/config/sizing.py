@@ -1,6 +1,5 @@
-"""Arithmetic on a model's shape: parameters, floating-point operations and the output head's chunk."""
+"""Sizes that the kernels and the forecast must agree on, and the cards' peaks."""
 
-from dataclasses import dataclass
 from typing import Any
 
 # Dense BF16 TFLOP/s from the makers' data sheets. The first name that a card's own contains applies.
@@ -56,54 +55,3 @@ def mask_shape(length: int, window_left: int | None, block: int) -> tuple[int, i
 
 def peak_tflops(card: str) -> float | None:
     return None if "MIG" in card else next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    layers: int
-    hidden: int
-    ffn: int
-    heads: int
-    groups: int
-    head_size: int
-    gated: bool
-    vocabulary: int
-    expert_layers: int = 0
-    experts: int = 0
-    active_ffn: int = 0  # the width of all experts that one token visits, shared ones included
-
-    @classmethod
-    def of(cls, config: Any, vocabulary: int) -> "ModelShape":
-        """From a Megatron `TransformerConfig`."""
-        expert_layers = active_ffn = 0
-        if config.num_moe_experts:
-            pattern = config.moe_layer_freq
-            expert_layers = sum(pattern) if isinstance(pattern, list) else -(-config.num_layers // pattern)
-            shared = config.moe_shared_expert_intermediate_size or 0
-            active_ffn = config.moe_router_topk * config.moe_ffn_hidden_size + shared
-        return cls(
-            layers=config.num_layers,
-            hidden=config.hidden_size,
-            ffn=config.ffn_hidden_size,
-            heads=config.num_attention_heads,
-            groups=config.num_query_groups,
-            head_size=config.kv_channels,
-            gated=config.gated_linear_unit,
-            vocabulary=vocabulary,
-            expert_layers=expert_layers,
-            experts=config.num_moe_experts or 0,
-            active_ffn=active_ffn,
-        )
-
-    def flops_per_token(self, seq_length: int) -> int:
-        """Of the GEMMs in a forward and a backward pass. Causal attention counts half; recomputation none."""
-        projections = 2 * self.hidden * self.head_size * (self.heads + self.groups)
-        attention = self.heads * self.head_size * seq_length
-        ffn_width = (self.layers - self.expert_layers) * self.ffn + self.expert_layers * self.active_ffn
-        multiply_adds = (
-            self.layers * (projections + attention)
-            + (3 if self.gated else 2) * self.hidden * ffn_width
-            + self.expert_layers * self.hidden * self.experts
-            + self.hidden * self.vocabulary
-        )
-        return 6 * multiply_adds

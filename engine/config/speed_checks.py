@@ -3,27 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pretrain_engine.config.checks import Check
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.model_keywords import window_of
-
-_MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
-
-
-def window_looks_back(s: Settings) -> Iterator[Problem]:
-    """A model of the user's own may not be causal, so its attention decides."""
-    window = window_of(s.flags.get("window_size"))
-    if s.own_model or not isinstance(window, list) or list(map(type, window)) != [int, int]:
-        return
-    before, after = window
-    if after > 0 or (after < 0 <= before):
-        yield Problem(
-            f"window_size={window} looks ahead, and attention is causal.",
-            f"Use [{before}, 0].",
-            keywords=["window_size"],
-        )
+from pretrain_engine.config.registry import Check
 
 
 def cp_exchange_fits_the_attention(s: Settings) -> Iterator[Problem]:
@@ -54,26 +37,6 @@ def flex_has_ranks(s: Settings) -> Iterator[Problem]:
             "Raise ep, or remove it.",
             keywords=["moe_token_dispatcher_type", "ep"],
         )
-
-
-def moments_can_be_kept(s: Settings) -> Iterator[Problem]:
-    if s.flags.get("use_precision_aware_optimizer") and s.optimizer != "adam":
-        yield Problem(
-            f"use_precision_aware_optimizer=True is for AdamW, and optimizer={s.optimizer!r}.",
-            "Change one of them.",
-            keywords=["use_precision_aware_optimizer", "optimizer"],
-        )
-    for name in _MOMENTS:
-        if s.flags.get(name) == "fp8":
-            yield Problem(
-                f"{name}='fp8' is not carried out: moments have 16 or 32 bits.", "Use 'bf16'.", keywords=[name]
-            )
-        elif s.flags.get(name) == "fp16" and s.optimizer_cpu_offload:
-            yield Problem(
-                f"{name}='fp16' needs Transformer Engine's AdamW, which does not offload.",
-                "Use 'bf16'.",
-                keywords=[name],
-            )
 
 
 def coarse_moments(values: Mapping[str, Any]) -> Iterator[str]:
@@ -183,11 +146,9 @@ def intervals_are_not_negative(s: Settings) -> Iterator[Problem]:
 
 
 SPEED_CHECKS: list[Check] = [
-    window_looks_back,
     cp_exchange_fits_the_attention,
     te_has_the_backend,
     flex_has_ranks,
-    moments_can_be_kept,
     fp8_weights_are_sharded,
     early_gather_has_chunks,
     expert_overlap_has_an_exchange,

@@ -1,5 +1,6 @@
 """The types that keywords have, each with the words that describe it to a user."""
 
+import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -38,6 +39,17 @@ def plain(value: Any) -> Any:
     return value
 
 
+def is_plain(value: Any, depth: int = 20) -> bool:
+    """Whether a recipe and JSON give it back as it is, but for a tuple, which becomes a list."""
+    if type(value) is dict and all(type(key) is str for key in value):
+        value = list(value.values())
+    if type(value) in (list, tuple):
+        return depth > 0 and all(is_plain(item, depth - 1) for item in value)
+    if type(value) is float:
+        return not math.isnan(value)
+    return value is None or type(value) in (str, int, bool)
+
+
 _Int = Annotated[int, Strict(), BeforeValidator(_whole)]
 _Float = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 
@@ -54,6 +66,7 @@ Probability = Annotated[_Float, Field(ge=0, lt=1), Reads("a number from 0 to bel
 Share = Annotated[_Float, Field(gt=0, le=1), Reads("a number above 0, up to 1")]
 Text = Annotated[str, Strict(), Field(min_length=1), Reads("text")]
 Location = Annotated[Text, Reads("a path")]
+Function = Annotated[Text, Reads("a name, a function or its import path")]  # `spelling.py` takes the function
 Sources = Annotated[Text | list[Any] | dict[Text, Any], Reads("a prefix, a list or a dict")]
 Shares = Annotated[Text | list[Number], Reads('shares such as "98,1,1"')]
 Entries = Annotated[dict[Text, Any], Reads("a dict")]

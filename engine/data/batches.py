@@ -13,6 +13,7 @@ from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.loader import Feed
 from pretrain_engine.runtime.host_groups import on_host
+from pretrain_engine.runtime.provider_context import provider_context
 
 KEYS = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
 _ITEM = "A dataset item is seq_length + 1 token ids, or a dict with `tokens` and shifted `labels` of seq_length each."
@@ -28,7 +29,7 @@ def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
         (4, args.micro_batch_size, args.seq_length), dtype=torch.long, pin_memory=device.type == "cuda"
     )
     if tp_group.rank() == 0:
-        _pack(next(data_iterator), packed, rules, args.token_id_limit)
+        _pack(next(data_iterator), packed, rules, provider_context().token_id_limit)
         if args.position_embedding_type == "learned_absolute" and packed[2].max() >= args.max_position_embeddings:
             raise ConfigError(
                 Problem(

@@ -11,7 +11,6 @@ from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, raise_if_any
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import recipe_text
-from pretrain_engine.config.resolve import Request
 from pretrain_engine.evaluation.differences import Difference, differences
 from pretrain_engine.evaluation.recording import Recorder, Recording
 from pretrain_engine.evaluation.simplifying import on_one_process
@@ -20,8 +19,9 @@ from pretrain_engine.launch.local import train_on_processes
 from pretrain_engine.launch.submit import script_environment
 from pretrain_engine.runtime.device import claimed_device, with_device_defaults
 from pretrain_engine.runtime.output import stdout_kept_clear
+from pretrain_engine.training.job import JobSpec
 from pretrain_engine.training.memory_guard import card_here
-from pretrain_engine.training.plan import resolved
+from pretrain_engine.training.resolving import resolve_for_a_plan
 
 _LIMITS = {"FP32": 1e-3, "BF16": 0.1}  # of a gradient's norm
 
@@ -52,22 +52,19 @@ class CheckResult:
         return "\n".join(lines)
 
 
-def check(request: Request, references: dict[str, Any], processes: int) -> CheckResult:
-    """`references` name the providers and the callbacks."""
+def check(job: JobSpec, processes: int) -> CheckResult:
     if not isinstance(processes, int) or isinstance(processes, bool) or processes < 1:
         raise ConfigError(Problem(f"nproc={processes!r} is not valid.", "Give the number of processes, from 1."))
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError(
             Problem("`check` starts torchrun, and this process runs under it.", "Start it with plain python.")
         )
-    providers = {name: references[name] for name in import_paths.PROVIDERS if name in references}
-    notes: list[str] = []
-    s, vocab_size = resolved(request, notes)
-    unnamed = [problem for name, path in providers.items() for problem in import_paths.problems(name, path)]
-    raise_if_any([*layout_problems(s, processes), *missing_data(s), *unnamed])
+    s, vocab_size, notes = resolve_for_a_plan(job.request)
+    raise_if_any([*layout_problems(s, processes), *missing_data(s), *job.unnamed_code(with_callbacks=False)])
+    providers = {name: reference for name, reference in job.references().items() if name != "callbacks"}
     with claimed_device() as device:
         trial = Trial(with_device_defaults(s, device), processes, vocab_size, card_here(device))
-    if "callbacks" in references:
+    if job.callbacks:
         notes.append("Callbacks are left out, since they may write into the run.")
 
     layout = {"dp": processes // (s.tp * s.pp * s.cp), "tp": s.tp, "pp": s.pp, "cp": s.cp, "ep": s.ep}

@@ -8,11 +8,11 @@ from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.layout_checks import UNEVEN_ENDS, layout_problems
-from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.config.table import TABLE, conditions
 from pretrain_engine.config.table.rows import Effect, default_of
 from pretrain_engine.evaluation.simplifying import on_one_process, with_effect, without
+from pretrain_engine.models.keywords import complete
 from pretrain_engine.planning import wording
 from pretrain_engine.planning.cards import GIB, Card
 from pretrain_engine.planning.layout import Layout, spelt

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.models.part import Model
 
 _KEY = re.compile(r"(?P<in_layer>decoder\.layers\.(?:(?P<layer>\d+)\.)?)?(?P<stem>.*?)(?P<kind>weight|bias)")
 _OF_EXPERTS = "mlp.experts.experts."
@@ -18,6 +18,7 @@ class Rows:
     ours: int  # the first row in our matrix
     theirs: int
     count: int
+    is_first_part: bool  # in a matrix of queries, keys and values: these are queries
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ type Table = dict[str, Parts]  # by our key, without the layer's prefix and with
 class Placement:
     rows: list[Rows]
     transposed: bool
+    by_key_group: bool  # it holds queries, keys and values
 
     def shapes(self, ours: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """Of their tensors, given the shape of ours."""
@@ -68,12 +70,12 @@ def place(table: Table, model: Model, key: str, index: Sequence[int], shape: Seq
     if entry.by_key_group:
         groups, head = model["num_query_groups"], model["kv_channels"]
         sizes = [model["num_attention_heads"] // groups * head, head, head]
-    return Placement(list(_runs(names, sizes, groups)), entry.transposed and len(shape) == 2)
+    return Placement(list(_runs(names, sizes, groups)), entry.transposed and len(shape) == 2, entry.by_key_group)
 
 
 def _runs(names: list[str], sizes: list[int], groups: int) -> Iterator[Rows]:
     filled = dict.fromkeys(names, 0)
     for part, (name, size) in enumerate(zip(names, sizes, strict=True)):
         for group in range(groups):
-            yield Rows(name, group * sum(sizes) + sum(sizes[:part]), filled[name], size)
+            yield Rows(name, group * sum(sizes) + sum(sizes[:part]), filled[name], size, is_first_part=part == 0)
             filled[name] += size

@@ -10,19 +10,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from pretrain_engine.checkpoints import saved_model
-from pretrain_engine.checkpoints.saved_model import Described
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.model_keywords import Model, complete
 from pretrain_engine.hf import export_configs
 from pretrain_engine.hf.arrangement import Placement, leading_axes, place
 from pretrain_engine.hf.families import family_for
 from pretrain_engine.hf.family import Family
+from pretrain_engine.models import facts as model_facts
+from pretrain_engine.models.facts import Described
+from pretrain_engine.models.keywords import complete
+from pretrain_engine.models.mup import Multipliers
+from pretrain_engine.models.part import Model
+from pretrain_engine.models.vocabulary import EMBEDDING, HEAD
 
 type Reader = Callable[[str, tuple[int, ...]], torch.Tensor]  # a key and an index, to that matrix
 
 SHARD_BYTES = 5 * 10**9
-_HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class _Tensor:
     index: tuple[int, ...]
     placement: Placement
     is_normalized: bool
+    factor: float  # of muP, for which no family has a field
 
     @property
     def bytes(self) -> int:
@@ -43,25 +46,46 @@ class _Tensor:
 
     def cut(self, read: Reader) -> torch.Tensor:
         matrix = read(self.key, self.index)
-        runs = (run for run in self.placement.rows if run.name == self.name)
+        runs = [run for run in self.placement.rows if run.name == self.name]
         rows = torch.cat([matrix[run.ours : run.ours + run.count] for run in runs])
         if self.is_normalized:
-            for block in rows.split(4096):
+            for block in rows.split(4096):  # so that no whole copy is held in FP32
                 block.copy_(F.normalize(block.float()))
+        if self.factor != 1:
+            for run in runs:
+                if run.is_first_part or not self.placement.by_key_group:
+                    rows[run.theirs : run.theirs + run.count] *= self.factor
         return (rows.T.contiguous() if self.placement.transposed else rows).cpu()
 
 
 def in_their_terms(model: Model) -> Model:
-    """They get a normalised head's rows as they act, which are no longer the embedding's."""
-    plain = {name: value for name, value in model.items() if name != "normalize_output_layer"}
-    return plain | ({"untie_embeddings_and_output_weights": True} if model.get("normalize_output_layer") else {})
+    """The model that the export is. Its weights hold muP's factors, and a normalised head's rows as they act."""
+    folded = ("normalize_output_layer", *Multipliers.rows)
+    theirs = {name: value for name, value in model.items() if name not in folded}
+    if model.get("normalize_output_layer"):  # those rows are no longer the embedding's
+        theirs["untie_embeddings_and_output_weights"] = True
+    return theirs
+
+
+def _mup_factor(key: str, built: Model) -> float:
+    """What a tensor is multiplied by, so that a plain model computes what muP's multipliers do."""
+    multipliers = Multipliers.of(built)
+    if key.startswith("embedding."):
+        return multipliers.embedding
+    if key.startswith("decoder.final_layernorm."):  # and not the head, which may then stay tied to the embedding
+        is_tied = not (built["untie_embeddings_and_output_weights"] or built["normalize_output_layer"])
+        return multipliers.logits / multipliers.embedding if is_tied else multipliers.logits
+    queries = "q_layernorm" if built["qk_layernorm"] else "linear_qkv"  # a norm would undo a factor before it
+    if key.endswith((f".{queries}.weight", f".{queries}.bias")):
+        return multipliers.scores
+    return 1.0
 
 
 class Conversion:
     """`entries` has each key's `size` and `properties.dtype`. `tokenizer` is transformers' own, or None."""
 
     def __init__(self, saved: Described, entries: dict[str, Any], tokenizer: Any) -> None:
-        if foreign := saved_model.beyond_keywords(saved):
+        if foreign := model_facts.beyond_keywords(saved.model):
             raise ConfigError(
                 Problem(
                     f"This model has {', '.join(foreign)}, which `export` cannot map to a class of transformers.",
@@ -72,9 +96,10 @@ class Conversion:
             raise ConfigError(
                 Problem("transformers has no sinkhorn router.", "The checkpoint stays usable for training and `eval`.")
             )
-        model = in_their_terms(built := saved_model.as_built(saved))
-        self.family = family_for(model, saved.model.get(saved_model.PROVENANCE, {}).get("model_type"))
-        self._tensors = list(_plan(entries, self.family, complete(model), bool(built.get("normalize_output_layer"))))
+        built = model_facts.as_built(saved)
+        model = in_their_terms(built)
+        self.family = family_for(model, saved.model.get(model_facts.PROVENANCE, {}).get("model_type"))
+        self._tensors = list(_plan(entries, self.family, complete(built)))
         self.dtype = max(self._tensors, key=lambda tensor: tensor.bytes).dtype
         self.configs = export_configs.contents(tokenizer, saved, self.family, model, self.dtype)
 
@@ -109,10 +134,11 @@ class Conversion:
                     read(tensor.key, tensor.index)
 
 
-def _plan(entries: dict[str, Any], family: Family, model: Model, normalizes: bool) -> Iterator[_Tensor]:
-    sources = {key: key for key in entries}
+def _plan(entries: dict[str, Any], family: Family, model: Model) -> Iterator[_Tensor]:
+    normalizes = model["normalize_output_layer"]
+    sources = {key: key for key in entries}  # the key that each role is read from
     if normalizes:
-        sources.setdefault(_HEAD, _EMBEDDING)
+        sources.setdefault(HEAD, EMBEDDING)
     for role, key in sorted(sources.items()):
         size, lead = tuple(entries[key].size), leading_axes(key)
         for index in product(*map(range, size[:lead])):
@@ -122,4 +148,6 @@ def _plan(entries: dict[str, Any], family: Family, model: Model, normalizes: boo
                 )
             for name, shape in placement.shapes(size[lead:]).items():
                 dtype = entries[key].properties.dtype
-                yield _Tensor(name, shape, dtype, key, index, placement, normalizes and role == _HEAD)
+                yield _Tensor(
+                    name, shape, dtype, key, index, placement, normalizes and role == HEAD, _mup_factor(role, model)
+                )

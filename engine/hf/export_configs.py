@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.rope import in_older_spelling
+from pretrain_engine.models import facts as model_facts
+from pretrain_engine.models.part import Model
 
 
 def tokenizer_warning(checkpoint: Path, export: Path) -> str | None:
@@ -30,14 +30,14 @@ def tokenizer_warning(checkpoint: Path, export: Path) -> str | None:
 
 
 def contents(
-    tokenizer: Any, saved: saved_model.Described, family: Family, model: Model, dtype: torch.dtype
+    tokenizer: Any, saved: model_facts.Described, family: Family, model: Model, dtype: torch.dtype
 ) -> dict[str, Any]:
     """Each file's content, by its name. `tokenizer` is transformers' own."""
     ids = {"bos_token_id": None, "eos_token_id": None}
     if saved.tokenizer:
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": saved.tokenizer["eod"]}
     generation = {name: value for name, value in ids.items() if value is not None}
-    generation |= saved.model.get(saved_model.PROVENANCE, {}).get("generation_config", {})
+    generation |= saved.model.get(model_facts.PROVENANCE, {}).get("generation_config", {})
     generation.pop("_from_model_config", None)
     ids |= {name: generation[name] for name in (*ids, "pad_token_id") if name in generation}
     stated = {field: saved.keywords.get(name) for field, name in family.training.items()}

@@ -8,9 +8,10 @@ from typing import Any
 import transformers
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.model_keywords import Model, complete, differing, of_the_model
 from pretrain_engine.hf.arrangement import Table
 from pretrain_engine.hf.links import Fields, Link, Untranslatable
+from pretrain_engine.models.keywords import complete, differing, of_the_model
+from pretrain_engine.models.part import Model
 
 _WITHOUT_MATHS = ("initializer_range", "use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
 # What transformers' shared code reads from any config, declared or not, and the value that changes nothing.

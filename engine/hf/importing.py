@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.hf.arrangement import Placement, place
 from pretrain_engine.hf.published import Published
 from pretrain_engine.hf.weight_files import WeightFiles
+from pretrain_engine.models.keywords import complete
 
 _ROWS_AT_ONCE = 4096
 _HEAD, _EMBEDDING = "lm_head.weight", "embedding.word_embeddings.weight"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrain_engine.config.errors import one_of
-from pretrain_engine.config.model_keywords import Model
+from pretrain_engine.models.part import Model
 
 type Fields = dict[str, Any]
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.data.hub_files import hub_file, is_unknown_offline, optional_hub_file, was_fetched_since
 from pretrain_engine.data.tokenizer import explain_failure
 from pretrain_engine.hf.families import family_named
 from pretrain_engine.hf.family import Family
+from pretrain_engine.models.part import Model
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

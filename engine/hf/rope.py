@@ -4,8 +4,8 @@ import math
 from functools import partial
 
 from pretrain_engine.config.errors import one_of
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.hf.links import Fields, Link, Untranslatable
+from pretrain_engine.models.part import Model
 
 _KINDS: dict[str, tuple[Model, dict[str, str]]] = {  # what chooses each, and its parameters with their keywords
     "yarn": (

@@ -1,27 +1,11 @@
 """What attention makes of the distance to a key: ALiBi's penalty, and a sliding window."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from pretrain_engine.config.sizing import MASK_ALIGNMENT, mask_shape, query_block
-
-_strips: dict[Any, torch.Tensor] | None = None
-
-
-@contextmanager
-def masks_kept() -> Iterator[None]:
-    """Inside, all layers and steps share their masks."""
-    global _strips
-    before = _strips
-    _strips = {}
-    try:
-        yield
-    finally:
-        _strips = before
+from pretrain_engine.runtime.fast_kernels import active
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -56,12 +40,13 @@ class AttentionBias:
         """The bias of one block of queries, from which `block_bias` cuts that of any block in `length` tokens."""
         rows, columns = mask_shape(length, self.window_left, query_block(is_cpu=like.is_cpu))
         key = (self, like.dtype, like.device)
-        strip = _strips.get(key) if _strips else None
+        caches = active().caches
+        strip = caches.masks.get(key) if caches else None
         if strip is None or strip.size(2) < rows or strip.size(3) < columns:
             with torch.inference_mode(False):
                 strip = self.bias(like, rows, columns, columns - rows)
-            if _strips is not None:
-                _strips[key] = strip
+            if caches:
+                caches.masks[key] = strip
         return strip
 
 

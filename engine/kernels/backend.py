@@ -9,24 +9,24 @@ import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.transformer_layer import TransformerLayer
 
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.kernels import compiled, host_buffers, te_attention
+from pretrain_engine.kernels import te_attention
 from pretrain_engine.kernels.accumulation import embedding
 from pretrain_engine.kernels.attention import FusedAttention
-from pretrain_engine.kernels.attention_bias import masks_kept
 from pretrain_engine.kernels.elementwise import SwigluMLP, rope
 from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
-from pretrain_engine.kernels.linear import linear, with_gemm
+from pretrain_engine.kernels.linear import linear
 from pretrain_engine.kernels.norm import Norm
 from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.fast_kernels import caching
 from pretrain_engine.runtime.megatron_compat import layer_backend, shortcuts
 from pretrain_engine.runtime.megatron_compat.allocator import reuse_freed_memory
 from pretrain_engine.runtime.megatron_compat.label_smoothing import whole_vocabulary_smoothed
+from pretrain_engine.runtime.megatron_compat.linear import with_gemm
 
 
 class LocalBackend(LocalSpecProvider):
@@ -36,10 +36,10 @@ class LocalBackend(LocalSpecProvider):
         self._gemm = fp8_linear if settings.te_fp8 else linear
 
     def column_parallel_linear(self) -> type:
-        return with_gemm(super().column_parallel_linear(), self._gemm)
+        return with_gemm(super().column_parallel_linear(), self._gemm, is_plain=self._gemm is linear)
 
     def row_parallel_linear(self) -> type:
-        return with_gemm(super().row_parallel_linear(), self._gemm)
+        return with_gemm(super().row_parallel_linear(), self._gemm, is_plain=self._gemm is linear)
 
     def layer_norm(self, *_: Any, **__: Any) -> type:
         return Norm
@@ -95,16 +95,16 @@ def running_kernels(settings: Settings, device: Device) -> Iterator[None]:
     is_local = settings.transformer_impl == "local"
     with (
         shortcuts.shortcuts(rope, embedding, on_gpu=device.is_gpu) if is_local else nullcontext(),
-        compiled.outlasting_the_compiler(),
-        masks_kept(),
+        caching(),
         whole_vocabulary_smoothed(),
-        host_buffers.kept(),
     ):
         yield
 
 
-def use_te_checkpoint_keys(model: torch.nn.Module) -> None:
-    """Megatron's local spec saves the norm before experts under a dense layer's key. TE's spec does not."""
-    for layer in model.modules():
-        if isinstance(layer, TransformerLayer) and isinstance(layer.mlp, MoELayer):
-            layer.submodules_config.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+def require_our_attention(model: torch.nn.Module) -> None:
+    """For ALiBi, which no other carries out."""
+    for module in model.modules():
+        if not isinstance(getattr(module, "core_attention", None), FusedAttention | None):
+            cause = "position_embedding_type='alibi' needs the engine's attention, and the model has another."
+            fix = "Build its layers with Megatron's spec functions."
+            raise ConfigError(Problem(cause, fix, keywords=["position_embedding_type"]))

@@ -1,48 +1,38 @@
 """What a GPU would do in many passes over memory, in plain operations of which `torch.compile` makes one or two."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from pretrain_engine.runtime.fast_kernels import active
+
 BACKEND = "inductor"
-
-_failed: set[Callable[..., Any]] | None = None
-
-
-@contextmanager
-def outlasting_the_compiler() -> Iterator[None]:
-    """Inside, a function that fails to compile runs as it is written.
-
-    A new shape compiles it again, perhaps hours after it was checked, and a full disk is enough to fail that.
-    """
-    global _failed
-    _failed = set()
-    try:
-        yield
-    finally:
-        _failed = None
 
 
 def _at_first_use[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """In a run, a function that fails to compile runs as it is written.
+
+    A new shape compiles it again, perhaps hours after it was checked, and a full disk is enough to fail that.
+    """
+
     @cache
     def built(backend: str) -> Callable[P, T]:
         return torch.compile(function, backend=backend)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _failed and function in _failed:
+        caches = active().caches
+        if caches and function in caches.uncompiled:
             return function(*args, **kwargs)
         try:
             return built(BACKEND)(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
-            if _failed is None:
+            if not caches:  # as in the kernel's check, which must see it
                 raise
-            _failed.add(function)
+            caches.uncompiled.add(function)
             cause = str(error).strip().partition("\n")[0]
             warnings.warn(f"{function.__name__} goes on uncompiled: {cause}", stacklevel=2)
             return function(*args, **kwargs)
@@ -73,10 +63,10 @@ def tops_and_totals(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @_at_first_use
 def logit_grads_into(out: torch.Tensor, logits: torch.Tensor, *by_token: torch.Tensor) -> None:
-    """Softmax less one-hot, weighed. `by_token` are the tops, the totals, the labels' columns and the weights."""
-    top, total, label, weight = by_token
+    """Softmax less one-hot, weighed. `by_token` are the tops, the divisors, the labels' columns and the weights."""
+    top, divisor, label, weight = by_token
     is_label = torch.arange(logits.size(1), device=logits.device) == label
-    out.copy_(((logits - top).exp() / total - is_label.float()) * weight)
+    out.copy_(((logits - top).exp() / divisor - is_label.float()) * weight)
 
 
 def in_fp8(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,6 +1,6 @@
 """The output layer and the cross-entropy as one function, which holds only a chunk of the logits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.gemm import product_into, widened
 from pretrain_engine.kernels.native import calls
+from pretrain_engine.kernels.penalties import LogitPenalties
 from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 # A probability near 1/vocabulary is subnormal in FP16. This power of two lifts it, and is undone.
@@ -32,31 +33,23 @@ class VocabularyShard:
         return tensor
 
 
-class MaxZ:
-    """A further loss on each token's squared largest logit. Like a MoE's, it is in the gradients and not in `loss`."""
+@dataclass(frozen=True)
+class _Grads:
+    """Of the weighted sum of the losses, in whichever of two forms takes less memory."""
 
-    def __init__(self, weight: float, device: torch.device | str) -> None:
-        self.weight = weight
-        self._sums = torch.zeros(2, device=device)  # of the squares, and of the tokens
-
-    def note(self, tops: torch.Tensor, mask: torch.Tensor | None) -> None:
-        self._sums += torch.stack([_masked_sum(tops.square(), mask), _masked_sum(torch.ones_like(tops), mask)])
-
-    def take(self) -> dict[str, torch.Tensor]:
-        """Its weighted mean since the last call. Every rank must call it."""
-        dist.all_reduce(self._sums)
-        squares, tokens = self._sums.double()
-        self._sums.zero_()
-        return {"max_z_loss": self.weight * squares / torch.where(tokens == 0, 1, tokens)}
+    of_logits: torch.Tensor | None = None  # [tokens, rows] in BF16. The two products are then still to do
+    of_inputs: tuple[torch.Tensor, torch.Tensor] | None = None  # [tokens, h] and [rows, h] in FP32
 
 
-@dataclass
-class _Sweep:
-    losses: torch.Tensor  # [tokens]
-    tops: torch.Tensor  # [tokens]: the largest logit
-    hits: torch.Tensor | None  # [tokens]: the label was the likeliest id
-    gradients: tuple[torch.Tensor, torch.Tensor] | None  # of the weighted sum: [tokens, h], [rows, h]
-    logit_grads: torch.Tensor | None  # or, in their place, its gradient by the logits: [tokens, rows]
+@dataclass(frozen=True)
+class _Softmax:
+    """Of a chunk's tokens, over the whole vocabulary. Each is [tokens, 1]."""
+
+    top: torch.Tensor  # the largest logit
+    total: torch.Tensor  # of exp(logit - top)
+    rescale: torch.Tensor  # from this rank's exp(logit - its own top) to exp(logit - top)
+    own_best: torch.Tensor | None  # this rank's row of its largest logit
+    likeliest: torch.Tensor | None  # the id of the largest of all
 
 
 def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,103 +60,159 @@ def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return top, logits.sub_(top).exp_().sum(1, keepdim=True)
 
 
-def _sweep(
-    hidden: torch.Tensor,  # [tokens, h]
-    weight: torch.Tensor,  # [rows, h]
-    labels: torch.Tensor,  # [tokens]
-    shard: VocabularyShard,
-    token_weights: torch.Tensor | None = None,
-    count_hits: bool = False,
-    max_z: float = 0.0,
-) -> _Sweep:
-    """One pass over the logits. With `token_weights`, also the gradients of the losses' weighted sum."""
-    hidden, weight = widened(hidden), widened(weight)
-    tokens, rows = len(hidden), len(weight)
-    chunk = chunk_size(tokens, rows, is_cpu=hidden.device.type == "cpu")
-    real_rows = min(rows, max(0, shard.size - shard.start))
-    local = (labels - shard.start).unsqueeze(1)
-    is_here, row_of_label = (local >= 0) & (local < rows), local.clamp(0, rows - 1)
+class _Sweep:
+    """One pass over the logits, a chunk of tokens at a time. With `token_weights`, it also takes the gradients."""
 
-    def fp32(*shape: int) -> torch.Tensor:
-        return hidden.new_empty(shape, dtype=torch.float32)
+    def __init__(
+        self,
+        hidden: torch.Tensor,  # [tokens, h]
+        weight: torch.Tensor,  # [rows, h]
+        labels: torch.Tensor,  # [tokens]
+        shard: VocabularyShard,
+        token_weights: torch.Tensor | None = None,
+        penalties: LogitPenalties | None = None,
+        *,
+        count_hits: bool = False,
+    ) -> None:
+        self._hidden = widened(hidden)
+        self._weight = widened(weight)
+        self._labels = labels
+        self._shard = shard
+        self._token_weights = token_weights
+        self._max_z = penalties.max_z if penalties else 0.0
+        self._z = penalties.z if penalties else 0.0
+        self._lift = _FP16_LIFT if self._hidden.dtype == torch.float16 else 1.0
+        self._is_compiled = serves(Kernel.COMPILED_LOSS) and not self._max_z
+        # Under tp, most labels lie in other ranks' rows.
+        self._label_rows = (labels - shard.start).unsqueeze(1)
+        self._has_label = (self._label_rows >= 0) & (self._label_rows < len(weight))
+        self._safe_label_rows = self._label_rows.clamp(0, len(weight) - 1)
 
-    large = host_buffers.take if hidden.is_cpu else fp32
-    buffer = large(chunk, rows)
-    hits = torch.empty_like(labels, dtype=torch.bool) if count_hits else None
-    result = _Sweep(fp32(tokens), fp32(tokens), hits, None, None)
-    if token_weights is not None and hidden.dtype == torch.bfloat16 and keeps_logit_grads(*hidden.shape):
-        result.logit_grads = hidden.new_empty(tokens, rows)
-    elif token_weights is not None:
-        result.gradients = fp32(*hidden.shape), large(*weight.shape)
-    lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
-    is_fused = serves(Kernel.COMPILED_LOSS) and not max_z
-    for start in range(0, tokens, chunk):
-        span = slice(start, start + chunk)
-        logits = buffer[: len(hidden[span])]
-        product_into(logits, hidden[span], weight.T, "head")
-        of_label = logits.gather(1, row_of_label[span])
-        logits[:, real_rows:] = -torch.inf
-        if count_hits or max_z:
-            best, place = logits.max(1, keepdim=True)
-        own_top, own_total = compiled.tops_and_totals(logits) if is_fused else exponentiate(logits)
+        tokens = len(hidden)
+        self.losses = self._fp32(tokens)
+        self.tops = self._fp32(tokens)  # each token's largest logit
+        self.log_sums = self._fp32(tokens)  # its log-sum-exp, if there are penalties
+        self._has_penalties = penalties is not None
+        self.hits = torch.empty_like(labels, dtype=torch.bool) if count_hits else None  # the label was the likeliest
+        self._run()
+
+    def _fp32(self, *shape: int) -> torch.Tensor:
+        return self._hidden.new_empty(shape, dtype=torch.float32)
+
+    def _large_fp32(self, *shape: int) -> torch.Tensor:
+        return host_buffers.take(*shape) if self._hidden.is_cpu else self._fp32(*shape)
+
+    def _room_for_grads(self) -> _Grads:
+        hidden = self._hidden
+        if self._token_weights is None:
+            return _Grads()
+        if hidden.dtype == torch.bfloat16 and keeps_logit_grads(*hidden.shape):
+            return _Grads(of_logits=hidden.new_empty(len(hidden), len(self._weight)))
+        return _Grads(of_inputs=(self._fp32(*hidden.shape), self._large_fp32(*self._weight.shape)))
+
+    def _run(self) -> None:
+        tokens = len(self._hidden)
+        rows = len(self._weight)
+        chunk = chunk_size(tokens, rows, is_cpu=self._hidden.is_cpu)
+        buffer = self._large_fp32(chunk, rows)
+        self.grads = self._room_for_grads()
+        for start in range(0, tokens, chunk):
+            span = slice(start, min(start + chunk, tokens))
+            logits = buffer[: span.stop - start]
+            product_into(logits, self._hidden[span], self._weight.T, "head")
+            softmax = self._score(logits, span)
+            if self._token_weights is not None:
+                self._differentiate(logits, span, softmax, self._token_weights[span].unsqueeze(1) * self._lift)
+        host_buffers.give_back(buffer)
+        if self.grads.of_inputs and self._lift != 1:
+            for grad in self.grads.of_inputs:
+                grad /= self._lift
+
+    def _score(self, logits: torch.Tensor, span: slice) -> _Softmax:
+        """Uncompiled, it leaves exp(logit - this rank's top) in place of the logits."""
+        shard = self._shard
+        label_logit = logits.gather(1, self._safe_label_rows[span])
+        first_padding = max(0, shard.size - shard.start)
+        logits[:, first_padding:] = -torch.inf
+        needs_the_likeliest = self.hits is not None or self._max_z
+        best = logits.max(1, keepdim=True) if needs_the_likeliest else None
+        own_top, own_total = compiled.tops_and_totals(logits) if self._is_compiled else exponentiate(logits)
         top = shard.reduce(own_top.clone(), dist.ReduceOp.MAX)
-        result.tops[span] = top.squeeze(1)
-        if count_hits or max_z:
-            likeliest = shard.reduce(torch.where(best == top, place + shard.start, shard.size), dist.ReduceOp.MIN)
-        if hits is not None:
-            hits[span] = likeliest.squeeze(1) == labels[span]
-        to_top = (own_top - top).exp_()
-        own = own_total * to_top, torch.where(is_here[span], of_label - top, 0)
-        total, of_label = shard.reduce(torch.stack(own), dist.ReduceOp.SUM)
-        result.losses[span] = (total.log() - of_label).squeeze(1)
-        if token_weights is None:
-            continue
+        likeliest = None
+        if best is not None:  # of equal logits, the lowest id wins
+            own_id = torch.where(best.values == top, best.indices + shard.start, shard.size)
+            likeliest = shard.reduce(own_id, dist.ReduceOp.MIN)
+            if self.hits is not None:
+                self.hits[span] = likeliest.squeeze(1) == self._labels[span]
 
-        # The logits' gradient is softmax minus one-hot.
-        factors, late = token_weights[span].unsqueeze(1) * lift, None
-        logit_grads = (
-            logits if hidden.dtype == logits.dtype else None if result.logit_grads is None else result.logit_grads[span]
-        )
-        logit_grads = torch.empty_like(logits, dtype=hidden.dtype) if logit_grads is None else logit_grads
-        if is_fused:
-            compiled.logit_grads_into(logit_grads, logits, top, total, local[span], factors)
+        rescale = (own_top - top).exp_()
+        own_parts = [own_total * rescale, torch.where(self._has_label[span], label_logit - top, 0)]
+        total, label_below_top = shard.reduce(torch.stack(own_parts), dist.ReduceOp.SUM)
+        log_total = total.log()
+        self.losses[span] = (log_total - label_below_top).squeeze(1)
+        if self._has_penalties:
+            self.tops[span] = top.squeeze(1)
+            self.log_sums[span] = (log_total + top).squeeze(1)
+        return _Softmax(top, total, rescale, None if best is None else best.indices, likeliest)
+
+    def _differentiate(self, logits: torch.Tensor, span: slice, softmax: _Softmax, weights: torch.Tensor) -> None:
+        """The logits' gradient is softmax minus one-hot. The z-loss multiplies the softmax by 1 + 2 z log-sum-exp."""
+        hidden = self._hidden[span]
+        if self.grads.of_logits is not None:
+            logit_grads = self.grads.of_logits[span]
+        elif hidden.dtype == logits.dtype:
+            logit_grads = logits
         else:
-            odds = logits if shard.group is None else logits.mul_(to_top)
-            odds.scatter_add_(1, row_of_label[span], -total * is_here[span])
-            if max_z:
-                odds.scatter_add_(1, place, 2 * max_z * top * total * (likeliest == place + shard.start))
-            if logit_grads is odds:  # scaling the narrow matrices saves a pass over the wide one
-                late = factors / total
+            logit_grads = torch.empty_like(logits, dtype=hidden.dtype)
+        z_factor = 1 + 2 * self._z * self.log_sums[span].unsqueeze(1) if self._z else None
+
+        late_factor = None  # scaling the narrow matrices saves a pass over the wide one
+        if self._is_compiled:
+            divisor = softmax.total if z_factor is None else softmax.total / z_factor
+            compiled.logit_grads_into(logit_grads, logits, softmax.top, divisor, self._label_rows[span], weights)
+        else:
+            self._unnormalized_grads(logits, span, softmax, z_factor)
+            if logit_grads is logits:
+                late_factor = weights / softmax.total
             else:
-                torch.mul(odds, factors / total, out=logit_grads)
-        if result.gradients is not None:
-            grad_hidden, grad_weight = result.gradients[0][span], result.gradients[1]
-            product_into(grad_hidden, logit_grads, weight, "head")
-            product_into(
-                grad_weight, logit_grads.T, hidden[span] if late is None else hidden[span] * late, "head", add=start > 0
-            )
-            if late is not None:
-                grad_hidden *= late
-        del logit_grads
-    host_buffers.give_back(buffer)
-    if result.gradients is not None and lift != 1:
-        for gradient in result.gradients:
-            gradient /= lift
-    return result
+                torch.mul(logits, weights / softmax.total, out=logit_grads)
+
+        if self.grads.of_inputs:
+            grad_hidden, grad_weight = self.grads.of_inputs
+            product_into(grad_hidden[span], logit_grads, self._weight, "head")
+            if late_factor is not None:
+                grad_hidden[span].mul_(late_factor)
+                hidden = hidden * late_factor
+            product_into(grad_weight, logit_grads.T, hidden, "head", add=span.start > 0)
+
+    def _unnormalized_grads(
+        self, odds: torch.Tensor, span: slice, softmax: _Softmax, z_factor: torch.Tensor | None
+    ) -> None:
+        """Turns what `_score` has left into the gradient times `softmax.total`, in place."""
+        if z_factor is not None:
+            odds.mul_(softmax.rescale * z_factor)
+        elif self._shard.group is not None:
+            odds.mul_(softmax.rescale)
+        odds.scatter_add_(1, self._safe_label_rows[span], -softmax.total * self._has_label[span])
+        if self._max_z and softmax.own_best is not None:
+            is_the_top = softmax.likeliest == softmax.own_best + self._shard.start
+            odds.scatter_add_(1, softmax.own_best, 2 * self._max_z * softmax.top * softmax.total * is_the_top)
 
 
-def _gradients(
-    sweep: _Sweep, factor: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, buffer: torch.Tensor | None
+def _input_grads(
+    grads: _Grads, factor: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, buffer: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sweep's, times the factor. The weight's is added to `buffer`, where there is one."""
-    if (logit_grads := sweep.logit_grads) is not None:
-        grad_hidden, scaled = (logit_grads @ weight).mul_(factor), hidden * factor.reshape(())
+    """A sweep's, times the factor. The weight's is added to `buffer`, where there is one."""
+    if grads.of_logits is not None:
+        grad_hidden = (grads.of_logits @ weight).mul_(factor)
+        scaled = hidden * factor.reshape(())
         if buffer is None:
-            return grad_hidden, logit_grads.T @ scaled
-        product_into(buffer, logit_grads.T, scaled, "head", add=True)
+            return grad_hidden, grads.of_logits.T @ scaled
+        product_into(buffer, grads.of_logits.T, scaled, "head", add=True)
         return grad_hidden, nothing_more(weight)
-    assert sweep.gradients is not None
-    grad_hidden, grad_weight = sweep.gradients[0].mul_(factor).to(hidden.dtype), sweep.gradients[1]
+    assert grads.of_inputs
+    grad_hidden, grad_weight = grads.of_inputs
+    grad_hidden = grad_hidden.mul_(factor).to(hidden.dtype)
     if buffer is None:
         return grad_hidden, grad_weight.mul_(factor).to(weight.dtype)
     buffer.addcmul_(grad_weight, factor)
@@ -172,7 +221,7 @@ def _gradients(
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Returns each token's loss, their sum under the mask, and each token's largest logit.
+    """Returns each token's loss, and their sum under the mask.
 
     Given the mask, the forward pass takes the sum's gradients while it has the logits, so they are
     computed once. Any other use of the losses is right too, at the cost of computing them again.
@@ -186,34 +235,40 @@ class _LinearCrossEntropy(torch.autograd.Function):
         labels: torch.Tensor,
         mask: torch.Tensor | None,
         shard: VocabularyShard,
-        max_z: float,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        sweep = _sweep(hidden, weight, labels, shard, mask, max_z=max_z)
-        ctx.mark_non_differentiable(sweep.tops)
+        penalties: LogitPenalties | None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        sweep = _Sweep(hidden, weight, labels, shard, mask, penalties)
+        if penalties:
+            penalties.note(sweep.tops, sweep.log_sums, mask)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, labels, mask)
-        # Without the outputs, which would hold this context in turn.
-        ctx.shard, ctx.max_z = shard, max_z
-        ctx.sweep = None if mask is None else replace(sweep, losses=mask, tops=mask)
-        return sweep.losses, _masked_sum(sweep.losses, mask), sweep.tops
+        ctx.shard = shard
+        ctx.penalties = penalties
+        ctx.grads = None if mask is None else sweep.grads
+        return sweep.losses, _masked_sum(sweep.losses, mask)
 
     @staticmethod
-    def backward(ctx: Any, grad_losses: torch.Tensor | None, grad_sum: torch.Tensor | None, _grad_tops: None) -> Any:
+    def backward(ctx: Any, grad_losses: torch.Tensor | None, grad_sum: torch.Tensor | None) -> Any:
         hidden, weight, labels, mask = ctx.saved_tensors
-        sweep, ctx.sweep = ctx.sweep, None
-        mask = hidden.new_ones(len(hidden), dtype=torch.float32) if mask is None else mask
+        grads = ctx.grads
+        ctx.grads = None  # they are scaled in place, so a second backward pass computes them anew
+        if mask is None:
+            mask = hidden.new_ones(len(hidden), dtype=torch.float32)
         if grad_losses is None:
             assert grad_sum is not None
-            factor, token_weights = grad_sum, mask
+            factor = grad_sum
+            token_weights = mask
         else:
+            # The caller has summed the losses itself. If it weighed them as the mask does, the gradients still serve.
             wanted = grad_losses if grad_sum is None else grad_losses + grad_sum * mask
             factor = wanted.gather(0, wanted.abs().argmax(0, keepdim=True))
             token_weights = torch.where(factor == 0, 0, wanted / factor)
-            if sweep and (is_capturing(mask) or not torch.equal(token_weights, mask)):  # a graph cannot ask
-                sweep = None
+            if grads and (is_capturing(mask) or not torch.equal(token_weights, mask)):  # a graph cannot ask
+                grads = None
+        if grads is None:
+            grads = _Sweep(hidden, weight, labels, ctx.shard, token_weights, ctx.penalties).grads
         buffer = buffer_of(weight) if ctx.needs_input_grad[1] else None
-        sweep = sweep or _sweep(hidden, weight, labels, ctx.shard, token_weights, max_z=ctx.max_z)
-        return *_gradients(sweep, factor, hidden, weight, buffer), None, None, None, None
+        return *_input_grads(grads, factor, hidden, weight, buffer), None, None, None, None
 
 
 def _masked_sum(losses: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
@@ -226,7 +281,7 @@ def linear_cross_entropy(
     labels: torch.Tensor,
     mask: torch.Tensor | None,
     shard: VocabularyShard,
-    max_z: MaxZ | None = None,
+    penalties: LogitPenalties | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The cross-entropy of `hidden @ weight.T`: each token's, their masked sum, and the hits.
 
@@ -234,11 +289,7 @@ def linear_cross_entropy(
     part, which the caller sums.
     """
     if torch.is_grad_enabled():
-        losses, total, tops = _LinearCrossEntropy.apply(
-            hidden, weight, labels, mask, shard, max_z.weight if max_z else 0
-        )
-        if max_z:
-            max_z.note(tops, mask)
+        losses, total = _LinearCrossEntropy.apply(hidden, weight, labels, mask, shard, penalties)
         return losses, total, None
-    sweep = _sweep(hidden, weight, labels, shard, count_hits=True)
+    sweep = _Sweep(hidden, weight, labels, shard, count_hits=True)
     return sweep.losses, _masked_sum(sweep.losses, mask), sweep.hits

@@ -4,7 +4,6 @@ Autograd would take two to three times as many passes over memory, and keep more
 16-bit input is computed in FP32 and rounded once.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from pretrain_engine.kernels import compiled, gemm
 from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.native import elementwise as native
-from pretrain_engine.runtime.fast_kernels import Kernel, serves
+from pretrain_engine.runtime.fast_kernels import Kernel, active, serves
 
 
 def _is_native(x: torch.Tensor, parts: int = 1) -> bool:
@@ -106,18 +105,28 @@ def _turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.T
     return result.to(x.dtype)
 
 
-@lru_cache(maxsize=1)
-def _factors(angles: torch.Tensor, scale: float, _version: object) -> tuple[torch.Tensor, ...]:
-    """`_turned`'s `same`, then its `other` forwards and backwards. Every layer asks for those of the same angles."""
+def _factors(angles: torch.Tensor, scale: float) -> tuple[torch.Tensor, ...]:
+    """`_turned`'s `same`, then its `other` forwards and backwards."""
     early, late = (angles.sin() * scale).chunk(2, -1)
     return angles.cos() * scale, torch.cat([-early, late], -1), torch.cat([late, -early], -1)
+
+
+def _shared_factors(angles: torch.Tensor, scale: float) -> tuple[torch.Tensor, ...]:
+    """Every layer asks for those of the same angles."""
+    caches = active().caches
+    if not caches or angles.is_inference() or is_capturing(angles):  # an inference tensor has no version
+        return _factors(angles, scale)
+    variant = (scale, angles._version)
+    if not caches.rope_factors or caches.rope_factors[0] is not angles or caches.rope_factors[1] != variant:
+        caches.rope_factors = (angles, variant, _factors(angles, scale))
+    factors: tuple[torch.Tensor, ...] = caches.rope_factors[2]
+    return factors
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-        version = object() if angles.is_inference() or is_capturing(angles) else angles._version
-        same, forwards, backwards = _factors(angles, scale, version)
+        same, forwards, backwards = _shared_factors(angles, scale)
         ctx.factors = same, backwards
         return _turned(x, same, forwards)
 

@@ -1,7 +1,6 @@
 """A linear layer's three GEMMs in FP8, each tensor scaled by its current largest magnitude."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from pretrain_engine.kernels import compiled
 from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.gemm import product
-from pretrain_engine.runtime.fast_kernels import Kernel, serves
+from pretrain_engine.runtime.fast_kernels import Kernel, active, changed, serves
 
 _VALUES = torch.float8_e4m3fn
 _GRADIENTS = torch.float8_e5m2  # less precision and more range
@@ -26,18 +25,9 @@ class Cast(NamedTuple):
     transposed: Scaled
 
 
-_cast_weights: dict[torch.Tensor, Cast] | None = None
-
-
-@contextmanager
-def weights_cast_once() -> Iterator[None]:
+def weights_cast_once() -> AbstractContextManager[None]:
     """Around a step, in which each weight has one value for all micro-batches."""
-    global _cast_weights
-    _cast_weights = {}
-    try:
-        yield
-    finally:
-        _cast_weights = None
+    return changed(fp8_weights={})
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
@@ -53,11 +43,12 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
 
 
 def _cast_weight(weight: torch.Tensor) -> Cast:
-    if _cast_weights is None or not isinstance(weight, torch.nn.Parameter) or weight.is_cpu or is_capturing(weight):
+    casts: dict[torch.Tensor, Cast] | None = active().fp8_weights
+    if casts is None or not isinstance(weight, torch.nn.Parameter) or weight.is_cpu or is_capturing(weight):
         return _cast(weight, _VALUES)
-    if weight not in _cast_weights:
-        _cast_weights[weight] = _cast(weight, _VALUES)
-    return _cast_weights[weight]
+    if weight not in casts:
+        casts[weight] = _cast(weight, _VALUES)
+    return casts[weight]
 
 
 def scaled_product(a: Scaled, b: Scaled, dtype: torch.dtype, is_forward: bool) -> torch.Tensor:

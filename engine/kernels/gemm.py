@@ -1,17 +1,20 @@
 """Matrix products that are fast on each device, whatever the inputs' precision."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 
 from pretrain_engine.kernels.native import calls
 from pretrain_engine.kernels.native.library import library
-from pretrain_engine.runtime.fast_kernels import Kernel, serves
+from pretrain_engine.runtime.fast_kernels import Kernel, active, changed, serves
 
 # How a CPU multiplies. oneDNN copies its left operand unless that is contiguous, so the order matters.
-TORCH, ONEDNN, SWAPPED, NATIVE = "torch", "oneDNN", "oneDNN, swapped", "native"
+TORCH = "torch"
+ONEDNN = "oneDNN"
+SWAPPED = "oneDNN, swapped"
+NATIVE = "native"
 PRODUCTS = ("forward", "input gradient", "weight gradient")  # told apart by how their operands lie in memory
 ROLES = tuple(f"{owner} {product}" for owner in ("layer", "head") for product in PRODUCTS)
 # More roles, for torch's kernel or the native one.
@@ -27,8 +30,6 @@ SMALLEST = 2**22  # multiply-adds; below this oneDNN's set-up costs more than it
 
 _HALF = (torch.bfloat16, torch.float16)
 _BLOCK = 1024  # oneDNN cannot write into a given tensor, so results pass through the cache in blocks
-
-_methods: dict[str, str] = {}
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,27 +53,31 @@ def by_rule() -> dict[str, str]:
     return dict.fromkeys(ROLES, ONEDNN if is_faster else TORCH)
 
 
-@contextmanager
-def using(methods: Mapping[str, str]) -> Iterator[None]:
+def using(methods: Mapping[str, str]) -> AbstractContextManager[None]:
     """A method for each role. Outside, all is torch's."""
-    global _methods
-    before, _methods = _methods, dict(methods)
-    try:
-        yield
-    finally:
-        _methods = before
+    return changed(methods=dict(methods))
 
 
 def method_of(role: str) -> str:
-    method = _methods.get(role, TORCH) if serves(KERNEL_OF_ROLE[role]) else TORCH
-    return TORCH if method == NATIVE and not library() else method  # chosen on a machine that has a compiler
+    if not serves(KERNEL_OF_ROLE[role]):
+        return TORCH
+    method = active().methods.get(role, TORCH)
+    if method == NATIVE and not library():  # it was chosen on a machine that has a compiler
+        return TORCH
+    return method
 
 
 def _method(owner: str, a: torch.Tensor, b: torch.Tensor) -> str:
     if a.device.type != "cpu" or a.numel() * b.size(1) < SMALLEST:
         return TORCH
-    kind = PRODUCTS[2] if a.stride(1) != 1 else PRODUCTS[b.stride(1) == 1]
-    return method_of(owner if owner == EXPERTS else f"{owner} {kind}")
+    if owner == EXPERTS:
+        return method_of(EXPERTS)
+    forward, input_gradient, weight_gradient = PRODUCTS
+    if a.stride(1) != 1:  # a transposed gradient
+        return method_of(f"{owner} {weight_gradient}")
+    if b.stride(1) == 1:  # the weight as it is stored
+        return method_of(f"{owner} {input_gradient}")
+    return method_of(f"{owner} {forward}")
 
 
 def _by_onednn(a: torch.Tensor, b: torch.Tensor, method: str) -> torch.Tensor:
@@ -85,26 +90,43 @@ def _by_onednn(a: torch.Tensor, b: torch.Tensor, method: str) -> torch.Tensor:
 
 def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """A layer's `a @ b`, without a gradient. A CPU gives FP32."""
-    a, b = widened(a), widened(b)
-    if (method := _method("layer", a, b)) == NATIVE:
-        calls.product_into(out := a.new_empty(len(a), b.size(1)), a, b, add=False)
+    a = widened(a)
+    b = widened(b)
+    method = _method("layer", a, b)
+    if method == TORCH:
+        return a @ b
+    if method == NATIVE:
+        out = a.new_empty(len(a), b.size(1))
+        calls.product_into(out, a, b, add=False)
         return out
-    return a @ b if method == TORCH else _by_onednn(a, b, method).contiguous()
+    return _by_onednn(a, b, method).contiguous()
 
 
 def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, owner: str, *, add: bool = False) -> None:
     """`out = a @ b`, or `out += a @ b`. With 16-bit inputs, `out` may be FP32, and on a CPU it must."""
-    a, b = widened(a), widened(b)
+    a = widened(a)
+    b = widened(b)
+    method = _method(owner, a, b)
     if a.dtype != out.dtype and not serves(Kernel.FP32_OUTPUT):
-        (out.add_ if add else out.copy_)(a @ b)
+        _put(out, a @ b, add=add)
     elif a.dtype != out.dtype:
         torch.addmm(out, a, b, beta=int(add), out_dtype=out.dtype, out=out)
-    elif (method := _method(owner, a, b)) == TORCH:
+    elif method == TORCH:
         torch.addmm(out, a, b, beta=int(add), out=out)
     elif method == NATIVE:
         calls.product_into(out, a, b, add=add)
+    elif out.size(1) > out.size(0):  # the blocks run along the longer side
+        for part, columns in zip(out.split(_BLOCK, 1), b.split(_BLOCK, 1), strict=True):
+            _put(part, _by_onednn(a, columns, method), add=add)
     else:
-        axis = int(out.size(1) > out.size(0))
-        b = b.T.contiguous().T if method == SWAPPED and not axis else b  # once, and not for each block
-        for part, piece in zip(out.split(_BLOCK, axis), (a, b)[axis].split(_BLOCK, axis), strict=True):
-            (part.add_ if add else part.copy_)(_by_onednn(a if axis else piece, piece if axis else b, method))
+        if method == SWAPPED:  # oneDNN would copy it for each block
+            b = b.T.contiguous().T
+        for part, rows in zip(out.split(_BLOCK), a.split(_BLOCK), strict=True):
+            _put(part, _by_onednn(rows, b, method), add=add)
+
+
+def _put(out: torch.Tensor, values: torch.Tensor, *, add: bool) -> None:
+    if add:
+        out.add_(values)
+    else:
+        out.copy_(values)

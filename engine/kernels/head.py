@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 
-from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.kernels.cross_entropy import MaxZ, VocabularyShard, linear_cross_entropy
-from pretrain_engine.runtime.megatron_compat.output_processor import use_when_labelled
+from pretrain_engine.config.errors import Problem, raise_if_any
+from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.kernels.penalties import LogitPenalties
+from pretrain_engine.runtime.megatron_compat.output_processor import become, has_a_stock_head, use_when_labelled
 
 _PADDING_LOGIT = -3e4  # within FP16
 
@@ -35,7 +36,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
     vocabulary: VocabularyShard
     normalizes: bool = False
     temperature: float = 1.0  # divides the logits of the loss
-    max_z: MaxZ | None = None
+    penalties: LogitPenalties | None = None
     scored: Scored | None = None
 
     def forward(
@@ -65,7 +66,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             labels.T.flatten(),
             None if mask is None else mask.T.flatten(),
             self.vocabulary,
-            self.max_z,
+            self.penalties,
         )
         self.scored = None if hits is None else Scored(hits.view(labels.T.shape).T, mask)
         losses = flat_losses.view(labels.T.shape).T.contiguous()
@@ -84,20 +85,26 @@ def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:
 
 
 def install_head(
-    model: torch.nn.Module, vocab_size: int, padded_vocab_size: int, normalizes: bool = False, max_z: MaxZ | None = None
+    model: torch.nn.Module,
+    vocab_size: int,
+    padded_vocab_size: int,
+    normalizes: bool = False,
+    penalties: LogitPenalties | None = None,
 ) -> None:
     """Fuses the loss of each `GPTModel` in the model, unless the user has changed how it is computed."""
     for gpt in model.modules():
         layer = getattr(gpt, "output_layer", None)
         if not isinstance(gpt, GPTModel) or layer is None:
             continue
-        is_stock = _is_stock(gpt, layer)
+        is_stock = has_a_stock_head(gpt)
         if isinstance(layer, tensor_parallel.ColumnParallelLinear) and gpt.vocab_size == padded_vocab_size:
             layer.register_forward_hook(partial(_without_padding, vocab_size))
         if not is_stock:
             continue
         group = layer.tp_group
-        layer.__class__, layer.normalizes, layer.max_z = LossHead, normalizes, max_z
+        become(layer, LossHead)
+        layer.normalizes = normalizes
+        layer.penalties = penalties
         layer.vocabulary = VocabularyShard(
             start=group.rank() * layer.output_size_per_partition,
             size=predicted_ids(gpt, vocab_size, padded_vocab_size),
@@ -105,14 +112,17 @@ def install_head(
         )
         use_when_labelled(gpt, _loss_from_hidden_states)
     has_head = any(isinstance(module, LossHead) for module in model.modules())
-    if (normalizes or max_z) and not has_head and getattr(model, "post_process", True):
-        raise ConfigError(
-            Problem(
-                f"{'normalize_output_layer' if normalizes else 'max_z_loss_coeff'} acts in the output layer of a "
-                "stock GPTModel, and this model has none.",
-                "Remove it, or compute it in your model.",
-            )
+    if has_head or not getattr(model, "post_process", True):
+        return
+    asked = [*(["normalize_output_layer"] if normalizes else []), *(penalties.keywords if penalties else [])]
+    raise_if_any(
+        Problem(
+            f"{name} acts in the output layer of a stock GPTModel, and this model has none.",
+            "Remove it, or compute it in your model.",
+            keywords=[name],
         )
+        for name in asked
+    )
 
 
 def _without_padding(vocab_size: int, layer: Any, _inputs: Any, output: Any) -> Any:
@@ -131,15 +141,6 @@ def _without_padding(vocab_size: int, layer: Any, _inputs: Any, output: Any) -> 
 def predicted_ids(gpt: Any, vocab_size: int, padded_vocab_size: int) -> int:
     """A model with a size of its own has no padding that we know of."""
     return vocab_size if gpt.vocab_size == padded_vocab_size else int(gpt.vocab_size)
-
-
-def _is_stock(gpt: Any, layer: Any) -> bool:
-    overridden = any(
-        getattr(getattr(gpt, name), "__func__", None) is not getattr(GPTModel, name)
-        for name in ("compute_language_model_loss", "_scale_logits")
-    )
-    is_plain = type(layer) is tensor_parallel.ColumnParallelLinear and layer.bias is None
-    return is_plain and not overridden and not layer._forward_hooks
 
 
 def summed_loss(**arguments: Any) -> torch.Tensor:

@@ -14,6 +14,7 @@ from pretrain_engine.checkpoints import checksums, folders, history, lock, metad
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.registry import RECIPE_KINDS
 from pretrain_engine.launch.job import Job, is_locked, slurm
 from pretrain_engine.runtime import run_state
 
@@ -189,16 +190,19 @@ def summary(run: RunHandle) -> dict[str, Any]:
         seconds = json.loads((run.save / _PROGRESS).read_bytes())["seconds"]
         goodput = seconds["training"] / sum(seconds.values())
     pace = statistics.median(step["step_seconds"] for step in steps) if steps else None
-    rollouts = [record for record in records if record.get("kind") == "rollout"][-_RECENT_STEPS:]
-    if pace and rollouts:  # a step's share of them
-        pace += statistics.median(each["rollout_seconds"] * each["rollout"] / each["iteration"] for each in rollouts)
+    of_objectives: dict[str, Any] = {}
+    for kind in RECIPE_KINDS.values():
+        progress = kind.progress(records)
+        of_objectives |= progress.values
+        if pace:
+            pace += progress.seconds_a_step
     return {
         "status": status,
         "cause": cause,
         "iteration": last["iteration"],
         "train_iters": total,
         "loss": last["loss"],
-        "reward": rollouts[-1]["reward"] if rollouts else None,
+        **of_objectives,
         "valid": list({each["dataset"]: each for each in records if each.get("kind") == "valid"}.values()),
         "tokens_per_second": statistics.median(step["tokens_per_second"] for step in steps) if steps else None,
         "seconds_left": pace * max(0, total - last["iteration"]) if pace and total else None,

@@ -1,6 +1,6 @@
 """One node of a launch: runs torchrun, and notes how the run ended if the run itself could not.
 
-`python -m pretrain_engine.launch.node SAVE RECIPE [--rollout_server COMMAND_AS_JSON] TORCHRUN_OPTION...`
+`python -m pretrain_engine.launch.node SAVE RECIPE [--side_server JSON] TORCHRUN_OPTION...`
 """
 
 import json
@@ -8,23 +8,31 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from pretrain_engine.launch import rollout_server
 from pretrain_engine.launch.job import ENDED, GOES_ON, Job
 from pretrain_engine.launch.local import Ending, under_torchrun
+from pretrain_engine.launch.side_server import SideServer
 from pretrain_engine.runtime import run_state
 from pretrain_engine.runtime.signals import STOP_SIGNALS
 
 # That the nodes wait for each other. One may still be pulling a container, and torchrun would give up after a minute.
 MEETING_SECONDS = 900
 _NEVER_MET = "never-met"  # a line for each attempt whose nodes did not
+_SERVER_READERS: dict[str, Callable[[Any], SideServer]] = {
+    "--side_server": lambda fields: SideServer(**fields),
+    "--rollout_server": rollout_server.of_a_released_command,
+}
 
 
 def main(save: Path, recipe: str, options: list[str]) -> int:
-    job, is_local = Job(save), "--rdzv_id" not in options
+    job = Job(save)
+    is_local = "--rdzv_id" not in options
     is_first = is_local or os.environ.get("SLURM_NODEID", "0") == "0"
     stop_file = save / run_state.STOP_FILE
     if is_first:
@@ -38,10 +46,11 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
 
     with ExitStack() as stack:
         variables = {run_state.LAUNCHED: "1"}
-        if options[0] == "--rollout_server":
-            _, command, *options = options
+        if options[0] in _SERVER_READERS:
+            flag, description, *options = options
+            server = _SERVER_READERS[flag](json.loads(description))
             trainers = int(options[options.index("--nproc_per_node") + 1])
-            variables |= stack.enter_context(rollout_server.beside(trainers, save, json.loads(command)))
+            variables |= stack.enter_context(server.running_beside(trainers, save))
         ending = under_torchrun(options, [recipe], variables, stop_file)
     for number in (*STOP_SIGNALS, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)

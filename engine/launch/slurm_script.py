@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.launch_options import LaunchOptions
-from pretrain_engine.launch import rollout_server
 from pretrain_engine.launch.job import ENDED, GOES_ON, LOG, Job
 from pretrain_engine.launch.local import ON_THIS_MACHINE
+from pretrain_engine.launch.side_server import SideServer
 
 _LONGEST_NOTICE = 600  # seconds from the signal to the time limit
 _OWN_VARIABLES = {"step", "save", "recipe", "head", "status"}
@@ -59,14 +59,14 @@ fi
 exit "$status"
 """
 _SERVERS = """\
-# The last nodes generate. Slurm ends that step with this script.
+# The last nodes run the servers. Slurm ends that step with this script.
 servers=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | tail -n {count} | paste -sd,)
 port=$((30000 + SLURM_JOB_ID % 2000))
 {urls}="http://${{servers//,/:$port,http://}}:$port"
 {key}=${{{key}:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')}}
 export {urls} {key}
 srun --export=ALL --nodes={count} --ntasks={count} --nodelist="$servers" --cpus-per-task="$SLURM_CPUS_ON_NODE" \\
-    {python} -m pretrain_engine.launch.rollout_server "$save" 0.0.0.0 "$port" \\
+    {python} -m {module} "$save" 0.0.0.0 "$port" \\
     {command} &
 
 """
@@ -75,12 +75,19 @@ _ACROSS_NODES = '--rdzv_backend c10d --rdzv_endpoint "$head:$((20000 + SLURM_JOB
 
 
 def script(
-    job: Job, options: LaunchOptions, devices: int, recipe: str, *, has_gpus: bool, python_path: str | None = None
+    job: Job,
+    options: LaunchOptions,
+    devices: int,
+    recipe: str,
+    *,
+    has_gpus: bool,
+    server: SideServer | None = None,
+    python_path: str | None = None,
 ) -> str:
     """`python_path` is written out, since a cluster may pass none of the submitter's variables on."""
-    if taken := sorted(
-        options.env.keys() & (_OWN_VARIABLES | _OF_SERVERS if options.rollout_devices else _OWN_VARIABLES)
-    ):
+    own_variables = _OWN_VARIABLES | _OF_SERVERS if server else _OWN_VARIABLES
+    taken = sorted(options.env.keys() & own_variables)
+    if taken:
         raise ConfigError(
             Problem(
                 f"launch.env sets {taken[0]}, which the script uses itself.",
@@ -99,20 +106,24 @@ def script(
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
     variables = ({"PYTHONPATH": python_path} if python_path else {}) | dict(options.env)
     exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-    python, servers, trainers = shlex.join(_python(job, options, has_gpus)), "", ""
-    if options.rollout_devices:
-        names = {"urls": rollout_server.URLS, "key": rollout_server.API_KEY, "python": python}
+    python = shlex.join(_python(job, options, has_gpus))
+    servers = ""
+    trainers = ""
+    if server:
         servers = _SERVERS.format(
-            count=_server_nodes(options), command=shlex.join(rollout_server.command(options)), **names
+            count=server.nodes,
+            module=server.module,
+            command=shlex.join(server.words),
+            urls=server.urls_variable,
+            key=server.key_variable,
+            python=python,
         )
         trainers = f'--nodes={options.nodes} --ntasks={options.nodes} --exclude="$servers" '
+    directives = _directives(job, options, devices, server, has_gpus)
     return _SCRIPT.format(
         servers=servers,
         trainers=trainers,
-        directives="\n".join(
-            f"#SBATCH {line}"
-            for line in _directives(job, options, max(devices, options.rollout_devices or 0), has_gpus)
-        ),
+        directives="\n".join(f"#SBATCH {line}" for line in directives),
         working_folder=shlex.quote(str(Path.cwd())),
         save=shlex.quote(str(job.save)),
         folder=job.folder.name,
@@ -135,18 +146,21 @@ def without_overrides(environment: dict[str, str], script: str) -> dict[str, str
     return {name: value for name, value in environment.items() if name not in overriding}
 
 
-def _server_nodes(options: LaunchOptions) -> int:
-    return (options.rollout_nodes or 1) if options.rollout_devices else 0
-
-
-def _directives(job: Job, options: LaunchOptions, devices: int, has_gpus: bool) -> Iterator[str]:
+def _directives(
+    job: Job, options: LaunchOptions, devices: int, server: SideServer | None, has_gpus: bool
+) -> Iterator[str]:
     def is_free(*prefixes: str) -> bool:
         return not any(each.startswith(prefixes) for each in options.sbatch_args)
+
+    nodes = options.nodes
+    if server:  # all nodes of a job get the same number of GPUs
+        nodes += server.nodes
+        devices = max(devices, server.devices)
 
     # `singleton` goes by the name, so that stands for this save folder and no other.
     words = re.sub(r"[^A-Za-z0-9_.]+", "-", job.save.name).strip("-")[:40] or "run"
     yield f"--job-name={words}-{hashlib.sha256(bytes(job.save.resolve())).hexdigest()[:6]}"
-    yield from (f"--nodes={options.nodes + _server_nodes(options)}", "--ntasks-per-node=1")
+    yield from (f"--nodes={nodes}", "--ntasks-per-node=1")
     if has_gpus and is_free("--gres", "--gpus"):
         yield f"--gpus-per-node={devices}"
     if is_free("--cpus-per", "--exclusive"):

@@ -10,23 +10,21 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from math import lcm
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.callbacks import by_name
 from pretrain_engine.checkpoints import folders, lock
 from pretrain_engine.checkpoints.name_clashes import name_clashes
-from pretrain_engine.config import import_paths
-from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
-from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
+from pretrain_engine.config.registry import RECIPE_KINDS
 from pretrain_engine.config.resolve import Request
-from pretrain_engine.launch import rollout_server, slurm_script
+from pretrain_engine.launch import slurm_script
 from pretrain_engine.launch.handle import RunHandle
 from pretrain_engine.launch.job import Job, is_locked, slurm
 from pretrain_engine.launch.local import ON_THIS_MACHINE
@@ -34,17 +32,23 @@ from pretrain_engine.runtime import run_state
 from pretrain_engine.runtime.environment import users_environment
 from pretrain_engine.runtime.files import replace_text, why_unwritable
 from pretrain_engine.runtime.ownership import write_signed
+from pretrain_engine.training.job import JobSpec
+from pretrain_engine.training.objective import LaunchNeeds
 
 
 @dataclass(frozen=True)
 class Launch:
-    request: Request
-    references: dict[str, Any]  # the providers and the callbacks, by their import paths
+    spec: JobSpec
     options: LaunchOptions
     through_slurm: bool
-    mistakes: Sequence[Problem] = ()  # that the engine has found itself
-    missing: Sequence[Problem] = ()  # the same for files, which a container may still bring
-    files: Mapping[str, str] = field(default_factory=dict)  # keywords that pass as a file, with its text
+
+    @property
+    def request(self) -> Request:
+        return self.spec.request
+
+    @cached_property
+    def _needs(self) -> LaunchNeeds:
+        return self.spec.objective.launch_needs(self.options)
 
     @property
     def devices(self) -> int:
@@ -79,30 +83,44 @@ class Launch:
                 "Add --slurm, or set launch.nodes=1.",
                 keywords=["launch.nodes"],
             )
-        yield from request.problems_of(lambda s: layout_problems(s, options.nodes * self.devices))
-        if starts and not (self.through_slurm and (options.container or options.setup)):  # they may bring the data
-            yield from (*request.problems_of(missing_data), *self.missing)
+        may_bring_files = self.through_slurm and (options.container or options.setup)
+        processes = options.nodes * self.devices
+        yield from self.spec.problems_before_starting(processes, needs_its_files=starts and not may_bring_files)
         if save and starts:
             yield from name_clashes(self._job.save)
-        yield from self.mistakes
-        for name in import_paths.PROVIDERS:
-            yield from import_paths.problems(name, self.references[name]) if name in self.references else ()
-        for entry in self.references.get("callbacks", ()):
-            yield from by_name.problems_of(entry)
+        yield from self._keys_of_other_objectives()
+        yield from self._needs.problems
+        yield from self.spec.unnamed_code()
+
+    def problems_in_the_foreground(self, processes: int) -> Iterator[Problem]:
+        """For `train`, which takes the same recipe and starts only the trainers."""
+        yield from self.spec.problems_before_starting(processes)
+        yield from self._keys_of_other_objectives()
+        yield from self.spec.objective.problems_without_a_launch(self.options)
+
+    def _keys_of_other_objectives(self) -> Iterator[Problem]:
+        for name, kind in RECIPE_KINDS.items():
+            for key in self.options.of_objectives:
+                if key in kind.launch_keys and name != self.spec.objective.kind:
+                    yield Problem(f"launch.{key} is for {kind.title}.", "Remove it.", keywords=[f"launch.{key}"])
 
     def _recipe(self) -> str:
-        keywords = self.request.given | self.references | {name: str(self._file_of(name)) for name in self.files}
-        text = recipe_text(
-            {name: value for name, value in keywords.items() if value is not None or name not in self.references}
-        )
-        return text + f"rollout_urls: ${{{rollout_server.URLS}}}\n" * bool(self.options.rollout_devices)
+        references = self.spec.references()
+        keywords = self.request.given | references | {name: str(self._file_of(name)) for name in self._needs.files}
+        left_out = [name for name in references if keywords[name] is None]
+        text = recipe_text({name: value for name, value in keywords.items() if name not in left_out})
+        server = self._needs.server
+        if server:  # past `recipe_text`, which would escape the variable
+            text += f"{server.urls_keyword}: ${{{server.urls_variable}}}\n"
+        return text
 
     def _file_of(self, keyword: str) -> Path:
         """Named by its content, since a job in the queue may still need an earlier one."""
-        return self._job.folder / f"{keyword}-{hashlib.sha256(self.files[keyword].encode()).hexdigest()[:12]}.jsonl"
+        digest = hashlib.sha256(self._needs.files[keyword].encode()).hexdigest()
+        return self._job.folder / f"{keyword}-{digest[:12]}.jsonl"
 
     def _write_files(self) -> None:
-        for keyword, text in self.files.items():
+        for keyword, text in self._needs.files.items():
             replace_text(self._file_of(keyword), text)
 
     def _script(self) -> str:
@@ -112,6 +130,7 @@ class Launch:
             self.devices,
             self._recipe(),
             has_gpus=self._has_gpus(),
+            server=self._needs.server,
             python_path=script_environment().get("PYTHONPATH"),
         )
 
@@ -126,12 +145,11 @@ class Launch:
         return bool(answer.returncode) or not answer.stdout.strip() or "gpu" in answer.stdout
 
     def _command(self, recipe: Path) -> list[str]:
-        sizes = ("--nproc_per_node", str(self.devices), "--max_restarts", str(self.options.restarts))
-        places = (str(self._job.save), str(recipe))
-        server = ("--rollout_server", json.dumps(rollout_server.command(self.options))) * bool(
-            self.options.rollout_devices
-        )
-        return [sys.executable, "-m", "pretrain_engine.launch.node", *places, *server, *sizes, *ON_THIS_MACHINE]
+        command = [sys.executable, "-m", "pretrain_engine.launch.node", str(self._job.save), str(recipe)]
+        if self._needs.server:
+            command += ["--side_server", json.dumps(asdict(self._needs.server))]
+        command += ["--nproc_per_node", str(self.devices), "--max_restarts", str(self.options.restarts)]
+        return [*command, *ON_THIS_MACHINE]
 
     def rehearse(self) -> str:
         """What `start` would run."""

@@ -62,9 +62,23 @@ class Layout:
     def layer_counts(self, layers: int) -> list[int]:
         """Of each stage."""
         first, last = self.ends if self.pp > 1 else (None, None)
-        head, tail = [first] * (first is not None), [last] * (last is not None)
-        stages, left = self.pp - len(head + tail), layers - (first or 0) - (last or 0)
-        return [count or 0 for count in (*head, *(left // stages + (n < left % stages) for n in range(stages)), *tail)]
+        head = [] if first is None else [first]
+        tail = [] if last is None else [last]
+        middle_stages = self.pp - len(head) - len(tail)
+        left = layers - sum(head) - sum(tail)
+        middle = [left // middle_stages + (stage < left % middle_stages) for stage in range(middle_stages)]
+        return head + middle + tail
+
+    def layer_spans(self, layers: int) -> list[list[range]]:
+        """For each stage, the layers of each of its chunks. Interleaved chunks go round the stages in turn."""
+        spans = []
+        first = 0
+        for stage, count in enumerate(self.layer_counts(layers)):
+            size = count // self.chunks
+            starts = [first] if self.chunks == 1 else [(chunk * self.pp + stage) * size for chunk in range(self.chunks)]
+            spans.append([range(start, start + size) for start in starts])
+            first += count
+        return spans
 
     def keywords(self, s: Settings) -> dict[str, Any]:
         """What turns a run with these settings into one with this layout."""

@@ -1,12 +1,20 @@
-"""Forecasts a device's peak tensor memory, by adding up what each kernel keeps for the backward pass."""
+"""Forecasts a device's peak tensor memory. The model's parts say what they keep for the backward pass."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.model_keywords import complete
-from pretrain_engine.config.parameters import Parameters
 from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads, mask_shape, padded_vocabulary, query_block
+from pretrain_engine.models.attention import window_of
+from pretrain_engine.models.experts import Experts
+from pretrain_engine.models.layer import Layer
+from pretrain_engine.models.part import Execution
+from pretrain_engine.models.spec import POSITIONS, ModelSpec, layer_name
+from pretrain_engine.models.vocabulary import EMBEDDING
+from pretrain_engine.optim.choice import optimizer_of
+from pretrain_engine.optim.groups import ParamGroups
 from pretrain_engine.planning.layout import Layout
 
 
@@ -32,180 +40,255 @@ class Stage:
         return self.lasting + self.activations + self.logits
 
 
+class _Weights(NamedTuple):
+    """Parameters of layers, by how a layout spreads them."""
+
+    split: int  # over tp
+    whole: int  # on every rank: norms and routers
+    routed: int  # the experts', over ep and their own tp
+
+
+class _Held(NamedTuple):
+    """Parameters on one device. The two kinds have different numbers of replicas."""
+
+    plain: float
+    routed: float
+
+    @property
+    def total(self) -> float:
+        return self.plain + self.routed
+
+
+class _RunningTotals:
+    """Sums a value over any stage's layers at once. A search asks for thousands of stages."""
+
+    def __init__(self, by_layer: list[int]) -> None:
+        self._before = [0, *accumulate(by_layer)]
+
+    def over(self, spans: list[range]) -> int:
+        last = len(self._before) - 1
+        return sum(self._before[min(last, span.stop)] - self._before[min(last, span.start)] for span in spans)
+
+
 class Forecast:
     def __init__(self, settings: Settings, vocab_size: int, *, is_gpu: bool) -> None:
-        s = self.settings = settings
-        keywords = s.as_keywords() | {"vocab_size": vocab_size}
-        self.model, self.parameters, self.is_gpu = complete(keywords), Parameters.of(keywords), is_gpu
+        s = settings
+        self.settings = s
+        self.spec = ModelSpec.of(s.as_keywords() | {"vocab_size": vocab_size})
+        self.is_gpu = is_gpu
         self.is_16_bit = s.fp16 or (is_gpu if s.bf16 is None else s.bf16)
         self.uses_te = is_gpu and s.transformer_impl != "local"
-        self.width = 2 if self.is_16_bit else 4  # bytes of a weight or an activation
-        self.is_sparse: list[int] = self.model["moe_layer_freq"] if self.model["num_experts"] else [0] * s.num_layers
-        self._sparse_before = [0, *accumulate(self.is_sparse)]
-        tables = self.parameters.embedding * (2 if s.untie_embeddings_and_output_weights else 1)
-        halved = sum(s.flags.get(name, "fp32") != "fp32" for name in ("exp_avg_dtype", "exp_avg_sq_dtype"))
-        self._moments = {"adam": 2 - halved / 2, "sgd": 1, "muon": 1 + tables / self.parameters.total}[s.optimizer]
+        self.element_bytes = 2 if self.is_16_bit else 4  # of a weight or an activation
+        self._state_bytes = optimizer_of(s).state_bytes(s, self.spec)
+        self._groups = ParamGroups.of(s)
+        layers = self.spec.layers
+        self._counts = {kind: _RunningTotals([int(layer == kind) for layer in layers]) for kind in set(layers)}
+        self._all_weights = self._running_weights(ParamGroups(()))
+        self._trained_weights = self._running_weights(self._groups)
+
+    def _running_weights(self, groups: ParamGroups) -> list[_RunningTotals]:
+        by_layer = [_unfrozen_weights(layer, number, groups) for number, layer in enumerate(self.spec.layers)]
+        return [_RunningTotals(list(column)) for column in zip(*by_layer, strict=True)]
+
+    @property
+    def _optimizer_bytes(self) -> float:
+        """For each trained parameter. A 16-bit weight has an FP32 master."""
+        return self._state_bytes + (4 if self.is_16_bit else 0)
 
     @property
     def checkpoint_bytes(self) -> int:
-        state = 0 if self.settings.no_save_optim else 4 * (self._moments + self.is_16_bit)
-        return int(self.parameters.total * (self.width + state))
+        shapes = self.spec.shapes()
+        trained = sum(math.prod(shape) for name, shape in shapes.items() if not self._groups.is_frozen(name))
+        state = 0 if self.settings.no_save_optim else trained * self._optimizer_bytes
+        return int(self.spec.parameters * self.element_bytes + state)
 
     def stages(self, layout: Layout) -> list[Stage]:
-        counts = layout.layer_counts(self.settings.num_layers)
-        kept = [self._kept_by_layer(layout, is_sparse) for is_sparse in range(1 + any(self.is_sparse))]
-        stages = []
-        for number, (first, count) in enumerate(zip(accumulate([0, *counts]), counts, strict=False)):
-            size = count // layout.chunks
-            starts = [first] if layout.chunks == 1 else [(n * layout.pp + number) * size for n in range(layout.chunks)]
-            last = len(self.is_sparse)
-            sparse = sum(
-                self._sparse_before[min(last, at + size)] - self._sparse_before[min(last, at)] for at in starts
-            )
-            stages.append(self._stage(layout, number, count - sparse, sparse, kept))
-        return stages
+        run = self._execution(layout)
+        tokens = layout.micro_batch_size * self.settings.seq_length / layout.cp
+        kept = {kind: tokens * kind.kept_bytes(run) for kind in self._counts}  # for one micro-batch
+        spans = layout.layer_spans(self.settings.num_layers)
+        return [self._stage(layout, number, spans[number], kept) for number in range(layout.pp)]
+
+    def _execution(self, layout: Layout) -> Execution:
+        s = self.settings
+        recomputed = []
+        if not layout.recomputes and s.flags.get("recompute_granularity") == "selective":
+            recomputed += s.flags.get("recompute_modules", [])
+        if not layout.recomputes and s.flags.get("moe_layer_recompute"):
+            recomputed.append("moe")
+        return Execution(
+            is_gpu=self.is_gpu,
+            uses_te=self.uses_te,
+            in_fp8=s.te_fp8,
+            element_bytes=self.element_bytes,
+            seq_length=s.seq_length,
+            tp=layout.tp,
+            cp=layout.cp,
+            expert_tp=layout.expert_tp,
+            sequence_share=1 / layout.tp if layout.sp else 1,
+            recomputed=recomputed,
+            attention_dropout=bool(s.attention_dropout),
+            hidden_dropout=bool(s.hidden_dropout),
+        )
 
     def _vocabulary_rows(self, layout: Layout) -> int:
         """On one device."""
-        return padded_vocabulary(self.model["vocab_size"], self.settings.flags, layout.tp) // layout.tp
+        return padded_vocabulary(self.spec.vocabulary.size, self.settings.flags, layout.tp) // layout.tp
 
-    def _stage(self, layout: Layout, number: int, dense: int, sparse: int, kept: list[float]) -> Stage:
-        s, p, width, layers = self.settings, self.parameters, self.width, dense + sparse
-        is_first, is_last, rows = number == 0, number == layout.pp - 1, self._vocabulary_rows(layout)
-        tables = is_first + is_last if s.untie_embeddings_and_output_weights else is_first or is_last
-        table = rows * s.hidden_size
-        plain = (layers * p.attention + dense * p.dense_mlp + sparse * p.shared_expert) / layout.tp
-        plain += layers * p.norms + sparse * p.router + tables * table + is_first * p.positions
-        routed = sparse * (s.num_experts or 0) * p.expert / (layout.ep * layout.expert_tp)
-        owned = plain + routed
+    def _tables(self, layout: Layout, stage: int) -> set[str]:
+        """The names of the vocabulary's matrices on a stage. With pp, a tied one lies on both ends."""
+        names = set()
+        if stage == 0:
+            names.add(EMBEDDING)
+        if stage == layout.pp - 1:
+            names.add(self.spec.vocabulary.head_name)
+        return names
+
+    def _held(self, layout: Layout, stage: int, spans: list[range], *, only_trained: bool) -> _Held:
+        totals = self._trained_weights if only_trained else self._all_weights
+        layers = _Weights(*(column.over(spans) for column in totals))
+        others = dict.fromkeys(self._tables(layout, stage), self._vocabulary_rows(layout) * self.settings.hidden_size)
+        if stage == 0:
+            others[f"{POSITIONS}.weight"] = self.spec.positions.parameters
+        outside = sum(size for name, size in others.items() if not (only_trained and self._groups.is_frozen(name)))
+        return _Held(layers.split / layout.tp + layers.whole + outside, layers.routed / (layout.ep * layout.expert_tp))
+
+    def _stage(self, layout: Layout, number: int, spans: list[range], kept: dict[Layer, float]) -> Stage:
+        s = self.settings
+        held = self._held(layout, number, spans, only_trained=False)
+        trained = self._held(layout, number, spans, only_trained=True) if self._groups.groups else held
+        owned = trained.total  # by this device's optimizer
         if s.use_distributed_optimizer:
-            groups = s.flags.get("num_distributed_optimizer_instances", 1)
-            owned = groups * (plain / (layout.replicas * layout.cp) + routed / layout.expert_replicas)
-        has_16_bit_gradients = s.flags.get("grad_reduce_in_bf16") or (
-            s.fp16 and not s.flags.get("accumulate_allreduce_grads_in_fp32")
-        )
-        fp8_copies = (plain + routed - tables * table) * (2 if s.te_fp8 and self.is_gpu else 0)
-        if s.flags.get("fp8_param_gather"):  # the FP8 weights and their transposes stand in for the 16-bit ones
-            fp8_copies = 0
-
-        tokens = layout.micro_batch_size * s.seq_length // layout.cp
-        stream = tokens * s.hidden_size * width / (layout.tp if layout.sp else 1)  # one tensor between two layers
-        whole = dense * kept[0] + sparse * kept[-1]
-        largest, recomputed = max(kept[0] * bool(dense), kept[-1] * bool(sparse)), 0.0
-        if layout.recomputes and layers:
-            group = min(s.flags.get("recompute_num_layers", 1), layers)
-            if s.flags.get("recompute_method") == "block":
-                whole, recomputed = whole * (1 - group / layers) + group * stream, 0 if group < layers else largest
-            else:
-                whole, recomputed = -(-layers // group) * stream, group * largest
-        held = (whole + 2 * stream * layout.chunks) * self._in_flight(layout, number) + self._attention_mask(layout)
-        in_a_layer = recomputed + self._backward_of_layer(layout, tokens, dense, sparse)
-
-        # The peak comes in the output head, in a layer's backward pass, in the embedding's, or in the update.
-        moments = [(held + in_a_layer, 0.0)]
-        of_table = 4 * rows * s.hidden_size * (not self.is_gpu and not s.normalize_output_layer)
-        if is_last:
-            moments.append((held, self._head(tokens, rows) - of_table))
-        if is_first and self.uses_te:  # the `local` kernels add its rows in place
-            moments.append((held - whole, table * width * (2 if tables == 1 and is_last else 1)))
-        if has_16_bit_gradients:
-            moments.append((owned * 4, 0))
-        activations, logits = max(moments, key=sum)
-        if is_last and not self.is_gpu:  # the CPU keeps both of the head's buffers
-            logits += 4 * chunk_size(tokens, rows, is_cpu=True) * rows + of_table
-        offloaded = owned * 4 * self._moments * (s.optimizer_cpu_offload and self.is_gpu)
+            share = trained.plain / (layout.replicas * layout.cp) + trained.routed / layout.expert_replicas
+            owned = s.flags.get("num_distributed_optimizer_instances", 1) * share
+        fp8_copies = 0.0  # each weight and its transpose, but for the vocabulary's
+        if s.te_fp8 and self.is_gpu and not s.flags.get("fp8_param_gather"):  # with it, they replace the 16-bit ones
+            tables = len(self._tables(layout, number)) * self._vocabulary_rows(layout) * s.hidden_size
+            fp8_copies = 2 * (held.total - tables)
+        offloaded = owned * self._state_bytes if s.optimizer_cpu_offload and self.is_gpu else 0
+        counts = {kind: totals.over(spans) for kind, totals in self._counts.items()}
+        activations, logits = self._peak(layout, number, {kind: n for kind, n in counts.items() if n}, kept, owned)
         return Stage(
-            layers=layers,
-            parameters=int(plain + routed),
-            weights=int((plain + routed) * width + fp8_copies),
-            gradients=int((plain + routed) * (2 if has_16_bit_gradients else 4)),
-            optimizer=int(owned * 4 * (self._moments + self.is_16_bit) - offloaded),
+            layers=sum(counts.values()),
+            parameters=int(held.total),
+            weights=int(held.total * self.element_bytes + fp8_copies),
+            gradients=int(trained.total * (2 if self._has_16_bit_gradients else 4)),
+            optimizer=int(owned * self._optimizer_bytes - offloaded),
             offloaded=int(offloaded),
             activations=int(activations),
             logits=int(logits),
         )
 
+    @property
+    def _has_16_bit_gradients(self) -> bool:
+        flags = self.settings.flags
+        in_fp16 = self.settings.fp16 and not flags.get("accumulate_allreduce_grads_in_fp32")
+        return bool(in_fp16 or flags.get("grad_reduce_in_bf16"))
+
+    def _peak(
+        self, layout: Layout, number: int, counts: dict[Layer, int], kept: dict[Layer, float], owned: float
+    ) -> tuple[float, float]:
+        """The activations and the logits at the stage's fullest moment. `counts` are its layers of each kind."""
+        s = self.settings
+        is_last = number == layout.pp - 1
+        rows = self._vocabulary_rows(layout)
+        table = rows * s.hidden_size
+        tokens = layout.micro_batch_size * s.seq_length // layout.cp
+        stream = tokens * s.hidden_size * self.element_bytes / (layout.tp if layout.sp else 1)  # between two layers
+        of_a_micro_batch, recomputed = self._kept_by_layers(layout, counts, kept, stream)
+        held = (of_a_micro_batch + 2 * stream * layout.chunks) * self._in_flight(layout, number)
+        held += self._attention_mask(layout)
+        passing = max((self._backward_of_layer(layout, tokens, kind) for kind in counts), default=0)
+
+        # A CPU keeps the buffer for the head's gradient through the whole step.
+        kept_table = 4 * table if not self.is_gpu and not s.normalize_output_layer else 0
+        moments = [(held + recomputed + passing, 0.0)]  # in a layer's backward pass
+        if is_last:  # in the output head
+            moments.append((held, self._head(tokens, rows) - kept_table))
+        if number == 0 and self.uses_te:  # in the embedding's backward pass. The `local` kernels add its rows in place
+            copies = 2 if is_last and self.spec.vocabulary.is_tied else 1
+            moments.append((held - of_a_micro_batch, table * self.element_bytes * copies))
+        if self._has_16_bit_gradients:  # in the update, which takes them in FP32
+            moments.append((owned * 4, 0))
+        activations, logits = max(moments, key=sum)
+        if is_last and not self.is_gpu:
+            logits += 4 * chunk_size(tokens, rows, is_cpu=True) * rows + kept_table
+        return activations, logits
+
+    def _kept_by_layers(
+        self, layout: Layout, counts: dict[Layer, int], kept: dict[Layer, float], stream: float
+    ) -> tuple[float, float]:
+        """What a stage's layers keep of one micro-batch, and what a recomputation adds for a moment."""
+        flags = self.settings.flags
+        layers = sum(counts.values())
+        whole = sum(count * kept[kind] for kind, count in counts.items())
+        if not (layout.recomputes and layers):
+            return whole, 0.0
+        largest = max(kept[kind] for kind in counts)
+        group = min(flags.get("recompute_num_layers", 1), layers)
+        if flags.get("recompute_method") == "block":  # only the first layers are recomputed, one by one
+            return whole * (1 - group / layers) + group * stream, 0 if group < layers else largest
+        return math.ceil(layers / group) * stream, group * largest
+
     def _in_flight(self, layout: Layout, number: int) -> float:
         """The micro-batches whose activations a stage holds at once."""
-        count, behind = layout.micro_batches(self.settings.global_batch_size), layout.pp - 1 - number
+        count = layout.micro_batches(self.settings.global_batch_size)
+        later_stages = layout.pp - 1 - number
         if layout.chunks == 1:
-            return min(count, behind + 1)
-        return min(count, (2 * behind + (layout.chunks - 1) * layout.pp + 1) / layout.chunks)
+            return min(count, later_stages + 1)
+        return min(count, (2 * later_stages + (layout.chunks - 1) * layout.pp + 1) / layout.chunks)
 
-    def _kept_by_layer(self, layout: Layout, is_sparse: int) -> float:
-        """For one micro-batch."""
-        s, m, width = self.settings, self.model, self.width
-        tokens, hidden = layout.micro_batch_size * s.seq_length / layout.cp, s.hidden_size
-        share = 1 / layout.tp if layout.sp else 1
-        dropped = self._recomputed_modules(layout)
-        gemm_input = 1 if s.te_fp8 and self.is_gpu else width
-        # The engine's own GEMMs keep their input gathered.
-        is_gathered = not self.uses_te and (s.te_fp8 or not self.is_gpu)
-        norms = 2 * hidden * (width * share + gemm_input * (1 if is_gathered else share) * ("layernorm" not in dropped))
-
-        queries = s.num_attention_heads * m["kv_channels"] / layout.tp
-        keys = m["kv_channels"] * max(1, s.num_query_groups / layout.tp)
-        inner = width if self.is_gpu else 4  # a CPU attends in FP32
-        attention = inner * (2 * queries + 2 * keys) + (gemm_input * queries if gemm_input != inner else 0)
-        if inner == width and not self.uses_te:  # the value is a view, which keeps the whole projection
-            attention += width * (queries + keys) * (s.position_embedding_type in ("rope", "yarn"))
-        if m["qk_layernorm"]:
-            attention += width * (queries + (0 if inner == width and not self.uses_te else queries + 2 * keys))
-        if layout.cp > 1 and not self.uses_te:  # gathered keys and values, and the halves' results beside the whole
-            attention += inner * (2 * keys * (layout.cp - 1) + queries)
-        dropout = (2 * hidden * share * (1 if self.is_gpu else width)) if s.hidden_dropout else 0
-        if s.attention_dropout and not self.is_gpu:  # no fused kernel there has it
-            dropout += 3 * 4 * s.seq_length * s.num_attention_heads / layout.tp
-
-        gate = 2 if m["swiglu"] or m["quick_geglu"] else 1
-        if not is_sparse:
-            mlp = 0 if "mlp" in dropped else (gate * width + gemm_input) * s.ffn_hidden_size / layout.tp
-        elif "moe" in dropped:
-            mlp = 0
+    def _backward_of_layer(self, layout: Layout, tokens: int, layer: Layer) -> float:
+        """The gradients that pass through the widest part, and its first matrix's before that is added up."""
+        block = layer.feed_forward
+        if isinstance(block, Experts):
+            routed = tokens * block.topk / (layout.tp if layout.sp else 1)
+            numbers = routed * 2 * max(block.expert.width, block.hidden_size * layout.expert_tp)
+            numbers += block.count * block.expert.parameters * 2 / 3 / (layout.ep * layout.expert_tp)
         else:
-            routes = m["moe_router_topk"] * share * layout.expert_tp  # that reach this device, for each token
-            narrow = m["moe_ffn_hidden_size"] / layout.expert_tp
-            between = gate * width + gemm_input
-            mlp = routes * (hidden * gemm_input + narrow * between)
-            mlp += (gate * width + gemm_input) * (m["moe_shared_expert_intermediate_size"] or 0) / layout.tp
-            mlp += 3 * 4 * m["num_experts"] * share
-        return float(tokens * (norms + attention + dropout + mlp))
-
-    def _recomputed_modules(self, layout: Layout) -> list[str]:
-        flags = self.settings.flags
-        modules = flags.get("recompute_modules", []) if flags.get("recompute_granularity") == "selective" else []
-        return [] if layout.recomputes else [*modules, *["moe"] * bool(flags.get("moe_layer_recompute"))]
-
-    def _backward_of_layer(self, layout: Layout, tokens: int, dense: int, sparse: int) -> float:
-        """The gradients that pass through the widest part, and one weight's gradient before it is added up."""
-        s, m, p = self.settings, self.model, self.parameters
-        size = self.width if self.is_gpu else 4 + (self.width == 2) * 2
-        passing = tokens * 2 * s.ffn_hidden_size / layout.tp + p.dense_mlp * 2 / 3 / layout.tp if dense else 0
-        if sparse:
-            routed = tokens * m["moe_router_topk"] / (layout.tp if layout.sp else 1)
-            through = routed * max(2 * m["moe_ffn_hidden_size"], 2 * s.hidden_size * layout.expert_tp)
-            passing = max(passing, through + m["num_experts"] * p.expert * 2 / 3 / (layout.ep * layout.expert_tp))
-        return float(size * passing)
+            numbers = tokens * 2 * block.width / layout.tp + block.parameters * 2 / 3 / layout.tp
+        if self.is_gpu or not self.is_16_bit:
+            return numbers * self.element_bytes
+        return numbers * (4 + 2)  # a CPU multiplies FP32 copies
 
     def _attention_mask(self, layout: Layout) -> int:
         """All layers share it. A GPU's 16-bit kernels need none but for ALiBi."""
-        s, window = self.settings, self.model["window_size"]
-        is_alibi = s.position_embedding_type == "alibi"
-        has_flash = self.is_gpu and self.is_16_bit and (s.use_flash_attn or self.uses_te)
-        if not is_alibi and (has_flash or not (window or layout.cp > 1)):
-            return 0
+        s = self.settings
+        window = window_of(s.flags.get("window_size"))
         window_left = window[0] if window and window[0] >= 0 else None
+        is_alibi = self.spec.positions.kind == "alibi"
+        has_flash = self.is_gpu and self.is_16_bit and (s.use_flash_attn or self.uses_te)
+        if not is_alibi and (has_flash or (window_left is None and layout.cp == 1)):
+            return 0
         rows, columns = mask_shape(s.seq_length, window_left, query_block(is_cpu=not self.is_gpu))
         heads = s.num_attention_heads // layout.tp if is_alibi else 1
-        return heads * rows * columns * (self.width if self.is_gpu else 4)
+        return heads * rows * columns * (self.element_bytes if self.is_gpu else 4)
 
     def _head(self, tokens: int, rows: int) -> float:
-        """It takes the FP32 gradients of its weight and of its input along with the loss."""
+        """It takes its gradients along with the loss."""
         s = self.settings
-        numbers = (rows + tokens) * s.hidden_size
-        logits = chunk_size(tokens, rows, is_cpu=not self.is_gpu) * rows * (4 + 2 * self.is_16_bit) * self.is_gpu
-        if self.is_gpu and self.is_16_bit and not s.fp16 and keeps_logit_grads(tokens, s.hidden_size):
-            numbers, logits = 0, rows * (2 * tokens + 4 * chunk_size(tokens, rows, is_cpu=False))
-        copies = 0 if not self.is_16_bit else 2 if self.is_gpu else 4
-        normalised = rows * s.hidden_size * (2 * 4 + self.width) * s.normalize_output_layer
-        return numbers * (4 + copies) + logits + normalised
+        # The rows in FP32, their gradient, and the rows in the run's precision.
+        normalised = rows * s.hidden_size * (2 * 4 + self.element_bytes) if s.normalize_output_layer else 0
+        inputs = (rows + tokens) * s.hidden_size
+        if not self.is_gpu:  # FP32 gradients, and FP32 copies of 16-bit inputs. Its logits are counted apart
+            return inputs * (8 if self.is_16_bit else 4) + normalised
+        chunk = chunk_size(tokens, rows, is_cpu=False)
+        if not self.is_16_bit:
+            return 4 * inputs + 4 * chunk * rows + normalised
+        if not s.fp16 and keeps_logit_grads(tokens, s.hidden_size):
+            return rows * (2 * tokens + 4 * chunk) + normalised
+        return (4 + 2) * (inputs + chunk * rows) + normalised
+
+
+def _unfrozen_weights(layer: Layer, number: int, groups: ParamGroups) -> _Weights:
+    sizes = dict.fromkeys(_Weights._fields, 0)
+    for name, shape in layer.shapes().items():
+        if groups.is_frozen(f"{layer_name(number)}.{name}"):
+            continue
+        if name.startswith("mlp.experts."):
+            sizes["routed"] += math.prod(shape)
+        elif "layernorm" in name or name.startswith("mlp.router."):
+            sizes["whole"] += math.prod(shape)
+        else:
+            sizes["split"] += math.prod(shape)
+    return _Weights(**sizes)

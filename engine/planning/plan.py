@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pretrain_engine.config.data_checks import missing_data
-from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
+from pretrain_engine.optim.base import OPTIMIZERS
 from pretrain_engine.planning import search, sources, timing, wording
 from pretrain_engine.planning.cards import DEVICES_A_NODE, GIB, Card, card_of
 from pretrain_engine.planning.layout import Layout
@@ -85,8 +86,8 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
 
     tokens = s.train_iters * s.global_batch_size * s.seq_length
     return Plan(
-        parameters=forecast.parameters.total,
-        active_parameters=forecast.parameters.active,
+        parameters=forecast.spec.parameters,
+        active_parameters=forecast.spec.active_parameters,
         tokens=tokens,
         data=sources.training_data(s),
         flops=clock.flops_per_token * tokens,
@@ -107,10 +108,17 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
     )
 
 
+def missing_here(problem: Problem) -> str:
+    """For a plan, a missing file is only a warning: it may lie on the cluster."""
+    return f"{problem.cause.removesuffix('.')} here."
+
+
 def _warnings(s: Settings) -> list[str]:
-    found = [*s.warnings, *(f"{problem.cause.removesuffix('.')} here." for problem in missing_data(s))]
+    found = [*s.warnings, *map(missing_here, missing_data(s))]
     if s.lr_decay_iters > s.train_iters and s.lr_decay_style != "constant":
         found.append(f"lr_decay_iters={s.lr_decay_iters} is beyond the run. Pass lr_decay_iters=None to decay over it.")
+    if s.optimizer not in OPTIMIZERS:
+        found.append("The figures take your optimizer's state to be as large as AdamW's, 8 bytes a parameter.")
     if s.own_model:
         found.append("The figures are for the built-in model with these keywords, not for what your provider builds.")
     return found + [f"The figures do not account for {name}." for name in _NOT_FORECAST if s.flags.get(name)]

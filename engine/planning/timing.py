@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from math import log2
 
-from pretrain_engine.config.sizing import ModelShape
 from pretrain_engine.planning.cards import CARDS, DEVICES_A_NODE, Card
 from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
@@ -47,26 +46,17 @@ def assumptions(card: Card, *, has_experts: bool) -> str:
 
 class Timing:
     def __init__(self, forecast: Forecast, card: Card, fitted: Fitted = FITTED) -> None:
-        s, m = forecast.settings, forecast.model
-        self._forecast, self._card = forecast, card if card.tflops else CARDS["h100"]
+        spec = forecast.spec
+        self._forecast = forecast
+        self._card = card if card.tflops else CARDS["h100"]
         self._fitted = fitted
-        self._sparse = sum(forecast.is_sparse)
-        active = m["moe_router_topk"] * (m["moe_ffn_hidden_size"] or 0) + (
-            m["moe_shared_expert_intermediate_size"] or 0
-        )
-        self.flops_per_token = ModelShape(
-            layers=s.num_layers,
-            hidden=s.hidden_size,
-            ffn=s.ffn_hidden_size,
-            heads=s.num_attention_heads,
-            groups=s.num_query_groups,
-            head_size=m["kv_channels"],
-            gated=m["swiglu"] or m["quick_geglu"],
-            vocabulary=m["vocab_size"],
-            expert_layers=self._sparse,
-            experts=s.num_experts or 0,
-            active_ffn=active,
-        ).flops_per_token(s.seq_length)
+        self.flops_per_token = spec.flops_per_token(forecast.settings.seq_length)
+        self._head_flops = 6 * spec.vocabulary.multiply_adds(forecast.settings.seq_length)
+        self._attention = spec.layers[0].attention
+        moe_blocks = [layer.experts for layer in spec.layers if layer.experts]
+        self._experts = moe_blocks[0] if moe_blocks else None
+        self._moe_layers = len(moe_blocks)
+        self._routed_parameters = self._experts.count * self._experts.expert.parameters if self._experts else 0
 
     def _bandwidth(self, span: int) -> float:
         """Of a group that lies across this many neighbouring devices."""
@@ -83,13 +73,13 @@ class Timing:
         micro_batches = layout.micro_batches(s.global_batch_size)
         rows = tokens * (min(LARGEST_MICRO_BATCH, micro_batches) if is_ideal else 1)
         layer = tokens * (self._compute_seconds(layout, rows) + self._communication_seconds(layout))
-        layer += self._fitted.moe_layer_seconds * self._sparse / s.num_layers * tokens / rows
-        head = tokens * 6 * f.parameters.embedding / layout.tp / self._gemm_rate(rows, layout)
+        layer += self._fitted.moe_layer_seconds * self._moe_layers / s.num_layers * tokens / rows
+        head = tokens * self._head_flops / layout.tp / self._gemm_rate(rows, layout)
 
         counts = layout.layer_counts(s.num_layers)
         slowest = max(max(counts) * layer, counts[-1] * layer + head)  # one micro-batch on the slowest stage
         if layout.pp > 1:
-            stream = tokens * s.hidden_size * f.width / layout.tp
+            stream = tokens * s.hidden_size * f.element_bytes / layout.tp
             slowest += 2 * layout.chunks * stream / self._bandwidth(layout.devices)
         bubble = (layout.pp - 1) / (MOST_CHUNKS if is_ideal else layout.chunks)
         working = slowest * (micro_batches + bubble) * (1 + _WAITING * log2(layout.tp * layout.cp * layout.pp))
@@ -108,41 +98,48 @@ class Timing:
 
     def _compute_seconds(self, layout: Layout, rows: float) -> float:
         """Of one token in an average layer, forward and backward. A dense layer's GEMMs have that many rows."""
-        f, s, m, fitted = self._forecast, self._forecast.settings, self._forecast.model, self._fitted
-        attention = 6 * s.num_attention_heads * m["kv_channels"] * s.seq_length
-        experts = 6 * m["moe_router_topk"] * f.parameters.expert * self._sparse / s.num_layers
-        dense = (self.flops_per_token - 6 * f.parameters.embedding) / s.num_layers - attention - experts
+        s = self._forecast.settings
+        fitted = self._fitted
+        moe = self._experts
+        attention = 6 * self._attention.score_multiply_adds(s.seq_length)
+        experts = 6 * moe.topk * moe.expert.multiply_adds(s.seq_length) * self._moe_layers / s.num_layers if moe else 0
+        dense = (self.flops_per_token - self._head_flops) / s.num_layers - attention - experts
 
         fp8_gain = fitted.fp8_gain if s.te_fp8 else 1
         seconds = attention / (self._peak * fitted.attention_share)
         seconds += dense / (self._gemm_rate(rows, layout) * fp8_gain)
         seconds += fitted.elementwise_flops * s.hidden_size / self._peak
-        if s.num_experts:
-            expert_rows = rows * m["moe_router_topk"] * layout.ep / layout.tp / s.num_experts
+        if moe:
+            expert_rows = rows * moe.topk * layout.ep / layout.tp / moe.count
             seconds += experts / (self._gemm_rate(expert_rows, layout) * fp8_gain)
-            routed = m["moe_router_topk"] * s.hidden_size * self._sparse / s.num_layers
+            routed = moe.topk * s.hidden_size * self._moe_layers / s.num_layers
             seconds += fitted.routing_flops * routed / self._peak
+        # Recomputation adds a forward pass to the three passes' worth that a step has anyway.
         return float(seconds / layout.tp * (4 / 3 if layout.recomputes else 1))
 
     def _communication_seconds(self, layout: Layout) -> float:
         """Of one token in an average layer, as far as no computation hides it."""
-        f, s, m = self._forecast, self._forecast.settings, self._forecast.model
+        s = self._forecast.settings
+        element_bytes = self._forecast.element_bytes
         passes = 3 if layout.recomputes else 2
-        stream = s.hidden_size * f.width
+        stream = s.hidden_size * element_bytes
         gathered = passes * 4 * stream * (layout.tp - 1) / layout.tp
         seconds = _EXPOSED * gathered / self._bandwidth(layout.tp)
 
-        keys = 2 * (layout.cp - 1) * m["kv_channels"] * max(1, s.num_query_groups / layout.tp) * f.width
+        keys = 2 * (layout.cp - 1) * self._attention.key_width_on_a_rank(layout.tp) * element_bytes
         seconds += (passes + 1) * keys / self._bandwidth(layout.tp * layout.cp) / 2  # half of it behind the attention
 
-        expert_group = layout.ep * layout.expert_tp
-        routed = stream / layout.tp * m["moe_router_topk"] * (1 - 1 / expert_group) * layout.expert_tp
-        routed *= passes * 2 * self._sparse / s.num_layers
-        return float(seconds + _EXPOSED * routed / self._bandwidth(expert_group))
+        if self._experts:
+            expert_group = layout.ep * layout.expert_tp
+            routed = stream / layout.tp * self._experts.topk * (1 - 1 / expert_group) * layout.expert_tp
+            routed *= passes * 2 * self._moe_layers / s.num_layers
+            seconds += _EXPOSED * routed / self._bandwidth(expert_group)
+        return float(seconds)
 
     def _gradient_exchange_seconds(self, layout: Layout) -> float:
-        f, s, p = self._forecast, self._forecast.settings, self._forecast.parameters
-        experts = self._sparse * (s.num_experts or 0) * p.expert
-        shared = (p.total - experts) / (layout.tp * layout.pp) * (1 - 1 / (layout.replicas * layout.cp))
-        shared += experts / (layout.expert_tp * layout.ep * layout.pp) * (1 - 1 / layout.expert_replicas)
-        return float(shared * (4 + f.width) / self._bandwidth(layout.devices // layout.pp))
+        """FP32 gradients go one way, and the new weights the other."""
+        forecast = self._forecast
+        routed = self._moe_layers * self._routed_parameters
+        sent = (forecast.spec.parameters - routed) / (layout.tp * layout.pp) * (1 - 1 / (layout.replicas * layout.cp))
+        sent += routed / (layout.expert_tp * layout.ep * layout.pp) * (1 - 1 / layout.expert_replicas)
+        return float(sent * (4 + forecast.element_bytes) / self._bandwidth(layout.devices // layout.pp))

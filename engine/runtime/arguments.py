@@ -3,7 +3,7 @@
 import argparse
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -23,33 +23,25 @@ def megatron_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
-    """Megatron's args as its parser would give them, before its validation."""
-    values: dict[str, Any] = {}
-    for name, declared in KEYWORDS.items():
-        if (arg := megatron_arg(name)) and (value := getattr(settings, name)) is not None:
-            values[arg] = not value if declared.metadata["negated"] else value
-    values |= _data_args(settings) | _kernel_args(settings, device) | _schedule_args(settings) | FIXED
+def megatron_args(settings: Settings, device: Device, overrides: Mapping[str, Any]) -> argparse.Namespace:
+    """Megatron's args as its parser would give them, before its validation.
+
+    `overrides` are what the model's parts and the optimizer ask for. They win over the user's flags.
+    """
+    values = _declared_args(settings) | _data_args(settings) | _kernel_args(settings, device) | _schedule_args(settings)
+    values |= FIXED
     values |= {
-        # Megatron reads False as a request for RoPE, whatever position_embedding_type says.
-        "add_position_embedding": values["add_position_embedding"] or settings.position_embedding_type != "rope",
         "eval_iters": max(settings.eval_iters, 0),
         "create_attention_mask_in_dataloader": False,
-        "save_tokenizer_assets": False,  # the checkpoint's description brings the tokenizer
+        "save_tokenizer_assets": False,  # the checkpoint's metadata brings the tokenizer
         # A wait for the GPU. The engine's guard has all ranks agree already, on all but FP16's overflows.
         "check_optimizer_step_success": settings.fp16,
         "tensorboard_dir": None,  # or Megatron opens a writer of its own
     }
-    if settings.optimizer == "muon":  # the engine's own, in the place of Megatron's Adam
-        values["optimizer"] = "adam"
-    if settings.position_embedding_type == "alibi":  # the engine's attention adds it
-        values["position_embedding_type"] = "none"
     if settings.chunks == 1:
         values.pop("num_virtual_stages_per_pipeline_rank", None)
-
     values |= {name: value for name, value in settings.flags.items() if not matches(name, CARRIED_OUT_HERE)}
-    if settings.position_embedding_type == "yarn":  # Megatron would turn it into plain RoPE
-        values.pop("use_rotary_position_embeddings", None)
+    values |= overrides
     if settings.transformer_impl == "transformer_engine":
         values |= te_args(settings)
     if device.is_gpu and not device.compiles:  # also where a flag asks for it: it has a Triton kernel
@@ -60,6 +52,16 @@ def megatron_args(settings: Settings, device: Device) -> argparse.Namespace:
     for arg, value in values.items():
         setattr(args, arg, _parsed(actions[arg], value))
     return args
+
+
+def _declared_args(settings: Settings) -> dict[str, Any]:
+    values = {}
+    for name, declared in KEYWORDS.items():
+        arg = megatron_arg(name)
+        value = settings.value(name)
+        if arg and value is not None:
+            values[arg] = not value if declared.metadata["negated"] else value
+    return values
 
 
 def _parsed(action: argparse.Action, value: Any) -> Any:

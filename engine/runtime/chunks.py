@@ -10,7 +10,6 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import get_args
-from megatron.training.training import get_model
 
 from pretrain_engine.runtime.host_groups import on_host
 from pretrain_engine.runtime.losses import per_token
@@ -19,24 +18,22 @@ type Batches = list[Iterator[Any] | None]  # one iterator a model chunk
 
 
 class Chunks:
-    def __init__(self, chunks: list[Any], forward_step: Callable[..., Any]) -> None:
-        self._args = args = get_args()
+    def __init__(
+        self, chunks: list[Any], forward_step: Callable[..., Any], on_micro_batch: Callable[[], None] = lambda: None
+    ) -> None:
+        args = get_args()
+        self._args = args
         self.chunks = chunks
         self.models: list[torch.nn.Module] = unwrap_model(chunks)
         # Not the run's config: an older provider builds its own, and the schedules read that one.
         self.config = get_model_config(chunks[0])
-        self.on_micro_batch: Callable[[], None] = lambda: None
+        self._on_micro_batch = on_micro_batch
         self._forward_step = forward_step
         self._tokens = args.micro_batch_size * args.seq_length // args.context_parallel_size
 
-    @staticmethod
-    def for_scoring(build_chunk: Callable[..., torch.nn.Module], forward_step: Callable[..., Any]) -> "Chunks":
-        """Without memory for gradients or an optimizer."""
-        return Chunks(get_model(build_chunk, wrap_with_ddp=False), forward_step)
-
     def forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
         """The user's forward step, with its loss function in the three-value form."""
-        self.on_micro_batch()
+        self._on_micro_batch()
         output, loss_func = self._forward_step(batches, model, **options)
         return output, partial(per_token, loss_func, tokens_in_micro_batch=self._tokens)
 

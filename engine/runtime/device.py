@@ -30,6 +30,11 @@ class Device:
         return self.capability is not None
 
     @property
+    def kind(self) -> str:
+        """As torch spells it."""
+        return "cuda" if self.is_gpu else "cpu"
+
+    @property
     def has_cuda_graphs(self) -> bool:
         return self.is_gpu
 

@@ -1,5 +1,6 @@
 """A MoE's auxiliary losses and the load on its experts, for each step."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,8 +9,6 @@ from megatron.core import parallel_state
 from megatron.core.transformer.cuda_graphs import is_graph_warmup
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.transformer.moe.router import Router
-
-from pretrain_engine.config.sizing import ModelShape
 
 _LOSS_OF_BALANCING = {
     "aux_loss": "load_balancing_loss",
@@ -25,7 +24,8 @@ def _as_list(value: Any) -> list[Any]:
 class ExpertMetrics:
     def __init__(self, models: list[torch.nn.Module], config: Any) -> None:
         self._config = config
-        self._layers = ModelShape.of(config, 0).expert_layers
+        pattern = config.moe_layer_freq  # a 0 or 1 for each layer, or a period
+        self._layers = sum(pattern) if isinstance(pattern, list) else math.ceil(config.num_layers / pattern)
         kinds, weights = _as_list(config.moe_router_load_balancing_type), _as_list(config.moe_aux_loss_coeff)
         self._losses = [
             _LOSS_OF_BALANCING[kind]

@@ -1,8 +1,11 @@
-"""The kernels that a run can do without, and which of them serve. In a run, none does until it is checked."""
+"""The kernels that a run can do without, and the run's state of them. In a run, none serves until it is checked."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
 
 class Kernel(StrEnum):
@@ -40,19 +43,55 @@ class Kernel(StrEnum):
 
 COMPILED = frozenset({Kernel.COMPILED_ROPE, Kernel.COMPILED_SWIGLU, Kernel.COMPILED_LOSS, Kernel.COMPILED_FP8_CASTS})
 
-_serving = frozenset(Kernel) - COMPILED  # outside a run
+
+@dataclass
+class Caches:
+    """What the kernels keep from one call to the next."""
+
+    uncompiled: set[Callable[..., Any]] = field(default_factory=set)  # the functions that the compiler has failed on
+    masks: dict[Any, Any] = field(default_factory=dict)  # that all layers and steps share
+    rope_factors: tuple[Any, ...] = ()  # the last angles, what else their factors follow from, and those
+    # Large blocks of host memory: the head's logits, and its weight's gradient.
+    spare_buffers: deque[Any] = field(default_factory=lambda: deque(maxlen=2))
 
 
-def serves(kernel: Kernel) -> bool:
-    return kernel in _serving
+@dataclass(frozen=True)
+class KernelState:
+    """All the state that kernels have. A run has its own, and the defaults are for calls outside a run."""
+
+    serving: frozenset[Kernel] = frozenset(Kernel) - COMPILED
+    methods: Mapping[str, str] = field(default_factory=dict)  # how a CPU carries out each role of `kernels/gemm.py`
+    caches: Caches | None = None
+    fp8_weights: dict[Any, Any] | None = None  # within a step, each weight's cast
+
+
+# Kernels find it here, since Megatron's layers and autograd's threads pass nothing of ours on.
+_active = KernelState()
+
+
+def active() -> KernelState:
+    return _active
 
 
 @contextmanager
-def serving(kernels: Iterable[Kernel]) -> Iterator[None]:
-    global _serving
-    before = _serving
-    _serving = frozenset(kernels)
+def changed(**fields: Any) -> Iterator[None]:
+    """Inside, the state has these values."""
+    global _active
+    before = _active
+    _active = replace(before, **fields)
     try:
         yield
     finally:
-        _serving = before
+        _active = before
+
+
+def serves(kernel: Kernel) -> bool:
+    return kernel in _active.serving
+
+
+def serving(kernels: Iterable[Kernel]) -> AbstractContextManager[None]:
+    return changed(serving=frozenset(kernels))
+
+
+def caching() -> AbstractContextManager[None]:
+    return changed(caches=Caches())

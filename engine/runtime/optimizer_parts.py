@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from megatron.core.optimizer import DistributedOptimizer
 
+from pretrain_engine.runtime.megatron_compat import optimizers
+
 
 @dataclass(frozen=True)
 class Owned:
@@ -43,11 +45,12 @@ def owned_pieces(optimizer: Any, models: list[torch.nn.Module]) -> Iterator[Owne
         groups = part.optimizer.param_groups
         if isinstance(part, DistributedOptimizer):
             for parameter, (group, place) in part.model_param_group_index_map.items():
-                span = part._get_model_param_range_map(parameter)["param"]
-                master, replica = groups[group]["params"][place], part.distributed_optimizer_instance_id
-                yield Owned(parameter, master, slice(span.start, span.end), part.optimizer, replica)
+                master = groups[group]["params"][place]
+                span = optimizers.owned_span(part, parameter)
+                yield Owned(parameter, master, span, part.optimizer, part.distributed_optimizer_instance_id)
             continue
         masters = {master for group in groups for master in group["params"]}
         for parameter in (parameter for model in models for parameter in model.parameters()):
-            if (master := getattr(parameter, "main_param", parameter)) in masters:
+            master = getattr(parameter, "main_param", parameter)
+            if master in masters:
                 yield Owned(parameter, master, slice(0, parameter.numel()), part.optimizer)

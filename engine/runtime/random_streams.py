@@ -4,8 +4,13 @@ Under CUDA graphs its tracker holds live generators. Those move on after they ar
 only beside a GPU.
 """
 
+import random
+from typing import Any
+
+import numpy as np
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
+from megatron.training import checkpointing
 
 
 def stream_states() -> dict[str, torch.Tensor]:
@@ -24,3 +29,22 @@ def set_stream_states(states: dict[str, torch.Tensor]) -> None:
         else:
             streams[name] = state
     tracker.set_states(streams)
+
+
+def random_state_request() -> Any:
+    """Asks a checkpoint for this rank's random state. Its key names the layout that it belongs to."""
+    return checkpointing.get_rng_state(
+        "torch_dist",
+        parallel_state.get_tensor_model_parallel_group(),
+        parallel_state.get_pipeline_model_parallel_group(),
+    )
+
+
+def set_random_state(saved: list[dict[str, Any]]) -> None:
+    state = saved[0]
+    random.setstate(state["random_rng_state"])
+    np.random.set_state(state["np_rng_state"])
+    torch.set_rng_state(state["torch_rng_state"])
+    if torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda_rng_state"])
+    set_stream_states(state["rng_tracker_states"])

@@ -1,8 +1,9 @@
 """Starts Megatron's global state for one run, and takes it down so that another run can follow."""
 
 import argparse
+import copy
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,7 +18,7 @@ from megatron.training.training import destroy_global_state
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from pretrain_engine.config import data_paths
-from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.arguments import megatron_args
 from pretrain_engine.runtime.device import Device
@@ -31,6 +32,7 @@ from pretrain_engine.runtime.te_choices import te_variables
 
 # The engine's tokenizer is whole, whichever type and files it was made from.
 _FROM_A_FOLDER = {"tokenizer_type": "HuggingFaceTokenizer", "vocab_file": None, "merge_file": None}
+_SET_LATER = ("iteration", "curr_iteration", "consumed_train_samples", "model_type")  # on the args
 
 
 @contextmanager
@@ -52,7 +54,12 @@ def refusals_as_config_errors() -> Iterator[None]:
 
 @contextmanager
 def megatron_started(
-    settings: Settings, device: Device, ranks: Ranks, output: MegatronOutput, tokenizer_folder: str | None
+    settings: Settings,
+    device: Device,
+    ranks: Ranks,
+    output: MegatronOutput,
+    tokenizer_folder: str | None,
+    overrides: Mapping[str, Any],
 ) -> Iterator[argparse.Namespace]:
     """Inside, `get_args()`, `get_tokenizer()` and the parallel groups work. Yields the args."""
     with ExitStack() as stack:
@@ -73,7 +80,7 @@ def megatron_started(
         stack.push(lambda _kind, error, _traceback: _take_down(error, ranks))
 
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
-            args = megatron_args(settings, device)
+            args = megatron_args(settings, device, overrides)
             args.rank, args.world_size = ranks.rank, ranks.world_size
             if tokenizer_folder:
                 vars(args).update(_FROM_A_FOLDER, tokenizer_model=tokenizer_folder)
@@ -94,9 +101,20 @@ def megatron_started(
         args.merge_file = settings.flags.get("merge_file")
         args.tensorboard_dir = settings.tensorboard_dir
         args.validation_set_names = list(data_paths.named_prefixes("valid", settings.valid_data_path))
-        args.test_set_names = list(data_paths.named_prefixes("test", settings.test_data_path))
+        with ranks.checked_together():
+            _add_extra(args, settings.extra or {})
         yield args
         ranks.barrier()
+
+
+def _add_extra(args: argparse.Namespace, extra: Mapping[str, Any]) -> None:
+    """Megatron derives further args from its flags, such as `rank` and `params_dtype`."""
+    raise_if_any(
+        Problem(f"extra has {name}, which Megatron's args hold already.", "Rename yours.", keywords=["extra"])
+        for name in extra
+        if hasattr(args, name) or name in _SET_LATER
+    )
+    vars(args).update(copy.deepcopy(extra))
 
 
 def run_tokenizer() -> Any:

@@ -1,24 +1,23 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.enums import ModelType
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import get_args, get_timers, get_train_state
-from megatron.training.training import force_param_sync, setup_model_and_optimizer, train_step
+from megatron.training.training import force_param_sync, train_step
 
 from pretrain_engine.runtime.chunks import Batches, Chunks, from_last_stage
 from pretrain_engine.runtime.cuda_graphs import BatchReader, CudaGraphs
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
 from pretrain_engine.runtime.losses import LM_LOSS
-from pretrain_engine.runtime.megatron_compat import early_gather
+from pretrain_engine.runtime.megatron_compat import early_gather, optimizers
 from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard
 from pretrain_engine.runtime.optimizer_parts import parts
 
@@ -36,20 +35,28 @@ class Step:
     faulty_micro_batches: list[int]  # of a skipped step: where this rank's loss is not finite
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepHooks:
+    """What the layers above add to a step."""
+
+    read_batch: BatchReader  # for a CUDA graph of the whole step, whose batches are read before it
+    on_micro_batch: Callable[[], None]
+    around_step: Callable[[], AbstractContextManager[None]]
+    further_metrics: Callable[[], dict[str, torch.Tensor]]  # called on every rank, after each step
+
+
 class Trainer(Chunks):
     def __init__(
-        self, build_chunk: Callable[..., torch.nn.Module], forward_step: Callable[..., Any], read_batch: BatchReader
+        self, chunks: list[Any], forward_step: Callable[..., Any], optimizer: Any, scheduler: Any, hooks: StepHooks
     ) -> None:
-        chunks, self.optimizer, self.scheduler = setup_model_and_optimizer(
-            ModelType.encoder_or_decoder, model_provider_func=build_chunk
-        )
-        super().__init__(chunks, forward_step)
-        self.further_metrics: Callable[[], dict[str, torch.Tensor]] = dict  # called on every rank, after each step
-        self.around_step: Callable[[], AbstractContextManager[None]] = nullcontext
+        super().__init__(chunks, forward_step, hooks.on_micro_batch)
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self._hooks = hooks
         self.has_whole_weights = True
         self._guard = StepGuard(self.optimizer, self.models)
         self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
-        self._graphs = CudaGraphs(self.chunks, self.config, self.optimizer, read_batch)
+        self._graphs = CudaGraphs(self.chunks, self.config, self.optimizer, hooks.read_batch)
         if getattr(self._args, early_gather.NAME):
             early_gather.leave_out_the_experts(self.chunks[0])
         for chunk in self.chunks:
@@ -82,12 +89,14 @@ class Trainer(Chunks):
         state = get_train_state()
         self._args.curr_iteration = state.iteration
         lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
+        if lr is None:  # no group here has the run's own rate
+            lr = self.scheduler.get_lr({})
         self.has_whole_weights = not self._args.overlap_param_gather
         self._graphs.before_step()
         if self._experts:
             self._experts.clear()  # a capture runs the layers on made-up input
         self._guard.begin()
-        with self.around_step():
+        with self._hooks.around_step():
             report, skipped, _, _, _, grad_norm, *_ = train_step(
                 self._guarded_forward,
                 batches if len(batches) > 1 else batches[0],
@@ -101,14 +110,13 @@ class Trainer(Chunks):
         self.set_position(state.iteration + 1, state.consumed_train_samples + self._args.global_batch_size)
         means = self._measured(report)
         loss = means.pop(LM_LOSS)
-        lr = self.scheduler.get_lr({}) if lr is None else lr
         lowers_scale = bool(skipped) and self._guard.lowered_the_scale()
         faulty = self._guard.faulty_micro_batches() if skipped else []
         return Step(loss, grad_norm, lr, bool(skipped), lowers_scale, means, faulty)
 
     def _measured(self, report: dict[str, torch.Tensor]) -> dict[str, Any]:
         """All is computed first, and read with one wait for the GPU."""
-        further = self.further_metrics()
+        further = self._hooks.further_metrics()
         if self._experts:
             further |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
         if self._args.fp16:
@@ -120,7 +128,7 @@ class Trainer(Chunks):
         """For FP8 weights, which are cast with a scale that all their replicas agree on. Every rank must call it."""
         with torch.no_grad():
             for part in parts(self.optimizer):
-                part._copy_main_params_to_model_params()
+                optimizers.copy_masters_to_weights(part)
 
     def close(self) -> None:
         self._graphs.close()

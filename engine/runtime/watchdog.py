@@ -20,14 +20,34 @@ _STDERR = 2
 _runs = itertools.count()
 
 
-class Watchdog:
-    """Watches while it is entered. `last_words` gets the cause and its length in seconds, on the watchdog's thread."""
+class Heartbeat:
+    """When this rank last made progress."""
 
-    def __init__(self, minutes: float, ranks: Ranks, folder: Path, on_stall: Callable[[str, float], None]) -> None:
-        self._ranks, self._folder, self._on_stall = ranks, folder, on_stall
+    def __init__(self) -> None:
+        self.beat()
+
+    def beat(self) -> None:
+        self._last = time.monotonic()
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._last
+
+
+class Watchdog:
+    """Watches while it is entered. `on_stall` gets the cause and its length in seconds, on the watchdog's thread."""
+
+    def __init__(
+        self, minutes: float, heartbeat: Heartbeat, ranks: Ranks, folder: Path, on_stall: Callable[[str, float], None]
+    ) -> None:
         self.seconds = minutes * 60
+        self._heartbeat = heartbeat
+        self._ranks = ranks
+        self._folder = folder
+        self._on_stall = on_stall
         self._poll = min(2.0, self.seconds / 4)
-        self._allowed, self._doing, self._last_beat = self.seconds, "starting", time.monotonic()
+        self._allowed = self.seconds
+        self._doing = "starting"
         self._key = f"pretrain_engine/stall/{next(_runs)}"
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -35,7 +55,7 @@ class Watchdog:
     def __enter__(self) -> "Watchdog":
         if self.seconds:
             self._store = own_connection()
-            self.beat()
+            self._heartbeat.beat()
             self._thread.start()
         return self
 
@@ -45,19 +65,16 @@ class Watchdog:
             self._thread.join(self._poll * 3)  # it may be waiting for a store that is gone
             faulthandler.cancel_dump_traceback_later()
 
-    def beat(self) -> None:
-        self._last_beat = time.monotonic()
-
     @contextmanager
     def during(self, doing: str, seconds: float = 0) -> Iterator[None]:
         """Names what the rank is doing, and may allow it longer than usual between two beats."""
         before = self._allowed, self._doing
-        self.beat()
+        self._heartbeat.beat()
         self._allowed, self._doing = max(seconds, self.seconds), doing
         try:
             yield
         finally:
-            self.beat()
+            self._heartbeat.beat()
             self._allowed, self._doing = before
 
     def _watch(self) -> None:
@@ -68,7 +85,8 @@ class Watchdog:
             if self._done.wait(self._poll):
                 return
             allowed, doing = self._allowed, self._doing
-            if (quiet := time.monotonic() - self._last_beat) > allowed:
+            quiet = self._heartbeat.quiet_seconds
+            if quiet > allowed:
                 cause = f"The job has stalled: rank {self._ranks.rank} made no progress for {quiet:.0f} s in {doing}."
             with suppress(dist.DistError):
                 if cause:
@@ -85,7 +103,7 @@ class Watchdog:
         with suppress(OSError), (self._folder / f"stalled_rank{rank}.txt").open("a", encoding="utf-8") as file:
             file.write(f"{text}\n")
         with suppress(Exception):
-            self._on_stall(cause, time.monotonic() - self._last_beat)
+            self._on_stall(cause, self._heartbeat.quiet_seconds)
         time.sleep(2 * self._poll)  # for the others to show where they are, before they see this rank go
         os._exit(1)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_dataset import BlendedDataset
-from megatron.training import get_args
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
@@ -18,15 +17,14 @@ from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.token_ranges import Rows
 from pretrain_engine.runtime.chunks import Batches
-from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.provider_calls import accepts, call
-from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.provider_context import provider_context
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
 from pretrain_engine.training.position import Position
-from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.report import Report
+from pretrain_engine.training.startup import StartedRun
 from pretrain_engine.training.summary import data_summary
 
 _SAMPLES_NAMED = 8
@@ -35,15 +33,18 @@ _SAMPLES_NAMED = 8
 class DatasetBatchSource(BatchSource):
     """The run's datasets. Megatron-style providers return None on ranks that need no data."""
 
-    def __init__(self, provider: Callable[..., Any], checked: PreflightResult, device: Device, ranks: Ranks) -> None:
-        settings, source = checked.settings, checked.source
-        self._settings, self._ranks = settings, ranks
-        saved = source.continued if source else None
+    def __init__(self, provider: Callable[..., Any], run: StartedRun) -> None:
+        settings = run.settings
+        ranks = run.ranks
+        source = run.checked.source
+        saved = run.checked.continued
+        self._settings = settings
+        self._ranks = ranks
         done, consumed = (saved.iteration, saved.consumed_samples) if saved else (0, 0)
         # At the run's end. Earlier steps may have had another global batch size.
         self.samples = consumed + (settings.train_iters - done) * settings.global_batch_size
         self._open: dict[Name, list[Feed | None]] = {}
-        self._pin_memory = device.is_gpu and settings.flags.get("pin_memory", True)
+        self._pin_memory = run.device.is_gpu and settings.flags.get("pin_memory", True)
         self._scores = settings.eval_iters > 0 or (settings.eval_iters < 0 and not settings.mock_data)
         self._is_external = settings.dataloader_type == "external"
         self._replica = Replica(
@@ -51,9 +52,6 @@ class DatasetBatchSource(BatchSource):
             parallel_state.get_data_parallel_world_size(),
             settings.micro_batch_size,
         )
-        # A run that began before .txt files were trimmed goes on with the tokens that it has had.
-        self._trims_text = saved is None or saved.data.get("trims_text", False)
-        get_args().trims_text = self._trims_text
         with ranks.checked_together():
             self._chunks = self._call(provider)
         self.train = next((sets[TRAIN] for sets in self._chunks if TRAIN in sets), None)
@@ -154,7 +152,7 @@ class DatasetBatchSource(BatchSource):
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
         position = self._ranks.from_rank(self._holder, self._position(consumed)) or {}
-        return position | {"trims_text": self._trims_text}
+        return position | {"trims_text": provider_context().trims_text}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""

@@ -23,9 +23,10 @@ from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.training.batch_source import HeldOutPass
+from pretrain_engine.training.data_checks import source_problems
 from pretrain_engine.training.metrics import Record, scalars
-from pretrain_engine.training.preflight import PreflightResult, source_problems
-from pretrain_engine.training.scoring import Loaded, Scorer
+from pretrain_engine.training.preflight import PreflightResult
+from pretrain_engine.training.scoring import Scorer
 from pretrain_engine.training.validation import score
 
 _ACTING = """
@@ -59,7 +60,7 @@ def evaluate(
     usable, refusals = [], list[Problem]()
     for checkpoint in reversed(checkpoints):
         with collect_into(refusals):
-            usable.append(scorer.clear(checkpoint, keywords))
+            usable.append(scorer.check(checkpoint, keywords))
             keywords = {"seq_length": usable[0].settings.seq_length, **keywords}  # the newest one's, for all
     if not usable:
         raise ConfigError(*refusals[: None if len(checkpoints) == 1 else 3])
@@ -90,22 +91,22 @@ def _records(
         with scorer.ranks.checked_together():
             sources = open_sources([], None, sets, {}, s.seq_length, partial(open_source, prepared=prepared))
         scorer.require_the_trained_model(checked)
-        with scorer.loaded(checked) as model:
-            for note in model.notes:
+        with scorer.loaded(checked) as run:
+            for note in (*run.started.kernels.notes, *run.notes):
                 log(note)
-            rules = DocumentRules.from_args(model.args, run_tokenizer())
+            rules = DocumentRules.from_args(run.started.args, run_tokenizer())
             return [
                 {"kind": "valid", "iteration": source.iteration, "dataset": name}
-                | score(model.chunks, _whole_pass(HeldOutSamples(ranges, s.seq_length, rules), model))
+                | score(run.model, _whole_pass(HeldOutSamples(ranges, s.seq_length, rules), s.micro_batch_size))
                 for name, ranges in sources.valid.items()
             ]
     finally:
         close_files()
 
 
-def _whole_pass(samples: HeldOutSamples, model: Loaded) -> HeldOutPass:
+def _whole_pass(samples: HeldOutSamples, micro_batch_size: int) -> HeldOutPass:
     rank, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-    plan = Replica(rank, replicas, model.settings.micro_batch_size).scoring_batches(len(samples))
+    plan = Replica(rank, replicas, micro_batch_size).scoring_batches(len(samples))
     return HeldOutPass([feed_of(samples, [batch for batch, _ in plan], 0, False)], [weight for _, weight in plan])
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from pretrain_engine.checkpoints import saved_model
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.parameters import Parameters
 from pretrain_engine.hf.evidence_check import require_the_trained_model
+from pretrain_engine.models import facts as model_facts
+from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.runtime.host_memory import free_memory
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.scoring import scorer
@@ -20,15 +20,15 @@ _TOKENS = 256
 _SAMPLES_FOR_EXPERTS = 4
 _BYTES_A_PARAMETER = 8  # one model at a time in FP32, and what loading it holds beside
 _TOLERANCE = 1e-3  # of the largest logit. A misplaced row or a lost setting is far beyond it
-_ROUNDED_HEAD_TOLERANCE = 2e-2  # where normalised rows were rounded to 16 bits again
+_ROUNDED_TOLERANCE = 2e-2  # where normalised or scaled weights were rounded to 16 bits again
 _WITHOUT_IT = "Please report this. --no-check writes the export all the same."
 
 
 def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     """Says what it found. Raises ConfigError where the two differ."""
     saved = CheckpointMetadata.read(checkpoint)
-    model = saved_model.as_built(saved)
-    if (needed := Parameters.of(model).total * _BYTES_A_PARAMETER) > (free := free_memory()):
+    model = model_facts.as_built(saved)
+    if (needed := ModelSpec.of(model).parameters * _BYTES_A_PARAMETER) > (free := free_memory()):
         return (
             f"The logits are not compared: that needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."
         )
@@ -45,11 +45,12 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
         return "The logits are not compared: the memory ran out."
     gap = float(gaps.min())
     largest = float(expected.abs().max())
-    is_rounded = model.get("normalize_output_layer") and (saved.keywords["bf16"] or saved.keywords["fp16"])
+    is_16_bit = saved.keywords["bf16"] or saved.keywords["fp16"]
+    is_rounded = is_16_bit and (model.get("normalize_output_layer") or model.get("use_mup"))
     found = (
         f"transformers' logits differ from the checkpoint's by at most {gap:.1e}, where the largest is {largest:.3g}"
     )
-    if not gap <= max(1, largest) * (_ROUNDED_HEAD_TOLERANCE if is_rounded else _TOLERANCE):
+    if not gap <= max(1, largest) * (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
         raise ConfigError(Problem(f"Nothing is exported: {found}.", _WITHOUT_IT))
     return f"On {length} tokens in FP32, {found}."
 
@@ -62,9 +63,9 @@ def _megatrons(providers: Providers, checkpoint: Path, saved: CheckpointMetadata
     # On the CPU, as transformers' model is: a GPU has less memory, and may multiply in TF32.
     with (
         scorer(providers, on_cpu=True) as job,
-        job.loaded(job.clear(str(checkpoint), keywords, any_tokenizer=True)) as loaded,
+        job.loaded(job.check(str(checkpoint), keywords, any_tokenizer=True)) as loaded,
     ):
-        gpt = loaded.chunks.models[0].eval()
+        gpt = loaded.model.models[0].eval()
         logits: torch.Tensor = gpt(ids, torch.arange(ids.size(1)).expand_as(ids), None)
         for parameter in gpt.parameters():  # Megatron's modules refer to each other, so they would go too late
             parameter.data = parameter.new_empty(0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.sizing import ModelShape
+from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.runtime.trainer import Step
 from pretrain_engine.training.position import Position
 
@@ -15,13 +15,13 @@ type Record = dict[str, Any]
 @dataclass(frozen=True)
 class TrainRecords:
     settings: Settings
-    shape: ModelShape
+    spec: ModelSpec
     devices: int
     peak_tflops: float | None
 
     def of(self, at: Position, step: Step, length: int, seconds: float) -> Record:
         tokens_per_second = self.settings.global_batch_size * length / seconds
-        tflops = tokens_per_second * self.shape.flops_per_token(length) / self.devices / 1e12
+        tflops = tokens_per_second * self.spec.flops_per_token(length) / self.devices / 1e12
         record = {
             "kind": "train",
             "iteration": at.iteration,

@@ -1,34 +1,39 @@
-"""Calls the model provider, and gives what it returns our kernels, first weights and output head."""
+"""Calls the model provider, and gives what it returns our kernels, first weights, output head and optimizer."""
 
 import argparse
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.models.gpt import GPTModel
+from megatron.core.enums import ModelType
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.utils import unwrap_model
+from megatron.training.training import get_model, setup_model_and_optimizer
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.batches import read_batch
-from pretrain_engine.kernels.adamw import use_adamw
-from pretrain_engine.kernels.amendments import amend
-from pretrain_engine.kernels.backend import kernel_set, use_te_checkpoint_keys
-from pretrain_engine.kernels.cross_entropy import MaxZ
-from pretrain_engine.kernels.first_weights import DrawLog, redraw
+from pretrain_engine.kernels.backend import kernel_set, require_our_attention
 from pretrain_engine.kernels.fp8 import weights_cast_once
-from pretrain_engine.kernels.head import install_head, predicted_ids
-from pretrain_engine.kernels.muon import use_muon
+from pretrain_engine.kernels.head import install_head
+from pretrain_engine.kernels.penalties import LogitPenalties
+from pretrain_engine.models.init import DrawLog, redraw
+from pretrain_engine.models.spec import apply_overrides
+from pretrain_engine.optim.install import install, mark_groups
+from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.megatron_compat import layers, optimizers
 from pretrain_engine.runtime.megatron_compat.routers import mend_experts
 from pretrain_engine.runtime.megatron_compat.shard_initialization import shards_drawn_in_place
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers, call
 from pretrain_engine.runtime.te_import import te_problem
-from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.runtime.trainer import StepHooks, Trainer
+from pretrain_engine.training.architecture import token_id_limit_of
 
 _MUST_MATCH = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
@@ -36,39 +41,71 @@ _MUST_MATCH = (
 )
 
 
-def build_trainer(
-    providers: Providers, settings: Settings, args: argparse.Namespace, device: Device, output: MegatronOutput
-) -> Trainer:
-    weight = settings.max_z_loss_coeff
-    max_z = MaxZ(weight, "cuda" if device.is_gpu else "cpu") if weight else None
-    with output.captured():
-        build = chunk_builder(providers, settings, args, device, output, max_z)
-        trainer = Trainer(build, providers.forward_step, read_batch)
-    is_local = settings.transformer_impl == "local"
-    if settings.optimizer == "adam":
-        use_adamw(trainer.optimizer, settings)
-    if settings.te_fp8 and is_local:
-        trainer.around_step = weights_cast_once
-    if settings.optimizer == "muon":
-        use_muon(trainer.optimizer, trainer.models, 0.95 if settings.muon_momentum is None else settings.muon_momentum)
-    if max_z:
-        trainer.further_metrics = max_z.take
-    return trainer
+@dataclass(frozen=True)
+class ModelBuilder:
+    providers: Providers
+    settings: Settings
+    args: argparse.Namespace
+    device: Device
+    output: MegatronOutput
 
+    def trainer(self, on_micro_batch: Callable[[], None]) -> Trainer:
+        s = self.settings
+        penalties = None
+        if s.max_z_loss_coeff or s.z_loss_coeff:
+            penalties = LogitPenalties(self.device.kind, max_z=s.max_z_loss_coeff, z=s.z_loss_coeff)
+        with self.output.captured(), optimizers.separate_groups(len(s.param_groups or ())):
+            chunks, optimizer, scheduler = setup_model_and_optimizer(
+                ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties)
+            )
+        install(optimizer, scheduler, unwrap_model(chunks), s)
+        hooks = StepHooks(
+            read_batch=read_batch,
+            on_micro_batch=on_micro_batch,
+            around_step=weights_cast_once if s.te_fp8 and s.transformer_impl == "local" else nullcontext,
+            further_metrics=penalties.take if penalties else dict,
+        )
+        return Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)
 
-def chunk_builder(
-    providers: Providers,
-    settings: Settings,
-    args: argparse.Namespace,
-    device: Device,
-    output: MegatronOutput,
-    max_z: MaxZ | None = None,
-) -> Callable[..., torch.nn.Module]:
-    def provide(pre_process: bool, post_process: bool, **offered: Any) -> Any:
-        with output.released(), kernel_set(settings, device), shards_drawn_in_place(), _missing_te_named(device):
-            return call(providers.model, pre_process, post_process, **offered)
+    def chunks(self) -> Chunks:
+        """For scoring."""
+        with self.output.captured():
+            chunks = get_model(partial(self._chunk, None), wrap_with_ddp=False)
+        return Chunks(chunks, self.providers.forward_step)
 
-    return partial(_build_chunk, provide, settings, args, max_z)
+    def _provided(self, pre_process: bool, post_process: bool, **offered: Any) -> Any:
+        with (
+            self.output.released(),
+            kernel_set(self.settings, self.device),
+            shards_drawn_in_place(),
+            _missing_te_named(self.device),
+        ):
+            return call(self.providers.model, pre_process, post_process, **offered)
+
+    def _chunk(self, penalties: LogitPenalties | None, **offered: Any) -> torch.nn.Module:
+        """Megatron calls this for each model chunk, before it casts and wraps it."""
+        s = self.settings
+        args = self.args
+        config = offered["config"]
+        with DrawLog(config.params_dtype) as draws:
+            model = self._provided(**offered)
+        if not isinstance(model, torch.nn.Module):
+            cause = f"The model provider returned {type(model).__name__}."
+            raise ConfigError(Problem(cause, "Return a torch.nn.Module.", keywords=["model_provider"]))
+        _complete(model, config, offered["pg_collection"])
+        _check_config(model.config, config)
+
+        layers.use_te_checkpoint_keys(model)
+        redraw(model, draws, args.seed, token_id_limit_of(model, args))
+        install_head(model, args.vocab_size, args.padded_vocab_size, s.normalize_output_layer, penalties)
+        apply_overrides(model, s)
+        if s.position_embedding_type == "alibi":
+            require_our_attention(model)
+        mend_experts(model)
+        layers.count_loss_by_token(model)
+        mark_groups(model, s)
+        layers.recompute_behind_frozen_weights(model)
+        return model
 
 
 @contextmanager
@@ -87,31 +124,6 @@ def _missing_te_named(device: Device) -> Iterator[None]:
                 "Use get_gpt_layer_local_spec, or choose the spec by get_args().transformer_impl.",
             )
         ) from error
-
-
-def _build_chunk(
-    provide: Callable[..., Any], settings: Settings, args: argparse.Namespace, max_z: MaxZ | None, **offered: Any
-) -> torch.nn.Module:
-    config = offered["config"]
-    with DrawLog(config.params_dtype) as draws:
-        model = provide(**offered)
-    if not isinstance(model, torch.nn.Module):
-        raise ConfigError(Problem(f"The model provider returned {type(model).__name__}.", "Return a torch.nn.Module."))
-    _complete(model, config, offered["pg_collection"])
-    _check_config(model.config, config)
-
-    gpt = next((module for module in model.modules() if isinstance(module, GPTModel)), None)
-    # `get_batch` checks ids against this. Of another kind of model, the engine does not know it.
-    args.token_id_limit = gpt and predicted_ids(gpt, args.vocab_size, args.padded_vocab_size)
-    use_te_checkpoint_keys(model)
-    redraw(model, draws, args.seed, args.token_id_limit or 2**62)
-    install_head(model, args.vocab_size, args.padded_vocab_size, settings.normalize_output_layer, max_z)
-    amend(model, settings)
-    mend_experts(model)
-    for holder in (model.config, *model.modules()):  # a config made by hand, and the routers that copied it
-        if hasattr(holder, "calculate_per_token_loss"):
-            holder.calculate_per_token_loss = True
-    return model
 
 
 def _complete(model: Any, config: Any, pg_collection: Any) -> None:

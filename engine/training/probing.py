@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
-from megatron.training import get_args
 
 from pretrain_engine.checkpoints.evidence import Evidence, precision_of
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.kernels.head import LossHead
 from pretrain_engine.runtime.chunks import Chunks, from_last_stage
+from pretrain_engine.runtime.provider_context import provider_context
 from pretrain_engine.runtime.ranks import Ranks
 
 _MOST_TOKENS = 64
@@ -31,7 +31,9 @@ def is_repeatable(s: Settings) -> bool:
 
 def take_evidence(chunks: Chunks, s: Settings, ranks: Ranks) -> Evidence | None:
     """Every rank must call it. None if the model gives no losses."""
-    tokens = [(place + 1) * _PRIME % get_args().token_id_limit for place in range(min(_MOST_TOKENS, s.seq_length) + 1)]
+    vocab_size = provider_context().token_id_limit
+    assert vocab_size
+    tokens = [(place + 1) * _PRIME % vocab_size for place in range(min(_MOST_TOKENS, s.seq_length) + 1)]
     losses = _losses(chunks, s, ranks, tokens)
     if losses is None or not all(map(math.isfinite, losses)):
         return None
@@ -71,7 +73,9 @@ def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> lis
     with ExitStack() as stack:
         stack.enter_context(seeded_on_device(0))
         for head in (each for model in chunks.models for each in model.modules() if isinstance(each, LossHead)):
-            stack.enter_context(patch.object(head, "temperature", 1.0))  # GSPO's is no part of the model
+            stack.enter_context(
+                patch.object(head, "temperature", 1.0)
+            )  # a sampling temperature is no part of the model
         chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
     if ranks.any_has([bool(errors)])[0]:
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,19 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
 from pretrain_engine.runtime.log_file import LogFile
 from pretrain_engine.runtime.ownership import write_signed
+from pretrain_engine.training.job import JobSpec
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.metrics_files import MetricsFiles
 from pretrain_engine.training.wandb_log import WandbLog
+
+
+@dataclass(frozen=True)
+class ReportedRun:
+    job: JobSpec
+    settings: Settings
+    iteration: int  # at which it starts
+    run_id: str
+    resumed: CheckpointSource | None  # the checkpoint in its own save folder that it goes on from
 
 
 class Report:
@@ -49,18 +60,20 @@ class _Terminal(Console):
 
 
 class _FirstRanksReport(Report):
-    def __init__(
-        self, settings: Settings, iteration: int, run_id: str, resumed: CheckpointSource | None, stack: ExitStack
-    ) -> None:
+    def __init__(self, run: ReportedRun, stack: ExitStack) -> None:
+        settings = run.settings
         self._settings = settings
+        self._objective = run.job.objective
         self._folder = Path(str(settings.tensorboard_dir))
         self._has_failed = False
         self._console = _Terminal(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._log_file = stack.enter_context(closing(LogFile(self._folder / "train.log", self._on_failure)))
         self._wandb = None
         if settings.wandb_project:
-            self._wandb = stack.enter_context(WandbLog(settings, run_id, self._warn, resumes=resumed is not None))
-        self._metrics = MetricsFiles(self._folder, iteration, run_id, resumed, self._on_failure)
+            self._wandb = stack.enter_context(
+                WandbLog(settings, run.run_id, self._warn, resumes=run.resumed is not None)
+            )
+        self._metrics = MetricsFiles(self._folder, run.iteration, run.run_id, run.resumed, self._on_failure)
         stack.callback(self._close_metrics)
         self._progress = Progress(
             MofNCompleteColumn(),
@@ -72,7 +85,7 @@ class _FirstRanksReport(Report):
             refresh_per_second=2,
             speed_estimate_period=600,
         )
-        self._task = self._progress.add_task("", total=settings.train_iters, completed=iteration)
+        self._task = self._progress.add_task("", total=settings.train_iters, completed=run.iteration)
         stack.callback(lambda: self._progress.stop() if self._progress.live.is_started else None)
 
     def write_config(self, keywords: dict[str, Any]) -> None:
@@ -141,15 +154,18 @@ class _FirstRanksReport(Report):
 
     def _line(self, record: Record) -> str:
         parts = [f"step {record['iteration']}/{self._settings.train_iters}"]
-        if record["kind"] == "rollout":
-            return f"{parts[0]}  {_rollout_line(record)}"
-        if record["kind"] != "train":
+        if record["kind"] in ("valid", "test"):
             return f"{parts[0]}  {scores_line(record)}"
+        of_the_objective = self._objective.log_line(record)
+        if record["kind"] != "train":
+            return f"{parts[0]}  {of_the_objective}"
         parts += [f"loss {record['loss']:.4f}", f"lr {record['lr']:.2e}"]
         if record.get("skipped"):
             parts.append("skipped")
         elif record["grad_norm"] is not None:
             parts.append(f"grad norm {record['grad_norm']:.3f}")
+        if of_the_objective:
+            parts.append(str(of_the_objective))
         if self._settings.log_throughput:
             parts += [
                 f"{record['tokens_per_second']:,.0f} tokens/s",
@@ -167,16 +183,6 @@ def scores_line(record: Record) -> str:
     if record["accuracy"] is not None:
         parts.append(f"accuracy {record['accuracy']:.1%}")
     return "  ".join([*parts, f"{record['tokens']:,} tokens"])
-
-
-def _rollout_line(record: Record) -> str:
-    parts = [
-        f"rollout {record['rollout']}",
-        f"reward {record['reward']:.4g}",
-        f"length {record['response_length']:.1f}",
-    ]
-    parts += [f"{name} {record[f'{name}_share']:.0%}" for name in ("truncated", "clipped")]
-    return "  ".join([*parts, *[f"skipped {record['skipped_prompts']} prompts"] * bool(record["skipped_prompts"])])
 
 
 def _goodput_line(record: Record) -> str:
@@ -199,19 +205,11 @@ def _is_a_resolved_recipe(text: str) -> bool:
 
 
 @contextmanager
-def reporting(
-    settings: Settings,
-    references: dict[str, Any],
-    is_first_rank: bool,
-    iteration: int,
-    run_id: str,
-    resumed: CheckpointSource | None,
-) -> Iterator[Report]:
-    """`resumed` is the checkpoint in the run's own save folder that it goes on from."""
+def reporting(run: ReportedRun, *, is_first_rank: bool) -> Iterator[Report]:
     if not is_first_rank:
         yield Report()
         return
     with ExitStack() as stack:
-        report = _FirstRanksReport(settings, iteration, run_id, resumed, stack)
-        report.write_config(settings.as_keywords() | references)
+        report = _FirstRanksReport(run, stack)
+        report.write_config(run.settings.as_keywords() | run.job.references())
         yield report

@@ -5,14 +5,19 @@ from typing import Any
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.samples import TrainingSamples
-from pretrain_engine.kernels.selection import Selection
+from pretrain_engine.optim.groups import ParamGroups
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, Name
 from pretrain_engine.training.speed_summary import speed_summary
+from pretrain_engine.training.startup import LoadedRun
 
 
-def summary(kernels: Selection, world_size: int, trainer: Trainer, parameters: int, data: BatchSource) -> Iterator[str]:
-    s, device = kernels.settings, kernels.device
+def summary(run: LoadedRun[Trainer], data: BatchSource) -> Iterator[str]:
+    kernels = run.started.kernels
+    s = kernels.settings
+    device = kernels.device
+    trainer = run.model
+    world_size = run.started.ranks.world_size
     replicas = world_size // (s.tp * s.pp * s.cp)
     layout = [f"dp={replicas}", f"tp={s.tp}{' with sp' if s.sp and s.tp > 1 else ''}", f"pp={s.pp}"]
     layout += [
@@ -24,7 +29,8 @@ def summary(kernels: Selection, world_size: int, trainer: Trainer, parameters: i
         ("layout", ", ".join(layout)),
         ("kernels", f"{s.transformer_impl}, {precision}{' with FP8 GEMMs' if s.te_fp8 else ''}"),
         *speed_summary(kernels, replicas),
-        ("parameters", f"{parameters:,}"),
+        ("parameters", f"{run.architecture.parameters:,}"),
+        *(("group", line) for line in ParamGroups.of(s).summary(run.architecture.sizes)),
         *data.summary(),
         ("logs", str(s.tensorboard_dir)),
     ]

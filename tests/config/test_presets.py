@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from pretrain_engine import ConfigError
-from pretrain_engine.config.parameters import Parameters
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.resolve import resolve
+from pretrain_engine.models.spec import ModelSpec
 from tests.runs import ROOT, metric, run
 
 PUBLISHED = {
@@ -32,7 +32,7 @@ SMALL = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attenti
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
-    assert Parameters.of(resolve(STEPS | {"preset": preset}).as_keywords()).total == PUBLISHED[preset]
+    assert ModelSpec.of(resolve(STEPS | {"preset": preset}).as_keywords()).parameters == PUBLISHED[preset]
     assert re.search(rf"`{preset}`.* {PUBLISHED[preset]:,} ", (ROOT / "docs/presets.md").read_text())
 
     experts = {"num_experts": 4, "moe_ffn_hidden_size": 16} if "num_experts" in PRESETS[preset].model else {}
@@ -42,7 +42,8 @@ def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
     # So the count above is that of the model that gets built.
     keywords = json.loads((checkpoint / "pretrain_engine.json").read_text())["keywords"]
     assert (
-        f"parameters  {Parameters.of(keywords | {'vocab_size': 300}).total:,}\n" in Path("logs/train.log").read_text()
+        f"parameters  {ModelSpec.of(keywords | {'vocab_size': 300}).parameters:,}\n"
+        in Path("logs/train.log").read_text()
     )
 
 

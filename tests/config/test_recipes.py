@@ -8,8 +8,8 @@ from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.recipes import Recipe, recipe_text
+from pretrain_engine.pretrain import engine_of
 from pretrain_engine.providers import gpt_forward_step
-from pretrain_engine.rl.engine import engine_of
 from tests.runs import NO_TOKENIZER, metric, run
 
 BASE = "preset: gpt2\nmicro_batch_size: 1\nglobal_batch_size: 2\ntrain_iters: 10\n"

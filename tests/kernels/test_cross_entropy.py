@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from pretrain_engine.kernels import host_buffers
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
+from pretrain_engine.runtime.fast_kernels import caching
 from tests.kernels.watching import Watch
 
 VOCABULARY, ROWS, TOKENS = 50, 64, 37
@@ -78,7 +79,7 @@ def test_micro_batches_reuse_buffers_but_never_one_that_is_still_needed(monkeypa
         return torch.autograd.grad((sum(losses) * mask).sum(), weight)
 
     weight.main_grad = torch.zeros_like(weight)
-    with host_buffers.kept():
+    with caching():
         loss(1).backward()
         loss(2).backward()
         assert len(made) == 2

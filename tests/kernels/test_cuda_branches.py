@@ -9,11 +9,12 @@ from torch._subclasses import FakeTensorMode
 
 from pretrain_engine.config.sizing import MASK_ALIGNMENT
 from pretrain_engine.kernels import elementwise, sdpa
-from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes, masks_kept
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.fp8 import fp8_linear, weights_cast_once
 from pretrain_engine.kernels.linear import linear
+from pretrain_engine.runtime.fast_kernels import caching
 from tests.kernels.watching import Watch
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ def fake_gpu():
         patch("torch.cuda.is_current_stream_capturing", lambda: False),
         patch("torch.backends.cuda.can_use_flash_attention", lambda call: call.query.dtype != torch.float32),
         patch.object(sdpa.F, "scaled_dot_product_attention", efficient_attention),
-        masks_kept(),
+        caching(),
     ):
         yield
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.engine_runs import stored
-from pretrain_engine.kernels.first_weights import hashed_uniform
+from pretrain_engine.models.init import hashed_uniform
 from pretrain_engine.providers import gpt_model_provider
 from tests.runs import NO_TOKENIZER, run
 

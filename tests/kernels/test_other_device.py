@@ -8,13 +8,13 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 
-from pretrain_engine.kernels import first_weights
 from pretrain_engine.kernels.attention import FusedAttention
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.experts import GroupedExperts
 from pretrain_engine.kernels.fp8 import fp8_linear, weights_cast_once
 from pretrain_engine.kernels.norm import Norm
+from pretrain_engine.models import init
 from tests.kernels.watching import Watch
 
 CONFIG = TransformerConfig(
@@ -101,7 +101,7 @@ def test_within_a_step_a_weight_is_cast_to_fp8_once():
 def test_first_weights_are_drawn_on_the_weights_device():
     shard = ShardedTensor.from_rank_offsets("weight", meta(4, 6).detach(), (1, 1, 2))
     with Watch() as watch:
-        first_weights._fill(shard, first_weights._Draw(True, 0, 1, torch.zeros(())), seed=1)
+        init._fill(shard, init._Draw(True, 0, 1, torch.zeros(())), seed=1)
     assert watch.calls["erfinv_"] == 1
 
 

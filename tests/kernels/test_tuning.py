@@ -18,7 +18,7 @@ def chosen(result):
 @pytest.mark.slow
 def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, tmp_path):
     def slowed(function):
-        return lambda *arguments: (time.sleep(0.01 * (slow in gemm._methods.values())), function(*arguments))[1]
+        return lambda *arguments: (time.sleep(0.01 * (slow in gemm.active().methods.values())), function(*arguments))[1]
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)

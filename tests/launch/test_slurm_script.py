@@ -13,8 +13,7 @@ import pytest
 from pretrain_engine import ConfigError, PretrainEngine, RunHandle
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.launch import slurm_script
-from pretrain_engine.pretrain import launch_of
-from pretrain_engine.rl.engine import engine_of
+from pretrain_engine.pretrain import engine_of, launch_of
 from tests.launch.test_handle import until
 from tests.runs import NO_TOKENIZER, ROOT
 

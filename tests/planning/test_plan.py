@@ -151,7 +151,7 @@ def test_the_forecast_is_near_the_measured_peak(worlds, case):
 
 
 def test_a_run_that_cannot_fit_stops_before_it_builds_anything(monkeypatch):
-    monkeypatch.setattr(sys.modules["pretrain_engine.training.run"], "build_trainer", None)
+    monkeypatch.setattr(sys.modules["pretrain_engine.training.startup"], "ModelBuilder", None)
     said = refusal(".", STEPS, preset="llama3-70b", tokenizer_type="NullTokenizer")
     assert "Weights, gradients and optimizer alone need 1.0 TiB a process" in said
     assert "this would: tp=" in said

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from pretrain_engine import Callback
 from pretrain_engine.hf import export_configs
 from pretrain_engine.hf.export import export
-from pretrain_engine.rl import colocated
-from pretrain_engine.rl.generation import Request
-from pretrain_engine.rl.rewards import advantages
+from pretrain_engine.objectives.gspo import colocated
+from pretrain_engine.objectives.gspo.generation import Request
+from pretrain_engine.objectives.gspo.rewards import advantages
 from tests.rl.tasks import MOE, course, gspo, keywords
 from tests.runs import metric
 

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.engine_runs import stored
 from pretrain_engine import ConfigError, GSPOEngine, PretrainEngine, TrainingError
-from pretrain_engine.rl.prompts import rows_of_file
+from pretrain_engine.objectives.gspo.prompts import rows_of_file
 from tests.rl.tasks import PROMPTS, arbitrary, course, gspo, keywords
 from tests.runs import metric, names, python, run
 
@@ -121,7 +121,7 @@ def test_a_bad_reward_names_its_row_and_loses_nothing(worlds, corpus, ranks, rew
 
 @pytest.mark.parametrize("value", [None, "1", [1], math.inf, 10**400])
 def test_only_finite_numbers_are_rewards(value):
-    from pretrain_engine.rl.rewards import Rewards, Sample
+    from pretrain_engine.objectives.gspo.rewards import Rewards, Sample
 
     with pytest.raises(TrainingError, match=r"returned .* for here.*finite number"):
         Rewards(lambda _: value).of([Sample("", "", None, {}, False, 0)], ["here"], lambda: None)

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from pretrain_engine import Callback, GSPOEngine, TrainingError
 from pretrain_engine.launch.handle import summary
+from pretrain_engine.objectives.gspo import policy, sglang
 from pretrain_engine.pretrain import launch_of
-from pretrain_engine.rl import policy, sglang
 from tests.rl import small_sglang
 from tests.rl.tasks import MOE, PROMPTS, arbitrary, gspo, keywords
 from tests.runs import ROOT, metric, names

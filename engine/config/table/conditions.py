@@ -58,7 +58,10 @@ YARN_FACTOR = Condition(
     {"rotary_scaling_factor": 4.0, "yarn_original_max_position_embeddings": 64},
 )
 MUP = setting("use_mup", True, is_required=True, mup_base_hidden_size=16)
-GATED = Condition("a gated activation", lambda run: run.swiglu or run.quick_geglu)
+GATED = Condition("a gated activation", lambda run: run.swiglu or run.quick_geglu or run.gated_activation)
+OWN_ACTIVATION = Condition(
+    "activation", lambda run: run.activation, {"activation": "torch.nn.functional.mish"}, is_required=True
+)
 LATENT = setting("multi_latent_attention", True, num_query_groups=None, rope_type="rope", disable_te_fused_rope=True)
 NEW_WEIGHTS = Condition(
     "weights that start at random", lambda run: run.own_model or not (run.load or run.pretrained_checkpoint)
@@ -75,7 +78,6 @@ SHARED_EXPERT = given("moe_shared_expert_intermediate_size", 32)
 CAPACITY = given("moe_expert_capacity_factor", 0.6)
 FLEX = setting("moe_token_dispatcher_type", "flex")
 
-ADAM = Condition("optimizer='adam'", lambda run: run.optimizer != "sgd", is_required=True)  # Muon has an AdamW too
 DECAY = Condition("a rate that decays", lambda run: run.lr_decay_style != "constant")
 WSD = setting("lr_decay_style", "WSD", is_required=True, lr_decay_iters=4, lr_wsd_decay_iters=4)
 WARM_UP = Condition("a warm-up", lambda run: run.lr_warmup_iters or run.lr_warmup_fraction, {"lr_warmup_iters": 2})

@@ -1,4 +1,4 @@
-"""Megatron's flags that only a user's own provider reads."""
+"""The keywords and Megatron's flags that only a user's own provider reads."""
 
 from pretrain_engine.config.table.rows import Reach, provider
 
@@ -48,7 +48,7 @@ _OF_A_DATASET = {
     "vocab_extra_ids": 100,
 }
 
-ROWS = {
+ROWS = {"extra": provider({"my_weight": 0.5})} | {
     name: provider(reach=reach) if value is None else provider(value, reach=reach)
     for reach, flags in ((Reach.OWN_MODEL, _OF_A_MODEL), (Reach.OWN_DATA, _OF_A_DATASET))
     for name, value in flags.items()

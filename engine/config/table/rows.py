@@ -45,9 +45,9 @@ class Values:
     def __getattr__(self, name: str) -> Any:
         if isinstance(self._given, Mapping):
             return self._given[name] if name in self._given else default_of(name)
-        if name in KEYWORDS or name in ("own_model", "own_data"):
+        if name in ("own_model", "own_data"):
             return getattr(self._given, name)
-        return self._given.flags.get(name, default_of(name))
+        return self._given.value(name)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,6 @@ from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Condition, Reach, layout, nothing, speed
 
 _MANUAL_GC = c.setting("manual_gc", True, is_required=True)
-_HALF_MOMENTS = c.setting("use_precision_aware_optimizer", True, is_required=True)
-_HAS_HALF_MOMENTS = Condition(
-    "exp_avg_dtype or exp_avg_sq_dtype",
-    lambda run: (run.exp_avg_dtype, run.exp_avg_sq_dtype) != ("fp32", "fp32"),
-)
 _EP_OVERLAP = c.setting("overlap_moe_expert_parallel_comm", True, is_required=True, num_experts=4, ep=2, bf16=True)
 _ONE_INSTANCE = Condition(
     "num_distributed_optimizer_instances=1", lambda run: run.num_distributed_optimizer_instances == 1
@@ -96,10 +91,6 @@ ROWS = {
     "recompute_modules": speed(["mlp"], ["core_attn", "layernorm"], when=c.SELECTIVE_RECOMPUTATION),
     "moe_layer_recompute": speed(True, when=c.EXPERTS),
     "distribute_saved_activations": layout(True, when=c.TP, beside={"recompute_granularity": "full", "sp": False}),
-    "optimizer_cpu_offload": speed(True),
-    "use_precision_aware_optimizer": speed(when=_HAS_HALF_MOMENTS),
-    "exp_avg_dtype": speed("bf16", when=_HALF_MOMENTS),
-    "exp_avg_sq_dtype": speed("bf16", when=_HALF_MOMENTS, beside={"adam_beta2": 0.95}),
     "fp8_param_gather": speed(True, when=c.FP8, reach=Reach.TE),
     "cpu_offloading_num_layers": speed(reach=Reach.TE),
     "cpu_offloading_retain_pinned_cpu_buffers": speed(when=c.given("cpu_offloading_num_layers", 1), reach=Reach.TE),

@@ -1,6 +1,5 @@
 """The keywords that change the training of a given model."""
 
-from pretrain_engine.config import value_types
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Condition, Reach, nothing, training
 
@@ -32,16 +31,11 @@ ROWS = {
     "attention_dropout": training(0.1, follows_layout=True),
     "hidden_dropout": training(0.1, follows_layout=True),
     "max_z_loss_coeff": training(0.01),
+    "z_loss_coeff": training(0.01),
     "reset_attention_mask": training(True),
     "reset_position_ids": training(True, when=_POSITIONS),
     "eod_mask_loss": training(True),
     # The optimizer
-    "optimizer": training("sgd", "muon"),
-    "adam_beta1": training(0.5, when=c.ADAM, range=value_types.Probability),
-    "adam_beta2": training(0.5, when=c.ADAM, range=value_types.Probability),
-    "adam_eps": training(1e-3, when=c.ADAM, range=value_types.Positive),
-    "sgd_momentum": training(0.5, when=c.setting("optimizer", "sgd", is_required=True), range=value_types.Probability),
-    "muon_momentum": training(0.5, when=c.setting("optimizer", "muon", is_required=True)),
     "clip_grad": training(0, 0.1),
     "weight_decay": training(0, 1.0, when=_ONE_WEIGHT_DECAY),
     "weight_decay_incr_style": training("cosine", beside=c.CHANGING_DECAY.example),

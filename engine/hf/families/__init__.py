@@ -1,9 +1,10 @@
 """The families that can be imported and exported, one file each."""
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of
-from pretrain_engine.config.model_keywords import Model, complete
 from pretrain_engine.hf.families import glm4_moe, gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from pretrain_engine.hf.family import Family
+from pretrain_engine.models.keywords import complete
+from pretrain_engine.models.part import Model
 
 FAMILIES = {
     each.FAMILY.model_type: each.FAMILY for each in (llama, mistral, qwen2, qwen3, gpt2, mixtral, qwen3_moe, glm4_moe)

@@ -1,11 +1,11 @@
 """GLM-4.5 to 4.7: dense layers first, then experts with a shared one and a sigmoid router that has a bias."""
 
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.hf.arrangement import parts
 from pretrain_engine.hf.families import llama, mixtral, qwen3_moe
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, Untranslatable, always, same
 from pretrain_engine.hf.rope import rope
+from pretrain_engine.models.part import Model
 
 
 def _read_layers(config: Fields) -> Model:

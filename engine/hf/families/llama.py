@@ -1,10 +1,10 @@
 """Llama 2 and 3, and what the families that descend from them share."""
 
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.hf.arrangement import Table, parts
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, Untranslatable, only, opposite, same
 from pretrain_engine.hf.rope import rope
+from pretrain_engine.models.part import Model
 
 LAYER = "model.layers.{layer}."
 LINKS = (

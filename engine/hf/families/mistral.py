@@ -1,10 +1,10 @@
 """Mistral: a Llama without biases, whose layers may all have one sliding window."""
 
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.hf.families import llama
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link
 from pretrain_engine.hf.rope import rope
+from pretrain_engine.models.part import Model
 
 
 def _read_window(config: Fields) -> Model:

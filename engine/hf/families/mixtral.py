@@ -1,11 +1,11 @@
 """Mixtral: a Mistral with experts in every layer."""
 
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.hf.arrangement import parts
 from pretrain_engine.hf.families import llama, mistral
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, Untranslatable, same
 from pretrain_engine.hf.rope import rope
+from pretrain_engine.models.part import Model
 
 
 def _read_topk(config: Fields) -> Model:

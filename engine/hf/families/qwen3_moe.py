@@ -1,10 +1,10 @@
 """Qwen3-MoE: a Qwen3 with experts in some or all of its layers."""
 
-from pretrain_engine.config.model_keywords import Model
 from pretrain_engine.hf.arrangement import parts
 from pretrain_engine.hf.families import llama, mistral, mixtral, qwen3
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, opposite, same
+from pretrain_engine.models.part import Model
 
 
 def _read_layers(config: Fields) -> Model:

@@ -6,10 +6,10 @@ from typing import Any
 
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.kernels import gemm
 from pretrain_engine.kernels.checking import te_trials, trials
 from pretrain_engine.kernels.checking.comparing import Sizes
+from pretrain_engine.models.keywords import complete
 from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.fast_kernels import Kernel

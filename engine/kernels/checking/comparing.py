@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.model_keywords import complete
 from pretrain_engine.kernels.gemm import SMALLEST
+from pretrain_engine.models.keywords import complete
 
 type Function = Callable[..., torch.Tensor]
 

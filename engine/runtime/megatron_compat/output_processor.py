@@ -6,6 +6,9 @@ Megatron takes that hook only as an argument of each call, which users' forward 
 from collections.abc import Callable
 from typing import Any
 
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+
 
 def use_when_labelled(model: Any, processor: Callable[..., Any]) -> None:
     """Calls with labels go to the processor, unless the caller brings one of their own."""
@@ -17,3 +20,19 @@ def use_when_labelled(model: Any, processor: Callable[..., Any]) -> None:
         return postprocess(*args, **kwargs)
 
     model._postprocess = with_processor
+
+
+def has_a_stock_head(gpt: Any) -> bool:
+    """Whether the user has left the output layer and the loss as Megatron has them."""
+    layer = gpt.output_layer
+    overridden = any(
+        getattr(getattr(gpt, name), "__func__", None) is not getattr(GPTModel, name)
+        for name in ("compute_language_model_loss", "_scale_logits")
+    )
+    is_plain = type(layer) is tensor_parallel.ColumnParallelLinear and layer.bias is None
+    return is_plain and not overridden and not layer._forward_hooks
+
+
+def become(layer: Any, subclass: type) -> None:
+    """In place, since DDP, the tied embedding and a user's code may all refer to this very module."""
+    layer.__class__ = subclass

@@ -1,0 +1,153 @@
+"""The function between the two matrices of an MLP or an expert: a built-in one, or the user's own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pretrain_engine.config import import_paths
+from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.table import conditions as c
+from pretrain_engine.config.table.rows import Values, model
+from pretrain_engine.models.part import Model, Part, register
+
+OWN = "own_activation"  # what a checkpoint calls a user's function
+# By their keywords: the name of the function in the model that is built, and whether it is gated.
+BUILT_IN = {
+    "swiglu": ("silu", True),
+    "openai_gelu": ("gelu_tanh", False),
+    "squared_relu": ("squared_relu", False),
+    "quick_geglu": ("quick_gelu", True),
+}
+_CLAMP = "activation_func_clamp_value"
+_SOFT_CLAMP = "activation_func_tanh_clamp_scale"
+_ROWS = {
+    "activation": model("torch.nn.functional.mish"),
+    "gated_activation": model(True, when=c.OWN_ACTIVATION),
+    "swiglu": model(False),
+    "openai_gelu": model(True),
+    "squared_relu": model(True),
+    "quick_geglu": model(True),
+    "glu_linear_offset": model(1.0, when=c.GATED),
+    "activation_func_clamp_value": model(0.3, when=c.GATED, beside={"num_experts": 4}),
+    "activation_func_tanh_clamp_scale": model(0.5),
+    "activation_func_tanh_clamp_scale_linear": model(
+        0.5, when=(c.GATED, c.given("activation_func_tanh_clamp_scale", 1.0))
+    ),
+}
+
+
+def one_activation(s: Settings) -> Iterator[Problem]:
+    chosen = [name for name in (*BUILT_IN, "activation") if s.value(name)]
+    if len(chosen) > 1:
+        first, second = chosen[:2]
+        cause = f"{first}={s.value(first)!r} and {second}={s.value(second)!r} exclude each other."
+        yield Problem(cause, "Keep one of them.", keywords=[first, second])
+
+
+def own_activation_stands_alone(s: Settings) -> Iterator[Problem]:
+    if not s.activation:
+        return
+    if "activation" not in s.functions:
+        yield from import_paths.problems("activation", s.activation)
+    for name in (_CLAMP, _SOFT_CLAMP, "use_te_activation_func"):
+        if s.value(name):
+            cause = f"{name} is for the built-in activations, and activation={s.activation!r}."
+            yield Problem(cause, "Remove it. Your function may clamp its input itself.", keywords=[name, "activation"])
+
+
+def clamps_fit_the_activation(s: Settings) -> Iterator[Problem]:
+    run = Values(s)
+    if run.activation_func_clamp_value and s.swiglu and not s.num_experts:
+        yield Problem(
+            f"Megatron carries out {_CLAMP} for SwiGLU only in a model with experts.", "Add num_experts, or remove it."
+        )
+    if run.activation_func_clamp_value and s.swiglu and run.glu_linear_offset:
+        yield Problem(
+            f"With SwiGLU, {_CLAMP} and glu_linear_offset exclude each other.",
+            "Keep one of them.",
+            keywords=["glu_linear_offset"],
+        )
+    if run.activation_func_tanh_clamp_scale_linear and not (s.swiglu and run.activation_func_tanh_clamp_scale):
+        yield Problem(
+            f"{_SOFT_CLAMP}_linear needs swiglu=True and {_SOFT_CLAMP}.", "Add them, or remove it.", keywords=["swiglu"]
+        )
+
+
+@register
+@dataclass(frozen=True)
+class Activation(Part):
+    is_gated: bool  # the first matrix then gives twice the width: the function's input, and a factor for its result
+
+    rows = _ROWS
+    locked = ("swiglu", "gated_activation")
+    config_fields = ("gated_linear_unit", "glu_linear_offset", _CLAMP, _SOFT_CLAMP)
+    checks = (one_activation, own_activation_stands_alone, clamps_fit_the_activation)
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        is_gated = any(keywords[name] and gated for name, (_, gated) in BUILT_IN.items())
+        return cls(is_gated or keywords["gated_activation"])
+
+    @staticmethod
+    def megatron_args(s: Settings) -> dict[str, Any]:
+        """For a user's function, Megatron builds the matrices of SwiGLU or GELU, without their fused kernels."""
+        if not s.activation:
+            return {}
+        return {"swiglu": s.gated_activation, "bias_swiglu_fusion": False, "bias_gelu_fusion": False}
+
+    @staticmethod
+    def override(built: Any, s: Settings, keywords: Model) -> None:
+        import torch.nn.functional as F
+
+        from pretrain_engine.runtime.megatron_compat.layers import replace_activation
+
+        if s.activation:
+            replace_activation(built, F.silu if s.gated_activation else F.gelu, _named(s.function("activation")))
+        elif s.openai_gelu and not built.config.bias_activation_fusion:  # Megatron's fused GELU is that form
+            replace_activation(built, F.gelu, gelu_tanh)
+
+
+def gelu_tanh(x: Any) -> Any:
+    import torch.nn.functional as F
+
+    return F.gelu(x, approximate="tanh")
+
+
+def _named(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A checkpoint tells an activation by its name. A user's `gelu` must not pass for torch's, and be exported."""
+
+    def own_activation(x: Any) -> Any:
+        return function(x)
+
+    return own_activation
+
+
+def try_own_activation(s: Settings, device: str) -> None:
+    """Raises ConfigError for a function that the layers could not use, or that would follow the layout."""
+    import torch
+
+    def refused(cause: str, fix: str) -> ConfigError:
+        return ConfigError(Problem(f"activation={s.activation!r} {cause}.", fix, keywords=["activation"]))
+
+    function = s.function("activation")
+    usage = "Give a function that takes a tensor, and returns one of the same shape and type."
+    if isinstance(function, torch.nn.Module) and list(function.parameters()):
+        raise refused("has weights, which all layers would share", "Build such layers in a model_provider.")
+    dtype = torch.bfloat16 if s.bf16 else torch.float16 if s.fp16 else torch.float32
+    x = torch.linspace(-3, 3, 32, device=device).to(dtype).view(4, 8).requires_grad_()
+    try:
+        result = function(x.clone())
+        by_column = torch.cat([function(column.clone()) for column in x.split(1, 1)], 1)
+        by_row = torch.cat([function(row.clone()) for row in x.split(1)])
+    except Exception as error:  # whatever the user's code raises
+        raise refused(f"fails on a tensor ({type(error).__name__}: {error})", usage) from error
+    if (result.shape, result.dtype) != (x.shape, x.dtype):
+        raise refused(f"turns {x.dtype} {list(x.shape)} into {result.dtype} {list(result.shape)}", usage)
+    if not result.requires_grad:
+        raise refused("passes no gradient on", "Compute its result with torch's operations.")
+    if not torch.allclose(result, by_row, rtol=1e-2, atol=1e-3, equal_nan=True):
+        raise refused("mixes tokens, or is random", "Compute each token's result from that token alone.")
+    is_split = max(s.tp, s.flags.get("expert_tensor_parallel_size", 1)) > 1
+    if is_split and not torch.allclose(result, by_column, rtol=1e-2, atol=1e-3, equal_nan=True):
+        raise refused("mixes a token's features, which tensor parallelism splits", "Use tp=1, or work elementwise.")

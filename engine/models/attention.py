@@ -1,0 +1,196 @@
+"""Causal self-attention with shared key heads, and optional QK norms, an output gate and windows."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.errors import Problem, one_of
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layer_patterns import layer_pattern
+from pretrain_engine.config.layout_checks import divisors
+from pretrain_engine.config.table import conditions as c
+from pretrain_engine.config.table.rows import Reach, model, training
+from pretrain_engine.models.norm import Norm
+from pretrain_engine.models.part import Execution, Model, Part, Shapes, linear, prefixed, register, reset
+from pretrain_engine.models.positions import Positions
+
+_GROUPS_OF_A_PRESET = {"preset": "llama3-8b", "num_query_groups": None, "num_attention_heads": 16, "kv_channels": 4}
+_ROWS = {
+    "num_attention_heads": model(2, 8),
+    "num_query_groups": model(1, 4),
+    "group_query_attention": training(False, beside=_GROUPS_OF_A_PRESET),
+    "kv_channels": model(4, 16, range=value_types.Count),
+    "add_qkv_bias": model(True, when=c.setting("disable_bias_linear", True)),
+    "qk_layernorm": model(True, when=c.setting("qk_l2_norm", False)),
+    "qk_l2_norm": model(True),
+    "attention_output_gate": model(True),
+    "window_size": model([3, 0], [9, 0]),
+    "window_attn_skip_freq": model(2, when=c.given("window_size", [3, 0])),
+    "softmax_type": model("off-by-one", "learnable", reach=Reach.TE),
+    "attn_logit_softcapping": model(reach=Reach.TE),
+    "multi_latent_attention": model(reach=Reach.TE),
+    "q_lora_rank": model(when=c.LATENT, reach=Reach.TE),
+    "kv_lora_rank": model(when=c.LATENT, reach=Reach.TE),
+    "qk_head_dim": model(when=c.LATENT, reach=Reach.TE),
+    "qk_pos_emb_head_dim": model(when=c.LATENT, reach=Reach.TE),
+    "v_head_dim": model(when=c.LATENT, reach=Reach.TE),
+    "rope_type": model(when=c.LATENT, reach=Reach.TE),
+}
+
+
+def heads_divide_hidden_size(s: Settings) -> Iterator[Problem]:
+    if "kv_channels" not in s.flags and s.hidden_size % s.num_attention_heads:
+        yield Problem(
+            f"hidden_size={s.hidden_size} cannot be split into num_attention_heads={s.num_attention_heads}.",
+            "Use a multiple, or give the size of a head as kv_channels.",
+            keywords=["hidden_size", "num_attention_heads"],
+        )
+
+
+def groups_divide_heads(s: Settings) -> Iterator[Problem]:
+    heads, groups = s.num_attention_heads, s.num_query_groups
+    if heads % groups:
+        yield Problem(
+            f"num_attention_heads={heads} cannot be shared among num_query_groups={groups}.",
+            f"Use num_query_groups={one_of(divisors(heads))}.",
+            keywords=["num_attention_heads", "num_query_groups"],
+        )
+    elif not s.group_query_attention and groups != heads:
+        yield Problem(
+            f"group_query_attention=False contradicts num_query_groups={groups}.",
+            "Remove one of them.",
+            keywords=["group_query_attention", "num_query_groups"],
+        )
+
+
+def window_of(window_size: Any) -> Any:
+    """As a list, where it is in Megatron's notation."""
+    return [int(each) for each in re.findall(r"-?\d+", window_size)] if isinstance(window_size, str) else window_size
+
+
+def window_looks_back(s: Settings) -> Iterator[Problem]:
+    """A model of the user's own may not be causal, so its attention decides."""
+    window = window_of(s.flags.get("window_size"))
+    if s.own_model or not isinstance(window, list) or list(map(type, window)) != [int, int]:
+        return
+    before, after = window
+    if after > 0 or (after < 0 <= before):
+        yield Problem(
+            f"window_size={window} looks ahead, and attention is causal.",
+            f"Use [{before}, 0].",
+            keywords=["window_size"],
+        )
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class Attention(Part):
+    hidden_size: int
+    heads: int
+    key_heads: int
+    head_size: int
+    has_qkv_bias: bool
+    has_output_bias: bool
+    has_gate: bool  # a sigmoid of a further projection scales each head's result
+    has_sinks: bool  # a learned logit for each head
+    qk_norm: Norm | None
+    rotates: bool
+
+    rows = _ROWS
+    locked = ("num_attention_heads", "num_query_groups", "kv_channels", "add_qkv_bias", "qk_layernorm")
+    config_fields = (
+        *("num_attention_heads", "num_query_groups", "kv_channels", "add_qkv_bias", "qk_layernorm", "qk_l2_norm"),
+        *("attention_output_gate", "window_size", "window_attn_skip_freq", "softmax_scale", "softmax_type"),
+        *("attn_logit_softcapping", "multi_latent_attention"),
+    )
+    checks = (heads_divide_hidden_size, groups_divide_heads, window_looks_back)
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        head_size = keywords["kv_channels"]
+        return cls(
+            hidden_size=keywords["hidden_size"],
+            heads=keywords["num_attention_heads"],
+            key_heads=keywords["num_query_groups"],
+            head_size=head_size,
+            has_qkv_bias=keywords["add_qkv_bias"],
+            has_output_bias=not keywords["disable_bias_linear"],
+            has_gate=keywords["attention_output_gate"],
+            has_sinks=keywords["softmax_type"] == "learnable",
+            qk_norm=Norm.of(keywords, head_size) if keywords["qk_layernorm"] else None,
+            rotates=Positions.of(keywords).rotates,
+        )
+
+    @staticmethod
+    def settle(keywords: Model) -> None:
+        if not keywords["kv_channels"]:
+            keywords["kv_channels"] = keywords["hidden_size"] // keywords["num_attention_heads"]
+        if not keywords["disable_bias_linear"]:
+            keywords["add_qkv_bias"] = True
+
+        window = window_of(keywords["window_size"])
+        is_windowed = layer_pattern(keywords["window_attn_skip_freq"]) or [1]
+        if isinstance(is_windowed, int):  # a period: the last layer of each has full attention
+            is_windowed = [int((layer + 1) % is_windowed != 0) for layer in range(keywords["num_layers"])]
+        if not window or window[0] < 0 or not any(is_windowed):
+            reset(keywords, "window_*")
+        else:
+            keywords["window_size"] = list(window)
+            keywords["window_attn_skip_freq"] = None if all(is_windowed) else is_windowed
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def qkv_width(self) -> int:
+        """Of the one projection that gives the queries, the gate, the keys and the values."""
+        gate = self.query_width if self.has_gate else 0
+        return self.query_width + gate + 2 * self.key_heads * self.head_size
+
+    def shapes(self) -> Shapes:
+        shapes = linear("linear_qkv", self.hidden_size, self.qkv_width, has_bias=self.has_qkv_bias)
+        shapes |= linear("linear_proj", self.query_width, self.hidden_size, has_bias=self.has_output_bias)
+        if self.qk_norm:
+            shapes |= prefixed("q_layernorm", self.qk_norm.shapes()) | prefixed("k_layernorm", self.qk_norm.shapes())
+        if self.has_sinks:
+            shapes["core_attention.softmax_offset"] = (self.heads,)
+        return shapes
+
+    def score_multiply_adds(self, seq_length: int) -> int:
+        """Of the scores and of the values' sum. A token sees half of the sequence on average.
+
+        A window counts as full attention, as in published MFU figures.
+        """
+        return self.query_width * seq_length
+
+    def multiply_adds(self, seq_length: int) -> int:
+        return self.hidden_size * (self.qkv_width + self.query_width) + self.score_multiply_adds(seq_length)
+
+    def key_width_on_a_rank(self, tp: int) -> float:
+        """With more ranks than key heads, each still has a whole one."""
+        return self.head_size * max(1, self.key_heads / tp)
+
+    def kept_bytes(self, run: Execution) -> float:
+        queries = self.query_width / run.tp
+        keys = self.key_width_on_a_rank(run.tp)
+        kernel_bytes = run.element_bytes if run.is_gpu else 4  # a CPU attends in FP32
+        # The kernel keeps the queries, the keys, the values and its result.
+        kept = kernel_bytes * (2 * queries + 2 * keys)
+        if run.gemm_input_bytes != kernel_bytes or self.has_gate:  # the next GEMM's input is then another tensor
+            kept += run.gemm_input_bytes * queries
+        # Where nothing copies the value, it is a view, which keeps the whole projection alive.
+        keeps_the_projection = kernel_bytes == run.element_bytes and not run.uses_te
+        if keeps_the_projection and self.rotates:
+            kept += run.element_bytes * (queries + keys)
+        if self.qk_norm:
+            kept += run.element_bytes * (queries if keeps_the_projection else 2 * queries + 2 * keys)
+        if self.has_gate:  # the sigmoid in FP32, and the gate's own columns or a copy of the kernel's result
+            kept += (4 + run.element_bytes) * queries
+        if run.cp > 1 and not run.uses_te:  # gathered keys and values, and the halves' results beside the whole
+            kept += kernel_bytes * (2 * keys * (run.cp - 1) + queries)
+        if run.attention_dropout and not run.is_gpu:  # no fused kernel there has it, so all scores are kept
+            kept += 3 * 4 * run.seq_length * self.heads / run.tp
+        return kept

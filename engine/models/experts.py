@@ -1,0 +1,115 @@
+"""A mixture of experts: a router, the routed experts, and perhaps a shared one."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.layer_patterns import layer_pattern
+from pretrain_engine.config.table import conditions as c
+from pretrain_engine.config.table.rows import model
+from pretrain_engine.models.mlp import Mlp
+from pretrain_engine.models.part import Execution, Model, Part, Shapes, linear, prefixed, register, reset
+
+_ROUTING = (c.EXPERTS, c.TOP_K)
+_SIGMOID = {"moe_router_score_function": "sigmoid"}
+_ROWS = {
+    "num_experts": model(2, 4),
+    "moe_ffn_hidden_size": model(24, 32, when=c.EXPERTS, range=value_types.Count),
+    "moe_layer_freq": model(2, when=c.EXPERTS),
+    "moe_shared_expert_intermediate_size": model(16, when=c.EXPERTS),
+    "moe_shared_expert_gate": model(True, when=(c.EXPERTS, c.SHARED_EXPERT)),
+    "moe_router_topk": model(1, 3, when=c.EXPERTS),
+    "moe_router_score_function": model("sigmoid", "sqrtsoftplus", when=_ROUTING),
+    "moe_router_pre_softmax": model(True, when=(*_ROUTING, c.setting("moe_router_score_function", "softmax"))),
+    "moe_router_topk_scaling_factor": model(2.5, when=_ROUTING),
+    "moe_router_num_groups": model(2, when=(*_ROUTING, c.GROUPED_ROUTING), beside={"moe_router_group_topk": 1}),
+    "moe_router_group_topk": model(1, when=_ROUTING, beside={"moe_router_num_groups": 2}),
+    "moe_router_enable_expert_bias": model(True, when=_ROUTING, beside=_SIGMOID),
+}
+_WHEN_UNSET = {"moe_router_topk": 2}
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class Experts(Part):
+    count: int
+    topk: int
+    expert: Mlp
+    shared: Mlp | None
+    has_shared_gate: bool
+
+    rows = _ROWS
+    when_unset = _WHEN_UNSET
+    locked = ("num_experts", "moe_ffn_hidden_size", "moe_layer_freq", "moe_shared_expert_intermediate_size")
+    config_fields = (
+        *("num_moe_experts", "moe_layer_freq", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size"),
+        *("moe_shared_expert_gate", "moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax"),
+        *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
+        "moe_router_enable_expert_bias",
+    )
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        shared_width = keywords["moe_shared_expert_intermediate_size"]
+        return cls(
+            count=keywords["num_experts"],
+            topk=keywords["moe_router_topk"],
+            expert=Mlp.of(keywords, keywords["moe_ffn_hidden_size"]),
+            shared=Mlp.of(keywords, shared_width) if shared_width else None,
+            has_shared_gate=bool(shared_width and keywords["moe_shared_expert_gate"]),
+        )
+
+    @staticmethod
+    def settle(keywords: Model) -> None:
+        has_experts = layer_pattern(keywords["moe_layer_freq"]) or 1
+        if isinstance(has_experts, int):  # a period: the first layer of each has experts
+            has_experts = [int(layer % has_experts == 0) for layer in range(keywords["num_layers"])]
+        if not keywords["num_experts"] or not any(has_experts):
+            reset(keywords, "num_experts moe_*")
+            return
+        keywords["moe_layer_freq"] = has_experts
+        if not keywords["moe_ffn_hidden_size"]:
+            keywords["moe_ffn_hidden_size"] = keywords["ffn_hidden_size"]
+        if keywords["moe_router_score_function"] != "softmax":
+            reset(keywords, "moe_router_pre_softmax")
+        if keywords["moe_router_topk_scaling_factor"] == 1:
+            reset(keywords, "moe_router_topk_scaling_factor")
+        chosen_groups = keywords["moe_router_group_topk"]
+        if not chosen_groups or chosen_groups == keywords["moe_router_num_groups"]:  # no group is left out
+            reset(keywords, "moe_router_num_groups moe_router_group_topk")
+
+    @property
+    def hidden_size(self) -> int:
+        return self.expert.hidden_size
+
+    def shapes(self) -> Shapes:
+        """The routed experts' are stacked. The router's balancing bias is no parameter."""
+        shapes = linear("router", self.hidden_size, self.count, has_bias=self.expert.has_bias)
+        shapes |= {f"experts.{name}": (self.count, *shape) for name, shape in self.expert.shapes().items()}
+        if self.shared:
+            shapes |= prefixed("shared_experts", self.shared.shapes())
+        if self.has_shared_gate:
+            shapes["shared_experts.gate_weight"] = (1, self.hidden_size)
+        return shapes
+
+    @property
+    def idle_parameters(self) -> int:
+        """Of the experts that a token does not visit."""
+        return (self.count - self.topk) * self.expert.parameters
+
+    def multiply_adds(self, seq_length: int) -> int:
+        total = self.hidden_size * self.count + self.topk * self.expert.multiply_adds(seq_length)
+        if self.shared:
+            total += self.shared.multiply_adds(seq_length)
+        if self.has_shared_gate:
+            total += self.hidden_size
+        return total
+
+    def kept_bytes(self, run: Execution) -> float:
+        if "moe" in run.recomputed:
+            return 0
+        routes = self.topk * run.sequence_share * run.expert_tp  # that reach this device, for each token
+        kept = routes * (self.hidden_size * run.gemm_input_bytes + self.expert.inner_bytes(run) / run.expert_tp)
+        if self.shared:
+            kept += self.shared.inner_bytes(run) / run.tp
+        return kept + 3 * 4 * self.count * run.sequence_share  # the router's logits, scores and choices

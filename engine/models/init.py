@@ -1,0 +1,130 @@
+"""First weights that depend only on the seed and the parameter, whatever the layout and the device.
+
+Megatron draws each shard from a generator that follows the rank. Here each weight that was drawn at
+random is drawn again from the same distribution, as a hash of the seed, its key in a checkpoint and
+its place in the whole tensor. So a rank computes its own shard alone, on its own device.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pretrain_engine.runtime.shards import shards_of, tensor_entries
+
+_DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+_CPU_BLOCK = 2**16  # numbers at once, to stay in the cache
+_GPU_BLOCK = 2**24
+
+
+@dataclass(frozen=True)
+class _Draw:
+    is_normal: bool
+    a: float  # the mean, or the lower bound
+    b: float  # the standard deviation, or the upper bound
+    checksum: torch.Tensor
+
+
+class DrawLog(TorchDispatchMode):
+    """While entered, notes each tensor that is filled at random. A parameter does not say how it was."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._by_address: dict[int, _Draw] = {}
+        self._by_shape: dict[torch.Size, list[_Draw]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _DRAWS or (kwargs or {}).get("generator") or args[0].is_meta:
+            return func(*args, **(kwargs or {}))
+        target, *bounds = args
+        if target.device.type == "cpu" and target.element_size() == 2:  # FP32 is drawn several times faster there
+            target.copy_(func(torch.empty_like(target, dtype=torch.float32), *bounds))
+        else:
+            func(target, *bounds)
+        a, b = bounds + [0.0, 1.0][len(bounds) :]  # the defaults of both
+        draw = _Draw(func is torch.ops.aten.normal_.default, a, b, self._checksum(target))
+        # A module may wrap the memory in a new parameter, or keep the parameter and cast its memory.
+        self._by_address[target.data_ptr()] = vars(target)["_first_draw"] = draw
+        self._by_shape.setdefault(target.shape, []).append(draw)
+        return target
+
+    def _checksum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Exact, so the same on any device, and blind to a cast to the run's precision."""
+        bits = torch.int32 if self._dtype == torch.float32 else torch.int16
+        return tensor.detach().to(self._dtype).view(bits).sum(dtype=torch.int32)
+
+    def draw_of(self, parameter: Any) -> _Draw | None:
+        """None where the provider did not draw it, or changed it afterwards, say by loading weights."""
+        if _is_fp8(parameter):  # TE has cast what it drew, and kept a copy
+            checksum = self._checksum(parameter.get_high_precision_init_val()).item()
+            return next(
+                (each for each in self._by_shape.get(parameter.shape, ()) if each.checksum.item() == checksum), None
+            )
+        draw = vars(parameter).pop("_first_draw", None) or self._by_address.get(parameter.data_ptr())
+        return draw if draw and draw.checksum.item() == self._checksum(parameter).item() else None
+
+
+@torch.no_grad()
+def redraw(model: Any, log: DrawLog, seed: int, vocab_size: int | None) -> None:
+    """Draws again the parameters that the log knows. Rows of vocabulary padding become zero."""
+    draws = {parameter: log.draw_of(parameter) for parameter in model.parameters()}
+    for entry in tensor_entries(model):
+        if not (draw := draws.get(entry.data)):
+            continue
+        parameter = entry.data
+        if _is_fp8(parameter):
+            entry = replace(entry, data=torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device))
+        for shard in shards_of(entry):
+            _fill(shard, draw, seed)
+            if shard.allow_shape_mismatch and vocab_size:  # how Megatron marks a tensor whose rows are padded
+                shard.data[max(0, vocab_size - shard.global_offset[0]) :] = 0
+        if _is_fp8(parameter):
+            parameter.quantize_(entry.data)
+            parameter.get_high_precision_init_val().copy_(entry.data)  # the optimizer's masters come from this
+    for module in model.modules():
+        if isinstance(module, LanguageModule) and (module.pre_process or module.post_process):
+            module.setup_embeddings_and_output_layer()  # copies tied embeddings to the last stage again
+
+
+def _is_fp8(parameter: torch.Tensor) -> bool:
+    """With `fp8_param_gather`."""
+    return hasattr(parameter, "get_high_precision_init_val")
+
+
+def _fill(shard: Any, draw: _Draw, seed: int) -> None:
+    lead = shard.prepend_axis_num  # the layer and the expert
+    name = f"{seed}/{shard.key}/{[int(place) for place in shard.global_offset[:lead]]}"
+    stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
+    data = torch.atleast_1d(shard.data.detach())
+    whole, offset = shard.global_shape[lead:] or (1,), shard.global_offset[lead:] or (0,)
+
+    def places(axis: int) -> torch.Tensor:
+        along = torch.arange(data.size(axis), device=data.device) + int(offset[axis])
+        return (along * math.prod(whole[axis + 1 :])).view(-1, *[1] * (data.dim() - 1 - axis))
+
+    rows, in_row = places(0), sum(places(axis) for axis in range(1, data.dim()))
+    block = max(1, (_CPU_BLOCK if data.device.type == "cpu" else _GPU_BLOCK) // math.prod(data.shape[1:]))
+    for start in range(0, len(data), block):
+        uniform = hashed_uniform(rows[start : start + block] + in_row, stream)
+        if draw.is_normal:
+            values = uniform.mul_(2).sub_(1).erfinv_().mul_(draw.b * math.sqrt(2)).add_(draw.a)
+        else:
+            values = uniform.mul_(draw.b - draw.a).add_(draw.a)
+        data[start : start + block] = values
+
+
+def hashed_uniform(places: torch.Tensor, stream: int) -> torch.Tensor:
+    """FP32 numbers strictly between 0 and 1: SplitMix64's output at these places of a stream."""
+
+    def shifted(x: torch.Tensor, bits: int) -> torch.Tensor:
+        return (x >> bits).bitwise_and_((1 << (64 - bits)) - 1)  # torch's own shift keeps the sign
+
+    x = (places * (0x9E3779B97F4A7C15 - 2**64)).add_(stream)
+    x = x.bitwise_xor_(shifted(x, 30)).mul_(0xBF58476D1CE4E5B9 - 2**64)
+    x = x.bitwise_xor_(shifted(x, 27)).mul_(0x94D049BB133111EB - 2**64)
+    return shifted(x, 41).float().add_(0.5).mul_(2.0**-23)

@@ -1,0 +1,68 @@
+"""A transformer layer: attention, then an MLP or experts, each behind a norm."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pretrain_engine.config.table.rows import model, training
+from pretrain_engine.models.attention import Attention
+from pretrain_engine.models.experts import Experts
+from pretrain_engine.models.mlp import Mlp
+from pretrain_engine.models.norm import Norm
+from pretrain_engine.models.part import Execution, Model, Part, Shapes, prefixed, register
+
+_ROWS = {
+    "preset": training("gpt2"),
+    "num_layers": model(1, 3, 4),
+    "hidden_size": model(48, 64),
+    "disable_bias_linear": model(False),
+    "spec": training(),
+}
+
+
+@register
+@dataclass(frozen=True)
+class Layer(Part):
+    norm: Norm
+    attention: Attention
+    feed_forward: Mlp | Experts
+
+    rows = _ROWS
+    locked = ("num_layers", "hidden_size", "disable_bias_linear")
+    config_fields = ("num_layers", "hidden_size", "add_bias_linear", "apply_residual_connection_post_layernorm")
+
+    @classmethod
+    def of(cls, keywords: Model, number: int) -> Self:
+        """Layers count from 0."""
+        feed_forward: Mlp | Experts = Mlp.of(keywords, keywords["ffn_hidden_size"])
+        if keywords["num_experts"] and keywords["moe_layer_freq"][number]:
+            feed_forward = Experts.of(keywords)
+        return cls(Norm.of(keywords, keywords["hidden_size"]), Attention.of(keywords), feed_forward)
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """By the names of their modules."""
+        return {
+            "input_layernorm": self.norm,
+            "self_attention": self.attention,
+            "pre_mlp_layernorm": self.norm,
+            "mlp": self.feed_forward,
+        }
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.feed_forward if isinstance(self.feed_forward, Experts) else None
+
+    def shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for name, part in self.parts.items():
+            shapes |= prefixed(name, part.shapes())
+        return shapes
+
+    def multiply_adds(self, seq_length: int) -> int:
+        return sum(part.multiply_adds(seq_length) for part in self.parts.values())
+
+    def kept_bytes(self, run: Execution) -> float:
+        kept = sum(part.kept_bytes(run) for part in self.parts.values())
+        if run.hidden_dropout:  # a mask after each block. A GPU's has a byte a number
+            kept += 2 * self.norm.width * run.sequence_share * (1 if run.is_gpu else run.element_bytes)
+        return kept

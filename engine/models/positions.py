@@ -1,0 +1,191 @@
+"""How a model knows positions: RoPE with its scalings, a learned table, or ALiBi."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.table import conditions as c
+from pretrain_engine.config.table.rows import Condition, model, nothing
+from pretrain_engine.models.part import Model, Part, Shapes, register, reset
+
+_STRETCHES = Condition(
+    "a rotary_scaling_factor above 1, where it is 'yarn'",
+    lambda run: run.position_embedding_type != "yarn" or run.rotary_scaling_factor != 1,
+)
+_YARN = (c.YARN, c.YARN_FACTOR)
+_ROWS = {
+    "max_position_embeddings": model(32, beside={"position_embedding_type": "learned_absolute"}),
+    "position_embedding_type": model("learned_absolute", "alibi", "none", when=_STRETCHES),
+    "no_position_embedding": nothing(
+        False, when=c.setting("position_embedding_type", "learned_absolute"), instead="position_embedding_type decides"
+    ),
+    "use_rotary_position_embeddings": nothing(True, when=c.ROPE, instead="position_embedding_type decides"),
+    "rotary_base": model(100, when=c.ROPE),
+    "rotary_percent": model(0.5, when=c.PLAIN_ROPE, range=value_types.Share),
+    "rotary_interleaved": model(True, when=c.PLAIN_ROPE),
+    "rotary_seq_len_interpolation_factor": model(2, when=c.PLAIN_ROPE),
+    "no_rope_freq": model(2, when=c.ROPE),
+    "use_rope_scaling": model(True, when=c.PLAIN_ROPE),
+    "rope_scaling_factor": model(2.0, when=c.LLAMA_3_SCALING, range=value_types.Positive),
+    "rope_low_freq_factor": model(2.0, when=c.LLAMA_3_SCALING),
+    "rope_high_freq_factor": model(32.0, when=c.LLAMA_3_SCALING),
+    "rope_original_max_position_embeddings": model(16, when=c.LLAMA_3_SCALING),
+    "rotary_scaling_factor": model(2.0, when=c.YARN),
+    "yarn_original_max_position_embeddings": model(4096, when=_YARN),
+    "yarn_beta_fast": model(0.9, when=_YARN),
+    "yarn_beta_slow": model(0.01, when=_YARN),
+    "yarn_correction_range_round_to_int": model(False, when=_YARN),
+    "mscale": model(2.0, when=_YARN),
+    "mscale_all_dim": model(0.5, when=_YARN),
+}
+_WHEN_UNSET = {
+    "rotary_base": 10000,
+    "rope_low_freq_factor": 1.0,
+    "rope_high_freq_factor": 4.0,
+    "rope_original_max_position_embeddings": 8192,
+    "yarn_original_max_position_embeddings": 4096,
+    "yarn_beta_fast": 32.0,
+    "yarn_beta_slow": 1.0,
+    "yarn_correction_range_round_to_int": True,
+}
+
+
+def rope_has_pairs(s: Settings) -> Iterator[Problem]:
+    head = s.flags.get("kv_channels", s.hidden_size / s.num_attention_heads)
+    if s.position_embedding_type in ("rope", "yarn") and head % 2 == 1:
+        yield Problem(
+            f"RoPE needs an even head size, and this one is {int(head)}.", "Change hidden_size or kv_channels."
+        )
+
+
+def positions_cover_the_sequence(s: Settings) -> Iterator[Problem]:
+    if s.seq_length > s.max_position_embeddings:
+        fix = f"Raise max_position_embeddings to {s.seq_length}."
+        if "max_position_embeddings" in s.inherited:
+            fix = "The checkpoint has learned no later position, so lower seq_length."
+        yield Problem(
+            f"seq_length={s.seq_length} is beyond max_position_embeddings={s.max_position_embeddings}.",
+            fix,
+            keywords=["seq_length", "max_position_embeddings"],
+        )
+
+
+def position_keywords_agree(s: Settings) -> Iterator[Problem]:
+    kind = s.position_embedding_type
+    if kind == "learned_absolute" and s.no_position_embedding:
+        yield Problem(
+            f"no_position_embedding=True contradicts position_embedding_type={kind!r}.",
+            "Remove one of them.",
+            keywords=["no_position_embedding", "position_embedding_type"],
+        )
+    if kind not in ("rope", "yarn"):
+        for name in sorted(s.explicit):
+            if name.startswith(("rotary_", "use_rotary_", "use_rope_")):
+                yield Problem(
+                    f"{name} is for RoPE, but position_embedding_type={kind!r}.",
+                    "Remove one of them.",
+                    keywords=[name, "position_embedding_type"],
+                )
+    elif s.reset_position_ids and not s.reset_attention_mask:
+        yield Problem(
+            "reset_position_ids=True alone changes nothing under RoPE, which sees only distances.",
+            "Add reset_attention_mask=True, or remove it.",
+            keywords=["reset_position_ids"],
+        )
+
+
+def yarn_stands_alone(s: Settings) -> Iterator[Problem]:
+    if s.position_embedding_type != "yarn":
+        return
+    if s.flags.get("rotary_interleaved"):
+        yield Problem(
+            "Megatron's YaRN cannot carry out rotary_interleaved=True.",
+            "Remove it, or use plain RoPE.",
+            keywords=["rotary_interleaved"],
+        )
+    for name in ("rotary_percent", "use_rope_scaling", "rotary_seq_len_interpolation_factor"):
+        if (value := s.flags.get(name)) and value != megatron_flags()[name].default:
+            yield Problem(
+                f"Megatron's YaRN would ignore {name}={value}.",
+                "For a longer context, use position_embedding_type='rope' with a larger rotary_base or with "
+                "use_rope_scaling=True.",
+                keywords=[name],
+            )
+
+
+def rope_scaling_has_a_range(s: Settings) -> Iterator[Problem]:
+    if (low := s.rope_low_freq_factor or 1) >= (high := s.rope_high_freq_factor or 4):
+        yield Problem(
+            f"rope_low_freq_factor={low} must be below rope_high_freq_factor={high}.",
+            "Change one of them.",
+            keywords=["rope_low_freq_factor", "rope_high_freq_factor"],
+        )
+
+
+@register
+@dataclass(frozen=True)
+class Positions(Part):
+    kind: str
+    context: int
+    hidden_size: int
+
+    rows = _ROWS
+    when_unset = _WHEN_UNSET
+    locked = ("position_embedding_type",)
+    config_fields = ("rotary_interleaved", "no_rope_freq")
+    checks = (
+        rope_has_pairs,
+        positions_cover_the_sequence,
+        position_keywords_agree,
+        yarn_stands_alone,
+        rope_scaling_has_a_range,
+    )
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        return cls(keywords["position_embedding_type"], keywords["max_position_embeddings"], keywords["hidden_size"])
+
+    @staticmethod
+    def settle(keywords: Model) -> None:
+        kind = keywords["position_embedding_type"]
+        if kind not in ("rope", "yarn"):
+            reset(keywords, "rotary_* no_rope_freq")
+        if kind != "rope" or not keywords["use_rope_scaling"]:
+            reset(keywords, "use_rope_scaling rope_scaling_factor rope_*_freq_factor rope_original_*")
+        if kind != "yarn" and not keywords["multi_latent_attention"]:  # which has a YaRN of its own
+            reset(keywords, "yarn_* mscale* rotary_scaling_factor")
+
+    @staticmethod
+    def megatron_args(s: Settings) -> dict[str, Any]:
+        args: dict[str, Any] = {}
+        if s.position_embedding_type != "rope":  # Megatron reads False as a request for RoPE
+            args["add_position_embedding"] = True
+        if s.position_embedding_type == "alibi":  # the engine's attention adds it
+            args["position_embedding_type"] = "none"
+        if s.position_embedding_type == "yarn":  # Megatron would turn it into plain RoPE
+            args["use_rotary_position_embeddings"] = False
+        return args
+
+    @staticmethod
+    def override(built: Any, s: Settings, keywords: Model) -> None:
+        if s.rope_low_freq_factor or s.rope_high_freq_factor or s.rope_original_max_position_embeddings:
+            from pretrain_engine.runtime.megatron_compat.layers import scale_rope
+
+            scale_rope(
+                built,
+                factor=keywords["rope_scaling_factor"],
+                low_freq_factor=keywords["rope_low_freq_factor"],
+                high_freq_factor=keywords["rope_high_freq_factor"],
+                original_max_position_embeddings=keywords["rope_original_max_position_embeddings"],
+            )
+
+    @property
+    def rotates(self) -> bool:
+        return self.kind in ("rope", "yarn")
+
+    def shapes(self) -> Shapes:
+        return {"weight": (self.context, self.hidden_size)} if self.kind == "learned_absolute" else {}

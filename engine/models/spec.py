@@ -1,0 +1,88 @@
+"""`ModelSpec`: the one statement of a model, from which its names, parameters, FLOPs and memory all follow."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.models.keywords import complete
+from pretrain_engine.models.layer import Layer
+from pretrain_engine.models.mup import Multipliers
+from pretrain_engine.models.norm import Norm
+from pretrain_engine.models.part import PARTS, Shapes, prefixed
+from pretrain_engine.models.positions import Positions
+from pretrain_engine.models.vocabulary import Vocabulary
+
+POSITIONS = "embedding.position_embeddings"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocabulary: Vocabulary
+    positions: Positions
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    multipliers: Multipliers
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """They must hold `vocab_size`. Those that are not the model's are passed over."""
+        model = complete(keywords)
+        return cls(
+            vocabulary=Vocabulary.of(model),
+            positions=Positions.of(model),
+            layers=tuple(Layer.of(model, number) for number in range(model["num_layers"])),
+            final_norm=Norm.of(model, model["hidden_size"]),
+            multipliers=Multipliers.of(model),
+        )
+
+    def shapes(self) -> Shapes:
+        """Every parameter, by the name that `param_groups` matches. The vocabulary has no padding."""
+        shapes = self.vocabulary.shapes() | prefixed(POSITIONS, self.positions.shapes())
+        for number, layer in enumerate(self.layers):
+            shapes |= prefixed(layer_name(number), layer.shapes())
+        return shapes | prefixed("decoder.final_layernorm", self.final_norm.shapes())
+
+    @cached_property
+    def layer_counts(self) -> Counter[Layer]:
+        """How many there are of each kind."""
+        return Counter(self.layers)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token meets."""
+        return self.parameters - sum(layer.experts.idle_parameters for layer in self.layers if layer.experts)
+
+    def flops_per_token(self, seq_length: int) -> int:
+        """Of the matrix products in a forward and a backward pass, without any recomputation."""
+        multiply_adds = self.vocabulary.multiply_adds(seq_length)
+        for layer, count in self.layer_counts.items():
+            multiply_adds += count * layer.multiply_adds(seq_length)
+        # A multiply-add is two FLOPs, and the backward pass takes two products for each of the forward pass.
+        return 6 * multiply_adds
+
+
+def layer_name(number: int) -> str:
+    return f"decoder.layers.{number}"
+
+
+def megatron_args(s: Settings) -> dict[str, Any]:
+    """What the parts ask of Megatron, beyond the keywords."""
+    args: dict[str, Any] = {}
+    for part in PARTS:
+        args |= part.megatron_args(s)
+    return args
+
+
+def apply_overrides(built: Any, s: Settings) -> None:
+    """Gives a stage of any provider's model what the keywords ask for, and Megatron's args cannot say."""
+    keywords = complete(s.as_keywords())
+    for part in PARTS:
+        part.override(built, s, keywords)

@@ -1,0 +1,42 @@
+"""The embedding and the output head, which may share their matrix."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.table.rows import model
+from pretrain_engine.models.part import Model, Part, Shapes, register
+
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
+_ROWS = {
+    "vocab_size": model(64, 300, range=value_types.Count),
+    "untie_embeddings_and_output_weights": model(False),
+    "normalize_output_layer": model(True),
+}
+
+
+@register
+@dataclass(frozen=True)
+class Vocabulary(Part):
+    size: int  # without padding
+    hidden_size: int
+    is_tied: bool
+
+    rows = _ROWS
+    locked = ("vocab_size", "untie_embeddings_and_output_weights")
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        return cls(keywords["vocab_size"], keywords["hidden_size"], not keywords["untie_embeddings_and_output_weights"])
+
+    @property
+    def head_name(self) -> str:
+        return EMBEDDING if self.is_tied else HEAD
+
+    def shapes(self) -> Shapes:
+        return dict.fromkeys((EMBEDDING, self.head_name), (self.size, self.hidden_size))
+
+    def multiply_adds(self, seq_length: int) -> int:
+        """The head's. The embedding only looks rows up."""
+        return self.size * self.hidden_size

@@ -1,0 +1,1 @@
+"""Group Sequence Policy Optimization: reinforcement learning on the model's own responses."""

@@ -1,0 +1,121 @@
+"""What GSPO tells the rest of the engine. Imports no torch."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pretrain_engine.config import import_paths
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.config.registry import Check, Progress
+from pretrain_engine.objectives.gspo import keywords
+from pretrain_engine.objectives.gspo.keywords import RolloutLaunch, RolloutSettings
+from pretrain_engine.objectives.gspo.prompts import Row, as_file, missing_file
+from pretrain_engine.objectives.gspo.rewards import Sample
+from pretrain_engine.runtime.provider_calls import Providers
+from pretrain_engine.training.objective import BaseObjective, LaunchNeeds
+
+if TYPE_CHECKING:
+    from pretrain_engine.planning.plan import Plan
+    from pretrain_engine.training.batch_source import BatchSource
+    from pretrain_engine.training.startup import StartedRun
+
+_RECENT_ROLLOUTS = 20
+
+
+@dataclass(frozen=True)
+class Gspo(BaseObjective):
+    prompts: str | list[Row]  # a file, or its rows
+    reward_fn: Callable[[Sample], Any] | str
+    rollouts: RolloutSettings
+
+    kind = "gspo"
+    length_keyword = "num_rollout"
+    brings_its_data = True
+
+    def batch_source(self, providers: Providers, run: "StartedRun") -> "BatchSource":
+        from pretrain_engine.objectives.gspo.batch_source import Rollouts, Task
+
+        reward_fn = (
+            import_paths.load("reward_fn", self.reward_fn) if isinstance(self.reward_fn, str) else self.reward_fn
+        )
+        return Rollouts(Task(self.prompts, reward_fn, self.rollouts), run.checked, run.device, run.ranks)
+
+    def providers(self, given: Providers) -> Providers:
+        from pretrain_engine.objectives.gspo.loss import forward_step
+
+        return replace(given, forward_step=forward_step)
+
+    def checks(self) -> Sequence[Check]:
+        checks = (keywords.steps_fill_a_rollout, keywords.prompts_have_room, keywords.servers_have_a_folder)
+        return [partial(check, self.rollouts) for check in checks]
+
+    def missing_files(self) -> list[Problem]:
+        return list(missing_file(self.prompts)) if isinstance(self.prompts, str) else []
+
+    def recipe_entries(self) -> dict[str, Any]:
+        return {
+            "engine": self.kind,
+            "prompts": self.prompts if isinstance(self.prompts, str) else None,
+            "reward_fn": self._reward_path,
+            **dict.fromkeys(("train_iters", "num_workers")),  # the run fills them in, and a recipe may not
+            **asdict(self.rollouts),
+        }
+
+    @property
+    def _reward_path(self) -> str:
+        return self.reward_fn if isinstance(self.reward_fn, str) else import_paths.path_of(self.reward_fn)
+
+    def log_line(self, record: Mapping[str, Any]) -> str:
+        if record["kind"] != "rollout":
+            return ""
+        parts = [
+            f"rollout {record['rollout']}",
+            f"reward {record['reward']:.4g}",
+            f"length {record['response_length']:.1f}",
+            f"truncated {record['truncated_share']:.0%}",
+            f"clipped {record['clipped_share']:.0%}",
+        ]
+        if record["skipped_prompts"]:
+            parts.append(f"skipped {record['skipped_prompts']} prompts")
+        return "  ".join(parts)
+
+    def amended_plan(self, plan: "Plan", options: LaunchOptions) -> "Plan":
+        from pretrain_engine.objectives.gspo.planning import with_rollouts
+        from pretrain_engine.planning.plan import missing_here
+
+        plan = with_rollouts(plan, self.rollouts, RolloutLaunch.of(options))
+        return replace(plan, warnings=[*plan.warnings, *map(missing_here, self.missing_files())])
+
+    def launch_needs(self, options: LaunchOptions) -> LaunchNeeds:
+        from pretrain_engine.objectives.gspo.rollout_server import side_server  # which also runs as a program
+
+        server = side_server(RolloutLaunch.of(options))
+        problems = list(import_paths.problems("reward_fn", self._reward_path))
+        if server and self.rollouts.urls:
+            cause = "launch.rollout_devices starts servers, and rollout_urls names others."
+            problems.append(Problem(cause, "Keep one of them.", keywords=["launch.rollout_devices", "rollout_urls"]))
+        files = {} if isinstance(self.prompts, str) else {"prompts": as_file(self.prompts)}
+        return LaunchNeeds(problems, files, server)
+
+    def problems_without_a_launch(self, options: LaunchOptions) -> Iterator[Problem]:
+        if RolloutLaunch.of(options).rollout_devices and not self.rollouts.urls:
+            yield Problem(
+                "launch.rollout_devices has `launch` start servers, which `train` does not.",
+                "Use `launch`, give rollout_urls, or remove it to generate on the trainer's devices.",
+                keywords=["launch.rollout_devices"],
+            )
+
+    def problems_for_check(self) -> Iterator[Problem]:
+        yield Problem("`check` is for pretraining.", "Check this model and layout with PretrainEngine, on any data.")
+
+
+def progress(records: list[dict[str, Any]]) -> Progress:
+    rollouts = [record for record in records if record.get("kind") == "rollout"][-_RECENT_ROLLOUTS:]
+    if not rollouts:
+        return Progress({"reward": None})
+    # `iteration / rollout` is the number of steps that share one rollout.
+    seconds = [each["rollout_seconds"] * each["rollout"] / each["iteration"] for each in rollouts]
+    return Progress({"reward": rollouts[-1]["reward"]}, statistics.median(seconds))

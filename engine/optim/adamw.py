@@ -1,0 +1,78 @@
+"""AdamW, with its moments in FP32 or in 16 bits, on the device or in host memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.table import conditions as c
+from pretrain_engine.config.table.rows import Condition, speed, training
+from pretrain_engine.models.spec import ModelSpec
+from pretrain_engine.optim.base import OPTIMIZERS, OptimizerKind, Setup, register
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADAM = Condition(
+    "optimizer='adam'",
+    lambda run: run.optimizer in OPTIMIZERS and OPTIMIZERS[run.optimizer].reads_adam_flags,
+    is_required=True,
+)
+_HALF_MOMENTS = c.setting("use_precision_aware_optimizer", True, is_required=True)
+_HAS_HALF_MOMENTS = Condition(
+    "exp_avg_dtype or exp_avg_sq_dtype",
+    lambda run: (run.exp_avg_dtype, run.exp_avg_sq_dtype) != ("fp32", "fp32"),
+)
+_ROWS = {
+    "adam_beta1": training(0.5, when=_ADAM, range=value_types.Probability),
+    "adam_beta2": training(0.5, when=_ADAM, range=value_types.Probability),
+    "adam_eps": training(1e-3, when=_ADAM, range=value_types.Positive),
+    "optimizer_cpu_offload": speed(True),
+    "use_precision_aware_optimizer": speed(when=_HAS_HALF_MOMENTS),
+    "exp_avg_dtype": speed("bf16", when=_HALF_MOMENTS),
+    "exp_avg_sq_dtype": speed("bf16", when=_HALF_MOMENTS, beside={"adam_beta2": 0.95}),
+}
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class AdamW(OptimizerKind):
+    name = "adam"
+    rows = _ROWS
+    reads_adam_flags = True
+    can_be_sharded = True
+
+    @classmethod
+    def problems(cls, s: Settings) -> Iterator[Problem]:
+        for name, subject in (("optimizer_cpu_offload", "AdamW's moments"), ("use_precision_aware_optimizer", "AdamW")):
+            if s.value(name) and s.optimizer != cls.name:
+                cause = f"{name}=True is for {subject}, and optimizer={s.optimizer!r}."
+                yield Problem(cause, "Change one of them.", keywords=[name, "optimizer"])
+        for name in (f"{moment}_dtype" for moment in _MOMENTS):
+            if s.value(name) == "fp8":
+                cause = f"{name}='fp8' is not carried out: moments have 16 or 32 bits."
+                yield Problem(cause, "Use 'bf16'.", keywords=[name])
+            elif s.value(name) == "fp16" and s.optimizer_cpu_offload:
+                cause = f"{name}='fp16' needs Transformer Engine's AdamW, which does not offload."
+                yield Problem(cause, "Use 'bf16'.", keywords=[name])
+
+    def state_bytes(self, s: Settings, model: ModelSpec) -> float:
+        return sum(4 if s.value(f"{moment}_dtype") == "fp32" else 2 for moment in _MOMENTS)
+
+    def build(self, setup: Setup) -> Any:
+        import torch
+
+        from pretrain_engine.kernels.piecewise_adamw import PiecewiseAdamW
+
+        s = setup.settings
+        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+        types = {moment: dtypes[s.value(f"{moment}_dtype")] for moment in _MOMENTS}
+        is_fp32 = set(types.values()) == {torch.float32}
+        if s.transformer_impl != "local" and not s.optimizer_cpu_offload:  # the stand-in is TE's fused AdamW
+            if is_fp32:
+                return setup.stand_in
+            options = {f"{moment}_dtype": dtype for moment, dtype in types.items()}
+            return type(setup.stand_in)(setup.stand_in.param_groups, **options)
+        if is_fp32 and not s.optimizer_cpu_offload:
+            return torch.optim.AdamW(setup.fused_groups(), fused=True)
+        return PiecewiseAdamW(setup.fused_groups(), types, offloads=s.optimizer_cpu_offload)

@@ -1,0 +1,55 @@
+"""The keyword `optimizer`: which kind it names, and whether that can run on the layout."""
+
+from collections.abc import Iterator
+
+from pretrain_engine.config import import_paths, registry
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.table.rows import training
+from pretrain_engine.optim.base import OPTIMIZERS, OptimizerKind
+from pretrain_engine.optim.factory import Factory
+
+
+def kind_named(name: str) -> type[OptimizerKind]:
+    return OPTIMIZERS.get(name, Factory)
+
+
+def optimizer_of(s: Settings) -> OptimizerKind:
+    return kind_named(s.optimizer).of(s)
+
+
+def optimizer_is_known(s: Settings) -> Iterator[Problem]:
+    if s.optimizer in OPTIMIZERS or "optimizer" in s.functions:
+        return
+    if import_paths.is_path(s.optimizer):
+        yield from import_paths.problems("optimizer", s.optimizer)
+    else:
+        names = ", ".join(map(repr, OPTIMIZERS))
+        fix = f"Give {names}, or a function that makes a torch optimizer, such as torch.optim.RMSprop."
+        yield Problem(f"optimizer={s.optimizer!r} is not valid.", fix, keywords=["optimizer"])
+
+
+def optimizer_can_be_sharded(s: Settings) -> Iterator[Problem]:
+    if s.use_distributed_optimizer and not kind_named(s.optimizer).can_be_sharded:
+        yield Problem(
+            "use_distributed_optimizer=True needs optimizer='adam'.",
+            "Change one of them.",
+            keywords=["use_distributed_optimizer", "optimizer"],
+        )
+
+
+def optimizer_has_whole_matrices(s: Settings) -> Iterator[Problem]:
+    splits_matrices = max(s.tp, s.flags.get("expert_tensor_parallel_size", 1)) > 1
+    if splits_matrices and kind_named(s.optimizer).needs_whole_matrices:
+        yield Problem(
+            f"optimizer={s.optimizer!r} needs whole matrices, and tensor parallelism splits them.",
+            "Use tp=1 with pp, cp or ep, or optimizer='adam'.",
+            keywords=["optimizer", "tp"],
+        )
+
+
+registry.add(
+    rows={"optimizer": training("sgd", "muon", "torch.optim.Adamax")},
+    checks=[optimizer_is_known, optimizer_can_be_sharded],
+    layout_checks=[optimizer_has_whole_matrices],
+)

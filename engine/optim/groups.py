@@ -1,0 +1,133 @@
+"""The keyword `param_groups`: a rate, a weight decay or no training at all, for the parameters that a pattern names."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pretrain_engine.config import registry, value_types
+from pretrain_engine.config.errors import Problem, one_of
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.table.rows import training
+from pretrain_engine.models.spec import ModelSpec
+
+_SETTINGS = {"weight_decay": value_types.Amount, "lr_mult": value_types.Amount, "frozen": value_types.Switch}
+_EXAMPLE = '{"*word_embeddings*": {"weight_decay": 0, "lr_mult": 2}}'
+_NEAR_NAMES = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    pattern: str
+    weight_decay: float | None = None  # None leaves each parameter its usual one
+    lr_mult: float = 1.0
+    frozen: bool = False
+
+    def in_words(self) -> str:
+        if self.frozen:
+            return "frozen"
+        decay = "the usual weight decay" if self.weight_decay is None else f"weight_decay={self.weight_decay:g}"
+        return f"lr_mult={self.lr_mult:g}, {decay}"
+
+
+@dataclass(frozen=True)
+class ParamGroups:
+    groups: tuple[Group, ...]
+
+    @classmethod
+    def of(cls, s: Settings) -> "ParamGroups":
+        groups = []
+        for pattern, given in (s.param_groups or {}).items():
+            values = {name: value_types.convert(_SETTINGS[name], value) for name, value in given.items()}
+            groups.append(Group(pattern, **values))
+        return cls(tuple(groups))
+
+    def group_of(self, name: str) -> Group | None:
+        """The first whose pattern matches."""
+        return next((group for group in self.groups if fnmatchcase(name, group.pattern)), None)
+
+    def is_frozen(self, name: str) -> bool:
+        group = self.group_of(name)
+        return group is not None and group.frozen
+
+    def problems(self, names: Collection[str]) -> Iterator[Problem]:
+        """`names` are those of the whole model's parameters."""
+        for group in self.groups:
+            if not any(fnmatchcase(name, group.pattern) for name in names):
+                yield _problem(
+                    f"has the pattern {group.pattern!r}, which matches no parameter",
+                    f"A pattern must match a whole name. The nearest are {', '.join(_near(group.pattern, names))}.",
+                )
+        if names and all(map(self.is_frozen, names)):
+            yield _problem("freezes every parameter", "Put a pattern for those to train before the frozen one.")
+
+    def summary(self, sizes: Mapping[str, int]) -> Iterator[str]:
+        """A line for each group. `sizes` has each parameter's count of numbers, by its name."""
+        if not self.groups:
+            return
+        counts: dict[Group | None, int] = dict.fromkeys([*self.groups, None], 0)
+        for name, size in sizes.items():
+            counts[self.group_of(name)] += size
+        for group, count in counts.items():
+            if group is None:
+                yield f"all others: {count:,} parameters"
+            elif count:
+                yield f"{group.pattern}: {count:,} parameters, {group.in_words()}"
+            else:
+                yield f"{group.pattern}: no parameters, since earlier patterns take all that it matches"
+
+
+def _problem(cause: str, fix: str) -> Problem:
+    return Problem(f"param_groups {cause}.", fix, keywords=["param_groups"])
+
+
+def _near(pattern: str, names: Collection[str]) -> list[str]:
+    """The names that hold the pattern's longest word, or else a word like it. Layers and numbers count once."""
+    kinds: dict[str, str] = {}
+    for name in names:
+        kinds.setdefault(re.sub(r"\d+\.", "", name), name)
+    words = {word for name in kinds.values() for word in name.split(".")}
+    wanted = max(re.findall(r"\w+", pattern.lower()), key=len, default="")
+    alike = [word for word in sorted(words) if wanted in word] or get_close_matches(wanted, words, 2, 0.5)
+    holding = [name for name in kinds.values() if any(word in name.split(".") for word in alike)]
+    return get_close_matches(pattern, holding or list(kinds.values()), _NEAR_NAMES, 0)
+
+
+def groups_are_well_formed(s: Settings) -> Iterator[Problem]:
+    for pattern, given in (s.param_groups or {}).items():
+        if not isinstance(given, dict):
+            yield _problem(f"gives {pattern!r} the value {given!r}", f"Give each pattern a dict, as in {_EXAMPLE}.")
+        else:
+            yield from _setting_problems(s, pattern, given)
+
+
+def _setting_problems(s: Settings, pattern: str, given: dict[str, Any]) -> Iterator[Problem]:
+    for name, value in given.items():
+        if name not in _SETTINGS:
+            yield _problem(f"gives {pattern!r} the setting {name!r}", f"Use {one_of(_SETTINGS)}.")
+            continue
+        try:
+            value_types.convert(_SETTINGS[name], value)
+        except ValueError:
+            yield _problem(f"gives {pattern!r} {name}={value!r}", f"Give {value_types.describe(_SETTINGS[name])}.")
+    if given.get("frozen") and s.flags.get("fp8_param_gather"):
+        cause = f"freezes {pattern!r}, and with fp8_param_gather a weight's exact values are only in the optimizer"
+        yield _problem(cause, "Remove one of them.")
+
+
+def patterns_match(s: Settings) -> Iterator[Problem]:
+    """The built-in model's names are known from its spec. Any other model's are checked once it is built."""
+    has_own_layers = s.own_model or "spec" in s.flags or s.flags.get("multi_latent_attention")
+    if s.param_groups and not has_own_layers:
+        spec = ModelSpec.of(s.as_keywords() | {"vocab_size": 1})  # no name depends on it
+        yield from ParamGroups.of(s).problems(spec.shapes())
+
+
+_TRIED = (
+    {"*word_embeddings*": {"weight_decay": 0, "lr_mult": 2}},
+    {"decoder.layers.0.*": {"frozen": True}, "*layernorm*": {"weight_decay": 1.0}},
+    {"embedding.*": {"frozen": True}},
+)
+registry.add(rows={"param_groups": training(*_TRIED)}, checks=[groups_are_well_formed], final_checks=[patterns_match])

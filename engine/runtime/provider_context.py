@@ -1,0 +1,40 @@
+"""What the built-in providers need of the run beyond Megatron's args.
+
+Providers have Megatron's signatures, and a user's may call ours, so it cannot come as an argument.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.keywords import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProviderContext:
+    settings: Settings
+    # For preparing text, since Megatron's `tokenizer_model` may be a converted copy.
+    tokenizer_name: str | None
+    tokenizer_fingerprint: str | None
+    trims_text: bool  # False for a run that began before .txt files were trimmed, which keeps the tokens it has had
+    # The ids that the model predicts. None until it is built, and for a model that is no `GPTModel`.
+    token_id_limit: int | None = None
+
+
+_contexts: list[ProviderContext] = []
+
+
+@contextmanager
+def providing(context: ProviderContext) -> Iterator[None]:
+    _contexts.append(context)
+    try:
+        yield
+    finally:
+        _contexts.pop()
+
+
+def provider_context() -> ProviderContext:
+    if not _contexts:
+        raise ConfigError(Problem("The built-in providers work only inside a run.", "Pass them to PretrainEngine."))
+    return _contexts[-1]

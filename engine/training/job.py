@@ -1,0 +1,48 @@
+"""`JobSpec`: all that the user gave the engine. It passes whole to `plan`, `check`, `launch` and `run`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pretrain_engine.callbacks import by_name
+from pretrain_engine.config import import_paths, instances
+from pretrain_engine.config.data_checks import missing_data
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.layout_checks import layout_problems
+from pretrain_engine.config.resolve import Request
+from pretrain_engine.training.objective import BaseObjective
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    request: Request
+    providers: Mapping[str, Callable[..., Any] | str]  # the user's own, by their keywords. Text is an import path
+    callbacks: list[by_name.Entry]
+    objective: BaseObjective
+
+    def references(self) -> dict[str, Any]:
+        """The user's code, as a recipe names it."""
+        named: dict[str, Any] = {}
+        for name, provider in self.providers.items():
+            named[name] = provider if isinstance(provider, str) else import_paths.path_of(provider)
+        if self.callbacks:
+            named["callbacks"] = [instances.reference_to(entry) for entry in self.callbacks]
+        return named | self.objective.recipe_entries()
+
+    def unnamed_code(self, *, with_callbacks: bool = True) -> Iterator[Problem]:
+        """What another process could not import, such as a lambda."""
+        references = self.references()
+        for name in self.providers:
+            yield from import_paths.problems(name, references[name])
+        if "objective" in references:
+            yield from instances.problems("objective", references["objective"])
+        for reference in references.get("callbacks", ()) if with_callbacks else ():
+            yield from instances.problems("callbacks", reference)
+        yield from self.request.unnamed_functions()
+
+    def problems_before_starting(self, processes: int, *, needs_its_files: bool = True) -> Iterator[Problem]:
+        """Those of the start-up's checks that need neither the job's processes nor torch."""
+        yield from self.request.problems_of(lambda s: layout_problems(s, processes))
+        if needs_its_files:
+            yield from self.request.problems_of(missing_data)
+            yield from self.objective.missing_files()

@@ -1,0 +1,60 @@
+"""The run's tokenizer: the one that the keywords name, or the checkpoint's copy of it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pretrain_engine.checkpoints.source import CheckpointSource
+from pretrain_engine.config.errors import Problem, raise_if_any
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, Tokenizer, load_tokenizer, load_vocabulary_files
+from pretrain_engine.training.resolving import InheritedConfig
+
+
+def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | None:
+    flags = settings.flags
+    if settings.tokenizer_type in WITH_A_VOCAB_FILE and flags.get("vocab_file"):
+        if "vocab_file" in settings.inherited and inherited.tokenizer_copy:
+            tokenizer = load_tokenizer(inherited.tokenizer_copy)
+        else:
+            tokenizer = load_vocabulary_files(settings.tokenizer_type, flags["vocab_file"], flags.get("merge_file"))
+    elif settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
+        name = str(inherited.tokenizer_copy) if inherited.has_copy_for(settings) else settings.tokenizer_model
+        tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
+    else:
+        return None
+    tokenizer = tokenizer.extended(flags.get("special_tokens", []), flags.get("chat_template"))
+    raise_if_any(_needs_for_an_end_token(settings, tokenizer))
+    return tokenizer
+
+
+def identity_beside(source: CheckpointSource, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
+    """The tokenizer's, to compare with the checkpoint's. Early checkpoints record theirs without `special_tokens`."""
+    saved = source.saved
+    if tokenizer is None:
+        return None
+    if saved and saved.tokenizer and saved.keywords.get("special_tokens") and tokenizer.extends(saved.tokenizer):
+        return saved.tokenizer
+    return tokenizer.identity
+
+
+@contextmanager
+def tokenizer_folder(tokenizer: Tokenizer | None) -> Iterator[str | None]:
+    """What Megatron can load it by: only a folder or a hub id."""
+    if tokenizer is None or tokenizer.loads_by_name:
+        yield tokenizer.name if tokenizer else None
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.backend.save_pretrained(folder)
+        yield folder
+
+
+def _needs_for_an_end_token(settings: Settings, tokenizer: Tokenizer) -> Iterator[Problem]:
+    for name in ("reset_attention_mask", "reset_position_ids", "eod_mask_loss"):
+        if getattr(settings, name) and tokenizer.identity["eod"] is None:
+            yield Problem(
+                f"{name}=True needs an end-of-text token, and {tokenizer.name} has none.",
+                "Use a tokenizer with one.",
+                keywords=[name],
+            )

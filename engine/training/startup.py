@@ -1,0 +1,163 @@
+"""The start-up of `train`, `eval` and `export`'s check: resolve, check, start, build and load.
+
+Each step takes the result of the one before, and returns a frozen one of its own. `plan` takes the first step alone,
+and `launch` those checks that need no processes. Every rank must take each step.
+"""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pretrain_engine.checkpoints.optimizer_state import OptimizerState
+from pretrain_engine.checkpoints.source import find_source
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.resolve import Request
+from pretrain_engine.hf.importing import Importer
+from pretrain_engine.kernels.backend import running_kernels
+from pretrain_engine.kernels.selection import Selection, select
+from pretrain_engine.models import spec
+from pretrain_engine.optim.choice import kind_named
+from pretrain_engine.optim.groups import ParamGroups
+from pretrain_engine.runtime.chunks import Chunks
+from pretrain_engine.runtime.device import Device, claimed_device
+from pretrain_engine.runtime.output import MegatronOutput
+from pretrain_engine.runtime.provider_calls import Providers
+from pretrain_engine.runtime.provider_context import ProviderContext, provider_context, providing
+from pretrain_engine.runtime.ranks import Ranks, join
+from pretrain_engine.runtime.session import megatron_started
+from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.runtime.watchdog import Heartbeat
+from pretrain_engine.training import loading, resolving
+from pretrain_engine.training.architecture import Architecture, read_architecture
+from pretrain_engine.training.model import ModelBuilder
+from pretrain_engine.training.preflight import PreflightResult
+from pretrain_engine.training.resolving import ResolvedRun
+from pretrain_engine.training.run_tokenizer import tokenizer_folder
+
+
+@dataclass(frozen=True)
+class Process:
+    """This process's place in the job. It outlasts a start-up: `eval` makes one for each checkpoint."""
+
+    providers: Providers
+    device: Device
+    ranks: Ranks
+    output: MegatronOutput
+
+
+@dataclass(frozen=True)
+class StartedRun:
+    """Megatron's args and groups are there, and the kernels are chosen."""
+
+    checked: PreflightResult  # its settings name the kernel set that serves
+    kernels: Selection
+    args: argparse.Namespace
+    importer: Importer | None  # of a published model, whose weights are downloaded
+    process: Process
+
+    @property
+    def settings(self) -> Settings:
+        return self.checked.settings
+
+    @property
+    def device(self) -> Device:
+        return self.kernels.device
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.process.ranks
+
+
+@dataclass(frozen=True)
+class BuiltRun[Model: Chunks]:
+    started: StartedRun
+    model: Model
+    architecture: Architecture
+    optimizer_state: OptimizerState | None  # None for scoring
+
+
+@dataclass(frozen=True)
+class LoadedRun[Model: Chunks](BuiltRun[Model]):
+    notes: list[str]  # what the log should say of the checkpoint
+
+
+@contextmanager
+def joined(
+    providers: Providers, backend: str | None, timeout_minutes: int, *, on_cpu: bool = False
+) -> Iterator[Process]:
+    with claimed_device(on_cpu=on_cpu) as device:
+        ranks = join(device, backend, timeout_minutes)
+        with MegatronOutput() as output:
+            yield Process(providers, device, ranks, output)
+
+
+def resolve(request: Request, ranks: Ranks) -> ResolvedRun:
+    with ranks.checked_together():
+        resolved = resolving.resolve(request, lambda: find_source(request, ranks))
+    return resolved
+
+
+def start(checked: PreflightResult, process: Process, stack: ExitStack) -> StartedRun:
+    """Closing `stack` takes it all down again."""
+    ranks = process.ranks
+    continued = checked.continued
+    earlier_kernels = continued.counters.get("kernels") if continued else None
+    kernels = select(checked.settings, process.device, ranks, checked.tokenizer_size, earlier_kernels)
+    stack.enter_context(kernels.applied())
+    s = kernels.settings
+    with ranks.checked_together():
+        published = checked.inherited.published
+        importer = Importer(published) if published else None
+
+    tokenizer = checked.tokenizer
+    folder = stack.enter_context(tokenizer_folder(tokenizer))
+    overrides: dict[str, Any] = spec.megatron_args(s) | {"optimizer": kind_named(s.optimizer).stand_in}
+    args = stack.enter_context(megatron_started(s, kernels.device, ranks, process.output, folder, overrides))
+    stack.enter_context(running_kernels(s, kernels.device))
+    context = ProviderContext(
+        settings=s,
+        tokenizer_name=tokenizer.name if tokenizer else None,
+        tokenizer_fingerprint=tokenizer.identity["fingerprint"] if tokenizer else None,
+        trims_text=continued is None or continued.data.get("trims_text", False),
+    )
+    stack.enter_context(providing(context))
+    return StartedRun(replace(checked, settings=s), kernels, args, importer, process)
+
+
+def build_for_training(run: StartedRun, heartbeat: Heartbeat, stack: ExitStack) -> BuiltRun[Trainer]:
+    trainer = _builder(run).trainer(heartbeat.beat)
+    architecture = _take_stock(run, trainer, stack)
+    with run.ranks.checked_together() as problems:
+        problems += ParamGroups.of(run.settings).problems(architecture.sizes)
+    return BuiltRun(run, trainer, architecture, OptimizerState(trainer, run.settings, run.ranks))
+
+
+def build_for_scoring(run: StartedRun, stack: ExitStack) -> BuiltRun[Chunks]:
+    """Without memory for gradients or an optimizer."""
+    chunks = _builder(run).chunks()
+    return BuiltRun(run, chunks, _take_stock(run, chunks, stack), None)
+
+
+def _builder(run: StartedRun) -> ModelBuilder:
+    return ModelBuilder(run.process.providers, run.settings, run.args, run.device, run.process.output)
+
+
+def _take_stock(run: StartedRun, model: Chunks, stack: ExitStack) -> Architecture:
+    stack.callback(model.close)
+    architecture = read_architecture(model, run.settings, run.args, run.ranks, run.checked.inherited.provenance)
+    stack.enter_context(providing(replace(provider_context(), token_id_limit=architecture.token_id_limit)))
+    return architecture
+
+
+def load[Model: Chunks](built: BuiltRun[Model]) -> LoadedRun[Model]:
+    """Gives the model the weights of its checkpoint, if it has one, and a run that goes on all else too."""
+    run = built.started
+    notes = []
+    if run.checked.source:
+        with run.process.output.captured():
+            notes = loading.load(
+                run.checked, run.importer, built.model, built.architecture, built.optimizer_state, run.ranks
+            )
+    return LoadedRun(run, built.model, built.architecture, built.optimizer_state, notes)
