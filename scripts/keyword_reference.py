@@ -7,10 +7,11 @@ from typing import Any
 
 from pretrain_engine.config import value_types
 from pretrain_engine.config.flag_policy import FIXED
-from pretrain_engine.config.keywords import GROUPS, KEYWORDS, REQUIRED
+from pretrain_engine.config.keywords import GROUPS, KEYWORDS, REQUIRED, Optimizer
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Effect, Reach
 from pretrain_engine.objectives.gspo.keywords import RolloutSettings
+from pretrain_engine.optim.base import OPTIMIZERS
 
 PAGE = Path(__file__).parents[1] / "docs/keywords.md"
 
@@ -75,7 +76,10 @@ def _flags(reach: Reach) -> str:
 def render() -> str:
     sections = [_INTRODUCTION]
     for group in (*GROUPS, RolloutSettings):
-        rows = "\n".join(map(_row, fields(group)))
+        declared = list(fields(group))
+        if group is Optimizer:
+            declared += [each for kind in OPTIMIZERS.values() for each in fields(kind)]
+        rows = "\n".join(map(_row, declared))
         header = "| keyword | takes | default | meaning | changes | needs |\n|---|---|---|---|---|---|"
         sections.append(f"## {group.__doc__}\n\n{header}\n{rows}\n")
     sections.append(_FLAGS.format(fixed=", ".join(f"`{arg}={value!r}`" for arg, value in FIXED.items())))

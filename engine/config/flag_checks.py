@@ -5,7 +5,7 @@ from typing import Any
 
 from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import Problem
-from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Values, default_of
@@ -19,7 +19,7 @@ def lacks_its_switch(name: str, given: Settings | Mapping[str, Any]) -> str | No
 
 def flags_have_their_switch(s: Settings) -> Iterator[Problem]:
     for name in sorted(s.explicit):
-        is_usual = name not in KEYWORDS and s.flags[name] in (default_of(name), [])
+        is_usual = s.value(name) in (default_of(name), [])
         if not is_usual and (switch := lacks_its_switch(name, s)):
             yield Problem(f"{name} has no effect without {switch}.", f"Add that, or remove {name}.", keywords=[name])
     given = s.flags

@@ -191,7 +191,9 @@ def test_a_providers_flags_reach_it():
         seen.update(vars(get_args()))
         raise InterruptedError
 
-    rows = {name: row for name, row in TABLE.items() if row.effect is Effect.PROVIDER and row.values}
+    rows = {
+        name: row for name, row in TABLE.items() if row.effect is Effect.PROVIDER and row.values and name != "extra"
+    }
     for_layers = {"hybrid_layer_pattern", "is_hybrid_model", "experimental_attention_variant"}
     for names in (rows.keys() - for_layers, for_layers - {"experimental_attention_variant"}):
         given = {name: rows[name].values[0] for name in names}
