@@ -22,6 +22,7 @@ test-all: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python scripts/private_names.py
 	$(BIN)/hadolint docker/*.Dockerfile
 	rm -rf build/lint && mkdir -p build/lint
 	cp -Rp engine build/lint/pretrain_engine && cp -Rp providers build/lint/pretrain_engine/

@@ -208,7 +208,7 @@ def _without_training() -> dict[str, Any]:
 
 def main() -> None:
     """Run it in an empty folder: first alone, which writes the data, then under torchrun."""
-    import torch  # noqa: F401  (`prepare` would do without it for the rest of the process)
+    import torch  # noqa: F401  (an earlier commit's `prepare` hides it for the rest of the process)
 
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     found: dict[str, Any] = {}

@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="pretrain-engine-tests-")
     os.environ["XDG_CACHE_HOME"] = _CACHE.name
 
-pytest.register_assert_rewrite("tests.te.cases")
+pytest.register_assert_rewrite("tests.te.cases", "tests.plain_training")
 
 from benchmarks.worlds import World, set_imports_aside, share_one_gloo_thread  # noqa: E402
 from tests.te import stand_in  # noqa: E402
@@ -86,3 +86,11 @@ def on_text(corpus):
     from tests.runs import SHAPE
 
     return SHAPE | {"tokenizer_model": str(corpus / "tokenizer"), "data_path": str(corpus / "a")}
+
+
+@pytest.fixture(scope="session")
+def first_model(tmp_path_factory):
+    """For transformers, the weights at which every run of `plain_training.train` starts."""
+    from tests.plain_training import export_first_weights
+
+    return export_first_weights(tmp_path_factory.mktemp("first"))

@@ -49,10 +49,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     register_rank()
-    if sys.argv[1:2] == ["prepare"] and "torch" not in sys.modules:
-        # transformers imports torch wherever it finds it, which would be most of this command's start-up.
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if sys.argv[1:2] == ["export"]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # its check needs FP32, and the GPUs may be training
     try:

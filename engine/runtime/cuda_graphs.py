@@ -9,6 +9,7 @@ from megatron.training import get_args
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.chunks import Batches
+from pretrain_engine.runtime.megatron_compat import internal_state
 
 type Schedule = Callable[..., Any]
 type BatchReader = Callable[[Iterator[Any]], dict[str, Any]]
@@ -69,8 +70,7 @@ class CudaGraphs:
     def _expect_a_gather(self) -> None:
         """After a validation the weights are whole. A step captured then would never gather them again."""
         for chunk in self._chunks:
-            for buckets in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
-                buckets.param_gather_dispatched = False
+            internal_state.expect_a_weight_gather(chunk)
 
     def around(self, schedule: Schedule) -> Schedule:
         """Megatron's forward and backward passes of a whole step."""
@@ -100,7 +100,7 @@ class CudaGraphs:
             self._layers.delete_cuda_graphs()
         if self._kind == "local":
             cuda_graphs.delete_cuda_graphs()
-            cuda_graphs.CudaGraphManager.global_capture_stream = None
+            internal_state.forget_the_capture_stream()
         if self._kind == "full_iteration":
             FullCudaGraphWrapper.reset_cuda_graph()
             for buffers in self._whole_step.static_loader.static_buffers.values() if self._whole_step else ():

@@ -1,10 +1,10 @@
 """Takes a model's losses on a few fixed tokens, on any layout, for a checkpoint's evidence or against it."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -70,17 +70,26 @@ def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> lis
         return output, lambda _: (losses.new_zeros(()), losses.new_ones((), dtype=torch.int), {})
 
     count = chunks.config.microbatch_group_size_per_vp_stage if len(chunks.chunks) > 1 else 1
-    with ExitStack() as stack:
-        stack.enter_context(seeded_on_device(0))
-        for head in (each for model in chunks.models for each in model.modules() if isinstance(each, LossHead)):
-            stack.enter_context(
-                patch.object(head, "temperature", 1.0)
-            )  # a sampling temperature is no part of the model
+    with seeded_on_device(0), _without_a_sampling_temperature(chunks):
         chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
     if ranks.any_has([bool(errors)])[0]:
         return None
     dist.all_reduce(losses, group=parallel_state.get_context_parallel_group())
     return ranks.from_rank(0, from_last_stage(losses[: len(tokens) - 1].tolist()))
+
+
+@contextmanager
+def _without_a_sampling_temperature(chunks: Chunks) -> Iterator[None]:
+    """An objective may have given the head one, which is no part of the model."""
+    heads = [module for model in chunks.models for module in model.modules() if isinstance(module, LossHead)]
+    temperatures = [head.temperature for head in heads]
+    for head in heads:
+        head.temperature = 1.0
+    try:
+        yield
+    finally:
+        for head, temperature in zip(heads, temperatures, strict=True):
+            head.temperature = temperature
 
 
 def _batch(s: Settings, tokens: list[int]) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def test_every_mistake_is_reported_at_once_with_its_line():
         "a.yaml, line 6: hiden_size is not a keyword. Did you mean hidden_size?",
         "a.yaml, line 7: train_iters is already given on line 4",
         "a.yaml, line 8: the environment variable NOT_SET is not set",
-        "- num_attention_heads=12 cannot be split over tp=5",
+        "a.yaml, line 9: num_attention_heads=12 cannot be split over tp=5",
         "a.yaml, line 11: launch.node is not a key of `launch`. Use nodes",
         "a.yaml, line 12: launch.time='04:00' is not valid",
         "a.yaml, line 13: forward_step names nowhere:step, but there is no nowhere here",

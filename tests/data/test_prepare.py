@@ -98,10 +98,7 @@ def test_it_goes_on_from_the_inputs_that_it_finished_and_redoes_those_that_chang
 def test_a_killed_command_leaves_no_half_and_goes_on(tokenizer, corpus, everything, ids_of):
     long = "the cat sees a dog " * 150_000 + "at last\n"
     write("in/9.txt", long)
-    script = (
-        "import sys; from pretrain_engine.cli.app import main\ntry: main()\nfinally: assert not sys.modules['torch']"
-    )
-    command = ["-c", script, "prepare", "in", "--tokenizer", corpus / "tokenizer", "--output", "out/data"]
+    command = ["-m", "pretrain_engine", "prepare", "in", "--tokenizer", corpus / "tokenizer", "--output", "out/data"]
     with subprocess.Popen([sys.executable, *command]) as process:
         while len(list(Path("out").glob(".*/*.json"))) < 5 and process.poll() is None:
             time.sleep(0.01)

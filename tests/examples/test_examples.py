@@ -5,6 +5,7 @@ import math
 import runpy
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +14,10 @@ import pytest
 
 from benchmarks.engine_runs import records
 from examples import docqa, gspo_laptop
-from pretrain_engine import Endpoint, GSPOEngine, PretrainEngine, Sample
+from examples.own_objective import FocalLoss
+from examples.own_optimizer import AdEMAMix
+from pretrain_engine import ConfigError, Endpoint, GSPOEngine, PretrainEngine, Sample
+from tests import plain_training
 from tests.runs import ROOT
 
 
@@ -41,14 +45,65 @@ def test_llama(worlds, corpus):
     assert Path("runs/llama/checkpoints/iter_0000003/tokenizer/tokenizer.json").exists()
 
 
-def test_laptop(corpus):
+@pytest.fixture
+def demo_folder(corpus):
     Path("runs/demo/data").mkdir(parents=True)
     Path("runs/demo/tokenizer").symlink_to(corpus / "tokenizer")
     for suffix in (".bin", ".idx"):
         Path(f"runs/demo/data/train{suffix}").symlink_to(corpus / f"a{suffix}")
         Path(f"runs/demo/data/valid{suffix}").symlink_to(corpus / f"held{suffix}")
+
+
+def test_laptop(demo_folder):
     run_example("laptop.py", train_iters=10)
     assert records("runs/laptop/logs", "valid")[0]["loss"] < math.log(300) - 1
+
+
+def run_on_the_laptop_recipe(name):
+    from_yaml = PretrainEngine.from_yaml
+    with patch.object(PretrainEngine, "from_yaml", partial(from_yaml, train_iters=10, tensorboard_dir="logs")):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert records("logs", "valid")[0]["loss"] < math.log(300) - 1
+
+
+def train_on_two_layouts_with_resumes(worlds, **keywords):
+    worlds(2).run(plain_training.train, ".", **keywords, tp=2, exit_interval=2)
+    worlds(2).run(plain_training.train, ".", **keywords, pp=2, exit_interval=2)
+    plain_training.train(".", **keywords)
+
+
+def test_own_optimizer(demo_folder):
+    run_on_the_laptop_recipe("own_optimizer.py")
+
+
+def test_own_optimizer_is_adamw_without_its_slow_momentum(first_model):
+    plain_training.train(".", optimizer=partial(AdEMAMix, alpha=0, eps=plain_training.EPS))
+    plain_training.assert_same_steps(".", plain_training.train_plainly(first_model))
+
+
+@pytest.mark.slow
+def test_own_optimizer_on_two_layouts_with_resumes(worlds, first_model):
+    factory = partial(AdEMAMix, betas=(0.9, 0.999, 0.9), eps=plain_training.EPS)
+    train_on_two_layouts_with_resumes(worlds, optimizer=factory)
+    plain_training.assert_same_steps(".", plain_training.train_plainly(first_model, factory))
+
+
+def test_own_objective(demo_folder):
+    run_on_the_laptop_recipe("own_objective.py")
+    assert "cross-entropy " in Path("logs/train.log").read_text()
+    with pytest.raises(ConfigError, match="Give 1 or more"):
+        plain_training.train(".", objective=FocalLoss(0.5))
+
+
+@pytest.mark.slow
+def test_own_objective_on_two_layouts_with_resumes(worlds, first_model):
+    def focal(logits, labels):
+        right = logits.softmax(-1).gather(1, labels[:, None])
+        loss = -((1 - right) ** 2 * right.log()).mean()
+        return loss, {"loss": loss, "cross_entropy": -right.log().mean()}
+
+    train_on_two_layouts_with_resumes(worlds, objective={f"{ROOT}/examples/own_objective.py:FocalLoss": {"gamma": 2}})
+    plain_training.assert_same_steps(".", plain_training.train_plainly(first_model, loss=focal))
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from megatron.training.arguments import validate_args
 
 from benchmarks.engine_runs import stored
 from pretrain_engine.config.resolve import resolve
+from pretrain_engine.models import spec
 from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime import arguments, te_choices
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
@@ -40,7 +41,8 @@ def on(card, **keywords):
 
 def config_on(card, processes=1, **keywords):
     """Megatron's model config, after Megatron's own checks."""
-    args = arguments.megatron_args(on(card, **keywords), card)
+    settings = on(card, **keywords)
+    args = arguments.megatron_args(settings, card, spec.megatron_args(settings))
     args.rank, args.world_size = 0, processes
     with megatron_on_cpu(), patch("torch.cuda.get_device_capability", lambda: card.capability):
         validate_args(args)
@@ -125,7 +127,7 @@ def test_keywords_reach_megatrons_te_config(with_te, keywords, expected):
 
 
 def test_fused_rope_is_tes_alone_and_fusions_need_a_compiler(with_te):
-    assert arguments.megatron_args(on(H100), H100).apply_rope_fusion
+    assert arguments.megatron_args(on(H100), H100, {}).apply_rope_fusion
     config = config_on(Device("H100", (9, 0)), transformer_impl="local")
     assert not (config.apply_rope_fusion or config.bias_activation_fusion or config.bias_dropout_fusion)
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -48,9 +47,8 @@ def could_be_on_the_hub(name: str) -> bool:
 
 @cache
 def _opened(spelt: str) -> Any:
-    if sys.modules.get("torch", True) is None:  # `prepare` keeps it out to start quickly, and `datasets` imports it
-        del sys.modules["torch"]
-    datasets, parts = package("datasets", f"Reading the dataset {spelt}"), _NAME.fullmatch(spelt)
+    datasets = package("datasets", f"Reading the dataset {spelt}")
+    parts = _NAME.fullmatch(spelt)
     assert parts
     try:
         return datasets.load_dataset(parts["name"], parts["config"], split=parts["split"] or "train", streaming=True)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
-from pretrain_engine.data.order import keyed_number, permuted
 from pretrain_engine.data.text.decoding import Lines
 from pretrain_engine.data.text.reading import Reading, ReadOptions, is_unicode
 
@@ -157,11 +156,16 @@ class Prompts:
 
     def draw(self, cursor: int, count: int) -> tuple[list[Prompt], list[Prompt]]:
         """The next `count` that fit, and those in between that do not."""
-        drawn, skipped, unfit = list[Prompt](), list[Prompt](), set[int]()
+        from pretrain_engine.data.order import keyed_number, permuted  # it needs NumPy, and `plan` does not
+
+        drawn: list[Prompt] = []
+        skipped: list[Prompt] = []
+        unfit: set[int] = set()
         while len(drawn) < count:
             epoch, index = divmod(cursor + len(drawn) + len(skipped), self.count)
             number = permuted(index, self.count, keyed_number(self._seed, "prompts", epoch))
-            if 0 < len((prompt := self._rendered(self._rows[number])).ids) <= self._longest:
+            prompt = self._rendered(self._rows[number])
+            if 0 < len(prompt.ids) <= self._longest:
                 drawn.append(prompt)
                 continue
             skipped.append(prompt)

@@ -1,0 +1,143 @@
+"""What the parts say of a model, against the model that Megatron builds and what torch counts while it runs."""
+
+import math
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from pretrain_engine import Callback
+from pretrain_engine.config.resolve import resolve
+from pretrain_engine.models.part import Execution
+from pretrain_engine.models.spec import ModelSpec
+from pretrain_engine.runtime.parameter_names import parameter_names
+from tests.runs import NO_TOKENIZER, run
+
+# A vocabulary that needs no padding.
+KEYWORDS = NO_TOKENIZER | {"vocab_size": 128, "train_iters": 1, "save": None}
+TOKENS = KEYWORDS["micro_batch_size"] * KEYWORDS["seq_length"]
+MODELS = {
+    "Llama": {},
+    "wide heads": {"kv_channels": 16, "num_query_groups": 1, "add_qkv_bias": True},
+    "gated attention": {"attention_output_gate": True},
+    "QK norm": {"qk_layernorm": True},
+    "GPT-2": {
+        "position_embedding_type": "learned_absolute",
+        "normalization": "LayerNorm",
+        "openai_gelu": True,
+        "disable_bias_linear": False,
+        "untie_embeddings_and_output_weights": False,
+    },
+    "experts": {"num_experts": 4, "moe_ffn_hidden_size": 24, "moe_layer_freq": 2},
+    "a shared expert": {
+        "num_experts": 4,
+        "moe_router_topk": 3,
+        "moe_shared_expert_intermediate_size": 16,
+        "moe_shared_expert_gate": True,
+    },
+}
+
+
+def attend(_module, inputs, _result):
+    """torch cannot count inside the CPU's fused kernel, so it is given the same tensors to attend to plainly."""
+    with sdpa_kernel(SDPBackend.MATH):
+        F.scaled_dot_product_attention(*(each.permute(1, 2, 0, 3) for each in inputs[:3]), enable_gqa=True)
+
+
+def kept_by_each_layer(model, tokens, positions):
+    """The bytes that autograd saves for the backward pass, without the weights."""
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    storages = [{} for _ in model.decoder.layers]
+    inside = []
+
+    def note(tensor):
+        storage = tensor.untyped_storage()
+        if inside and storage.data_ptr() not in weights:
+            inside[-1][storage.data_ptr()] = storage
+        return tensor
+
+    with ExitStack() as stack:
+        for layer, kept in zip(model.decoder.layers, storages, strict=True):
+            stack.enter_context(layer.register_forward_pre_hook(lambda *_, kept=kept: inside.append(kept)))
+            stack.enter_context(layer.register_forward_hook(lambda *_: inside.clear()))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor))
+        model(tokens, positions, None)
+    return [sum(storage.nbytes() for storage in kept.values()) for kept in storages]
+
+
+class Measure(Callback):
+    """Of one forward pass over a micro-batch."""
+
+    def on_train_start(self, run):
+        (model,) = run.models
+        self.sizes = Counter()
+        self.shapes = {}
+        for parameter, name in parameter_names(model).items():
+            self.sizes[name] += parameter.numel()
+            self.shapes[name] = tuple(parameter.shape)
+
+        tokens = torch.arange(TOKENS).view(KEYWORDS["micro_batch_size"], -1)
+        positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+        hooks = [layer.self_attention.core_attention.register_forward_hook(attend) for layer in model.decoder.layers]
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            model(tokens, positions, None)
+        for hook in hooks:
+            hook.remove()
+        self.flops = {name.partition(".")[2]: sum(each.values()) for name, each in counter.get_flop_counts().items()}
+        self.total_flops = counter.get_total_flops()
+        self.kept = kept_by_each_layer(model, tokens, positions)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def spec_and_model(request, tmp_path_factory):
+    keywords = KEYWORDS | MODELS[request.param]
+    measured = Measure()
+    run(tmp_path_factory.mktemp("run"), keywords, callbacks=[measured])
+    return ModelSpec.of(resolve(keywords).as_keywords()), measured
+
+
+def test_the_parameters_are_those_of_the_built_model(spec_and_model):
+    spec, built = spec_and_model
+    assert {name: math.prod(shape) for name, shape in spec.shapes().items()} == built.sizes
+    for name, shape in spec.shapes().items():
+        assert shape[-len(built.shapes[name]) :] == built.shapes[name], "experts may be stacked or not"
+
+
+def test_the_flops_are_those_that_torch_counts(spec_and_model):
+    """torch counts the whole score matrix, and the spec its causal half."""
+    spec, built = spec_and_model
+    length = KEYWORDS["seq_length"]
+    masked = 0
+    for number, layer in enumerate(spec.layers):
+        above_the_diagonal = 2 * TOKENS * layer.attention.heads * layer.attention.head_size * length
+        masked += above_the_diagonal
+        for name, part in layer.parts.items():
+            counted = built.flops.get(f"decoder.layers.{number}.{name}", 0)
+            if part is layer.attention:
+                counted -= above_the_diagonal
+            assert 2 * TOKENS * part.multiply_adds(length) == counted, name
+    assert TOKENS * spec.flops_per_token(length) == 3 * (built.total_flops - masked)
+
+
+def test_the_kept_bytes_are_near_what_autograd_saves(spec_and_model):
+    """The spec leaves out small tensors, such as the norms' statistics, which show at these widths."""
+    spec, built = spec_and_model
+    one_cpu = Execution(
+        is_gpu=False,
+        uses_te=False,
+        in_fp8=False,
+        element_bytes=4,
+        seq_length=KEYWORDS["seq_length"],
+        tp=1,
+        cp=1,
+        expert_tp=1,
+        sequence_share=1,
+        recomputed=(),
+        attention_dropout=False,
+        hidden_dropout=False,
+    )
+    assert [TOKENS * layer.kept_bytes(one_cpu) for layer in spec.layers] == pytest.approx(built.kept, rel=0.12)
