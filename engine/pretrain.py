@@ -190,5 +190,8 @@ def _provider_problems(providers: Mapping[str, Any]) -> Iterator[Problem]:
 def _is_own(provider: object) -> bool:
     if provider is None:
         return False
-    module = provider if isinstance(provider, str) else getattr(provider, "__module__", None) or ""
+    if isinstance(provider, str):
+        module = provider
+    else:
+        module = getattr(provider, "__module__", None) or ""
     return not module.startswith("pretrain_engine.providers")

@@ -26,7 +26,8 @@ class ByteWindows(torch.utils.data.Dataset[list[int]]):
     """An item is `seq_length + 1` token ids. The engine shuffles, batches and resumes."""
 
     def __init__(self, text: bytes, seq_length: int) -> None:
-        self.text, self.seq_length = text, seq_length
+        self.text = text
+        self.seq_length = seq_length
 
     def __len__(self) -> int:
         return (len(self.text) - 1) // self.seq_length
@@ -38,7 +39,8 @@ class ByteWindows(torch.utils.data.Dataset[list[int]]):
 
 def datasets_provider(train_val_test_num_samples: Sequence[int]) -> tuple[ByteWindows, ByteWindows, None]:
     text = Path(argparse.__file__).read_bytes()  # a long file that every Python has
-    seq_length, held_out = get_args().seq_length, len(text) // 20
+    seq_length = get_args().seq_length
+    held_out = len(text) // 20
     return ByteWindows(text[held_out:], seq_length), ByteWindows(text[:held_out], seq_length), None
 
 
@@ -77,7 +79,8 @@ def forward_step(data_iterator: Iterator[Any], model: torch.nn.Module) -> tuple[
     )
 
     def loss_func(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        total, count = (losses * mask).sum(), mask.sum()
+        total = (losses * mask).sum()
+        count = mask.sum()
         return total, count, {"bits_per_byte": (total.detach() * 1.442695, count)}
 
     return output, loss_func

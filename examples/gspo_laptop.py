@@ -42,7 +42,8 @@ def pretrain(folder: Path, rows: list[dict[str, Any]]) -> Path:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=by_words, eos_token="<end>", chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder / "tokenizer")
 
-    choose, samples = random.Random(0), []
+    choose = random.Random(0)
+    samples = []
     for words in (row["messages"][0]["content"].split() for row in rows * 2):
         text = [ids[word] for word in (*words, "?", choose.choice(words), "<end>")]
         samples.append({"tokens": text[:-1], "labels": text[1:], "loss_mask": [0, 0, 0, 0, 1, 1]})

@@ -71,7 +71,9 @@ def _prepared(text: str, load: Callable[[str], Tokenizer]) -> str:
     # `given` is a hub id, and at a resume `source` is the checkpoint's copy. That may be converted or extended, so it
     # is the last resort.
     label = f"{given} {context.tokenizer_fingerprint}"
-    prefix = text_cache.remembered(text, label, folder, trims=trims) if source != given else None
+    prefix = None
+    if source != given:
+        prefix = text_cache.remembered(text, label, folder, trims=trims)
     if prefix:
         return prefix
     try:

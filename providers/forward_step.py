@@ -24,7 +24,10 @@ def gpt_forward_step(
     if return_schedule_plan:
         return _planned(model, batch)
     # Given the mask, the fused head takes its gradients in the same pass as the loss.
-    mask = {"loss_mask": batch["loss_mask"]} if accepts(unwrap_model(model).forward, "loss_mask") else {}
+    if accepts(unwrap_model(model).forward, "loss_mask"):
+        mask = {"loss_mask": batch["loss_mask"]}
+    else:
+        mask = {}
     output = model(batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"], **mask)
     return output, partial(_loss, batch["loss_mask"])
 

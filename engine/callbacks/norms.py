@@ -20,7 +20,8 @@ class Norms(Callback):
     reads_weights = False  # each rank measures the optimizer's own share
 
     def __init__(self, interval: int, ranks: Ranks) -> None:
-        self._interval, self._ranks = interval, ranks
+        self._interval = interval
+        self._ranks = ranks
 
     def on_train_start(self, run: Run) -> None:
         entries = entries_by_tensor(run.models)
@@ -49,8 +50,11 @@ class Norms(Callback):
                 if tensor is not None:
                     squares[row, self._names.index(name)] += squared_norm(tensor)
         torch.distributed.all_reduce(squares)
-        limit, norm = run.keywords["clip_grad"], record["grad_norm"]
-        unclip = max(1, (norm + _CLIP_EPSILON) / limit) if limit and norm and math.isfinite(norm) else 1
+        limit = run.keywords["clip_grad"]
+        norm = record["grad_norm"]
+        unclip = 1
+        if limit and norm and math.isfinite(norm):
+            unclip = max(1, (norm + _CLIP_EPSILON) / limit)
         values: dict[str, float] = {}
         for kind, row, scale in zip(("param_norm", "grad_norm"), squares.tolist(), (1, unclip), strict=True):
             parts = zip(("all", *self._names), (sum(row), *row), strict=True)

@@ -16,7 +16,8 @@ class Profiler(Callback):
     reads_weights = False
 
     def __init__(self, start: int, end: int) -> None:
-        self._start, self._end = start, end
+        self._start = start
+        self._end = end
         self._tracing: tuple[profile, int] | None = None  # and its first step
 
     def on_train_start(self, run: Run) -> None:

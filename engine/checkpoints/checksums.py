@@ -19,7 +19,8 @@ def digest(path: Path) -> str:
 
 def write(folder: Path, known: dict[str, str]) -> None:
     """Lists every file of the folder. `known` has the digests that other ranks took."""
-    if unseen := next((name for name in known if not (folder / name).is_file()), None):
+    unseen = next((name for name in known if not (folder / name).is_file()), None)
+    if unseen:
         raise FileNotFoundError(errno.ENOENT, f"rank 0 does not see another rank's {unseen}, so the disk is not shared")
     names = sorted({*known, *(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())})
     lines = (f"{known.get(name) or digest(folder / name)}  {name}\n" for name in names)

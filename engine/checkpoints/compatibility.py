@@ -37,7 +37,9 @@ def digest_of_tokenizer_files(s: Settings) -> str | None:
 
 
 def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict[str, Any] | None) -> Iterator[Problem]:
-    folder, saved, or_else = source.folder, source.saved, _OR_ELSE[source.keyword]
+    folder = source.folder
+    saved = source.saved
+    or_else = _OR_ELSE[source.keyword]
     if saved is None:
         return
     for name, (before, now) in _changed(saved, settings).items():
@@ -53,7 +55,8 @@ def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict
             f"The tokenizer {tokenizer['name']} is not the one that {folder} was trained with.",
             f"Use the copy in {folder / 'tokenizer'}, {or_else}.",
         )
-    elif settings.tokenizer_type != (kind := saved.keywords["tokenizer_type"]):
+    elif settings.tokenizer_type != saved.keywords["tokenizer_type"]:
+        kind = saved.keywords["tokenizer_type"]
         yield Problem(
             f"tokenizer_type={settings.tokenizer_type!r}, but {folder} has {kind!r}.",
             f"Change it back, {or_else}.",
@@ -73,7 +76,8 @@ def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict
 
 def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, Any]) -> Iterator[Problem]:
     """`data` is the present training data, in the form of `CheckpointMetadata.data`."""
-    folder, saved = source.folder, source.continued
+    folder = source.folder
+    saved = source.continued
     if saved is None or settings.allow_data_change:
         return
     fix = f"Change it back, pass allow_data_change=True, {_OR_ELSE[source.keyword]}."
@@ -86,8 +90,12 @@ def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, 
                 keywords=[name],
             )
     if data_identity(saved.data) != data_identity(data):
-        before, now = _in_words(saved.data), _in_words(data)
-        how = f"was {before}, and is now {now}" if before != now else f"({now}) has another content or split now"
+        before = _in_words(saved.data)
+        now = _in_words(data)
+        if before != now:
+            how = f"was {before}, and is now {now}"
+        else:
+            how = f"({now}) has another content or split now"
         yield Problem(f"The training data of {folder} {how}.", fix)
 
 
@@ -99,4 +107,6 @@ def data_identity(data: dict[str, Any]) -> Any:
 def _in_words(data: dict[str, Any]) -> str:
     if "sources" in data:
         return ", ".join(source["name"] for source in data["sources"])
-    return f"a dataset of {data['length']:,} samples" if "length" in data else "an external iterator"
+    if "length" in data:
+        return f"a dataset of {data['length']:,} samples"
+    return "an external iterator"

@@ -42,7 +42,8 @@ def find(path: Path) -> Path | None:
 
 def require(path: Path) -> Path:
     """The same, checked against its checksums."""
-    if not (found := find(path)):
+    found = find(path)
+    if not found:
         raise foreign.refusal(str(path), str(path), takes_published=False)
     if (found / ".metadata").exists() and not any((found / name).exists() for name in (metadata.FILE, checksums.FILE)):
         raise ConfigError(
@@ -53,7 +54,8 @@ def require(path: Path) -> Path:
                 keywords=["pretrained_checkpoint", "train_iters", "lr", "min_lr"],
             )
         )
-    if damage := next(checksums.damage(found), None):
+    damage = next(checksums.damage(found), None)
+    if damage:
         raise ConfigError(Problem(f"{found} is damaged: {damage}.", "Copy it again, or give an earlier iter_* folder."))
     return found
 
@@ -71,7 +73,9 @@ def to_score(name: str, *, every: bool) -> list[str]:
                 keywords=["save"],
             )
         )
-    return [str(folder) for folder in reversed(by_iteration(path).values())] if every else [name]
+    if every:
+        return [str(folder) for folder in reversed(by_iteration(path).values())]
+    return [name]
 
 
 def clear_staging(save: Path) -> None:
@@ -91,7 +95,8 @@ def publish(save: Path, iteration: int) -> None:
 
 def point_trackers_at(save: Path, iteration: int) -> None:
     """Stock Megatron finds the newest checkpoint by these files. The engine goes by the folders' names."""
-    if (state := folder_of(save, iteration) / "train_state.pt").exists():
+    state = folder_of(save, iteration) / "train_state.pt"
+    if state.exists():
         files.replace_bytes(save / "latest_train_state.pt", state.read_bytes())
     files.replace_text(save / TRACKER, str(iteration))
 

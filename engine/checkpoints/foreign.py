@@ -26,9 +26,13 @@ def refusal(name: str, label: str, *, takes_published: bool = True) -> ConfigErr
     """Why there is no model at `name`, which the message calls `label`."""
     path = Path(name).expanduser()
     for file in [path] if path.is_file() else sorted(path.glob("*")):
-        if advice := _TO_HUGGING_FACE.get(file.suffix.lower()):
+        advice = _TO_HUGGING_FACE.get(file.suffix.lower())
+        if advice:
             return ConfigError(Problem(f"{file} is {advice}, and give that folder, with its config.json and weights."))
-    problem = "is one file" if path.is_file() else "holds no checkpoint" if path.exists() else "does not exist"
+    if path.is_file():
+        problem = "is one file"
+    else:
+        problem = "holds no checkpoint" if path.exists() else "does not exist"
     published = "a Hugging Face folder, a hub id, " if takes_published else ""
     return ConfigError(
         Problem(f"{label} {problem}.", f"Give {published}a run's `save` folder, or one of the iter_* folders in it.")

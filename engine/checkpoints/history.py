@@ -97,7 +97,8 @@ def take_turn(logs: Path, run_id: str, resumed: CheckpointMetadata | None, carri
 
 def _end_at(path: Path, iteration: int, carried: list[bytes]) -> None:
     """Later steps will be done again. Their records are kept apart, since a user who went back may want them."""
-    kept, dropped = [], []
+    kept = []
+    dropped = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         if _iteration_of(line) <= iteration:
             kept.append(line + b"\n")

@@ -26,24 +26,28 @@ class LiveMatrices:
 
     def __init__(self, models: list[Any], ranks: Ranks) -> None:
         shards = (shard for model in models for entry in tensor_entries(model) for shard in shards_of(entry))
-        self._own, self._rank = [shard for shard in shards if is_main_replica(shard.replica_id)], ranks.rank
+        self._own = [shard for shard in shards if is_main_replica(shard.replica_id)]
+        self._rank = ranks.rank
         self._pieces: dict[tuple[str, tuple[int, ...]], list[_Piece]] = defaultdict(list)
         self.entries: dict[str, Any] = {}
         described = [(s.key, s.dtype, s.global_shape, s.global_offset, s.local_shape) for s in self._own]
         for owner, theirs in enumerate(ranks.gather(described)):
             for number, (key, dtype, whole, corner, shape) in enumerate(theirs):
                 self.entries[key] = SimpleNamespace(size=tuple(whole), properties=SimpleNamespace(dtype=dtype))
-                corner, lead = tuple(map(int, corner)), len(whole) - len(shape)
+                corner = tuple(map(int, corner))
+                lead = len(whole) - len(shape)
                 box = tuple(slice(start, start + size) for start, size in zip(corner[lead:], shape, strict=True))
                 self._pieces[key, corner[:lead]].append(_Piece(owner, number, box))
 
     def read(self, key: str, index: tuple[int, ...]) -> torch.Tensor:
         """The key's tensor at this index along its first axes, on this rank's device."""
-        entry, device = self.entries[key], torch.cuda.current_device()
+        entry = self.entries[key]
+        device = torch.cuda.current_device()
         matrix = torch.empty(entry.size[len(index) :], dtype=entry.properties.dtype, device=device)
         filled = 0
         for piece in self._pieces[key, index]:
-            is_own, target = piece.owner == self._rank, matrix[piece.box]
+            is_own = piece.owner == self._rank
+            target = matrix[piece.box]
             values = _plain(self._own[piece.number].data) if is_own else target.contiguous()
             dist.broadcast(values, piece.owner)
             filled += target.copy_(values).numel()

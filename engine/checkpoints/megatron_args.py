@@ -27,7 +27,8 @@ def keywords_of(folder: Path) -> dict[str, Any]:
         return {}
     keywords = {name: plain(value) for name, value in args.items() if name in flags and value != flags[name].default}
     for name, declared in KEYWORDS.items():
-        if (arg := megatron_arg(name)) in args:
+        arg = megatron_arg(name)
+        if arg in args:
             keywords[name] = not args[arg] if declared.metadata["negated"] else args[arg]
     if not args.get("group_query_attention"):
         keywords["num_query_groups"] = args["num_attention_heads"]
@@ -43,7 +44,10 @@ def _tokenizer(args: dict[str, Any], copies: Path) -> dict[str, Any]:
     found = {name: args[name] for name in ("tokenizer_type",) if args.get(name)}
     for name in ("tokenizer_model", "vocab_file", "merge_file"):
         if args.get(name):
-            copy = copies if (copies / "tokenizer_config.json").is_file() else copies / Path(args[name]).name
+            if (copies / "tokenizer_config.json").is_file():
+                copy = copies
+            else:
+                copy = copies / Path(args[name]).name
             found[name] = str(copy if copy.exists() else args[name])
     return found
 

@@ -104,9 +104,10 @@ class OptimizerState:
             for kind in kinds_by_key[each.entry.key]:
                 if each.is_stored(kind, stored):
                     # A built-in optimizer's moments may change their type at a resume.
-                    dtype = (
-                        stored[each.state_key(kind)].properties.dtype if self._own_class else each.piece.master.dtype
-                    )
+                    if self._own_class:
+                        dtype = stored[each.state_key(kind)].properties.dtype
+                    else:
+                        dtype = each.piece.master.dtype
                     room = _room_for(each.piece, kind, dtype)
                     rooms.append((each.piece, kind, room))
                     wanted += each.shards(room, kind)
@@ -136,7 +137,8 @@ class OptimizerState:
         sources = []
         for each in placed:
             own_key = self._rest_key(each)
-            key = own_key if own_key in keys else any_key_by_name.get(own_key.rpartition("@")[0])
+            name = own_key.rpartition("@")[0]
+            key = own_key if own_key in keys else any_key_by_name.get(name)
             if key:
                 sources.append((each.piece, key, key == own_key))
         loaded: dict[str, Rest] = load_entries({key: _object(key, None) for _, key, _ in sources}, folder)

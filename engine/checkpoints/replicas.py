@@ -16,7 +16,8 @@ from pretrain_engine.runtime.shards import shards_of, tensor_entries
 type Place = tuple[str, tuple[int, ...]]  # a checkpoint's key, and the shard's corner in that tensor
 
 _LANES = 1024  # of 8 bytes
-_SAMPLED, _ROUNDING = 4096, 1e-3
+_SAMPLED = 4096
+_ROUNDING = 1e-3
 _LOWEST = torch.iinfo(torch.int64).min
 
 
@@ -49,7 +50,9 @@ class Difference:
 
 
 def _ranks_in_words(ranks: list[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {str(ranks[:8])[1:-1]}{', ...' if ranks[8:] else ''}"
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    return f"ranks {str(ranks[:8])[1:-1]}{', ...' if ranks[8:] else ''}"
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,10 @@ class Replicas:
 
     def differences(self) -> list[Difference]:
         """The weights must be whole: with the overlapped gather, they are not after a step."""
-        sums = torch.stack(list(map(checksum, self._own.values()))).tolist() if self._own else []
+        if self._own:
+            sums = torch.stack(list(map(checksum, self._own.values()))).tolist()
+        else:
+            sums = []
         own = dict(zip(self._own, sums, strict=True))
         extremes = torch.full((2, len(self._places)), _LOWEST, device="cpu")
         extremes[:, list(own)] = torch.tensor([sums, [~each for each in sums]], dtype=torch.int64, device="cpu")

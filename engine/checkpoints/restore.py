@@ -41,14 +41,19 @@ def mismatches(
     source: CheckpointSource, trainer: Chunks, model_keys: set[str], vocab_size: int | None
 ) -> Iterator[Problem]:
     """Where this rank's part of the model and the checkpoint differ. `model_keys` are the whole model's."""
-    folder, stored, fix = source.folder, stored_entries(source.folder), "Use the model that it was trained with."
+    folder = source.folder
+    stored = stored_entries(source.folder)
+    fix = "Use the model that it was trained with."
     most_padding = math.inf if source.saved else _MOST_PADDING  # ours name their tokenizer
     for model in trainer.models:
         for shard in (shard for entry in tensor_entries(model) for shard in shards_of(entry)):
             skipped = int(shard.allow_shape_mismatch)  # vocabulary padding follows the layout
-            if (key := _stored_as(shard.key, stored)) not in stored:
+            key = _stored_as(shard.key, stored)
+            if key not in stored:
                 yield Problem(f"The model has {shard.key}, which {folder} lacks.", fix)
-            elif (size := tuple(stored[key].size))[skipped:] != tuple(shard.global_shape)[skipped:]:
+                continue
+            size = tuple(stored[key].size)
+            if size[skipped:] != tuple(shard.global_shape)[skipped:]:
                 yield Problem(f"{shard.key} is {tuple(shard.global_shape)} in the model, but {size} in {folder}.", fix)
             elif skipped and vocab_size and not 0 <= size[0] - vocab_size <= most_padding:
                 yield Problem(
@@ -104,7 +109,10 @@ def restore_weights(folder: Path, trainer: Chunks, *, takes_extra_state: bool = 
     for model in trainer.models:
         request = {}
         for name, entry in sharded_state(model).items():
-            key = entry.unique_key if isinstance(entry, ShardedObject) else getattr(entry, "key", None)
+            if isinstance(entry, ShardedObject):
+                key = entry.unique_key
+            else:
+                key = getattr(entry, "key", None)
             if "_extra_state" in name:  # a kernel set's own, such as TE's FP8 scales
                 if not takes_extra_state or key not in stored:
                     continue

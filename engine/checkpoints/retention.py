@@ -52,7 +52,8 @@ def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int
     if keep_best:
         rivals = defaultdict(list)  # losses on different data say nothing of each other
         for at in ours:
-            if score := ledger.scores.get(str(at)):
+            score = ledger.scores.get(str(at))
+            if score:
                 rivals[score["data"], score["tokens"]].append(
                     (math.inf if score["loss"] is None else score["loss"], at)
                 )

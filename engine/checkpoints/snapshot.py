@@ -66,7 +66,8 @@ class Snapshots:
             yield from self._optimizer_state.tensor_entries(placed)
 
     def _copied(self, shard: Any) -> Any:
-        place, data = _place(shard), shard.data
+        place = _place(shard)
+        data = shard.data
         buffer = self._buffers.get(place)
         if buffer is None or (buffer.shape, buffer.dtype) != (data.shape, data.dtype):
             buffer = self._buffers[place] = host_tensor(data.shape, data.dtype, pinned=data.is_cuda)

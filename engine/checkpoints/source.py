@@ -46,7 +46,8 @@ def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
     with ranks.checked_together():
         mine = _candidates(request)
     with ranks.checked_together() as problems:
-        if mine != (first := ranks.from_rank(0, mine)):
+        first = ranks.from_rank(0, mine)
+        if mine != first:
             keyword, here, there = (
                 (mine or first or ["save"])[0],
                 *(each and each[1][:1] and each[1][0] for each in (mine, first)),
@@ -73,7 +74,8 @@ def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
             damage = next(checksums.damage(folder, ranks.rank, ranks.world_size), None)
         with ranks.checked_together() as problems:
             problems += unreadable
-        if not (damage := next(filter(None, ranks.gather(damage)), None)):
+        damage = next(filter(None, ranks.gather(damage)), None)
+        if not damage:
             return CheckpointSource(keyword, folder, CheckpointMetadata.read(folder), damaged)
         damaged[folder] = damage
     findings = " ".join(f"In {folder.name}, {damage}." for folder, damage in damaged.items())
@@ -86,28 +88,33 @@ def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
 
 def likely_source(request: Request) -> CheckpointSource | None:
     """The same in one process, if the newest checkpoint is sound."""
-    if not (found := _candidates(request)):
+    found = _candidates(request)
+    if not found:
         return None
     keyword, candidates = found
     if not candidates:
-        return CheckpointSource(keyword, Path(name := request.value(keyword)), None, {}, published=name)
-    return CheckpointSource(
-        keyword, newest := candidates[0], None if _is_megatrons(newest) else CheckpointMetadata.read(newest), {}
-    )
+        name = request.value(keyword)
+        return CheckpointSource(keyword, Path(name), None, {}, published=name)
+    newest = candidates[0]
+    return CheckpointSource(keyword, newest, None if _is_megatrons(newest) else CheckpointMetadata.read(newest), {})
 
 
 def _candidates(request: Request) -> tuple[Keyword, list[Path]] | None:
     """The newest first. A Hugging Face model has none."""
-    if (save := request.value("save")) and (own := _own_checkpoints(Path(save).expanduser())):
+    save = request.value("save")
+    own = _own_checkpoints(Path(save).expanduser()) if save else []
+    if own:
         return "save", own
     keyword: Keyword = "load" if request.value("load") else "pretrained_checkpoint"
-    if not (name := request.value(keyword)):
+    name = request.value(keyword)
+    if not name:
         return None
     path = Path(name).expanduser()
     if folders.is_checkpoint(path):
         return keyword, [path]
     found = list(folders.by_iteration(path).values())
-    if (tracked := _tracked(path)) and _is_megatrons(tracked):  # a newer one of Megatron's may be half written
+    tracked = _tracked(path)
+    if tracked and _is_megatrons(tracked):  # a newer one of Megatron's may be half written
         found = [tracked]
     if found:
         return keyword, found
@@ -130,11 +137,13 @@ def _own_checkpoints(save: Path) -> list[Path]:
                 f"save={str(save)!r} cannot be read: {error.strerror}.", "Check its permissions.", keywords=["save"]
             )
         ) from error
-    if lost := next((path for path in paths if path.name.startswith("iter_") and not path.exists()), None):
+    lost = next((path for path in paths if path.name.startswith("iter_") and not path.exists()), None)
+    if lost:
         raise ConfigError(
             Problem(f"{lost} is a link to something that is not there.", "Bring that back, or remove the link.")
         )
-    if not (found := list(folders.by_iteration(save).values())) and save / folders.TRACKER in paths:
+    found = list(folders.by_iteration(save).values())
+    if not found and save / folders.TRACKER in paths:
         raise ConfigError(
             Problem(
                 f"{save} has had checkpoints, and they are gone.",

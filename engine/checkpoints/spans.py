@@ -31,7 +31,8 @@ def rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Sha
     row = math.prod(shape[1:])
     while shape and start < stop:
         index, within = divmod(start, row)
-        if within == 0 and (rows := (stop - start) // row):
+        rows = (stop - start) // row
+        if within == 0 and rows:
             yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
             start += rows * row
         else:
@@ -94,7 +95,8 @@ def place_pieces(trainer: Optimized) -> list[Placed]:
 
 
 def _boxes(piece: Owned, entry: Any) -> list[tuple[Any, slice]] | None:
-    span, shards = piece.span, [(entry, 0)]
+    span = piece.span
+    shards = [(entry, 0)]
     if isinstance(entry, ShardedTensorFactory):  # such as SwiGLU's, whose halves lie apart in the whole
         probe = torch.empty(piece.parameter.shape, dtype=piece.parameter.dtype, device="meta")
         shards = [(shard, shard.data.storage_offset()) for shard in shards_of(replace(entry, data=probe))]
@@ -111,11 +113,14 @@ def _boxes(piece: Owned, entry: Any) -> list[tuple[Any, slice]] | None:
             )
     boxes = []
     for shard, first in shards:
-        start, stop = max(span.start, first), min(span.stop, first + math.prod(shard.local_shape))
+        start = max(span.start, first)
+        stop = min(span.stop, first + math.prod(shard.local_shape))
         for corner, size in rectangles(tuple(shard.local_shape), start - first, stop - first):
             moved = zip(shard.global_offset, (0,) * shard.prepend_axis_num + corner, strict=True)
             box: ShardedTensor = replace(
                 shard, data=None, local_shape=size, global_offset=tuple(map(sum, moved)), axis_fragmentations=None
             )
-            boxes.append((box, slice(start - span.start, (start := start + math.prod(size)) - span.start)))
+            end = start + math.prod(size)
+            boxes.append((box, slice(start - span.start, end - span.start)))
+            start = end
     return boxes

@@ -26,7 +26,8 @@ def reading(folder: Path) -> Iterator[None]:
             yield
     except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
         cause = next((failure for failure, _ in getattr(error, "failures", {}).values()), error)
-        if found := re.search(r"(?:GLOBAL|disallowed class) '?([\w.]+)", str(cause)):
+        found = re.search(r"(?:GLOBAL|disallowed class) '?([\w.]+)", str(cause))
+        if found:
             raise ConfigError(
                 Problem(
                     f"{folder} holds a pickled {found[1]}, and only tensors and plain data are loaded, since anything "
@@ -71,7 +72,8 @@ def fill(wanted: list[Any], folder: Path) -> None:
     """Reads each entry into its `data`, where that lies. The host holds one stored shard at a time."""
     targets = [entry.data for entry in wanted]
     for number, values in load_entries({str(number): entry for number, entry in enumerate(wanted)}, folder).items():
-        if values.data_ptr() != (target := targets[int(number)]).data_ptr():
+        target = targets[int(number)]
+        if values.data_ptr() != target.data_ptr():
             target.copy_(values)
 
 
@@ -83,7 +85,8 @@ class Matrices:
     """A checkpoint's weights, one matrix at a time."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._reader = folder, dcp.FileSystemReader(folder)
+        self._folder = folder
+        self._reader = dcp.FileSystemReader(folder)
         with reading(folder):
             metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, True)
@@ -94,7 +97,8 @@ class Matrices:
 
     def read(self, key: str, index: tuple[int, ...]) -> torch.Tensor:
         """The key's tensor at this index along its first axes, such as the layer and the expert."""
-        entry, lead = self.entries[key], len(index)
+        entry = self.entries[key]
+        lead = len(index)
         if key not in self._chunks:  # sorted once, since a key may have a chunk for each of many thousand experts
             self._chunks[key] = defaultdict(list)
             for chunk in entry.chunks:

@@ -38,7 +38,8 @@ def write(
     everyones = ranks.gather((snapshot.poisoned, snapshot.counters))
     counters = max((theirs for _, theirs in everyones), key=_completeness)
     try:
-        if poisoned := next((key for key, _ in everyones if key), None):
+        poisoned = next((key for key, _ in everyones if key), None)
+        if poisoned:
             raise SharedTrainingError(
                 f"Step {iteration} is not saved, because {poisoned} holds NaN or infinity. Earlier checkpoints are "
                 "untouched. Run again from there; if it recurs, lower lr, and check what else changes the weights."
@@ -79,11 +80,15 @@ def _failing_alike(ranks: Ranks, save: Path, iteration: int) -> Iterator[None]:
     try:
         yield
     except (OSError, dcp.CheckpointException) as error:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        if isinstance(error, dcp.CheckpointException):
+            cause = next(iter(error.failures.values()))[0]
+        else:
+            cause = error
         if not isinstance(cause, OSError):
             raise RuntimeError(f"The checkpoint of step {iteration} failed: {error}") from None
         reason = cause.strerror or str(cause)
-    if reason := next(filter(None, ranks.gather(reason)), None):
+    reason = next(filter(None, ranks.gather(reason)), None)
+    if reason:
         raise SharedTrainingError(not_written(f"The checkpoint of step {iteration}", save, reason))
 
 

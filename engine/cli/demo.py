@@ -36,7 +36,8 @@ def demo(
 
     _claim(output)
     data, words, save, logs, model = (output / name for name in ("data", "tokenizer", "checkpoints", "logs", "model"))
-    train, valid = data / "train", data / "valid"
+    train = data / "train"
+    valid = data / "valid"
 
     print("1/6 Collecting text: the sources of Python's standard library", flush=True)
     counts = write_corpus(Path(f"{train}.jsonl"), Path(f"{valid}.jsonl"))
@@ -55,7 +56,8 @@ def demo(
         "tensorboard_dir": logs,
     }
     assignments = [*_KEYWORDS, *(f"{name}={path.absolute()}" for name, path in places.items())]
-    if status := train_on_processes(2, assignments, {"CUDA_VISIBLE_DEVICES": ""}):
+    status = train_on_processes(2, assignments, {"CUDA_VISIBLE_DEVICES": ""})
+    if status:
         raise typer.Exit(status)
     if not folders.folder_of(save, _STEPS).exists():  # it was stopped early
         raise typer.Exit(1)
@@ -78,10 +80,12 @@ def demo(
 
 def _claim(output: Path) -> None:
     """The demo replaces files as it goes, so it works only in a new folder or in an earlier demo's."""
-    if reason := why_unwritable(output):
+    reason = why_unwritable(output)
+    if reason:
         raise ConfigError(Problem(f"--output {output} cannot be written: {reason}.", "Choose another folder."))
     ours = [output / name for name in ("data", "tokenizer", "checkpoints", "logs", "model")]
-    if not (output / _MARK).exists() and (taken := next((path for path in ours if path.exists()), None)):
+    taken = next((path for path in ours if path.exists()), None)
+    if not (output / _MARK).exists() and taken:
         raise ConfigError(Problem(f"{taken} exists, and is not an earlier demo's.", "Choose a new --output."))
     output.mkdir(parents=True, exist_ok=True)
     (output / _MARK).touch()

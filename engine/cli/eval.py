@@ -35,7 +35,8 @@ def evaluate(
     values = read_assignments([*(keywords or []), *([f"seq_length={seq_length}"] if seq_length else [])])
     if tensorboard_dir and not every:
         raise ConfigError(Problem("--tensorboard-dir is for the curves of --all.", "Add that, or remove it."))
-    checkpoints, records = folders.to_score(checkpoint, every=every), []
+    checkpoints = folders.to_score(checkpoint, every=every)
+    records = []
     if "WORLD_SIZE" not in os.environ:  # a job's ranks report together
         raise_if_any(each for name in data for each in missing_source("--data", named_prefixes("valid", name)["valid"]))
 
@@ -45,7 +46,9 @@ def evaluate(
     from pretrain_engine.training.report import scores_line
     from pretrain_engine.training.scoring import scorer
 
-    logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir) if every else None
+    logs = None
+    if every:
+        logs = evaluation.logs_of(Path(checkpoint).expanduser(), tensorboard_dir)
     with stdout_kept_clear() if as_json else nullcontext(), scorer(load_providers({})) as job:
 
         def log(text: str) -> None:

@@ -24,7 +24,8 @@ def export(
         raise ConfigError(
             Problem("`export` runs in one process, whatever the checkpoint's layout.", "Start it without torchrun.")
         )
-    folder, output = folders.require(checkpoint.expanduser()), output.expanduser()
+    folder = folders.require(checkpoint.expanduser())
+    output = output.expanduser()
 
     from pretrain_engine.hf import export as exporting
     from pretrain_engine.hf.export_configs import tokenizer_warning
@@ -40,9 +41,12 @@ def export(
             print(compare(load_providers({}), folder, staged), flush=True)
 
     family = exporting.export(folder, output, overwrite=overwrite, shard_bytes=int(shard_gb * 1e9), check=inspect)
-    bare = "" if "tokenizer_config.json" in files else " It has no tokenizer: the run's was not a Hugging Face one."
+    bare = " It has no tokenizer: the run's was not a Hugging Face one."
+    if "tokenizer_config.json" in files:
+        bare = ""
     print(f"Exported {folder} to {output}, as a {family.class_name}.{bare}", flush=True)
-    if warning := tokenizer_warning(folder, output):
+    warning = tokenizer_warning(folder, output)
+    if warning:
         print(warning)
     if push_to_hub:
         print(f"Uploaded it to {upload(output, files, push_to_hub)}.")

@@ -19,12 +19,14 @@ def launch(
     if dry_run:
         print(planned.rehearse(), end="")
         return
-    job, save = Job(planned.start().save), shlex.quote(planned.request.value("save"))
-    processes = f"{planned.devices} process{'es' * (planned.devices > 1)}"
+    job = Job(planned.start().save)
+    save = shlex.quote(planned.request.value("save"))
+    processes = "1 process" if planned.devices == 1 else f"{planned.devices} processes"
     if slurm:
         print(f"Submitted job {job.facts()['slurm_jobs'][-1]}: {processes} on each of {planned.options.nodes} nodes.")
     else:
         print(f"Started {processes}.")
-        if unused := planned.options.only_for_slurm:
+        unused = planned.options.only_for_slurm
+        if unused:
             print(f"Warning: without --slurm, launch's {', '.join(unused)} are not used.")
     print(f"  tail -f {shlex.quote(str(job.log))}\n  pretrain-engine status {save}\n  pretrain-engine stop {save}")

@@ -23,14 +23,16 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Check a run, size it, and list the layouts that fit. Needs no GPU."""
-    recipe, assumed = Recipe.of(arguments or []), {}
+    recipe = Recipe.of(arguments or [])
+    assumed = {}
     if (
         not recipe.is_a_file
         and recipe.keywords.get("engine") in (None, USUAL_KIND)
         and recipe.keywords.keys() & {"preset", "pretrained_checkpoint"}
     ):
         usual = _FOR_A_LOOK | {"global_batch_size": _batch_for(devices, recipe.keywords.get("micro_batch_size"))}
-        recipe.override(assumed := {name: value for name, value in usual.items() if name not in recipe.keywords})
+        assumed = {name: value for name, value in usual.items() if name not in recipe.keywords}
+        recipe.override(assumed)
     planned = engine_of(recipe).plan(devices, device)
     if assumed:
         spelt = " ".join(f"{name}={value}" for name, value in assumed.items())

@@ -35,7 +35,8 @@ def prepare(
     corpus = find_corpus(inputs, text_key, split_at, skip_bad)
     preparation.check_output(prefix, overwrite=overwrite or part is not None)
     if part:
-        preparation.check_output(prefix := token_files.shard_prefix(prefix, *part), overwrite=overwrite)
+        prefix = token_files.shard_prefix(prefix, *part)
+        preparation.check_output(prefix, overwrite=overwrite)
     if workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)  # the tokenizers' own threads
     loaded = load_tokenizer(tokenizer)
@@ -53,7 +54,8 @@ def prepare(
 
 
 def _shard(text: str) -> tuple[int, int]:
-    if not (numbers := re.fullmatch(r"(\d+)/(\d+)", text)) or int(numbers[1]) >= int(numbers[2]):
+    numbers = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not numbers or int(numbers[1]) >= int(numbers[2]):
         raise ConfigError(
             Problem(f"--shard {text} is not valid.", "Give I/N with I counted from 0, such as 0/4 to 3/4.")
         )

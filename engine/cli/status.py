@@ -21,7 +21,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "status", facts["status"]
     if facts["cause"]:
         yield "cause", facts["cause"]
-    if total := facts["train_iters"]:
+    total = facts["train_iters"]
+    if total:
         yield "step", f"{facts['iteration']:,} of {total:,} ({facts['iteration'] / total:.1%})"
     if facts["loss"] is not None:
         yield "loss", f"{facts['loss']:.4f}"

@@ -20,7 +20,9 @@ def tokenizer(
 
     corpus = find_corpus(inputs, text_key, split_at, skip_bad)
     size = train_tokenizer(corpus, vocab_size, output, overwrite=overwrite)
-    short = f" The text has too few pairs for {vocab_size:,}." if size < vocab_size else ""
+    short = ""
+    if size < vocab_size:
+        short = f" The text has too few pairs for {vocab_size:,}."
     print(f"Wrote a tokenizer of {size:,} tokens to {output}.{short}")
     for remark in corpus.counts.remarks():
         print(remark)

@@ -69,7 +69,8 @@ def assignments_and_problems(arguments: Sequence[str]) -> tuple[dict[str, Any], 
 def _value(name: str, text: str) -> Any:
     if text in ("None", "null"):
         return None
-    declared, flag = _declared(name), megatron_flags().get(name)
+    declared = _declared(name)
+    flag = megatron_flags().get(name)
     is_one_text = declared in _TEXT or (declared is None and flag and flag.type == "str" and not flag.many)
     is_one_text = is_one_text or bool(flag and flag.type == "any" and "]*" in text.replace(" ", ""))  # [0]*2+[1]*6
     if is_one_text or not text.startswith(("[", "{")):
@@ -88,7 +89,8 @@ def _declared(name: str) -> Any:
 
 def typed(name: str, tree: Any) -> Any:
     """A keyword's value, from lists, dicts and text."""
-    declared, flag = _declared(name), megatron_flags().get(name)
+    declared = _declared(name)
+    flag = megatron_flags().get(name)
     if declared is value_types.Shares and isinstance(tree, list):
         return _scalars(tree)
     is_text = declared in (*_TEXT, *_STRUCTURED) or (flag and flag.type == "str") or tree in get_args(declared)
@@ -100,7 +102,9 @@ def typed(name: str, tree: Any) -> Any:
 def _as_text(tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: _as_text(value) for key, value in tree.items()}
-    return list(map(_as_text, tree)) if isinstance(tree, list) else None if tree is None else str(tree)
+    if isinstance(tree, list):
+        return list(map(_as_text, tree))
+    return None if tree is None else str(tree)
 
 
 def _scalars(tree: Any) -> Any:

@@ -69,7 +69,8 @@ def first_weights_come_from_somewhere(s: Settings) -> Iterator[Problem]:
 
 def names_are_known_to_megatron(s: Settings) -> Iterator[Problem]:
     for name in ("tokenizer_type", "moe_router_load_balancing_type"):
-        flag, value = megatron_flags()[name], getattr(s, name)
+        flag = megatron_flags()[name]
+        value = getattr(s, name)
         try:
             flag.arg_value(value or flag.default)
         except ValueError:

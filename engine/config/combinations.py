@@ -13,7 +13,8 @@ from pretrain_engine.config.table.rows import Values
 _LAYOUT = "pipeline_model_parallel_layout"
 _CHUNK_SIZE = "num_layers_per_virtual_pipeline_stage"
 _COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
-_CLAMP, _SOFT_CLAMP = "activation_func_clamp_value", "activation_func_tanh_clamp_scale"
+_CLAMP = "activation_func_clamp_value"
+_SOFT_CLAMP = "activation_func_tanh_clamp_scale"
 _EP_OVERLAP = "overlap_moe_expert_parallel_comm"
 
 _EXCLUSIVE = [
@@ -30,7 +31,9 @@ _EXCLUSIVE = [
 
 def flags_exclude_each_other(s: Settings) -> Iterator[Problem]:
     def is_given(name: str) -> bool:
-        return s.chunks > 1 if name == "virtual_pipeline_model_parallel_size" else bool(s.flags.get(name))
+        if name == "virtual_pipeline_model_parallel_size":
+            return s.chunks > 1
+        return bool(s.flags.get(name))
 
     for first, second in _EXCLUSIVE:
         if is_given(first) and is_given(second):

@@ -79,7 +79,9 @@ def named_prefixes(kind: str, value: Any) -> dict[str, str]:
     if len(prefixes) == 1:
         return {kind: prefixes[0]}
     by_file_name = {Path(prefix).name: prefix for prefix in prefixes}
-    return by_file_name if len(by_file_name) == len(prefixes) else {prefix: prefix for prefix in prefixes}
+    if len(by_file_name) == len(prefixes):
+        return by_file_name
+    return {prefix: prefix for prefix in prefixes}
 
 
 def split_shares(value: Any) -> tuple[float, float, float]:
@@ -118,7 +120,8 @@ def _listing(folder: str) -> _Listing:
 def _listed(folder: str, _modified: int, _second: int) -> _Listing:
     listing = _Listing(sorted(name for name in os.listdir(folder) if name.endswith(".idx")), {})
     for name in listing.indices:
-        if shard := re.fullmatch(r"(.*)-[0-9]{5}-of-[0-9]{5}\.idx", name, re.DOTALL):
+        shard = re.fullmatch(r"(.*)-[0-9]{5}-of-[0-9]{5}\.idx", name, re.DOTALL)
+        if shard:
             listing.shards.setdefault(shard[1], []).append(name)
     return listing
 

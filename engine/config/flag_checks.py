@@ -20,7 +20,8 @@ def lacks_its_switch(name: str, given: Settings | Mapping[str, Any]) -> str | No
 def flags_have_their_switch(s: Settings) -> Iterator[Problem]:
     for name in sorted(s.explicit):
         is_usual = s.value(name) in (default_of(name), [])
-        if not is_usual and (switch := lacks_its_switch(name, s)):
+        switch = None if is_usual else lacks_its_switch(name, s)
+        if switch:
             yield Problem(f"{name} has no effect without {switch}.", f"Add that, or remove {name}.", keywords=[name])
     given = s.flags
     if ("start_weight_decay" in given or "end_weight_decay" in given) and "weight_decay_incr_style" not in given:
@@ -33,7 +34,8 @@ def flags_have_their_switch(s: Settings) -> Iterator[Problem]:
 
 def flags_are_in_range(s: Settings) -> Iterator[Problem]:
     for name, value in s.flags.items():
-        if annotation := TABLE[name].range:
+        annotation = TABLE[name].range
+        if annotation:
             try:
                 value_types.convert(annotation, value)
             except ValueError:
@@ -41,7 +43,8 @@ def flags_are_in_range(s: Settings) -> Iterator[Problem]:
                     f"{name}={value!r} is not valid.", f"Give {value_types.describe(annotation)}.", keywords=[name]
                 )
     for name in ("moe_layer_freq", "window_attn_skip_freq"):
-        if (pattern := layer_pattern(s.flags.get(name, 1))) is None:
+        pattern = layer_pattern(s.flags.get(name, 1))
+        if pattern is None:
             yield Problem(
                 f"{name}={s.flags[name]!r} is not valid.",
                 "Give a period from 1, or a 0 or 1 for each layer.",

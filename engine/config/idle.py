@@ -11,7 +11,8 @@ def idle_keywords(s: Settings, processes: int | None, *, is_gpu: bool) -> Iterat
     """A warning for each. A keyword that has its default asks for nothing."""
     values = Values(s, processes, is_gpu)
     for name in sorted(s.explicit):
-        row, value = TABLE[name], getattr(values, name)
+        row = TABLE[name]
+        value = getattr(values, name)
         if value == default_of(name):
             continue
         unmet = row.unmet(values)
@@ -26,7 +27,8 @@ def idle_keywords(s: Settings, processes: int | None, *, is_gpu: bool) -> Iterat
 
 def _unscored_groups(run: Values) -> Iterator[str]:
     """Megatron scores a group of experts by its best `topk // group_topk`, and that can be none."""
-    chosen, topk = run.moe_router_group_topk, run.moe_router_topk or 2
+    chosen = run.moe_router_group_topk
+    topk = run.moe_router_topk or 2
     if chosen and not TABLE["moe_router_group_topk"].unmet(run) and topk < chosen < (run.moe_router_num_groups or 0):
         yield (
             f"moe_router_group_topk={chosen} is above moe_router_topk={topk}, so every group scores 0 and all tokens "

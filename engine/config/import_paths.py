@@ -38,7 +38,8 @@ def _is_there(source: str, folder: Path = Path()) -> bool:
 
 def problems(keyword: str, path: str) -> Iterator[Problem]:
     """What can be told without importing it, which would take torch's time."""
-    if not (parts := _parts(path)) or parts[0] == "__main__":
+    parts = _parts(path)
+    if not parts or parts[0] == "__main__":
         yield Problem(
             f"{keyword} names {path!r}, which is no import path.",
             "Write package.module:name or file.py:name, for something at the top level of that file.",
@@ -58,7 +59,8 @@ def beside(tree: Any, folder: Path) -> Any:
         return [beside(item, folder) for item in tree]
     if isinstance(tree, dict):
         return {beside(path, folder): arguments for path, arguments in tree.items()}
-    if not isinstance(tree, str) or not (parts := _parts(tree)) or _is_there(parts[0]):
+    parts = _parts(tree) if isinstance(tree, str) else None
+    if not parts or _is_there(parts[0]):
         return tree
     file = folder / (parts[0] if parts[0].endswith(".py") else parts[0].replace(".", "/") + ".py")
     return f"{file}:{parts[1]}" if file.is_file() else tree
@@ -68,7 +70,10 @@ def load(keyword: str, path: str) -> Any:
     source, name = _parts(path) or (path, "")
     _being_imported.append(source)
     try:
-        module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
+        if source.endswith(".py"):
+            module = _import_file(Path(source).expanduser().resolve())
+        else:
+            module = _import(source)
     except ModuleNotFoundError as error:
         raise ConfigError(
             Problem(
@@ -111,10 +116,14 @@ def _import_file(file: Path) -> Any:
         sys.path.append(str(file.parent))
     importlib.invalidate_caches()
     if file.stem.isidentifier() and file.stem != "__main__":
-        known = sys.modules[file.stem].__spec__ if file.stem in sys.modules else importlib.util.find_spec(file.stem)
+        if file.stem in sys.modules:
+            known = sys.modules[file.stem].__spec__
+        else:
+            known = importlib.util.find_spec(file.stem)
         if known and known.origin and Path(known.origin).resolve() == file:
             return importlib.import_module(file.stem)
-    if (name := re.sub(r"\W", "_", str(file))) not in sys.modules:
+    name = re.sub(r"\W", "_", str(file))
+    if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -138,10 +147,13 @@ def refuse_while_importing() -> None:
 
 def path_of(thing: Any) -> str:
     """For a lambda, a nested function, a method or a notebook's, this is a text that `problems` refuses."""
-    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", f"<{type(thing).__name__}>")
+    module = getattr(thing, "__module__", None)
+    name = getattr(thing, "__qualname__", f"<{type(thing).__name__}>")
     if inspect.ismethod(thing) and not isinstance(thing.__self__, type):
         name = f"<an instance's {name}>"
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     if file and "." not in (module or "") and Path(file).suffix == ".py" and Path(file).stem != "__init__":
-        return f"{Path(file).resolve()}:{name}" if "site-packages" not in file else f"{module}:{name}"
+        if "site-packages" not in file:
+            return f"{Path(file).resolve()}:{name}"
+        return f"{module}:{name}"
     return f"{module}:{name}"

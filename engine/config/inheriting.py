@@ -18,7 +18,8 @@ def may_come_from_a_checkpoint(name: str) -> bool:
 
 def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     found = dict(of_checkpoint)
-    if preset := PRESETS.get(given.get("preset", "")):
+    preset = PRESETS.get(given.get("preset", ""))
+    if preset:
         if "num_layers" not in found:
             found = preset.architecture(dict(given)) | found
         elif not found.keys() & TOKENIZER_KEYWORDS:
@@ -31,7 +32,8 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
         for name in [name for name in found if matches(name, patterns)]:
             del found[name]
 
-    if given.get("tokenizer_type", kind := found.get("tokenizer_type", "HuggingFaceTokenizer")) != kind:
+    kind = found.get("tokenizer_type", "HuggingFaceTokenizer")
+    if given.get("tokenizer_type", kind) != kind:
         drop(" ".join(TOKENIZER_KEYWORDS))
     if any(given.get(name) for name in _ACTIVATIONS):
         drop(" ".join(_ACTIVATIONS))
@@ -44,7 +46,8 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
     scales_plainly = given.get("use_rope_scaling") or "rotary_seq_len_interpolation_factor" in given
     if scales_plainly and found.get("position_embedding_type") == "yarn":
         drop("position_embedding_type")
-    if context := found.get("max_position_embeddings"):  # a scaling that is switched on starts from the context so far
+    context = found.get("max_position_embeddings")
+    if context:  # a scaling that is switched on starts from the context so far
         if given.get("use_rope_scaling") and not was_scaled:
             found["rope_original_max_position_embeddings"] = context
         if given.get("position_embedding_type") == "yarn" != found.get("position_embedding_type"):

@@ -412,7 +412,9 @@ class Settings(
 
     @property
     def profiled_ranks(self) -> list[int]:
-        return self.profile_ranks if isinstance(self.profile_ranks, list) else [self.profile_ranks or 0]
+        if isinstance(self.profile_ranks, list):
+            return self.profile_ranks
+        return [self.profile_ranks or 0]
 
     def as_keywords(self) -> dict[str, Any]:
         """Keywords that repeat this run. What `args_defaults` filled stands under its own name."""

@@ -25,7 +25,8 @@ def whole(least: int) -> Callable[[Any], int]:
 
 
 def _seconds(value: Any) -> int:
-    if clock := _DURATION.fullmatch(str(value)):
+    clock = _DURATION.fullmatch(str(value))
+    if clock:
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     else:
         amount = re.fullmatch(r"([0-9]+) ?([mhd]?)", str(value))
@@ -51,12 +52,16 @@ def _several(read: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
 def _variables(value: Any) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError("names with their values")
-    name, text = _text(r"[A-Za-z_][A-Za-z0-9_]*", "variables' names of letters, digits and _"), _text(r"[^\0]*", "text")
+    name = _text(r"[A-Za-z_][A-Za-z0-9_]*", "variables' names of letters, digits and _")
+    text = _text(r"[^\0]*", "text")
     return {name(key): text("" if each is None else each) for key, each in value.items()}
 
 
 def _sbatch_args(value: Any) -> tuple[str, ...]:
-    words = re.split(r"\s+(?=-)", value.strip()) if isinstance(value, str) else value
+    if isinstance(value, str):
+        words = re.split(r"\s+(?=-)", value.strip())
+    else:
+        words = value
     one = _text(r"--[a-z][a-z0-9-]*(=[^\x00-\x1f\"\\]+)?", 'options as --name or --name=value, without " or \\')
     return _several(one)(words)
 

@@ -10,7 +10,10 @@ _OPERATIONS = {ast.Add: operator.add, ast.Mult: operator.mul}
 def layer_pattern(given: Any) -> int | list[int] | None:
     """None for anything that is no pattern."""
     try:
-        pattern = _value(ast.parse(given, mode="eval").body) if isinstance(given, str) else given
+        if isinstance(given, str):
+            pattern = _value(ast.parse(given, mode="eval").body)
+        else:
+            pattern = given
     except (SyntaxError, ValueError, KeyError, TypeError):
         return None
     if isinstance(pattern, list):

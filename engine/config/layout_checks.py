@@ -71,24 +71,27 @@ def stages_divide_layers(s: Settings) -> Iterator[Problem]:
         )
     if any(name in s.flags for name in _OWN_STAGES):
         return
-    if uneven := {name: s.flags[name] for name in UNEVEN_ENDS if name in s.flags}:
+    uneven = {name: s.flags[name] for name in UNEVEN_ENDS if name in s.flags}
+    if uneven:
         yield from _uneven_stages_fit(s, uneven)
         return
     ends = sum(bool(s.flags.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss"))
+    per_stage = (s.num_layers + ends) // s.pp
+    size = s.flags.get("num_layers_per_virtual_pipeline_stage") or 1
     if (s.num_layers + ends) % s.pp:
         yield Problem(
             f"num_layers={s.num_layers} cannot be split over pp={s.pp}.",
             f"Use pp={one_of(divisors(s.num_layers + ends))}, or uneven stages with decoder_first_pipeline_num_layers.",
             keywords=["num_layers", "pp"],
         )
-    elif (per_stage := (s.num_layers + ends) // s.pp) % s.chunks:
+    elif per_stage % s.chunks:
         yield Problem(
             f"A stage's {per_stage} layers cannot be split into virtual_pipeline_model_parallel_size={s.chunks} "
             "chunks.",
             f"Use {one_of(divisors(per_stage))}.",
             keywords=["virtual_pipeline_model_parallel_size"],
         )
-    elif per_stage % (size := s.flags.get("num_layers_per_virtual_pipeline_stage") or 1):
+    elif per_stage % size:
         yield Problem(
             f"A stage's {per_stage} layers cannot be split into num_layers_per_virtual_pipeline_stage={size}.",
             f"Use {one_of(divisors(per_stage))}.",
@@ -98,7 +101,8 @@ def stages_divide_layers(s: Settings) -> Iterator[Problem]:
 
 def _uneven_stages_fit(s: Settings, ends: dict[str, int]) -> Iterator[Problem]:
     spelt = " and ".join(f"{name}={layers}" for name, layers in ends.items())
-    stages, left = s.pp - len(ends), s.num_layers - sum(ends.values())
+    stages = s.pp - len(ends)
+    left = s.num_layers - sum(ends.values())
     if min(ends.values()) < 1 or stages < 0 or left < stages or (left % stages if stages else left):
         yield Problem(
             f"With {spelt}, {left} of num_layers={s.num_layers} are left for {max(stages, 0)} other stages of "
@@ -135,13 +139,15 @@ def experts_fit(s: Settings) -> Iterator[Problem]:
             f"Use ep={one_of(divisors(s.num_experts))}.",
             keywords=["num_experts", "ep"],
         )
-    if (topk := s.moe_router_topk or 2) > s.num_experts:
+    topk = s.moe_router_topk or 2
+    if topk > s.num_experts:
         yield Problem(
             f"moe_router_topk={topk} is above num_experts={s.num_experts}.",
             "Lower moe_router_topk.",
             keywords=["moe_router_topk", "num_experts"],
         )
-    groups, chosen = s.flags.get("moe_router_num_groups"), s.flags.get("moe_router_group_topk")
+    groups = s.flags.get("moe_router_num_groups")
+    chosen = s.flags.get("moe_router_group_topk")
     if chosen and (not groups or s.num_experts % groups or chosen > groups):
         yield Problem(
             f"moe_router_group_topk={chosen} needs at least as many moe_router_num_groups, which divide "
@@ -200,7 +206,8 @@ def layout_problems(s: Settings, world_size: int) -> Iterator[Problem]:
         )
         return
     expert_tp = s.flags.get("expert_tensor_parallel_size", s.tp)
-    if world_size % (expert_replica := expert_tp * s.ep * s.pp):
+    expert_replica = expert_tp * s.ep * s.pp
+    if world_size % expert_replica:
         yield Problem(
             f"ep={s.ep}, expert_tensor_parallel_size={expert_tp} and pp={s.pp} need a multiple of {expert_replica} "
             f"processes, but this job has {processes}.",
@@ -236,13 +243,18 @@ def layout_problems(s: Settings, world_size: int) -> Iterator[Problem]:
 
 
 def _has_chunks(s: Settings) -> bool:
-    size, stages = s.flags.get("num_layers_per_virtual_pipeline_stage"), s.flags.get("pipeline_model_parallel_layout")
+    size = s.flags.get("num_layers_per_virtual_pipeline_stage")
+    stages = s.flags.get("pipeline_model_parallel_layout")
     return s.chunks > 1 or bool(size and size * s.pp < s.num_layers) or str(stages).count("|") >= s.pp
 
 
 def _micro_batches_fill_their_groups(s: Settings, at_once: int) -> Iterator[Problem]:
-    count, group = s.global_batch_size // at_once, s.flags.get("microbatch_group_size_per_vp_stage", s.pp)
-    size = f"pp={s.pp}" if group == s.pp else f"microbatch_group_size_per_vp_stage={group}"
+    count = s.global_batch_size // at_once
+    group = s.flags.get("microbatch_group_size_per_vp_stage", s.pp)
+    if group == s.pp:
+        size = f"pp={s.pp}"
+    else:
+        size = f"microbatch_group_size_per_vp_stage={group}"
     if group < s.pp:
         yield Problem(f"{size} is below pp={s.pp}.", "Raise it.", keywords=["pp"])
     elif count < group or 0 < count % group < s.pp:

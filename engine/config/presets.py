@@ -22,14 +22,16 @@ class Preset:
         model: Keywords = self.model | {"tokenizer_model": self.tokenizer, "seq_length": self.seq_length}
         if "tokenizer_model" in given:  # the vocabulary follows the tokenizer
             del model["vocab_size"]
-        heads, groups = (model | given)["num_attention_heads"], model["num_query_groups"]
+        heads = (model | given)["num_attention_heads"]
+        groups = model["num_query_groups"]
         is_grouped = groups < model["num_attention_heads"] and given.get("group_query_attention", True)
         model["num_query_groups"] = gcd(heads, groups) if is_grouped else heads
         if "num_experts" in model:
             model["moe_router_topk"] = min(model["moe_router_topk"], (model | given)["num_experts"])
         if "moe_shared_expert_intermediate_size" in model and "moe_ffn_hidden_size" in given:
             model["moe_shared_expert_intermediate_size"] = given["moe_ffn_hidden_size"]
-        if "moe_layer_freq" in model and (layers := given.get("num_layers")):
+        layers = given.get("num_layers")
+        if "moe_layer_freq" in model and layers:
             dense = min(model["moe_layer_freq"].count(0), layers - 1)
             model["moe_layer_freq"] = [0] * dense + [1] * (layers - dense)
         if model.get("position_embedding_type") == "learned_absolute":

@@ -41,12 +41,15 @@ class Recipe:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Recipe":
-        recipe, reader = cls(is_a_file=True), _Reader(Path(path).expanduser())
+        recipe = cls(is_a_file=True)
+        reader = _Reader(Path(path).expanduser())
         for name, (place, tree) in reader.entries(reader.root()).items():
-            recipe._places[name], unset = place, len(reader.problems)
+            recipe._places[name] = place
+            unset = len(reader.problems)
             if name == "launch" and isinstance(tree, yaml.MappingNode):
                 for key, (inner_place, inner) in reader.entries(tree).items():
-                    recipe._places[f"launch.{key}"], recipe.launch[key] = inner_place, reader.plain(inner)
+                    recipe._places[f"launch.{key}"] = inner_place
+                    recipe.launch[key] = reader.plain(inner)
                 continue
             value = typed(name, reader.plain(tree))
             if name in _naming_code():
@@ -60,7 +63,8 @@ class Recipe:
     def override(self, keywords: Mapping[str, Any]) -> None:
         for name, value in keywords.items():
             self._places[name] = ""
-            if name.startswith("launch.env.") and isinstance(variables := self.launch.get("env") or {}, dict):
+            variables = self.launch.get("env") or {}
+            if name.startswith("launch.env.") and isinstance(variables, dict):
                 self.launch["env"] = variables | {name.removeprefix("launch.env."): value}
             elif name.startswith("launch."):
                 self.launch[name.removeprefix("launch.")] = value
@@ -107,7 +111,8 @@ def _naming_code() -> list[str]:
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self.path, self.problems = path, list[Problem]()
+        self.path = path
+        self.problems: list[Problem] = []
 
     def _place(self, mark: Any) -> str:
         return f"{self.path}, line {mark.line + 1}"
@@ -160,7 +165,9 @@ class _Reader:
         assert isinstance(node, yaml.ScalarNode)
         if node.style:
             return Quoted(self._expanded(node))
-        return None if node.value in ("", "~", "null", "Null", "NULL", "None") else self._expanded(node)
+        if node.value in ("", "~", "null", "Null", "NULL", "None"):
+            return None
+        return self._expanded(node)
 
     def _expanded(self, node: yaml.ScalarNode) -> str:
         """A variable's content stays part of this one value."""

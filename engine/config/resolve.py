@@ -95,7 +95,9 @@ class Request:
     def _check(self, merged: _Merged) -> None:
         problems = list(self._given.problems)
         if merged.missing:
-            fix = "Add them, or a preset." if "num_layers" in merged.missing else "Add them."
+            fix = "Add them."
+            if "num_layers" in merged.missing:
+                fix = "Add them, or a preset."
             problems.append(Problem(f"These keywords are required: {', '.join(merged.missing)}.", fix))
         problems += merged.problems_of(self._checks)
         if not problems:

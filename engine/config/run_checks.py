@@ -61,9 +61,11 @@ def extra_is_plain(s: Settings) -> Iterator[Problem]:
     """It is stored in recipes and checkpoints, and set on Megatron's args."""
     for name, value in (s.extra or {}).items():
         if not name.isidentifier() or name.startswith("_"):
-            cause, fix = f"the name {name!r}, which cannot be an attribute", "Use letters, digits and underscores."
+            cause = f"the name {name!r}, which cannot be an attribute"
+            fix = "Use letters, digits and underscores."
         elif name in KEYWORDS or name in megatron_flags():
-            cause, fix = f"{name}, which is a keyword or a flag of Megatron's", "Give it as one, or rename yours."
+            cause = f"{name}, which is a keyword or a flag of Megatron's"
+            fix = "Give it as one, or rename yours."
         elif not value_types.is_plain(value):
             cause = f"{name}={value!r}, which a recipe and a checkpoint cannot hold"
             fix = "Give numbers, text, True, False or None, or lists and dicts of them with text for keys."

@@ -54,4 +54,6 @@ def mask_shape(length: int, window_left: int | None, block: int) -> tuple[int, i
 
 
 def peak_tflops(card: str) -> float | None:
-    return None if "MIG" in card else next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
+    if "MIG" in card:
+        return None
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)

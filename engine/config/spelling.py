@@ -38,7 +38,10 @@ def read_keywords(keywords: Mapping[str, Any]) -> Given:
             if name == "lr_decay_iters":  # the one keyword whose None is not "unset"
                 given.values[name] = None
             continue
-        entry = _read_keyword(KEYWORDS[name], raw, given) if name in KEYWORDS else _read_flag(name, raw, given)
+        if name in KEYWORDS:
+            entry = _read_keyword(KEYWORDS[name], raw, given)
+        else:
+            entry = _read_flag(name, raw, given)
         if entry is None:
             continue
         true_name, value = entry
@@ -57,7 +60,9 @@ def _note_unknown(name: str, keywords: Mapping[str, Any], given: Given) -> None:
             given.problems.append(Problem(cause, hint, keywords=[name]))
             return
     nearest = _nearest_keyword(name)
-    hint = f"Did you mean {nearest}?" if nearest else "docs/keywords.md lists the keywords."
+    hint = "docs/keywords.md lists the keywords."
+    if nearest:
+        hint = f"Did you mean {nearest}?"
     given.problems.append(Problem(cause, hint, keywords=[name]))
     if nearest and nearest not in keywords:  # its absence is then no further mistake
         given.unusable.add(nearest)

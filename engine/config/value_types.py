@@ -25,7 +25,9 @@ def _whole(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    return bool(value) if isinstance(value, numbers.Integral) and value in (0, 1) else value
+    if isinstance(value, numbers.Integral) and value in (0, 1):
+        return bool(value)
+    return value
 
 
 def plain(value: Any) -> Any:

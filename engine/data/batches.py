@@ -20,7 +20,8 @@ _ITEM = "A dataset item is seq_length + 1 token ids, or a dict with `tokens` and
 
 
 def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
-    args, tp_group = get_args(), parallel_state.get_tensor_model_parallel_group()
+    args = get_args()
+    tp_group = parallel_state.get_tensor_model_parallel_group()
     rules = DocumentRules.from_args(args, get_tokenizer())
     device = torch.device(torch.cuda.current_device())
 
@@ -63,7 +64,8 @@ def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
 
 def _pack(batch: Any, packed: torch.Tensor, rules: DocumentRules, id_limit: int | None) -> None:
     fields = _fields(batch, packed.shape[1:])
-    tokens, labels = fields["tokens"].long(), fields["labels"].long()
+    tokens = fields["tokens"].long()
+    labels = fields["labels"].long()
     if id_limit and (tokens.min() < 0 or max(tokens.max(), labels.max()) >= id_limit):
         worst = int(tokens.min() if tokens.min() < 0 else max(tokens.max(), labels.max()))
         raise ConfigError(
@@ -74,8 +76,10 @@ def _pack(batch: Any, packed: torch.Tensor, rules: DocumentRules, id_limit: int 
         )
     # A negative label, such as transformers' -100, is not predicted.
     mask = rules.loss_mask(tokens, fields.get("loss_mask", torch.ones(())).double() * (labels >= 0))
-    packed[0], packed[1] = tokens, labels.clamp(min=0)
-    packed[2], packed[3] = rules.position_ids(tokens, fields.get("position_ids")), mask.view(torch.long)
+    packed[0] = tokens
+    packed[1] = labels.clamp(min=0)
+    packed[2] = rules.position_ids(tokens, fields.get("position_ids"))
+    packed[3] = mask.view(torch.long)
 
 
 def _fields(batch: Any, shape: torch.Size) -> dict[str, torch.Tensor]:
@@ -88,7 +92,10 @@ def _fields(batch: Any, shape: torch.Size) -> dict[str, torch.Tensor]:
             )
         batch = {"tokens": batch[:, :-1], "labels": batch[:, 1:]}
     if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
-        found = f"a dict with {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        if isinstance(batch, Mapping):
+            found = f"a dict with {list(batch)}"
+        else:
+            found = f"a {type(batch).__name__}"
         raise ConfigError(Problem(f"A batch is {found}.", _ITEM))
     fields = {key: batch[key].cpu() for key in KEYS if key != "attention_mask" and key in batch}
     for key, tensor in fields.items():

@@ -20,7 +20,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
     """Returns the vocabulary's size, which is smaller than asked where the text has too few pairs."""
     if vocab_size < _SMALLEST:
         raise ConfigError(Problem(f"--vocab-size {vocab_size} cannot hold every byte.", f"Use at least {_SMALLEST}."))
-    if reason := why_unwritable(folder):
+    reason = why_unwritable(folder)
+    if reason:
         raise ConfigError(Problem(f"--output {folder} cannot be written: {reason}.", "Choose another folder."))
     found = next((path for pattern in ALL_FILES for path in folder.glob(pattern)), None)
     if found and not overwrite:
@@ -50,6 +51,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
     with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete") as aside:
         Path(aside, "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         Path(aside, "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
-        if remark := move_in(Path(aside), folder, ALL_FILES, last="tokenizer.json"):
+        remark = move_in(Path(aside), folder, ALL_FILES, last="tokenizer.json")
+        if remark:
             print(remark)
     return int(tokenizer.get_vocab_size())

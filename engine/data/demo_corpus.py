@@ -34,7 +34,8 @@ def write_corpus(train: Path, valid: Path) -> tuple[int, int]:
     lines: dict[Path, list[str]] = {train: [], valid: []}
     for number, path in enumerate(sorted(paths), 1):
         with tokenize.open(path) as source:
-            if (text := source.read()).strip():
+            text = source.read()
+            if text.strip():
                 lines[train if number % _HELD_OUT_EVERY else valid].append(json.dumps({"text": text}) + "\n")
     if not lines[valid]:
         raise ConfigError(
@@ -52,7 +53,8 @@ def bigram_loss(train: np.ndarray, valid: np.ndarray, vocab_size: int, discount:
     counts = np.bincount(pairs, minlength=vocab_size**2).reshape(vocab_size, vocab_size)
     seen = counts > 0
     novelty = (seen.sum(0) + 1) / (seen.sum() + vocab_size)  # how many contexts a token follows
-    before, after = valid[:-1], valid[1:]
+    before = valid[:-1]
+    after = valid[1:]
     totals = counts.sum(1)[before]
     mass = np.maximum(counts[before, after] - discount, 0) + discount * seen.sum(1)[before] * novelty[after]
     return float(-np.log(np.where(totals > 0, mass / np.maximum(totals, 1), novelty[after])).mean())

@@ -47,7 +47,8 @@ def _data_of(file: _File, _process: int) -> Any:
         content = h5py.File(file.name, "r", locking=False)
     except OSError as error:
         raise ConfigError(Problem(f"{file.name} is cut short or not HDF5 ({error}).", "Copy it again.")) from error
-    if not isinstance(data := content.get("data"), h5py.Dataset):
+    data = content.get("data")
+    if not isinstance(data, h5py.Dataset):
         raise ConfigError(
             Problem(f"{file.name} has no dataset `data`, but {list(content)}.", "Use Cerebras Model Zoo's files.")
         )
@@ -67,7 +68,9 @@ def close_files() -> None:
 
 class SampleFiles:
     def __init__(self, name: str, files: list[_File], shapes: list[tuple[int, ...]]) -> None:
-        self.name, self._files, self.seq_length = name, files, shapes[0][2]
+        self.name = name
+        self._files = files
+        self.seq_length = shapes[0][2]
         self._firsts = [0, *accumulate(shape[0] for shape in shapes)]
         self.samples = self._firsts[-1]
         in_folder = {folder: _features_in(folder) for folder in {Path(file.name).parent for file in files}}
@@ -98,7 +101,8 @@ class SampleFiles:
 
 def open_hdf5(name: str, paths: list[str]) -> SampleFiles | Stream:
     opened = [(file, _data_of(file, os.getpid()).shape) for file in map(_File, paths)]
-    if not (opened := [(file, shape) for file, shape in opened if shape[0]]):
+    opened = [(file, shape) for file, shape in opened if shape[0]]
+    if not opened:
         raise ConfigError(Problem(f"The HDF5 files of {name} are empty.", "Use some that hold data."))
     first, usual = opened[0]
     for file, shape in opened:
@@ -109,19 +113,20 @@ def open_hdf5(name: str, paths: list[str]) -> SampleFiles | Stream:
                 )
             )
         file.tokens = shape[0]
-    files, shapes = [file for file, _ in opened], [shape for _, shape in opened]
-    return SampleFiles(name, files, shapes) if len(usual) == 3 else JoinedStream(name, files)
+    files = [file for file, _ in opened]
+    shapes = [shape for _, shape in opened]
+    if len(usual) == 3:
+        return SampleFiles(name, files, shapes)
+    return JoinedStream(name, files)
 
 
 def _features_in(folder: Path) -> list[str] | None:
     def search(tree: Any) -> Any:  # the Model Zoo's versions keep it in different sections
         if not isinstance(tree, dict):
             return None
-        return (
-            tree["features"]
-            if isinstance(tree.get("features"), list)
-            else next(filter(None, map(search, tree.values())), None)
-        )
+        if isinstance(tree.get("features"), list):
+            return tree["features"]
+        return next(filter(None, map(search, tree.values())), None)
 
     path = folder / "data_params.json"
     try:

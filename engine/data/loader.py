@@ -48,7 +48,8 @@ class Replica:
         samples are left for a round, each fills several places and weighs that much less. That
         needs no mask, so it is right for any dataset and any loss function.
         """
-        batches, done = [], 0
+        batches = []
+        done = 0
         while done < samples:
             taken = next(n for n in range(min(samples - done, self.round_size), 0, -1) if self.round_size % n == 0)
             repeats = self.round_size // taken
@@ -60,7 +61,9 @@ class Replica:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """The host's random numbers follow from the seed inside, and go on as before afterwards."""
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -94,12 +97,16 @@ class ByPosition(Dataset[Any]):
     """
 
     def __init__(self, dataset: Any, seed: int, *, shuffle: bool) -> None:
-        self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
+        self._dataset = dataset
+        self._seed = seed
+        self._shuffle = shuffle
 
     def index_at(self, position: int) -> int:
         size = len(self._dataset)
         epoch, index = divmod(position, size)
-        return permuted(index, size, keyed_number(self._seed, "epoch", epoch)) if self._shuffle else index
+        if self._shuffle:
+            return permuted(index, size, keyed_number(self._seed, "epoch", epoch))
+        return index
 
     def __getitem__(self, position: int) -> Any:
         with seeded(keyed_number(self._seed, "sample", position)):
@@ -112,7 +119,9 @@ def _with_tensors(item: Any) -> Any:
         return torch.from_numpy(item.astype(np.int64))
     if isinstance(item, list) and item and isinstance(item[0], int | float | np.number):
         return _with_tensors(np.array(item))
-    return {key: _with_tensors(value) for key, value in item.items()} if hasattr(item, "items") else item
+    if hasattr(item, "items"):
+        return {key: _with_tensors(value) for key, value in item.items()}
+    return item
 
 
 def _collate(items: list[Any]) -> Any:
@@ -155,11 +164,13 @@ class Feed:
 
     def close(self) -> None:
         iterator: Any = self._iterator
-        if iterator is not self._batches and (workers := getattr(iterator, "_workers", None)):
+        workers = getattr(iterator, "_workers", None)
+        if iterator is not self._batches and workers:
             iterator._shutdown_workers()
             for worker in workers:  # one that is stuck is deaf to the SIGTERM that torch sends it
                 worker.kill()
-        self._batches, self._iterator = (), None
+        self._batches = ()
+        self._iterator = None
 
 
 def feed_of(dataset: Dataset[Any], batches: Iterable[list[int]], workers: int, pin_memory: bool) -> Feed:

@@ -31,27 +31,32 @@ def locate(name: str) -> Located:
         raise_if_any(problem for prefix in prefixes for problem in data_paths.missing_files(name, prefix))
         if shards or Path(name).is_dir():  # a glob may well mean only some
             _check_shards_are_complete(name, prefixes)
-        if with_tokens := [each for each in prefixes if (read_description(each) or {}).get("tokens") != 0]:
+        with_tokens = [each for each in prefixes if (read_description(each) or {}).get("tokens") != 0]
+        if with_tokens:
             return Located("tokens", with_tokens)
         raise ConfigError(Problem(f"{name} holds no token.", "Prepare it again from input that has text."))
-    if hdf5 := [str(file) for file in files if file.suffix.lower() in (".h5", ".hdf5")]:
+    hdf5 = [str(file) for file in files if file.suffix.lower() in (".h5", ".hdf5")]
+    if hdf5:
         return Located("hdf5", hdf5)
     return Located("text", [])
 
 
 def _check_is_not_also_sharded(prefix: str) -> None:
-    if shards := data_paths.shards_of(prefix):
+    shards = data_paths.shards_of(prefix)
+    if shards:
         raise ConfigError(
             Problem(f"{prefix} exists whole, and in shards such as {shards[0]}.", "Delete one of the sets.")
         )
 
 
 def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
-    found, counts = defaultdict(set), defaultdict(set)
+    found = defaultdict(set)
+    counts = defaultdict(set)
     for whole in set(prefixes) & {prefix[: -len(shard_prefix("", 0, 0))] for prefix in prefixes}:
         _check_is_not_also_sharded(whole)
     for prefix in prefixes:
-        if shard := (read_description(prefix) or {}).get("shard"):
+        shard = (read_description(prefix) or {}).get("shard")
+        if shard:
             found[shard["of"], shard["count"]].add(shard["index"])
             counts[shard["of"]].add(shard["count"])
     for (corpus, count), indices in found.items():
@@ -62,7 +67,8 @@ def _check_shards_are_complete(name: str, prefixes: list[str]) -> None:
                     "Delete one of the sets.",
                 )
             )
-        if missing := sorted(set(range(count)) - indices):
+        missing = sorted(set(range(count)) - indices)
+        if missing:
             raise ConfigError(
                 Problem(
                     f"{name} lacks {len(missing)} of {count} shards.",

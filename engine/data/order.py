@@ -34,7 +34,8 @@ def permuted(index: int, size: int, key: int) -> int:
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
     while True:
-        left, right = index >> half, index & mask
+        left = index >> half
+        right = index & mask
         for turn in range(_ROUNDS):
             left, right = right, left ^ _mixed(key + (right << 3 | turn) & _WORD) & mask
         index = left << half | right

@@ -30,7 +30,10 @@ class TrainingSamples(Dataset[Sample]):
         self.ranges = [token_range for token_range, _ in sources]
         self.windows = [token_range.windows(seq_length) for token_range in self.ranges]
         self.blend = Blend([weight or windows for (_, weight), windows in zip(sources, self.windows, strict=True)])
-        self._seq_length, self._seed, self.length, self._rules = seq_length, seed, length, rules
+        self._seq_length = seq_length
+        self._seed = seed
+        self.length = length
+        self._rules = rules
         seen: Counter[str] = Counter()
         self._keys = []
         for token_range in self.ranges:
@@ -53,7 +56,8 @@ class TrainingSamples(Dataset[Sample]):
         """The sample's source, and its start there."""
         source, count = self.blend.locate(position - self._blend_start)
         epoch, place = divmod(self._origins[source] + count, self.windows[source])
-        token_range, key = self.ranges[source], keyed_number(self._seed, self._keys[source], epoch)
+        token_range = self.ranges[source]
+        key = keyed_number(self._seed, self._keys[source], epoch)
         return token_range, token_range.training_start(place, key, self._seq_length)
 
     def position_after(self, consumed: int) -> dict[str, Any]:
@@ -83,16 +87,20 @@ class TrainingSamples(Dataset[Sample]):
         self._resting = {key: cursor for key, cursor in cursors.items() if key not in present}
         blend = list(zip(self._keys, self.blend.shares, strict=True))
         if [(source["key"], source["share"]) for source in sources] == blend:
-            self._blend_start, self._origins = saved["blend_start"], [source["origin"] for source in sources]
+            self._blend_start = saved["blend_start"]
+            self._origins = [source["origin"] for source in sources]
         else:
-            self._blend_start, self._origins = consumed, [cursors.get(key, 0) for key in self._keys]
+            self._blend_start = consumed
+            self._origins = [cursors.get(key, 0) for key in self._keys]
 
 
 class HeldOutSamples(Dataset[Sample]):
     """Samples that predict each held-out token once."""
 
     def __init__(self, ranges: list[Share], seq_length: int, rules: DocumentRules) -> None:
-        self.ranges, self._seq_length, self._rules = ranges, seq_length, rules
+        self.ranges = ranges
+        self._seq_length = seq_length
+        self._rules = rules
         self._starts = [token_range.scoring_starts(seq_length) for token_range in ranges]
         self._firsts = [0, *accumulate(map(len, self._starts))]
         self.identity = " ".join(token_range.key for token_range in ranges)

@@ -45,7 +45,8 @@ def open_sources(
     open_one: Callable[[str], Source] = open_source,
 ) -> Sources:
     """Raises one ConfigError for all that is damaged or too small."""
-    sources, open_one = Sources(), cache(open_one)
+    sources = Sources()
+    open_one = cache(open_one)
     problems: list[Problem] = []
     seen: set[str] = set()
     for name, weight in blend:
@@ -59,7 +60,8 @@ def open_sources(
     for sets, names in ((sources.valid, valid), (sources.test, test)):
         for label, name in names.items():
             with collect_into(problems):
-                if not (whole := _whole(open_one(name), seq_length)).scoring_starts(seq_length):
+                whole = _whole(open_one(name), seq_length)
+                if not whole.scoring_starts(seq_length):
                     raise ConfigError(Problem(f"{name} has no token to predict.", "Use more held-out data."))
                 sets[label] = [whole]
     raise_if_any(problems)
@@ -82,14 +84,17 @@ def _whole(source: Source, seq_length: int) -> Share:
 
 def _split(whole: Share, split: Any, seq_length: int) -> dict[str, Share]:
     """By tokens, not by documents, so that one long text can be split too."""
-    shares, name = data_paths.split_shares(split), whole.stream.name
+    shares = data_paths.split_shares(split)
+    name = whole.stream.name
     cuts = [round(whole.stop * sum(shares[:count])) for count in range(4)]
     parts = {
         kind: replace(whole, start=cuts[place], stop=cuts[place + 1])
         for place, kind in enumerate(("train", "valid", "test"))
         if shares[place]
     }
-    needed = f" One sample needs seq_length + 1 = {seq_length + 1}." if isinstance(whole, TokenRange) else ""
+    needed = ""
+    if isinstance(whole, TokenRange):
+        needed = f" One sample needs seq_length + 1 = {seq_length + 1}."
     if whole.windows(seq_length) < 1:
         raise ConfigError(Problem(f"{name} has only {whole.tokens:,} tokens.{needed}", "Use more data."))
     raise_if_any(

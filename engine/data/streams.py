@@ -90,7 +90,8 @@ class FileStream:
                     "Make them again with `pretrain-engine prepare`.",
                 )
             ) from error
-        if (size := Path(prefix + ".bin").stat().st_size) != self.tokens * index.dtype_size:
+        size = Path(prefix + ".bin").stat().st_size
+        if size != self.tokens * index.dtype_size:
             raise ConfigError(
                 Problem(
                     f"{prefix}.bin has {size:,} bytes, but its index describes {self.tokens * index.dtype_size:,}.",
@@ -101,7 +102,8 @@ class FileStream:
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Documents lie end to end, so the index is not needed."""
-        file, width = _tokens_file(self), self._dtype.itemsize
+        file = _tokens_file(self)
+        width = self._dtype.itemsize
         content = os.pread(file.descriptor, count * width, start * width)
         return np.frombuffer(content, self._dtype, count).astype(np.int64)
 
@@ -110,16 +112,20 @@ class JoinedStream:
     """Streams end to end. It cannot be told from one that holds the same tokens."""
 
     def __init__(self, name: str, parts: Sequence[Stream]) -> None:
-        self.name, self.parts = name, parts
+        self.name = name
+        self.parts = parts
         self._firsts = [0, *accumulate(part.tokens for part in parts)]
         self.tokens = self._firsts[-1]
 
     def read(self, start: int, count: int) -> np.ndarray:
-        pieces, place = [], bisect_right(self._firsts, start) - 1
+        pieces = []
+        place = bisect_right(self._firsts, start) - 1
         while count:
             taken = min(count, self._firsts[place + 1] - start)
             pieces.append(self.parts[place].read(start - self._firsts[place], taken))
-            start, count, place = start + taken, count - taken, place + 1
+            start = start + taken
+            count = count - taken
+            place = place + 1
         return np.concatenate(pieces)
 
 

@@ -25,7 +25,10 @@ def cache_folder(chosen: str | None) -> Path:
 
 def _corpus_and_prefix(name: str, tokenizer: str, cache: Path, trims: bool) -> tuple[Corpus | None, str]:
     """A dataset on the hub has no corpus yet, since a cached one needs no network."""
-    corpus = None if name.startswith("hf:") else Corpus.find([name], ReadOptions(trims=trims))
+    if name.startswith("hf:"):
+        corpus = None
+    else:
+        corpus = Corpus.find([name], ReadOptions(trims=trims))
     parts = [[each.identity for each in corpus.inputs] if corpus else name, tokenizer]
     if trims and corpus and corpus.may_hold_plain_text:
         parts.append("trimmed")
@@ -53,12 +56,14 @@ def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True
         corpus, prefix = _corpus_and_prefix(name, repr(Definition.of(tokenizer)), cache, trims)
         if Path(prefix + ".idx").exists():
             return prefix
-        if reason := why_unwritable(cache):
+        reason = why_unwritable(cache)
+        if reason:
             raise ConfigError(
                 Problem(f"The cache {cache} cannot be written: {reason}.", "Choose another with data_cache_path.")
             )
         cache.mkdir(parents=True, exist_ok=True)
-        waiting_since, failure = time.time(), Path(prefix + ".failed")
+        waiting_since = time.time()
+        failure = Path(prefix + ".failed")
         with FileLock(prefix + ".lock"):
             if failure.exists() and failure.stat().st_mtime > waiting_since:  # or each rank would try in its turn
                 raise ConfigError(failure.read_text(encoding="utf-8"))

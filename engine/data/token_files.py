@@ -36,7 +36,8 @@ def publish_joined(
     parts: list[tuple[Path, Path]], prefix: str, vocab_size: int, facts: dict[str, Any], aside: Path
 ) -> dict[str, Any]:
     """Joins files of ids, and of their documents' 64-bit lengths. Returns the content of `PREFIX.json`."""
-    dtype, staged = id_type(vocab_size), {suffix: aside / f"joined{suffix}.partial" for suffix in SUFFIXES}
+    dtype = id_type(vocab_size)
+    staged = {suffix: aside / f"joined{suffix}.partial" for suffix in SUFFIXES}
     staged[".bin"].unlink(missing_ok=True)
     with suppress(OSError):
         if len(parts) == 1:
@@ -60,13 +61,15 @@ def publish_joined(
 
 def set_aside_foreign(prefix: str) -> list[Path]:
     """Renames the files of this prefix, unless our description shows that we wrote them. Returns their new names."""
-    description, tokens = read_description(prefix), Path(prefix + ".bin")
+    description = read_description(prefix)
+    tokens = Path(prefix + ".bin")
     size = tokens.stat().st_size if tokens.exists() else None
     if description and size in (None, description["tokens"] * _TYPES[description["dtype"]][1]):
         return []
     if description and not Path(prefix + ".idx").exists():  # a kill has come between the description and its tokens
         return []
-    return [set_aside(path) for suffix in (".idx", ".bin") if (path := Path(prefix + suffix)).exists()]
+    paths = [Path(prefix + suffix) for suffix in (".idx", ".bin")]
+    return [set_aside(path) for path in paths if path.exists()]
 
 
 def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:
@@ -85,7 +88,8 @@ def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:
 
     code, width = _TYPES[dtype]
     sizes = [(len(sequences), len(counts)) for sequences, counts in blocks()]
-    in_all, documents = sum(each for each, _ in sizes), sum(each for _, each in sizes)
+    in_all = sum(each for each, _ in sizes)
+    documents = sum(each for _, each in sizes)
     with path.open("wb") as index:
         index.write(_INDEX_MAGIC + struct.pack("<QBQQ", 1, code, in_all, documents + 1))
         for sequences, _ in blocks():
@@ -94,7 +98,8 @@ def _write_index(path: Path, length_files: list[Path], dtype: str) -> int:
         for sequences, _ in blocks():  # each sequence's first byte
             index.write(((before + sequences.cumsum() - sequences) * width).data)
             before += int(sequences.sum())
-        index.write(struct.pack("<q", before := 0))
+        before = 0
+        index.write(struct.pack("<q", before))
         for _, counts in blocks():  # each document's first sequence, and the end
             index.write((before + counts.cumsum()).data)
             before += int(counts.sum())

@@ -26,7 +26,9 @@ def _sample(fields: dict[str, np.ndarray], rules: DocumentRules) -> Sample:
         "loss_mask": rules.loss_mask(tokens, given.get("loss_mask", torch.ones_like(tokens)).float()),
         "position_ids": rules.position_ids(tokens, given.get("position_ids")),
     }
-    return sample | {"attention_mask": rules.attention_mask(tokens)} if rules.dense_mask else sample
+    if rules.dense_mask:
+        return sample | {"attention_mask": rules.attention_mask(tokens)}
+    return sample
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class TokenRange:
     def sample(self, start: int, seq_length: int, rules: DocumentRules) -> Sample:
         """A window that is cut short by the end is padded, and the padding is masked."""
         window = self.stream.read(start, min(seq_length + 1, self.stop - start))
-        ids, mask = np.pad(window, (0, seq_length + 1 - len(window))), np.arange(seq_length) < len(window) - 1
+        ids = np.pad(window, (0, seq_length + 1 - len(window)))
+        mask = np.arange(seq_length) < len(window) - 1
         return _sample({"tokens": ids[:-1], "labels": ids[1:], "loss_mask": mask}, rules)
 
 

@@ -79,7 +79,9 @@ class Tokenizer:
         if getattr(stored.model, "dropout", None):
             return None
         ids = stored.encode(PROBE, add_special_tokens=False).ids
-        return file if ids != self.backend.encode(PROBE, add_special_tokens=False) else None
+        if ids != self.backend.encode(PROBE, add_special_tokens=False):
+            return file
+        return None
 
     @property
     def adds_a_start_token(self) -> bool:
@@ -123,16 +125,21 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
             Problem(f"The tokenizer {name} is not a file or a folder here.", "Check the path, or give a hub id.")
         )
     try:
-        if model := tokenizer_files.sentencepiece_model(path):
+        model = tokenizer_files.sentencepiece_model(path)
+        if model:
             return Tokenizer(name, tokenizer_files.from_sentencepiece(model), False, model.read_bytes())
-        if pair := tokenizer_files.vocabulary_and_merges(path):
+        pair = tokenizer_files.vocabulary_and_merges(path)
+        if pair:
             bare = tokenizer_files.from_vocabulary_and_merges(*pair)
             return Tokenizer(name, tokenizer_files.by_the_models_class(pair[0], bare) or _with_end_token(bare), False)
     except ConfigError:
         raise
     except Exception as error:
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
-    folder = path.parent if path.is_file() and path.name == "tokenizer.json" else path
+    if path.is_file() and path.name == "tokenizer.json":
+        folder = path.parent
+    else:
+        folder = path
     is_described = any((folder / file).is_file() for file in tokenizer_files.CONFIGS)
     bare_file = path if path.is_file() else folder / "tokenizer.json"
     source = str(folder) if path.exists() else name
@@ -157,7 +164,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     # Whoever names the file means the file. And beside some models' configs, such as Qwen2's, transformers
     # takes that model's class for any tokenizer.
     is_meant = path.is_file() or (path.is_dir() and _declared_class(source) != type(backend).__name__)
-    if is_meant and (file := loaded.file_that_differs):
+    file = loaded.file_that_differs if is_meant else None
+    if file:
         roles = {role: getattr(backend, role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
         stored = PreTrainedTokenizerFast(tokenizer_file=file, chat_template=backend.chat_template)
         stored.add_special_tokens({role: token for role, token in roles.items() if token in stored.get_vocab()})

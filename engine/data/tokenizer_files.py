@@ -93,7 +93,9 @@ def by_the_models_class(vocabulary: Path, bare: Any) -> Any | None:
         backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError):  # the config of a model that transformers does not know
         return None
-    return backend if bare.get_vocab().items() <= backend.get_vocab().items() else None
+    if bare.get_vocab().items() <= backend.get_vocab().items():
+        return backend
+    return None
 
 
 def from_word_pieces(vocabulary: Path, *, lower_case: bool) -> Any:

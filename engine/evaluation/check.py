@@ -84,7 +84,10 @@ def _recorded(folder: Path, keywords: dict[str, Any], processes: int) -> Recordi
     recipe.write_text(recipe_text(keywords | places), encoding="utf-8")
     with stdout_kept_clear():
         status = train_on_processes(processes, [str(recipe)], script_environment() | {"NVIDIA_TF32_OVERRIDE": "0"})
-    recording = None if status or not (folder / "losses.json").exists() else Recording(folder)
+    if status or not (folder / "losses.json").exists():
+        recording = None
+    else:
+        recording = Recording(folder)
     if recording is None or len(recording.losses) < min(STEPS, keywords["train_iters"]):
         where = "one process" if processes == 1 else f"{processes} processes"
         raise TrainingError(f"The check's run on {where} did not finish. Its own lines above say why.")

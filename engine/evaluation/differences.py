@@ -51,24 +51,30 @@ def _norm(tensor: torch.Tensor) -> float:
 def _of_tensors(
     kind: str, alone: Recording, spread: Recording, limit: float, sizes: Mapping[str, int]
 ) -> Iterator[Difference]:
-    expected_names, names = alone.names(kind), spread.names(kind)
+    expected_names = alone.names(kind)
+    names = spread.names(kind)
     for name in sorted(set(expected_names) ^ set(names)):
         owner = "this layout" if name in names else "one process"
         yield Difference(name, kind, None, f"Only {owner} has it. Give it one checkpoint key on every layout.")
     floor = _NEGLIGIBLE * math.hypot(*(_norm(alone.copies(kind, name)[0]) for name in expected_names))
     for name in (name for name in expected_names if name in names):
-        expected, copies = alone.copies(kind, name)[0], spread.copies(kind, name)
+        expected = alone.copies(kind, name)[0]
+        copies = spread.copies(kind, name)
         if expected.shape[1:] != copies[0].shape[1:]:
             cause = f"Its shape is {list(copies[0].shape)}, and on one process {list(expected.shape)}. {_SHARD_IT}"
             yield Difference(name, kind, None, cause)
             continue
         if expected.dim():  # the vocabulary's padding follows tp
             rows = min(len(expected), len(copies[0]))
-            expected, copies = expected[:rows], [copy[:rows] for copy in copies]
+            expected = expected[:rows]
+            copies = [copy[:rows] for copy in copies]
         scale = max(_norm(expected), floor, 1e-30)
         gap = float(torch.tensor([_norm(copy - expected) / scale for copy in copies]).max())
         if not gap <= limit:
-            cause = _OTHER_WEIGHTS if kind == WEIGHTS else _cause(expected, copies, limit * scale, sizes)
+            if kind == WEIGHTS:
+                cause = _OTHER_WEIGHTS
+            else:
+                cause = _cause(expected, copies, limit * scale, sizes)
             yield Difference(name, kind, _number(gap), cause)
 
 

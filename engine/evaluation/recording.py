@@ -13,7 +13,8 @@ from pretrain_engine.callbacks.base import Callback, Run
 from pretrain_engine.checkpoints.spans import Placed, place_pieces
 from pretrain_engine.runtime.shards import shards_of
 
-WEIGHTS, GRADIENTS = "weights", "gradients"
+WEIGHTS = "weights"
+GRADIENTS = "gradients"
 
 
 class Recorder(Callback):

@@ -66,7 +66,8 @@ class Trial:
 
     def _choose_precision(self) -> None:
         """FP32 where the layout allows it, since its rounding hides a hundred times less."""
-        s, keywords = self.settings, self.keywords
+        s = self.settings
+        keywords = self.keywords
         asked = [name for name in with_effect(keywords, Effect.LAYOUT) if keywords[name] != default_of(name)]
         needs_16_bits = any(conditions.SIXTEEN_BITS in TABLE[name].when for name in asked)
         needs_16_bits |= s.moe_token_dispatcher_type == "flex"
@@ -94,7 +95,10 @@ class Trial:
         return Forecast(alone, self.vocab_size, is_gpu=self.card.is_gpu).stages(Layout.of(alone, 1))[0].total
 
     def _scale_down(self) -> None:
-        room = self.card.usable if self.card.is_gpu else min(_MOST_ON_A_CPU, self.card.usable // self.processes)
+        if self.card.is_gpu:
+            room = self.card.usable
+        else:
+            room = min(_MOST_ON_A_CPU, self.card.usable // self.processes)
         before = dict(self.keywords)
         needed = whole = self._memory(self.keywords)
         while needed and needed > room:
@@ -112,7 +116,8 @@ class Trial:
             )
 
     def _smaller(self) -> Iterator[dict[str, Any]]:
-        s, keywords = self.settings, self.keywords
+        s = self.settings
+        keywords = self.keywords
         ends = {name: s.chunks for name in UNEVEN_ENDS if name in keywords}
         patterns = {name: keywords[name] for name in _BY_LAYER if name in keywords}
         patterns = {name: layer_pattern(each) if isinstance(each, str) else each for name, each in patterns.items()}

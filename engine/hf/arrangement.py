@@ -56,19 +56,25 @@ class Placement:
 def leading_axes(key: str) -> int:
     """A checkpoint stacks a key's matrices by layer, unless the key names its layer, and then by expert."""
     found = _KEY.fullmatch(key)
-    return (bool(found["in_layer"]) and found["layer"] is None) + (_OF_EXPERTS in key) if found else 0
+    if found:
+        return (bool(found["in_layer"]) and found["layer"] is None) + (_OF_EXPERTS in key)
+    return 0
 
 
 def place(table: Table, model: Model, key: str, index: Sequence[int], shape: Sequence[int]) -> Placement | None:
     """Of the matrix of that `shape` at `index` along the key's leading axes. None for a key that the family lacks."""
-    if not (found := _KEY.fullmatch(key)) or not (entry := table.get(found["stem"])):
+    found = _KEY.fullmatch(key)
+    entry = table.get(found["stem"]) if found else None
+    if not found or not entry:
         return None
     numbers = {"layer": found["layer"] or next(iter(index), None), "expert": index[-1] if index else None}
     names = [name.format(found["kind"], **numbers) for name in entry.names]
     height = model["vocab_size"] if entry.is_padded else shape[0]
-    groups, sizes = 1, [height // len(names)] * len(names)
+    groups = 1
+    sizes = [height // len(names)] * len(names)
     if entry.by_key_group:
-        groups, head = model["num_query_groups"], model["kv_channels"]
+        groups = model["num_query_groups"]
+        head = model["kv_channels"]
         sizes = [model["num_attention_heads"] // groups * head, head, head]
     return Placement(list(_runs(names, sizes, groups)), entry.transposed and len(shape) == 2, entry.by_key_group)
 

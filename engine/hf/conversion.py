@@ -74,7 +74,9 @@ def _mup_factor(key: str, built: Model) -> float:
         return multipliers.embedding
     if key.startswith("decoder.final_layernorm."):  # and not the head, which may then stay tied to the embedding
         is_tied = not (built["untie_embeddings_and_output_weights"] or built["normalize_output_layer"])
-        return multipliers.logits / multipliers.embedding if is_tied else multipliers.logits
+        if is_tied:
+            return multipliers.logits / multipliers.embedding
+        return multipliers.logits
     queries = "q_layernorm" if built["qk_layernorm"] else "linear_qkv"  # a norm would undo a factor before it
     if key.endswith((f".{queries}.weight", f".{queries}.bias")):
         return multipliers.scores
@@ -85,7 +87,8 @@ class Conversion:
     """`entries` has each key's `size` and `properties.dtype`. `tokenizer` is transformers' own, or None."""
 
     def __init__(self, saved: Described, entries: dict[str, Any], tokenizer: Any) -> None:
-        if foreign := model_facts.beyond_keywords(saved.model):
+        foreign = model_facts.beyond_keywords(saved.model)
+        if foreign:
             raise ConfigError(
                 Problem(
                     f"This model has {', '.join(foreign)}, which `export` cannot map to a class of transformers.",
@@ -108,7 +111,8 @@ class Conversion:
         room = limit
         for tensor in self._tensors:
             if shards[-1] and tensor.bytes > room:
-                shards, room = [*shards, []], limit
+                shards = [*shards, []]
+                room = limit
             shards[-1].append(tensor)
             room -= tensor.bytes
         names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
@@ -140,9 +144,11 @@ def _plan(entries: dict[str, Any], family: Family, model: Model) -> Iterator[_Te
     if normalizes:
         sources.setdefault(HEAD, EMBEDDING)
     for role, key in sorted(sources.items()):
-        size, lead = tuple(entries[key].size), leading_axes(key)
+        size = tuple(entries[key].size)
+        lead = leading_axes(key)
         for index in product(*map(range, size[:lead])):
-            if not (placement := place(family.tensors, model, role, index, size[lead:])):
+            placement = place(family.tensors, model, role, index, size[lead:])
+            if not placement:
                 raise ConfigError(
                     Problem(f"This model has the tensor {key}, for which {family.class_name} has no place.")
                 )

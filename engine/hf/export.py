@@ -46,13 +46,17 @@ def export(
 
     `check` gets the finished files while they still lie aside.
     """
-    if reason := why_unwritable(output):
+    reason = why_unwritable(output)
+    if reason:
         raise ConfigError(Problem(f"--output {output} cannot be written: {reason}.", "Choose another folder."))
     if output.exists() and any(not path.name.startswith(".incomplete") for path in output.iterdir()) and not overwrite:
         raise ConfigError(Problem(f"{output} is not empty.", "Choose another --output, or pass --overwrite."))
     saved = CheckpointMetadata.read(checkpoint)
     matrices = Matrices(checkpoint)
-    tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend if saved.tokenizer else None
+    if saved.tokenizer:
+        tokenizer = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend
+    else:
+        tokenizer = None
     conversion = Conversion(saved, matrices.entries, tokenizer)
 
     is_new = not output.exists()
@@ -71,7 +75,8 @@ def export(
             check(aside)
             for path in aside.glob("*.safetensors"):  # safetensors writes for its owner alone
                 shutil.copymode(aside / "config.json", path)
-            if remark := move_in(aside, output, _OF_ANY_MODEL, last="config.json"):
+            remark = move_in(aside, output, _OF_ANY_MODEL, last="config.json")
+            if remark:
                 print(remark, flush=True)
     except (OSError, SafetensorError) as error:
         raise ConfigError(

@@ -44,15 +44,18 @@ class Family:
     def read(self, name: str, config: Any) -> Model:
         """Our keywords. Raises ConfigError with every field that has no translation."""
         stated = dict(vars(config))
-        alike = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+        alike = "full_attention"
+        if getattr(config, "sliding_window", None):
+            alike = "sliding_attention"
         if set(stated.get("layer_types") or ()) == {alike}:  # it says what the family does anyway
             del stated["layer_types"]
-        refused = [
-            f"{field}={reprlib.repr(value)} (supported: {usual!r})"
-            for field, usual in self.unknown_fields().items()
-            if (value := stated.get(field, usual)) != usual and (value or usual)
-        ]
-        if (classes := config.architectures or []) and not any(map(self._has_class, classes)):
+        refused = []
+        for name, usual in self.unknown_fields().items():
+            value = stated.get(name, usual)
+            if value != usual and (value or usual):  # None, False and 0 all mean "off"
+                refused.append(f"{name}={reprlib.repr(value)} (supported: {usual!r})")
+        classes = config.architectures or []
+        if classes and not any(map(self._has_class, classes)):
             refused.append(f"architectures={classes} (supported: {self.class_name})")
         fields = {name: getattr(config, name, None) for link in self.links for name in link.fields}
         model: Model = {}
@@ -83,7 +86,8 @@ class Family:
 
     def misfits(self, model: Model) -> list[str]:
         """The model's keywords that the family cannot express."""
-        fields, back = self.write(model), dict[str, Any]()
+        fields = self.write(model)
+        back: dict[str, Any] = {}
         for link in self.links:
             try:
                 back |= link.read(fields)
@@ -93,4 +97,6 @@ class Family:
 
 
 def _declared(kind: Any) -> dict[str, Any]:
-    return {each.name: each.default for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
+    if dataclasses.is_dataclass(kind):
+        return {each.name: each.default for each in dataclasses.fields(kind)}
+    return {}

@@ -27,7 +27,8 @@ def _load(name: str, source: str) -> Any:
         )
     except Exception as error:  # of many kinds, from several libraries
         raise ConfigError(explain_failure("model", source, error)) from error
-    if unfit := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
+    unfit = sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])])
+    if unfit:
         raise ConfigError(
             Problem(
                 f"{source} has no fitting weights for {', '.join(unfit[:3])}.",

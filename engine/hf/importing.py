@@ -13,7 +13,8 @@ from pretrain_engine.hf.weight_files import WeightFiles
 from pretrain_engine.models.keywords import complete
 
 _ROWS_AT_ONCE = 4096
-_HEAD, _EMBEDDING = "lm_head.weight", "embedding.word_embeddings.weight"
+_HEAD = "lm_head.weight"
+_EMBEDDING = "embedding.word_embeddings.weight"
 _COMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq)")  # masks and tables that older versions stored
 _NAMED = 3
 
@@ -22,7 +23,9 @@ class Importer:
     """Its methods take Megatron's `ShardedTensor`s."""
 
     def __init__(self, published: Published) -> None:
-        self._name, self._table, self._model = published.name, published.family.tensors, complete(published.model)
+        self._name = published.name
+        self._table = published.family.tensors
+        self._model = complete(published.model)
         self._files = WeightFiles(published.weight_files())
 
     def _placement(self, shard: Any) -> Placement | None:
@@ -32,15 +35,18 @@ class Importer:
 
     def stored_names(self, shards: Iterable[Any]) -> set[str]:
         """Of the tensors that these shards need. Raises ConfigError where one is missing or of another shape."""
-        used, problems = set(), []
+        used = set()
+        problems = []
         for shard in shards:
-            if not (placement := self._placement(shard)):
+            placement = self._placement(shard)
+            if not placement:
                 problems.append(
                     Problem(f"The model has {shard.key}, which {self._name} lacks.", "Use the built-in model.")
                 )
                 continue
             for name, shape in placement.shapes(shard.global_shape[shard.prepend_axis_num :]).items():
-                if not (located := self._files.locate(name)):
+                located = self._files.locate(name)
+                if not located:
                     problems.append(Problem(f"{self._name} lacks {name}.", "Check that its files are complete."))
                 elif located[2] != shape:
                     problems.append(
@@ -72,7 +78,8 @@ class Importer:
             )
 
     def _require_a_tied_head(self) -> None:
-        rows, columns = self._model["vocab_size"], self._model["hidden_size"]
+        rows = self._model["vocab_size"]
+        columns = self._model["hidden_size"]
         embedding = place(self._table, self._model, _EMBEDDING, (), (rows, columns))
         assert embedding
         for start in range(0, rows, _ROWS_AT_ONCE):
@@ -90,7 +97,8 @@ class Importer:
     @torch.no_grad()
     def fill(self, shards: Iterable[Any]) -> None:
         for shard in shards:
-            placement, data = self._placement(shard), shard.data.detach()
+            placement = self._placement(shard)
+            data = shard.data.detach()
             assert placement
             first, *offsets = map(int, shard.global_offset[shard.prepend_axis_num :])
             columns = [slice(offset, offset + size) for offset, size in zip(offsets, data.shape[1:], strict=True)]
@@ -102,5 +110,6 @@ class Importer:
                     theirs = start - run.ours + run.theirs
                     box = (slice(theirs, theirs + len(target)), *columns)
                     if placement.transposed:
-                        target, box = target.T, box[::-1]
+                        target = target.T
+                        box = box[::-1]
                     self._files.read_into(target, run.name, box)

@@ -23,10 +23,12 @@ class Published:
     """Opening it fetches the config alone, so that mistakes show before the weights are downloaded."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._revision = name, None
+        self.name = name
+        self._revision = None
         self._opened_at = time.time()
         self._folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
-        if not (config := self._file("config.json")):
+        config = self._file("config.json")
+        if not config:
             offline = "" if self._folder else " With HF_HUB_OFFLINE, download it first."
             raise ConfigError(
                 Problem(f"{name} has no config.json.", f"Give a model in Hugging Face's format.{offline}")
@@ -57,7 +59,8 @@ class Published:
     def settings_not_taken(self) -> Iterator[tuple[str, str]]:
         """The config's settings for training, as `field=value`, each with our keyword."""
         for field, keyword in self.family.training.items():
-            if value := getattr(self._config, field, None):
+            value = getattr(self._config, field, None)
+            if value:
                 yield f"{field}={value}", keyword
 
     def weight_files(self) -> list[Path]:
@@ -67,14 +70,17 @@ class Published:
             with collect_into(failures):
                 found = self._file(name)
             if found:
-                return list(map(self._shard, _shards_in(found))) if name.endswith(".json") else [found]
+                if name.endswith(".json"):
+                    return list(map(self._shard, _shards_in(found)))
+                return [found]
         raise_if_any(failures[:1])
         raise ConfigError(
             Problem(f"{self.name} has no {' and no '.join(_WEIGHTS)}.", "Save it with `save_pretrained`.")
         )
 
     def _shard(self, name: str) -> Path:
-        if not (path := self._file(name)):
+        path = self._file(name)
+        if not path:
             raise ConfigError(Problem(f"{self.name} lacks {name}, which its index names.", "Copy the model again."))
         return path
 

@@ -39,11 +39,13 @@ def rope(*, may_be_partial: bool = False) -> Link:
 def _read(may_be_partial: bool, config: Fields) -> Model:
     left = {name: value for name, value in config["rope_parameters"].items() if value is not None}
     older = left.pop("type", "default")
-    if (kind := left.pop("rope_type", older)) not in _KINDS:
+    kind = left.pop("rope_type", older)
+    if kind not in _KINDS:
         raise Untranslatable(f"rope_type={kind!r} (supported: {one_of(map(repr, _KINDS))})")
     chosen, parameters = _KINDS[kind]
     model = chosen | {"rotary_base": _whole("rope_theta", left.pop("rope_theta", None))}
-    if (share := left.pop("partial_rotary_factor", 1)) != 1 and (kind == "yarn" or not may_be_partial):
+    share = left.pop("partial_rotary_factor", 1)
+    if share != 1 and (kind == "yarn" or not may_be_partial):
         raise Untranslatable(f"partial_rotary_factor={share} (supported in this family, or with YaRN: 1)")
     model["rotary_percent"] = share
     if kind == "linear":
@@ -51,7 +53,8 @@ def _read(may_be_partial: bool, config: Fields) -> Model:
     if kind == "yarn":
         left.setdefault("factor", config["max_position_embeddings"] / left["original_max_position_embeddings"])
         pair = {name: left.pop(name, None) for name in ("mscale", "mscale_all_dim")}
-        if (gain := left.pop("attention_factor", None)) is None:
+        gain = left.pop("attention_factor", None)
+        if gain is None:
             model |= pair if all(pair.values()) else {}
         elif left["factor"] > 1:
             model["mscale"] = (gain - 1) / (0.1 * math.log(left["factor"]))
@@ -60,7 +63,8 @@ def _read(may_be_partial: bool, config: Fields) -> Model:
     left.pop("finetuned", None)  # a note of YaRN's authors, which nothing reads
     if kind in ("default", "linear"):
         left.pop("original_max_position_embeddings", None)
-    if unknown := [name for name in left if name not in parameters]:
+    unknown = [name for name in left if name not in parameters]
+    if unknown:
         raise Untranslatable(f"{unknown[0]}={left[unknown[0]]!r} (not supported with rope_type={kind!r})")
     return model | {parameters[name]: value for name, value in left.items()}
 
@@ -92,7 +96,8 @@ def _write(may_be_partial: bool, model: Model) -> Fields:
 
 def in_older_spelling(config: Fields) -> Fields:
     """transformers 4, and programs that follow it, take a base of 10,000 and no scaling where these are missing."""
-    if not (scaling := dict(config.get("rope_parameters") or {})):
+    scaling = dict(config.get("rope_parameters") or {})
+    if not scaling:
         return {}
     apart = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
     return apart | ({} if scaling["rope_type"] == "default" else {"rope_scaling": scaling})

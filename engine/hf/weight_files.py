@@ -35,12 +35,15 @@ class WeightFiles:
         for spelt in (name, *(name.removeprefix(base) for base in _BASES), name.replace("block_sparse_moe", "mlp")):
             if spelt in self.shapes:
                 return spelt, (), self.shapes[spelt]
-        if not (expert := _EXPERT.fullmatch(name)):
+        expert = _EXPERT.fullmatch(name)
+        if not expert:
             return None
         # transformers 5 may store a layer's experts as two tensors.
-        is_down, is_up = expert[3] in ("down_proj", "w2"), expert[3] in ("up_proj", "w3")
+        is_down = expert[3] in ("down_proj", "w2")
+        is_up = expert[3] in ("up_proj", "w3")
         stacked = f"{expert[1]}.mlp.experts.{'down_proj' if is_down else 'gate_up_proj'}"
-        if len(shape := self.shapes.get(stacked, ())) != 3 or int(expert[2]) >= shape[0]:
+        shape = self.shapes.get(stacked, ())
+        if len(shape) != 3 or int(expert[2]) >= shape[0]:
             return None
         rows = shape[1] if is_down else shape[1] // 2
         return stacked, (int(expert[2]), rows * is_up), (rows, shape[2])
@@ -50,7 +53,9 @@ class WeightFiles:
         located = self.locate(name)
         assert located
         stored, outer, _ = located
-        index = (outer[0], slice(box[0].start + outer[1], box[0].stop + outer[1]), box[1]) if outer else box
+        index: tuple[int | slice, ...] = box
+        if outer:
+            index = (outer[0], slice(box[0].start + outer[1], box[0].stop + outer[1]), box[1])
         with self._opened(self._paths[stored], stored) as tensors:
             values = tensors[stored][index]
         if not values.is_floating_point() or values.element_size() < 2:
@@ -70,7 +75,10 @@ class WeightFiles:
                 self._pickled = path, torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
             yield {name: each for name, each in self._pickled[1].items() if torch.is_tensor(each)}
         except (SafetensorError, OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
-            reason = "it holds more than tensors" if "Weights only" in str(error) else str(error).partition("\n")[0]
+            if "Weights only" in str(error):
+                reason = "it holds more than tensors"
+            else:
+                reason = str(error).partition("\n")[0]
             raise ConfigError(
                 Problem(f"{path} cannot be read ({reason}).", "Copy it again, or fetch it if it is a Git LFS pointer.")
             ) from error

@@ -11,7 +11,9 @@ def buffer_of(weight: torch.Tensor) -> torch.Tensor | None:
     buffer = getattr(weight, "main_grad", None)
     is_hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks
     is_watched = is_hooked or not torch.autograd._is_checkpoint_valid()  # the latter: `autograd.grad`
-    return buffer if buffer is not None and buffer.dtype == torch.float32 and not is_watched else None
+    if buffer is not None and buffer.dtype == torch.float32 and not is_watched:
+        return buffer
+    return None
 
 
 def nothing_more(weight: torch.Tensor) -> torch.Tensor:
@@ -32,9 +34,11 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
         ids, table = ctx.saved_tensors
-        if (buffer := buffer_of(table)) is None:
+        buffer = buffer_of(table)
+        if buffer is None:
             return None, torch.ops.aten.embedding_dense_backward(gradient, ids, len(table), -1, False)
-        ids, rows = ids.flatten(), gradient.flatten(0, -2).float()
+        ids = ids.flatten()
+        rows = gradient.flatten(0, -2).float()
         if buffer.is_cpu:  # each device has one call that adds in a fixed order
             buffer.index_add_(0, ids, rows)
         else:

@@ -54,8 +54,11 @@ class FusedAttention(torch.nn.Module):
             for name, value in plain.items()
             if getattr(config, name) != value
         )
-        self.config, self.attn_mask_type, self.softmax_scale = config, attn_mask_type, softmax_scale
-        self.flash, self.isolate = flash, isolate
+        self.config = config
+        self.attn_mask_type = attn_mask_type
+        self.softmax_scale = softmax_scale
+        self.flash = flash
+        self.isolate = isolate
         self.position_bias = AttentionBias(_own_slopes(config) if alibi else None, window_left_of(config, layer_number))
         self.cp_group = None
         if config.context_parallel_size > 1:
@@ -79,9 +82,11 @@ class FusedAttention(torch.nn.Module):
             query, key, value = (tensor.unsqueeze(1) for tensor in (query, key, value))
             padded = packed_seq_params.cu_seqlens_q_padded
             bounds = packed_seq_params.cu_seqlens_q if padded is None else padded
-            documents, attention_mask = [sorted({*bounds.tolist(), len(query)})], None
+            documents = [sorted({*bounds.tolist(), len(query)})]
+            attention_mask = None
         elif attention_mask is not None and holds_document_ids(attention_mask):
-            documents, attention_mask = [document_bounds(ids) for ids in attention_mask], None
+            documents = [document_bounds(ids) for ids in attention_mask]
+            attention_mask = None
         dense = attention_mask is not None or attention_bias is not None or not causal
         if self.cp_group is not None and (dense or packed_seq_params is not None):
             raise ConfigError(
@@ -103,7 +108,8 @@ class FusedAttention(torch.nn.Module):
                 context = self._across_ranks(query, key, value, documents, options)
             elif dense:
                 q, k, v = map(_heads_first, (query, key, value))
-                if self.position_bias.matter(keys := k.size(2)):
+                keys = k.size(2)
+                if self.position_bias.matter(keys):
                     further = self.position_bias.bias(q, keys, keys, 0)
                     attention_bias = further if attention_bias is None else attention_bias + further
                 context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
@@ -122,7 +128,8 @@ class FusedAttention(torch.nn.Module):
     ) -> torch.Tensor:
         """Rank r of n has pieces r and 2n-1-r of the sequence, so all do equal work. Keys are gathered."""
         assert self.cp_group is not None
-        rank, ranks = self.cp_group.rank(), self.cp_group.size()
+        rank = self.cp_group.rank()
+        ranks = self.cp_group.size()
         both = torch.cat([key, value], -1)
         pieces = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group).chunk(2 * ranks)
         in_order = _heads_first(torch.cat([*pieces[0::2], *reversed(pieces[1::2])]))

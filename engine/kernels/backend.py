@@ -32,7 +32,8 @@ from pretrain_engine.runtime.megatron_compat.linear import with_gemm
 class LocalBackend(LocalSpecProvider):
     def __init__(self, settings: Settings, device: Device, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._settings, self._device = settings, device
+        self._settings = settings
+        self._device = device
         self._gemm = fp8_linear if settings.te_fp8 else linear
 
     def column_parallel_linear(self) -> type:

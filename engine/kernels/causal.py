@@ -54,7 +54,10 @@ def _in_blocks(
     stop = key.size(2) - query.size(2)
     contexts = []
     for block in query.split(query_block(is_cpu=query.is_cpu), 2):
-        start = 0 if position_bias.window_left is None else max(0, stop - position_bias.window_left)
+        if position_bias.window_left is None:
+            start = 0
+        else:
+            start = max(0, stop - position_bias.window_left)
         stop += block.size(2)
         keys, key = _Span.apply(key, start, stop)
         values, value = _Span.apply(value, start, stop)
@@ -71,7 +74,8 @@ def _last_queries(
     **options: Any,
 ) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
-    queries, keys = query.size(2), key.size(2)
+    queries = query.size(2)
+    keys = key.size(2)
     dropout = options.get("dropout_p", 0.0)
     is_native = gemm.method_of(gemm.ATTENTION) == gemm.NATIVE and calls.can_attend(query, key, value)
     if is_native and not dropout and position_bias.slopes is None:

@@ -136,7 +136,10 @@ class _Sweep:
         logits[:, first_padding:] = -torch.inf
         needs_the_likeliest = self.hits is not None or self._max_z
         best = logits.max(1, keepdim=True) if needs_the_likeliest else None
-        own_top, own_total = compiled.tops_and_totals(logits) if self._is_compiled else exponentiate(logits)
+        if self._is_compiled:
+            own_top, own_total = compiled.tops_and_totals(logits)
+        else:
+            own_top, own_total = exponentiate(logits)
         top = shard.reduce(own_top.clone(), dist.ReduceOp.MAX)
         likeliest = None
         if best is not None:  # of equal logits, the lowest id wins

@@ -34,7 +34,9 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         x, gain, scale = ctx.saved_tensors
         width = x.size(-1)
-        wide, gradient, scale = x.float().reshape(-1, width), gradient.float().reshape(-1, width), scale.reshape(-1, 1)
+        wide = x.float().reshape(-1, width)
+        gradient = gradient.float().reshape(-1, width)
+        scale = scale.reshape(-1, 1)
         both = gradient * wide
         grad_gain = scale.T @ both
         along = (both @ gain.float()).unsqueeze(1) * scale.square() / width
@@ -61,7 +63,8 @@ class _Swiglu(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         both, weights = ctx.saved_tensors
         gate, linear = both.float().chunk(2, -1)
-        grad_both, grad_weights = torch.empty_like(both, dtype=torch.float32), None
+        grad_both = torch.empty_like(both, dtype=torch.float32)
+        grad_weights = None
         grad_gate, grad_linear = grad_both.chunk(2, -1)
         torch.ops.aten.silu.out(gate, out=grad_linear).mul_(gradient)
         if weights is not None:

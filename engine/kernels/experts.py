@@ -41,10 +41,14 @@ class _GroupedLinear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         x, weights = ctx.saved_tensors
-        gradient, buffer = gradient.contiguous(), buffer_of(weights)
+        gradient = gradient.contiguous()
+        buffer = buffer_of(weights)
         if not ctx.needs_input_grad[1]:
             return ctx.groups.products(gradient, weights), None, None
-        sums = torch.zeros_like(weights, dtype=torch.float32) if buffer is None else buffer
+        if buffer is None:
+            sums = torch.zeros_like(weights, dtype=torch.float32)
+        else:
+            sums = buffer
         ctx.groups.add_outer_products(sums, gradient, x)
         grad_weights = sums.to(weights.dtype) if buffer is None else nothing_more(weights)
         return ctx.groups.products(gradient, weights), grad_weights, None
@@ -89,11 +93,9 @@ class GroupedExperts(torch.nn.Module):
     def __init__(self, num_local_experts: int, config: Any, pg_collection: Any) -> None:
         super().__init__()
         self.config = config
-        self.ep_group, self.tp_group, self.dp_group = (
-            pg_collection.ep,
-            pg_collection.expt_tp,
-            pg_collection.expt_dp,
-        )
+        self.ep_group = pg_collection.ep
+        self.tp_group = pg_collection.expt_tp
+        self.dp_group = pg_collection.expt_dp
         width = config.moe_ffn_hidden_size // self.tp_group.size()
         self._halves = 2 if config.gated_linear_unit else 1
         self.fc1 = self._weights((num_local_experts, self._halves * width, config.hidden_size), 1)
@@ -116,7 +118,8 @@ class GroupedExperts(torch.nn.Module):
         self, tokens: torch.Tensor, tokens_per_expert: torch.Tensor, probabilities: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
         """`tokens` is [tokens, hidden], sorted by expert."""
-        groups, activate = Groups(tokens_per_expert, tokens.device), self.config.activation_func
+        groups = Groups(tokens_per_expert, tokens.device)
+        activate = self.config.activation_func
         inner = groups.linear(tokens, self.fc1)
         if self.config.gated_linear_unit and activate is F.silu:
             return groups.linear(swiglu(inner, probabilities), self.fc2), None
@@ -137,8 +140,10 @@ class GroupedExperts(torch.nn.Module):
 
     def _sharded(self, name: str, weights: torch.Tensor, axis: int, halves: int, outer: tuple[Any, ...]) -> Any:
         """In a checkpoint, a matrix is [expert, rows, columns], with all gate rows before all linear rows."""
-        experts, lead = len(weights), len(outer)
-        ep, tp = self.ep_group, self.tp_group
+        experts = len(weights)
+        lead = len(outer)
+        ep = self.ep_group
+        tp = self.tp_group
 
         def split(key: str, data: torch.Tensor, replica_id: Any, _flattened: Any) -> list[Any]:
             return [

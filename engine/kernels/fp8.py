@@ -65,7 +65,9 @@ def emulated_product(a: Scaled, b: Scaled, dtype: torch.dtype, is_forward: bool)
 
 def _product(a: Scaled, b: Scaled, shape: Any, dtype: torch.dtype, is_forward: bool = False) -> torch.Tensor:
     result = (emulated_product if a[0].is_cpu else scaled_product)(a, b, dtype, is_forward)
-    return result if result.shape == shape else result[: shape[0], : shape[1]].contiguous()
+    if result.shape == shape:
+        return result
+    return result[: shape[0], : shape[1]].contiguous()
 
 
 class _Fp8Linear(torch.autograd.Function):

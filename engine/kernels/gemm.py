@@ -18,7 +18,10 @@ NATIVE = "native"
 PRODUCTS = ("forward", "input gradient", "weight gradient")  # told apart by how their operands lie in memory
 ROLES = tuple(f"{owner} {product}" for owner in ("layer", "head") for product in PRODUCTS)
 # More roles, for torch's kernel or the native one.
-EXPERTS, ATTENTION, SOFTMAX, ELEMENTWISE = "experts", "attention", "softmax", "elementwise"
+EXPERTS = "experts"
+ATTENTION = "attention"
+SOFTMAX = "softmax"
+ELEMENTWISE = "elementwise"
 KERNEL_OF_ROLE = {
     **{role: Kernel.TUNED_GEMMS if role.startswith("layer") else Kernel.TUNED_HEAD_GEMMS for role in ROLES},
     EXPERTS: Kernel.NATIVE_EXPERTS,
@@ -38,7 +41,9 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     Most CPUs multiply 16-bit numbers ten to a hundred times slower. The result differs only by the
     order of rounding, since 16-bit kernels accumulate in FP32 too.
     """
-    return tensor.float() if tensor.device.type == "cpu" and tensor.dtype in _HALF else tensor
+    if tensor.device.type == "cpu" and tensor.dtype in _HALF:
+        return tensor.float()
+    return tensor
 
 
 def has_onednn() -> bool:

@@ -81,7 +81,9 @@ def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:
     knows how the losses were used, and need not stop a GPU to find out.
     """
     mask, total, version = getattr(losses, "masked_sum", (None, losses, -1))
-    return total if mask is loss_mask and version == losses._version else (losses.float() * loss_mask).sum()
+    if mask is loss_mask and version == losses._version:
+        return total
+    return (losses.float() * loss_mask).sum()
 
 
 def install_head(
@@ -131,7 +133,10 @@ def _without_padding(vocab_size: int, layer: Any, _inputs: Any, output: Any) -> 
         return output
     logits, *rest = output
     is_whole = logits.size(-1) == layer.output_size
-    first_id = 0 if is_whole else layer.tp_group.rank() * layer.output_size_per_partition
+    if is_whole:
+        first_id = 0
+    else:
+        first_id = layer.tp_group.rank() * layer.output_size_per_partition
     if first_id + logits.size(-1) <= vocab_size:
         return output
     is_padding = torch.arange(first_id, first_id + logits.size(-1), device=logits.device) >= vocab_size
@@ -140,7 +145,9 @@ def _without_padding(vocab_size: int, layer: Any, _inputs: Any, output: Any) -> 
 
 def predicted_ids(gpt: Any, vocab_size: int, padded_vocab_size: int) -> int:
     """A model with a size of its own has no padding that we know of."""
-    return vocab_size if gpt.vocab_size == padded_vocab_size else int(gpt.vocab_size)
+    if gpt.vocab_size == padded_vocab_size:
+        return vocab_size
+    return int(gpt.vocab_size)
 
 
 def summed_loss(**arguments: Any) -> torch.Tensor:

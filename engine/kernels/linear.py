@@ -21,7 +21,8 @@ class _Linear(torch.autograd.Function):
         grad_x = product(gradient, weight).to(x.dtype)
         if not ctx.needs_input_grad[1]:
             return grad_x, None
-        if (buffer := buffer_of(weight)) is None:
+        buffer = buffer_of(weight)
+        if buffer is None:
             return grad_x, product(gradient.T, x).to(weight.dtype)
         product_into(buffer, gradient.T, x, "layer", add=True)
         return grad_x, nothing_more(weight)

@@ -22,7 +22,9 @@ class PiecewiseAdamW(torch.optim.AdamW):
     def __init__(self, groups: Any, types: MomentTypes, *, offloads: bool) -> None:
         super().__init__(groups, fused=True)
         self._types = types
-        self._on_host = {kind: self._host_memory(dtype) for kind, dtype in types.items()} if offloads else None
+        self._on_host = None
+        if offloads:
+            self._on_host = {kind: self._host_memory(dtype) for kind, dtype in types.items()}
 
     def _host_memory(self, dtype: torch.dtype) -> dict[torch.Tensor, torch.Tensor]:
         masters = [master for group in self.param_groups for master in group["params"]]

@@ -47,7 +47,10 @@ def flash(
     dropout_p: float = 0.0,
 ) -> torch.Tensor:
     """Causal, with the queries at the keys' last positions. `scaled_dot_product_attention` takes no window."""
-    window = {} if window_left is None else {"window_size_left": window_left, "window_size_right": 0}
+    if window_left is None:
+        window = {}
+    else:
+        window = {"window_size_left": window_left, "window_size_right": 0}
     sequence_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
     outputs = torch.ops.aten._flash_attention_forward(
         *sequence_first, None, None, query.size(2), key.size(2), dropout_p, True, False, scale=scale, **window

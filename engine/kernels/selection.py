@@ -60,7 +60,9 @@ def select(
 
     sizes = Sizes.of(s, "cuda" if device.is_gpu else "cpu", rows)
     passed: set[Kernel] = set()
-    kernels, rejected, notes = [], [], []
+    kernels = []
+    rejected = []
+    notes = []
     for candidate in Candidates(s, device, sizes, gemms, compiles, passed):
         kernel = candidate.kernel
         if kernel in saved.get("rejected", ()) and not candidate.fix:

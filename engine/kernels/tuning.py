@@ -29,7 +29,8 @@ from pretrain_engine.runtime.machine import cache_home, processor
 
 _WORTH_TIMING = 2**28  # multiply-adds in a layer's widest product
 _LARGEST_TRIAL = 2**31
-_TRIALS, _MARGIN = 5, 0.95  # another method must take this share of the usual one's time, or less
+_TRIALS = 5
+_MARGIN = 0.95  # another method must take this share of the usual one's time, or less
 _ROLES = tuple(gemm.KERNEL_OF_ROLE)
 _GPU_LIBRARIES = ("cublas", "cublaslt")
 
@@ -38,10 +39,16 @@ def choose(s: Settings, device: Device, vocabulary_rows: int, saved: dict[str, s
     """A method for each role. `saved` are those of the run so far, on the same kind of device."""
     if saved is not None and (device.is_gpu or set(saved.values()) <= _at_hand()):
         return saved
-    tokens, width = s.micro_batch_size * s.seq_length // s.cp, s.ffn_hidden_size // s.tp
+    tokens = s.micro_batch_size * s.seq_length // s.cp
+    width = s.ffn_hidden_size // s.tp
     gemms = {} if device.is_gpu else gemm.by_rule()
     if s.gemm_tuning and s.transformer_impl == "local" and tokens * s.hidden_size * width >= _WORTH_TIMING:
-        shapes, dtype = (tokens, s.hidden_size, width), torch.bfloat16 if s.bf16 else torch.half if s.fp16 else None
+        shapes = (tokens, s.hidden_size, width)
+        dtype = None
+        if s.bf16:
+            dtype = torch.bfloat16
+        elif s.fp16:
+            dtype = torch.half
         if device.is_gpu:
             gemms = _cached([device.name, str(dtype), shapes], partial(_on_gpu, dtype, *shapes))
         else:
@@ -52,11 +59,18 @@ def choose(s: Settings, device: Device, vocabulary_rows: int, saved: dict[str, s
 
 def _at_hand() -> set[str]:
     """The native kernels count, since torch's stand in for them where they cannot be compiled."""
-    return {gemm.TORCH, gemm.NATIVE, *[gemm.ONEDNN, gemm.SWAPPED] * gemm.has_onednn()}
+    return {gemm.TORCH, gemm.NATIVE, *_onednn_methods()}
+
+
+def _onednn_methods() -> list[str]:
+    return [gemm.ONEDNN, gemm.SWAPPED] if gemm.has_onednn() else []
 
 
 def _cpu_methods() -> list[str]:
-    return [gemm.TORCH, *[gemm.ONEDNN, gemm.SWAPPED] * gemm.has_onednn(), *[gemm.NATIVE] * bool(library())]
+    methods = [gemm.TORCH, *_onednn_methods()]
+    if library():
+        methods.append(gemm.NATIVE)
+    return methods
 
 
 @contextmanager
@@ -80,13 +94,15 @@ def _preferring(blas: str | None) -> Iterator[None]:
 def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, str]:
     folder = cache_home() / "gemms"
     name = hashlib.sha256(json.dumps([torch.__version__, _ROLES, *key]).encode()).hexdigest()[:32]
-    path, found = folder / f"{name}.json", None
+    path = folder / f"{name}.json"
+    found = None
     with suppress(OSError):  # a read-only home costs only the time
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             with suppress(FileNotFoundError, ValueError, TypeError):
                 return dict(json.loads(path.read_bytes()))
-            replace_text(path, json.dumps(found := measure()))
+            found = measure()
+            replace_text(path, json.dumps(found))
     return found or measure()
 
 
@@ -102,7 +118,10 @@ def _fastest(methods: list[str], trial: Callable[[str], object]) -> str:
 
 def _operands(tokens: int, inputs: int, outputs: int, **options: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Of a linear layer's three products. They are no random numbers, which would move the run's."""
-    tokens = max(64, min(tokens, _LARGEST_TRIAL // (inputs * outputs))) if options.get("device") == "cpu" else tokens
+    if options.get("device") == "cpu":
+        tokens = max(64, min(tokens, _LARGEST_TRIAL // (inputs * outputs)))
+    else:
+        tokens = tokens
     shapes = ((tokens, inputs), (outputs, inputs), (tokens, outputs))
     x, weight, gradient = (torch.full(shape, 0.01, **options) for shape in shapes)
     return [(x, weight.T), (gradient, weight), (gradient.T, x)]

@@ -22,7 +22,8 @@ type Status = Literal["queued", "starting", "running", "finished", "stopped", "f
 
 _PROGRESS = "progress.json"
 _SILENT_SECONDS = 900  # a run on another host whose lock does not show here counts as alive for this long
-_TAIL_BYTES, _RECENT_STEPS = 2**20, 20
+_TAIL_BYTES = 2**20
+_RECENT_STEPS = 20
 
 
 class RunHandle:
@@ -54,10 +55,15 @@ class RunHandle:
         """Returns how it ended. After `timeout` seconds it raises TimeoutError, and the run goes on."""
         started = time.monotonic()
         while (status := self.status) not in ("finished", "stopped", "failed"):
-            left = float("inf") if timeout is None else started + timeout - time.monotonic()
+            if timeout is None:
+                left = float("inf")
+            else:
+                left = started + timeout - time.monotonic()
             if left <= 0:
                 raise TimeoutError(f"{self.save} is still {status} after {timeout:g} s.")
-            pause = min(30, max(1, (time.monotonic() - started) / 20)) if self._job.facts().get("slurm_jobs") else 0.2
+            pause = 0.2
+            if self._job.facts().get("slurm_jobs"):
+                pause = min(30, max(1, (time.monotonic() - started) / 20))
             time.sleep(min(left, pause))
         return status
 
@@ -69,8 +75,9 @@ class RunHandle:
         (self.save / run_state.STOP_FILE).touch()
         for job, state in sorted(jobs.items(), key=lambda pair: pair[1] != "PENDING"):
             if force or state == "PENDING":
-                how = ["--signal=KILL", "--full"] * (state != "PENDING")
-                if (answer := slurm("scancel", *how, job)).returncode:
+                how = [] if state == "PENDING" else ["--signal=KILL", "--full"]
+                answer = slurm("scancel", *how, job)
+                if answer.returncode:
                     raise ConfigError(Problem(f"Slurm does not cancel job {job}: {answer.stderr.strip()}"))
         if jobs and set(jobs.values()) == {"PENDING"}:
             run_state.note(self.save, "stopped", "stop")
@@ -100,7 +107,9 @@ class RunHandle:
 
     def _status(self) -> tuple[Status, str | None]:
         # A job writes its state before it lets go, so the locks are read first.
-        is_launched, jobs, trains = is_locked(self._job.lock), self._job.in_slurm(), is_locked(self.save / lock.FILE)
+        is_launched = is_locked(self._job.lock)
+        jobs = self._job.in_slurm()
+        trains = is_locked(self.save / lock.FILE)
         noted = run_state.read(self.save)
         state = noted.get("state")
         if trains or is_launched or jobs:
@@ -151,7 +160,8 @@ class RunHandle:
 
     def _newest_description(self) -> CheckpointMetadata | None:
         with suppress(ConfigError):
-            return CheckpointMetadata.read(newest) if (newest := self.latest_checkpoint()) else None
+            newest = self.latest_checkpoint()
+            return CheckpointMetadata.read(newest) if newest else None
         return None
 
     def _logs(self) -> Path:
@@ -161,7 +171,9 @@ class RunHandle:
             return Path(noted["logs"])
         saved = None if noted else self._newest_description()
         named = saved and Path(saved.keywords["tensorboard_dir"])
-        return named if named and named.is_dir() else self.save.with_name(f"{self.save.name}-logs")
+        if named and named.is_dir():
+            return named
+        return self.save.with_name(f"{self.save.name}-logs")
 
     def _records(self, last_bytes: int | None = None) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
@@ -180,16 +192,23 @@ class RunHandle:
 
 def summary(run: RunHandle) -> dict[str, Any]:
     """What `pretrain-engine status` tells."""
-    (status, cause), noted, records = run._status(), run_state.read(run.save), run._records(_TAIL_BYTES)
+    (status, cause) = run._status()
+    noted = run_state.read(run.save)
+    records = run._records(_TAIL_BYTES)
     steps = [record for record in records if record.get("kind") == "train"][-_RECENT_STEPS:]
     saved = run._newest_description()
-    last = steps[-1] if steps else {"iteration": saved.iteration if saved else 0, "loss": saved and saved.loss}
+    if steps:
+        last = steps[-1]
+    else:
+        last = {"iteration": saved.iteration if saved else 0, "loss": saved and saved.loss}
     total = noted.get("train_iters") or (saved and saved.keywords["train_iters"])
     goodput = None
     with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
         seconds = json.loads((run.save / _PROGRESS).read_bytes())["seconds"]
         goodput = seconds["training"] / sum(seconds.values())
-    pace = statistics.median(step["step_seconds"] for step in steps) if steps else None
+    pace = None
+    if steps:
+        pace = statistics.median(step["step_seconds"] for step in steps)
     of_objectives: dict[str, Any] = {}
     for kind in RECIPE_KINDS.values():
         progress = kind.progress(records)

@@ -12,7 +12,8 @@ from typing import Any
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.files import replace_text
 
-FOLDER, LOG = "launch", "output.log"
+FOLDER = "launch"
+LOG = "output.log"
 GOES_ON = "goes-on"  # a node leaves it for the script, which then requeues the job
 ENDED = "ended"  # the same, when not even a preempted job should be requeued
 _SLURM_SECONDS = 60
@@ -73,7 +74,8 @@ class Job:
 
     def in_slurm(self) -> dict[str, str] | None:
         """The state of each of its jobs that is in the queue or on nodes. None where Slurm does not tell."""
-        if not (ids := self.facts().get("slurm_jobs")):
+        ids = self.facts().get("slurm_jobs")
+        if not ids:
             return {}
         try:
             answer = slurm("squeue", "--noheader", "--format=%i %T", f"--jobs={','.join(map(str, ids))}")
@@ -85,7 +87,8 @@ class Job:
         return {job: state for job, state in states.items() if state not in _ENDED}
 
     def surely_in_slurm(self) -> dict[str, str]:
-        if (jobs := self.in_slurm()) is None:
+        jobs = self.in_slurm()
+        if jobs is None:
             raise ConfigError(
                 Problem(
                     f"{self.save} was given to Slurm, and `squeue` does not answer here.",

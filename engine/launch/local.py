@@ -22,7 +22,10 @@ _FOLDER = "PRETRAIN_ENGINE_LAUNCH_FOLDER"  # names the folder where ranks leave 
 _PARENT = "PRETRAIN_ENGINE_LAUNCH_PARENT"
 _ERRORS = (ConfigError, TrainingError)
 _PR_SET_PDEATHSIG = 1
-_STOPPING, _FAILURE, _NEVER_MET, _INTERRUPTED = "stopping", "failure.json", "never-met", "interrupted"
+_STOPPING = "stopping"
+_FAILURE = "failure.json"
+_NEVER_MET = "never-met"
+_INTERRUPTED = "interrupted"
 
 
 @dataclass
@@ -63,7 +66,8 @@ def under_torchrun(
     options: Sequence[str], arguments: Sequence[str], environment: Mapping[str, str], stop_file: Path | None = None
 ) -> Ending:
     """Signals to stop go on to the ranks, and SIGQUIT kills them. After either, or `stop_file`, none is restarted."""
-    processes, ending = int(options[options.index("--nproc_per_node") + 1]), Ending()
+    processes = int(options[options.index("--nproc_per_node") + 1])
+    ending = Ending()
     command = [sys.executable, "-m", __name__, *options, "--signals_to_handle", "SIGHUP,SIGQUIT"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -73,8 +77,10 @@ def under_torchrun(
         def pass_on(number: int, _frame: object) -> None:
             """Past torchrun, which would kill the ranks after 30 seconds, saved or not."""
             (folder / _STOPPING).touch()
-            ending.stopped_by, ending.was_forced = signal.Signals(number).name, number == signal.SIGQUIT
-            if len(ranks := _living_ranks(folder)) < processes or ending.was_forced:
+            ending.stopped_by = signal.Signals(number).name
+            ending.was_forced = number == signal.SIGQUIT
+            ranks = _living_ranks(folder)
+            if len(ranks) < processes or ending.was_forced:
                 torchrun.send_signal(signal.SIGHUP)
             for rank in ranks:
                 with suppress(ProcessLookupError):
@@ -93,7 +99,8 @@ def under_torchrun(
                 signal.signal(number, handler)
         ending.status = torchrun.returncode
         for kind in _ERRORS:
-            if ending.status and (left := folder / kind.__name__).exists():
+            left = folder / kind.__name__
+            if ending.status and left.exists():
                 ending.error = kind(left.read_text(encoding="utf-8"))
         if (folder / _FAILURE).exists():
             ending.failure, ending.by_a_signal = json.loads((folder / _FAILURE).read_bytes())
@@ -116,7 +123,8 @@ def _living_ranks(folder: Path) -> list[int]:
 
 def _end_with_the_parent() -> None:
     """Or a killed launch would leave ranks that train on, unseen."""
-    if parent := os.environ.pop(_PARENT, None):
+    parent = os.environ.pop(_PARENT, None)
+    if parent:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(parent):
             sys.exit(1)
@@ -124,7 +132,8 @@ def _end_with_the_parent() -> None:
 
 def register_rank() -> None:
     """Ends a rank that torchrun has restarted in vain."""
-    if not (folder := os.environ.get(_FOLDER)):
+    folder = os.environ.get(_FOLDER)
+    if not folder:
         return
     _end_with_the_parent()
     Path(folder, f"{os.getpid()}-{_birth_of(os.getpid())}.pid").touch()
@@ -138,13 +147,15 @@ def register_rank() -> None:
 
 def note_interruption() -> None:
     """For the command that started this rank, if one did."""
-    if folder := os.environ.get(_FOLDER):
+    folder = os.environ.get(_FOLDER)
+    if folder:
         Path(folder, _INTERRUPTED).touch()
 
 
 def hand_over(error: Exception) -> bool:
     """Leaves the error for the command that started this rank to report. False where none did."""
-    if folder := os.environ.get(_FOLDER):
+    folder = os.environ.get(_FOLDER)
+    if folder:
         aside = Path(folder, f"{os.getpid()}.partial")
         aside.write_text(str(error), encoding="utf-8")
         aside.replace(aside.with_name(next(kind.__name__ for kind in _ERRORS if isinstance(error, kind))))
@@ -170,7 +181,10 @@ def _torchrun() -> None:
         run.run(run.parse_args(sys.argv[1:]))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        how = f"by {failure.signal_name()}" if failure.exitcode < 0 else f"with status {failure.exitcode}"
+        if failure.exitcode < 0:
+            how = f"by {failure.signal_name()}"
+        else:
+            how = f"with status {failure.exitcode}"
         said = [f"The run failed: rank {rank} ended {how}.", failure.exitcode < 0]
         Path(os.environ[_FOLDER], _FAILURE).write_text(json.dumps(said))
         sys.exit(1)

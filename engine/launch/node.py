@@ -38,8 +38,10 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
     if is_first:
         print(f"{datetime.now():%Y-%m-%d %H:%M:%S}  Starting on {socket.gethostname()}.", flush=True)
         run_state.note(save, "starting", first_iteration=None, iteration=None)
-    if is_first and not is_local and (ours := os.environ["SLURM_JOB_ID"]) not in job.facts().get("slurm_jobs", []):
-        job.note(slurm_jobs=[ours])  # the script was submitted by hand
+    if is_first and not is_local:
+        ours = os.environ["SLURM_JOB_ID"]
+        if ours not in job.facts().get("slurm_jobs", []):  # the script was submitted by hand
+            job.note(slurm_jobs=[ours])
     if "--local_addr" not in options:  # torchrun's own guess goes by names, which clusters often spell in two ways
         patience = f"read_timeout={MEETING_SECONDS},join_timeout={MEETING_SECONDS}"
         options = [*options, "--rdzv_conf", f"is_host={int(is_first)},{patience}"]
@@ -70,7 +72,8 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
 def _tell_the_script(job: Job, ending: Ending) -> None:
     """Whether to requeue the job. Without either file, it is requeued if Slurm is preempting it."""
     noted = run_state.read(job.save)
-    state, cause = noted.get("state"), noted.get("cause")
+    state = noted.get("state")
+    cause = noted.get("cause")
     if noted.get("first_iteration") is not None:
         (job.folder / _NEVER_MET).unlink(missing_ok=True)
     is_by_choice = state == "stopped" and not str(cause).startswith("SIG")

@@ -17,7 +17,8 @@ _LONGEST_NOTICE = 600  # seconds from the signal to the time limit
 _OWN_VARIABLES = {"step", "save", "recipe", "head", "status"}
 _OF_SERVERS = {"servers", "port"}
 _VARIABLES = {"time": "TIMELIMIT", "requeue": "NO_REQUEUE", "mem": "MEM_PER_NODE"}  # not named as their options are
-_CORES_A_GPU, _WHOLE_NODE = 8, 8
+_CORES_A_GPU = 8
+_WHOLE_NODE = 8
 
 _SCRIPT = """\
 #!/bin/bash
@@ -132,7 +133,7 @@ def script(
         ended=ENDED,
         environment="".join(f"{line}\n" for line in (*exports, *(each.rstrip("\n") for each in options.setup))),
         recipe=shlex.quote(recipe),
-        head=_HEAD * (options.nodes > 1),
+        head=_HEAD if options.nodes > 1 else "",
         python=python,
         torchrun=f"--nnodes {options.nodes} --nproc_per_node {devices} --max_restarts {options.restarts} {rendezvous}",
     )
@@ -168,10 +169,14 @@ def _directives(
         yield "--exclusive" if takes_nodes else f"--cpus-per-task={devices * (_CORES_A_GPU if has_gpus else 1)}"
         if takes_nodes and is_free("--mem"):
             yield "--mem=0"
-    if seconds := options.time:
+    seconds = options.time
+    if seconds:
         days = f"{seconds // 86400}-" if seconds >= 86400 else ""
         yield f"--time={days}{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
-    yield from (f"--{name}={value}" for name in ("partition", "account") if (value := getattr(options, name)))
+    if options.partition:
+        yield f"--partition={options.partition}"
+    if options.account:
+        yield f"--account={options.account}"
     waits_for = [each for each in options.sbatch_args if each.startswith("--dependency=")]
     yield _quoted(f"{waits_for[-1]},singleton" if waits_for else "--dependency=singleton")
     yield from ("--requeue", "--open-mode=append")
@@ -190,7 +195,8 @@ def _python(job: Job, options: LaunchOptions, has_gpus: bool) -> list[str]:
     if not options.container:
         return [sys.executable]
     own = list(dict.fromkeys([str(Path.cwd()), str(job.save)]))
-    if unfit := next((path for path in own if re.search(r"[,:\x00-\x1f]", path)), None):
+    unfit = next((path for path in own if re.search(r"[,:\x00-\x1f]", path)), None)
+    if unfit:
         raise ConfigError(
             Problem(f"{unfit!r} cannot be mounted in a container.", "Use a path without commas, colons or line ends.")
         )
@@ -198,8 +204,8 @@ def _python(job: Job, options: LaunchOptions, has_gpus: bool) -> list[str]:
         [*(f"{path}:{path}" for path in own), *(each if ":" in each else f"{each}:{each}" for each in options.mounts)]
     )
     if options.container.endswith(".sif"):
-        gpus = ["--nv"] * has_gpus
+        gpus = ["--nv"] if has_gpus else []
         return ["apptainer", "exec", *gpus, "--bind", mounts, "--pwd", own[0], options.container, "python3"]
-    variables = [f"--container-env={','.join(options.env)}"] * bool(options.env)
+    variables = [f"--container-env={','.join(options.env)}"] if options.env else []
     places = [f"--container-mounts={mounts}", f"--container-workdir={own[0]}"]
     return [f"--container-image={options.container}", *places, *variables, "python3"]

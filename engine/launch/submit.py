@@ -62,8 +62,10 @@ class Launch:
         return Job(Path(self.request.value("save")).expanduser().absolute())
 
     def _problems(self, *, starts: bool) -> Iterator[Problem]:
-        request, options = self.request, self.options
-        if not (save := request.value("save")):
+        request = self.request
+        options = self.options
+        save = request.value("save")
+        if not save:
             yield Problem(
                 "A launch needs `save`, where it keeps its checkpoints, its state and its log.",
                 "Add save.",
@@ -219,13 +221,17 @@ class Launch:
         )
         self._write_files()
         is_chosen = any(each.startswith("--output") for each in self.options.sbatch_args)
-        output = [] if is_chosen or "\\" in str(job.log) else [f"--output={str(job.log).replace('%', '%%')}"]
+        if is_chosen or "\\" in str(job.log):
+            output = []
+        else:
+            output = [f"--output={str(job.log).replace('%', '%%')}"]
         before = run_state.read(job.save)
         if not earlier:
             self._note_the_start(job)
         environment = slurm_script.without_overrides(script_environment(), script)
         answer = slurm("sbatch", "--parsable", *output, str(path), environment=environment)
-        if answer.returncode or not (number := answer.stdout.strip().rpartition("\n")[2].partition(";")[0]).isdigit():
+        number = answer.stdout.strip().rpartition("\n")[2].partition(";")[0]
+        if answer.returncode or not number.isdigit():
             reason = " ".join((answer.stderr or answer.stdout).split())
             problem = Problem(f"Slurm refuses the job ({reason}).", f"Check the `launch` section against {path}.")
             if not earlier:

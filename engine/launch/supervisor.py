@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-_GRACE_SECONDS, _POLL_SECONDS = 10, 0.1
+_GRACE_SECONDS = 10
+_POLL_SECONDS = 0.1
 # Below those that the system hands out, which any connection could take while a server loads its model.
 _QUIET_PORTS = range(10240, 20000)
 
@@ -51,7 +52,8 @@ def supervise(
         """Without collecting it, so that its group's id stays its own."""
         return os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
-    by_itself, deadline = came(has_ended), time.monotonic() + _GRACE_SECONDS
+    by_itself = came(has_ended)
+    deadline = time.monotonic() + _GRACE_SECONDS
     with suppress(ProcessLookupError):
         os.kill(server.pid, signal.SIGTERM)
         while not has_ended() and time.monotonic() < deadline:

@@ -127,6 +127,8 @@ def try_own_activation(s: Settings, device: str) -> None:
     """Raises ConfigError for a function that the layers could not use, or that would follow the layout."""
     import torch
 
+    from pretrain_engine.runtime.device import dtype_of
+
     def refused(cause: str, fix: str) -> ConfigError:
         return ConfigError(Problem(f"activation={s.activation!r} {cause}.", fix, keywords=["activation"]))
 
@@ -134,8 +136,7 @@ def try_own_activation(s: Settings, device: str) -> None:
     usage = "Give a function that takes a tensor, and returns one of the same shape and type."
     if isinstance(function, torch.nn.Module) and list(function.parameters()):
         raise refused("has weights, which all layers would share", "Build such layers in a model_provider.")
-    dtype = torch.bfloat16 if s.bf16 else torch.float16 if s.fp16 else torch.float32
-    x = torch.linspace(-3, 3, 32, device=device).to(dtype).view(4, 8).requires_grad_()
+    x = torch.linspace(-3, 3, 32, device=device).to(dtype_of(s)).view(4, 8).requires_grad_()
     try:
         result = function(x.clone())
         by_column = torch.cat([function(column.clone()) for column in x.split(1, 1)], 1)

@@ -50,7 +50,8 @@ def heads_divide_hidden_size(s: Settings) -> Iterator[Problem]:
 
 
 def groups_divide_heads(s: Settings) -> Iterator[Problem]:
-    heads, groups = s.num_attention_heads, s.num_query_groups
+    heads = s.num_attention_heads
+    groups = s.num_query_groups
     if heads % groups:
         yield Problem(
             f"num_attention_heads={heads} cannot be shared among num_query_groups={groups}.",
@@ -67,7 +68,9 @@ def groups_divide_heads(s: Settings) -> Iterator[Problem]:
 
 def window_of(window_size: Any) -> Any:
     """As a list, where it is in Megatron's notation."""
-    return [int(each) for each in re.findall(r"-?\d+", window_size)] if isinstance(window_size, str) else window_size
+    if isinstance(window_size, str):
+        return [int(each) for each in re.findall(r"-?\d+", window_size)]
+    return window_size
 
 
 def window_looks_back(s: Settings) -> Iterator[Problem]:

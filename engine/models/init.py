@@ -66,7 +66,9 @@ class DrawLog(TorchDispatchMode):
                 (each for each in self._by_shape.get(parameter.shape, ()) if each.checksum.item() == checksum), None
             )
         draw = vars(parameter).pop("_first_draw", None) or self._by_address.get(parameter.data_ptr())
-        return draw if draw and draw.checksum.item() == self._checksum(parameter).item() else None
+        if draw and draw.checksum.item() == self._checksum(parameter).item():
+            return draw
+        return None
 
 
 @torch.no_grad()
@@ -74,7 +76,8 @@ def redraw(model: Any, log: DrawLog, seed: int, vocab_size: int | None) -> None:
     """Draws again the parameters that the log knows. Rows of vocabulary padding become zero."""
     draws = {parameter: log.draw_of(parameter) for parameter in model.parameters()}
     for entry in tensor_entries(model):
-        if not (draw := draws.get(entry.data)):
+        draw = draws.get(entry.data)
+        if not draw:
             continue
         parameter = entry.data
         if _is_fp8(parameter):
@@ -101,13 +104,15 @@ def _fill(shard: Any, draw: _Draw, seed: int) -> None:
     name = f"{seed}/{shard.key}/{[int(place) for place in shard.global_offset[:lead]]}"
     stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
     data = torch.atleast_1d(shard.data.detach())
-    whole, offset = shard.global_shape[lead:] or (1,), shard.global_offset[lead:] or (0,)
+    whole = shard.global_shape[lead:] or (1,)
+    offset = shard.global_offset[lead:] or (0,)
 
     def places(axis: int) -> torch.Tensor:
         along = torch.arange(data.size(axis), device=data.device) + int(offset[axis])
         return (along * math.prod(whole[axis + 1 :])).view(-1, *[1] * (data.dim() - 1 - axis))
 
-    rows, in_row = places(0), sum(places(axis) for axis in range(1, data.dim()))
+    rows = places(0)
+    in_row = sum(places(axis) for axis in range(1, data.dim()))
     block = max(1, (_CPU_BLOCK if data.device.type == "cpu" else _GPU_BLOCK) // math.prod(data.shape[1:]))
     for start in range(0, len(data), block):
         uniform = hashed_uniform(rows[start : start + block] + in_row, stream)

@@ -108,7 +108,8 @@ def yarn_stands_alone(s: Settings) -> Iterator[Problem]:
             keywords=["rotary_interleaved"],
         )
     for name in ("rotary_percent", "use_rope_scaling", "rotary_seq_len_interpolation_factor"):
-        if (value := s.flags.get(name)) and value != megatron_flags()[name].default:
+        value = s.flags.get(name)
+        if value and value != megatron_flags()[name].default:
             yield Problem(
                 f"Megatron's YaRN would ignore {name}={value}.",
                 "For a longer context, use position_embedding_type='rope' with a larger rotary_base or with "
@@ -118,7 +119,9 @@ def yarn_stands_alone(s: Settings) -> Iterator[Problem]:
 
 
 def rope_scaling_has_a_range(s: Settings) -> Iterator[Problem]:
-    if (low := s.rope_low_freq_factor or 1) >= (high := s.rope_high_freq_factor or 4):
+    low = s.rope_low_freq_factor or 1
+    high = s.rope_high_freq_factor or 4
+    if low >= high:
         yield Problem(
             f"rope_low_freq_factor={low} must be below rope_high_freq_factor={high}.",
             "Change one of them.",
@@ -188,4 +191,6 @@ class Positions(Part):
         return self.kind in ("rope", "yarn")
 
     def shapes(self) -> Shapes:
-        return {"weight": (self.context, self.hidden_size)} if self.kind == "learned_absolute" else {}
+        if self.kind == "learned_absolute":
+            return {"weight": (self.context, self.hidden_size)}
+        return {}

@@ -28,7 +28,10 @@ class Group:
     def in_words(self) -> str:
         if self.frozen:
             return "frozen"
-        decay = "the usual weight decay" if self.weight_decay is None else f"weight_decay={self.weight_decay:g}"
+        if self.weight_decay is None:
+            decay = "the usual weight decay"
+        else:
+            decay = f"weight_decay={self.weight_decay:g}"
         return f"lr_mult={self.lr_mult:g}, {decay}"
 
 

@@ -81,7 +81,8 @@ def _entries(group: dict[str, Any]) -> dict[str, Any]:
 def _has_changed(key: str, value: Any, settings: dict[str, Any]) -> bool:
     if key not in settings:
         return True
-    before, now = tree_leaves(settings[key]), tree_leaves(value)
+    before = tree_leaves(settings[key])
+    now = tree_leaves(value)
     return len(before) != len(now) or not all(map(_is_equal, before, now))
 
 

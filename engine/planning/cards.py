@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of
 from pretrain_engine.config.sizing import peak_tflops
-from pretrain_engine.runtime.host_memory import total_memory
+from pretrain_engine.runtime.machine import total_memory
 
 GIB = 2**30
 DEVICES_A_NODE = 8
@@ -45,9 +45,11 @@ def card_of(device: str | float, processes: int = 1) -> Card:
     name = str(device).strip().lower()
     if name == "cpu":
         return Card("CPU", total_memory() // processes, is_gpu=False)
-    if (size := re.fullmatch(r"([0-9]+\.?[0-9]*) ?(gi?b?)?", name)) and float(size[1]):
+    size = re.fullmatch(r"([0-9]+\.?[0-9]*) ?(gi?b?)?", name)
+    if size and float(size[1]):
         return Card(f"GPU of {float(size[1]):g} GiB", int(float(size[1]) * GIB))
-    if (name := re.sub(r"[-_ ]?80(gb?)?$|gb?$", "", name)) not in CARDS:
+    name = re.sub(r"[-_ ]?80(gb?)?$|gb?$", "", name)
+    if name not in CARDS:
         raise ConfigError(
             Problem(f"The device {device!r} is not known.", f"Use {one_of([*CARDS, 'cpu', 'its memory in GiB'])}.")
         )

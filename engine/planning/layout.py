@@ -31,7 +31,8 @@ class Layout:
         if any(counted) and s.pp > 1:
             first, last = ((s.num_layers + sum(counted)) // s.pp - each for each in counted)
         chunks = s.chunks
-        if size := s.flags.get("num_layers_per_virtual_pipeline_stage"):
+        size = s.flags.get("num_layers_per_virtual_pipeline_stage")
+        if size:
             chunks = max(1, -(-s.num_layers // s.pp) // size)
         return cls(
             devices=devices or s.pp * lcm(s.tp * s.cp, expert_tp * s.ep),
@@ -75,7 +76,10 @@ class Layout:
         first = 0
         for stage, count in enumerate(self.layer_counts(layers)):
             size = count // self.chunks
-            starts = [first] if self.chunks == 1 else [(chunk * self.pp + stage) * size for chunk in range(self.chunks)]
+            if self.chunks == 1:
+                starts = [first]
+            else:
+                starts = [(chunk * self.pp + stage) * size for chunk in range(self.chunks)]
             spans.append([range(start, start + size) for start in starts])
             first += count
         return spans

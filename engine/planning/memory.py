@@ -156,7 +156,10 @@ class Forecast:
     def _stage(self, layout: Layout, number: int, spans: list[range], kept: dict[Layer, float]) -> Stage:
         s = self.settings
         held = self._held(layout, number, spans, only_trained=False)
-        trained = self._held(layout, number, spans, only_trained=True) if self._groups.groups else held
+        if self._groups.groups:
+            trained = self._held(layout, number, spans, only_trained=True)
+        else:
+            trained = held
         owned = trained.total  # by this device's optimizer
         if s.use_distributed_optimizer:
             share = trained.plain / (layout.replicas * layout.cp) + trained.routed / layout.expert_replicas
@@ -165,7 +168,9 @@ class Forecast:
         if s.te_fp8 and self.is_gpu and not s.flags.get("fp8_param_gather"):  # with it, they replace the 16-bit ones
             tables = len(self._tables(layout, number)) * self._vocabulary_rows(layout) * s.hidden_size
             fp8_copies = 2 * (held.total - tables)
-        offloaded = owned * self._state_bytes if s.optimizer_cpu_offload and self.is_gpu else 0
+        offloaded = 0.0
+        if s.optimizer_cpu_offload and self.is_gpu:
+            offloaded = owned * self._state_bytes
         counts = {kind: totals.over(spans) for kind, totals in self._counts.items()}
         activations, logits = self._peak(layout, number, {kind: n for kind, n in counts.items() if n}, kept, owned)
         return Stage(
@@ -268,7 +273,9 @@ class Forecast:
         """It takes its gradients along with the loss."""
         s = self.settings
         # The rows in FP32, their gradient, and the rows in the run's precision.
-        normalised = rows * s.hidden_size * (2 * 4 + self.element_bytes) if s.normalize_output_layer else 0
+        normalised = 0
+        if s.normalize_output_layer:
+            normalised = rows * s.hidden_size * (2 * 4 + self.element_bytes)
         inputs = (rows + tokens) * s.hidden_size
         if not self.is_gpu:  # FP32 gradients, and FP32 copies of 16-bit inputs. Its logits are counted apart
             return inputs * (8 if self.is_16_bit else 4) + normalised

@@ -15,7 +15,8 @@ from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
 
 _LISTED = 6
-_PROCESS_BYTES, _LOADER_BYTES = 3 * GIB, GIB // 2  # the libraries of a rank on a GPU, and of a loader's worker
+_PROCESS_BYTES = 3 * GIB  # of the libraries of a rank on a GPU
+_LOADER_BYTES = GIB // 2  # of those of a loader's worker
 _CHOSEN = ("tp", "pp", "cp", "ep")
 _NOT_FORECAST = ("multi_latent_attention", "pipeline_model_parallel_layout", "cpu_offloading_num_layers", "spec")
 
@@ -53,12 +54,11 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
     layout = Layout.of(s, devices)
     card = card_of(device, layout.devices)
     forecast = Forecast(s, vocab_size, is_gpu=card.is_gpu)
-    clock, warnings = (
-        timing.Timing(forecast, card),
-        [*notes, *_warnings(s), *idle_keywords(s, devices, is_gpu=card.is_gpu)],
-    )
+    clock = timing.Timing(forecast, card)
+    warnings = [*notes, *_warnings(s), *idle_keywords(s, devices, is_gpu=card.is_gpu)]
     layouts = search.fitting(forecast, card, devices, _LISTED) if devices else []
-    if problems := list(layout_problems(s, layout.devices)):
+    problems = list(layout_problems(s, layout.devices))
+    if problems:
         if not layouts or s.explicit & set(_CHOSEN):
             advice = wording.advice(forecast, card, layout.devices)
             raise ConfigError(*(problem.with_advice(advice) for problem in problems))
@@ -67,7 +67,8 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
         )
         layout = layouts[0]
     stages = forecast.stages(layout)
-    if not (fits := max(stage.total for stage in stages) <= card.usable) and not layouts:
+    fits = max(stage.total for stage in stages) <= card.usable
+    if not fits and not layouts:
         warnings.append(wording.advice(forecast, card, layout.devices))
 
     def times(each: Layout) -> dict[str, Any]:
@@ -126,14 +127,19 @@ def _warnings(s: Settings) -> list[str]:
 
 def _host_memory(forecast: Forecast, layout: Layout, card: Card) -> int:
     """Of the fullest node: its processes, and the copy from which it writes a checkpoint."""
-    s, stages = forecast.settings, forecast.stages(layout)
+    s = forecast.settings
+    stages = forecast.stages(layout)
     copy = 0.0
     if s.save and s.async_save:
-        holders = layout.devices // layout.pp if s.use_distributed_optimizer else layout.tp * layout.ep
+        if s.use_distributed_optimizer:
+            holders = layout.devices // layout.pp
+        else:
+            holders = layout.tp * layout.ep
         share = max(stage.parameters for stage in stages) / sum(stage.parameters for stage in stages)
         copy = forecast.checkpoint_bytes * share / holders
     if not card.is_gpu:
         return int(layout.devices * (max(stage.total for stage in stages) + _PROCESS_BYTES / 4 + copy))
-    ranks, workers = min(layout.devices, DEVICES_A_NODE), 2 if s.num_workers is None else s.num_workers
+    ranks = min(layout.devices, DEVICES_A_NODE)
+    workers = 2 if s.num_workers is None else s.num_workers
     each = _PROCESS_BYTES + workers * _LOADER_BYTES + max(stage.offloaded for stage in stages)
     return int(ranks * each + min(ranks * copy, forecast.checkpoint_bytes))

@@ -11,14 +11,16 @@ from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
 from pretrain_engine.planning.timing import LARGEST_MICRO_BATCH, MOST_CHUNKS, Timing
 
-_MOST_DEVICES, _SHORTEST_PIECE = 2**17, 512
+_MOST_DEVICES = 2**17
+_SHORTEST_PIECE = 512
 
 
 def _splits(s: Settings, devices: int) -> Iterator[Layout]:
     for tp in (n for n in divisors(devices) if n <= DEVICES_A_NODE and s.num_attention_heads % n == 0):
         for cp in (n for n in divisors(devices // tp) if n == 1 or s.seq_length // n >= _SHORTEST_PIECE):
             for pp in (n for n in divisors(devices // tp // cp) if n <= s.num_layers):
-                if s.global_batch_size % (devices // (tp * cp * pp)) or (ends := _ends(s.num_layers, pp)) is None:
+                ends = _ends(s.num_layers, pp)
+                if s.global_batch_size % (devices // (tp * cp * pp)) or ends is None:
                     continue
                 sp = s.seq_length % (tp * cp) == 0 and (s.sp or "sp" not in s.explicit)
                 for ep in (n for n in divisors(s.num_experts or 1) if devices // pp % n == 0):
@@ -36,7 +38,9 @@ def _ends(layers: int, pp: int) -> tuple[int | None, int | None] | None:
 def _variants(s: Settings, split: Layout) -> Iterator[Layout]:
     each = s.global_batch_size // split.replicas
     sizes = [n for n in (1, 2, 4, 8, 16, 32, LARGEST_MICRO_BATCH) if each % n == 0]
-    layers = s.num_layers // split.pp if split.pp > 1 and split.ends == (None, None) else 1
+    layers = 1
+    if split.pp > 1 and split.ends == (None, None):
+        layers = s.num_layers // split.pp
     if split.pp == 2 and not s.flags.get("overlap_p2p_comm", True):
         layers = 1
     for size, chunks in product(sizes, (n for n in range(1, MOST_CHUNKS + 1) if layers % n == 0)):
@@ -58,7 +62,8 @@ def peak(forecast: Forecast, layout: Layout) -> int:
 
 def fitting(forecast: Forecast, card: Card, devices: int, most: int) -> list[Layout]:
     """One for each way to split the model: with the best micro-batch, interleaving and recomputation."""
-    s, timing = forecast.settings, Timing(forecast, card)
+    s = forecast.settings
+    timing = Timing(forecast, card)
     found: list[tuple[float, Layout]] = []
     # No variant of a split is faster than this, so the search can end early.
     bounds = ((timing.least_seconds(split), split) for split in _splits(s, devices))
@@ -77,6 +82,7 @@ def on_fewest_devices(forecast: Forecast, card: Card, devices: int) -> Layout | 
     """The best on that many, or else on the nearest larger power of two, or else on a smaller one."""
     powers = [2**exponent for exponent in range(_MOST_DEVICES.bit_length())]
     for count in (devices, *(n for n in powers if n > devices), *(n for n in reversed(powers) if n < devices)):
-        if layouts := fitting(forecast, card, count, 1):
+        layouts = fitting(forecast, card, count, 1)
+        if layouts:
             return layouts[0]
     return None

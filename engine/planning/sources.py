@@ -16,7 +16,8 @@ from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, load_tokenizer, lo
 
 def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> int:
     """The tokenizer itself is the last resort, since it may have to be fetched."""
-    if size := s.flags.get("vocab_size"):
+    size = s.flags.get("vocab_size")
+    if size:
         return int(size)
     if s.flags.get("vocab_file") and s.tokenizer_type in WITH_A_VOCAB_FILE:
         tokenizer = load_vocabulary_files(s.tokenizer_type, s.flags["vocab_file"], s.flags.get("merge_file"))
@@ -29,9 +30,11 @@ def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> 
         stored = json.loads((path / "tokenizer.json" if path.is_dir() else path).read_bytes())
         return int(max([len(stored["model"]["vocab"]), *(token["id"] + 1 for token in stored["added_tokens"])]))
     for source, _ in data_paths.weighted_prefixes(s.data_path) if s.data_path and not s.own_data else ():
-        if (made_with := (read_description(source) or {}).get("tokenizer")) and made_with["name"] == name:
+        made_with = (read_description(source) or {}).get("tokenizer")
+        if made_with and made_with["name"] == name:
             return int(made_with["vocab_size"])
-    if preset := next((each for each in PRESETS.values() if each.tokenizer == name), None):
+    preset = next((each for each in PRESETS.values() if each.tokenizer == name), None)
+    if preset:
         return int(preset.model["vocab_size"])
     try:
         return int(load_tokenizer(name).identity["vocab_size"])
@@ -46,9 +49,13 @@ def training_data(s: Settings) -> list[dict[str, Any]]:
     """Each source's name, share, tokens and epochs, with None for what cannot be known here."""
     if s.own_data or not s.data_path:
         return []
-    blend, of_training = data_paths.weighted_prefixes(s.data_path), data_paths.split_shares(s.split)[0]
+    blend = data_paths.weighted_prefixes(s.data_path)
+    of_training = data_paths.split_shares(s.split)[0]
     sizes = [size and round(size * of_training) for size in (_tokens_of(name) for name, _ in blend)]
-    weights = [weight or size for (_, weight), size in zip(blend, sizes, strict=True)] if len(blend) > 1 else [1]
+    if len(blend) > 1:
+        weights = [weight or size for (_, weight), size in zip(blend, sizes, strict=True)]
+    else:
+        weights = [1]
     total = sum(filter(None, weights)) if all(weights) else None
     shares = [weight / total if weight and total else None for weight in weights]
     tokens = s.train_iters * s.global_batch_size * s.seq_length
@@ -59,6 +66,9 @@ def training_data(s: Settings) -> list[dict[str, Any]]:
 
 
 def _tokens_of(name: str) -> int | None:
-    if any(data_paths.missing_source("", name)) or (located := locate(name)).kind != "tokens":
+    if any(data_paths.missing_source("", name)):
+        return None
+    located = locate(name)
+    if located.kind != "tokens":
         return None
     return sum(map(count_tokens, located.paths))

@@ -7,7 +7,9 @@ from pretrain_engine.planning.cards import CARDS, DEVICES_A_NODE, Card
 from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
 
-LARGEST_MICRO_BATCH, MOST_CHUNKS = 64, 5  # that a search tries
+# The limits of a search.
+LARGEST_MICRO_BATCH = 64
+MOST_CHUNKS = 5
 _OF_BANDWIDTH = 0.7
 _EXPOSED = 0.25  # the share of tp's and ep's communication that no computation hides
 _WAITING = 0.01  # for each doubling of the devices that work in step
@@ -56,7 +58,10 @@ class Timing:
         moe_blocks = [layer.experts for layer in spec.layers if layer.experts]
         self._experts = moe_blocks[0] if moe_blocks else None
         self._moe_layers = len(moe_blocks)
-        self._routed_parameters = self._experts.count * self._experts.expert.parameters if self._experts else 0
+        if self._experts:
+            self._routed_parameters = self._experts.count * self._experts.expert.parameters
+        else:
+            self._routed_parameters = 0
 
     def _bandwidth(self, span: int) -> float:
         """Of a group that lies across this many neighbouring devices."""
@@ -68,7 +73,8 @@ class Timing:
 
     def step_seconds(self, layout: Layout, *, is_ideal: bool = False) -> float:
         """`is_ideal` takes GEMMs as large, and the bubble as small, as any variant of the layout has them."""
-        f, s = self._forecast, self._forecast.settings
+        f = self._forecast
+        s = self._forecast.settings
         tokens = layout.micro_batch_size * s.seq_length / layout.cp
         micro_batches = layout.micro_batches(s.global_batch_size)
         rows = tokens * (min(LARGEST_MICRO_BATCH, micro_batches) if is_ideal else 1)
@@ -102,7 +108,9 @@ class Timing:
         fitted = self._fitted
         moe = self._experts
         attention = 6 * self._attention.score_multiply_adds(s.seq_length)
-        experts = 6 * moe.topk * moe.expert.multiply_adds(s.seq_length) * self._moe_layers / s.num_layers if moe else 0
+        experts = 0.0
+        if moe:
+            experts = 6 * moe.topk * moe.expert.multiply_adds(s.seq_length) * self._moe_layers / s.num_layers
         dense = (self.flops_per_token - self._head_flops) / s.num_layers - attention - experts
 
         fp8_gain = fitted.fp8_gain if s.te_fp8 else 1

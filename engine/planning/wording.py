@@ -30,7 +30,8 @@ def duration(seconds: float) -> str:
 def advice(forecast: Forecast, card: Card, devices: int) -> str:
     """A layout that would fit."""
     s = forecast.settings
-    if not (layout := search.on_fewest_devices(forecast, card, devices)):
+    layout = search.on_fewest_devices(forecast, card, devices)
+    if not layout:
         return (
             "No layout fits on such devices. Use a smaller model, a shorter seq_length, or another global_batch_size."
         )

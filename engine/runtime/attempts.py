@@ -16,7 +16,8 @@ _POLL_SECONDS = 0.02
 
 def of_this_attempt(store: Any, rank: int, world_size: int) -> dist.Store:
     """The store under a prefix that rank 0 makes up, and hands to each rank under that rank's own new name."""
-    talk, name = dist.PrefixStore("pretrain_engine/attempts", store), uuid.uuid4().hex
+    talk = dist.PrefixStore("pretrain_engine/attempts", store)
+    name = uuid.uuid4().hex
     if rank > 0:
         talk.set(f"hello/{rank}", name)
         name = talk.get(f"answer/{name}").decode()

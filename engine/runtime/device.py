@@ -54,8 +54,12 @@ def claimed_device(*, on_cpu: bool = False) -> Iterator[Device]:
     """Selects this rank's GPU, or its share of the CPU's cores, unless the user has set them."""
     threads = torch.get_num_threads()
     if not _user_set_threads():
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if (ranks_here := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
+        if hasattr(os, "sched_getaffinity"):
+            cores = len(os.sched_getaffinity(0))
+        else:
+            cores = os.cpu_count() or 1
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if ranks_here > 1:
             torch.set_num_threads(max(1, cores // ranks_here))
     try:
         yield _claim_gpu() if torch.cuda.is_available() and not on_cpu else CPU
@@ -76,7 +80,8 @@ def _user_set_threads() -> bool:
 
 def _claim_gpu() -> Device:
     count = torch.cuda.device_count()
-    if (ranks_here := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > count:
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if ranks_here > count:
         raise ConfigError(
             Problem(
                 f"This node runs {ranks_here} processes on {count} GPUs.",
@@ -97,11 +102,12 @@ def _has_c_compiler() -> bool:
 def with_device_defaults(settings: Settings, device: Device) -> Settings:
     settings = replace(settings, bf16=device.reaches((8, 0)) if settings.bf16 is None else settings.bf16)
     has_te = device.has_te and not _has_cp_in_fp32(settings)
+    usual_workers = 2 if device.is_gpu else 0
     return replace(
         settings,
         distributed_backend=settings.distributed_backend or ("nccl" if device.is_gpu else "gloo"),
         transformer_impl=settings.transformer_impl or ("transformer_engine" if has_te else "local"),
-        num_workers=(2 if device.is_gpu else 0) if settings.num_workers is None else settings.num_workers,
+        num_workers=usual_workers if settings.num_workers is None else settings.num_workers,
     )
 
 
@@ -222,3 +228,10 @@ def device_problems(settings: Settings, device: Device) -> Iterator[Problem]:
             "Remove it.",
             keywords=["no_gradient_accumulation_fusion"],
         )
+
+
+def dtype_of(s: Settings) -> torch.dtype:
+    """Of the weights and the activations."""
+    if s.bf16:
+        return torch.bfloat16
+    return torch.float16 if s.fp16 else torch.float32

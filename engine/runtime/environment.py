@@ -37,7 +37,9 @@ def _cuda_has_started() -> bool:
 def connections_for(keywords: Mapping[str, Any]) -> str:
     """tp and cp hide their exchanges only if kernels start in their order. Other overlaps want several queues."""
     has_ordered_exchanges = keywords.get("tp", 1) > 1 or keywords.get("cp", 1) > 1
-    return "1" if has_ordered_exchanges and not keywords.get("overlap_moe_expert_parallel_comm") else "32"
+    if has_ordered_exchanges and not keywords.get("overlap_moe_expert_parallel_comm"):
+        return "1"
+    return "32"
 
 
 @contextmanager

@@ -25,8 +25,12 @@ class ExpertMetrics:
     def __init__(self, models: list[torch.nn.Module], config: Any) -> None:
         self._config = config
         pattern = config.moe_layer_freq  # a 0 or 1 for each layer, or a period
-        self._layers = sum(pattern) if isinstance(pattern, list) else math.ceil(config.num_layers / pattern)
-        kinds, weights = _as_list(config.moe_router_load_balancing_type), _as_list(config.moe_aux_loss_coeff)
+        if isinstance(pattern, list):
+            self._layers = sum(pattern)
+        else:
+            self._layers = math.ceil(config.num_layers / pattern)
+        kinds = _as_list(config.moe_router_load_balancing_type)
+        weights = _as_list(config.moe_aux_loss_coeff)
         self._losses = [
             _LOSS_OF_BALANCING[kind]
             for kind, weight in zip(kinds, weights, strict=False)

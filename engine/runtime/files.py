@@ -43,4 +43,6 @@ def why_unwritable(folder: Path) -> str | None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         return f"{existing} is a file"
-    return None if os.access(existing, os.W_OK | os.X_OK) else f"{existing} is not writable"
+    if os.access(existing, os.W_OK | os.X_OK):
+        return None
+    return f"{existing} is not writable"

@@ -22,7 +22,8 @@ def per_token(
     values = loss_func(output)
     if not isinstance(values, tuple | list) or len(values) not in (2, 3):
         raise TypeError("A loss_func must return (loss, report) or (summed loss, token count, report).")
-    loss, report = values[0], dict(values[-1])
+    loss = values[0]
+    report = dict(values[-1])
     if len(values) == 2:
         loss = loss * tokens_in_micro_batch
         tokens = torch.full((), tokens_in_micro_batch, dtype=torch.int, device=loss.device)
@@ -35,16 +36,17 @@ def per_token(
 
 def on_device(value: Any, device: Any) -> torch.Tensor:
     """A number is filled in there, since copying it from the host would wait for the GPU."""
-    return (
-        torch.full((), value, device=device)
-        if isinstance(value, int | float)
-        else torch.as_tensor(value, device=device)
-    )
+    if isinstance(value, int | float):
+        return torch.full((), value, device=device)
+    return torch.as_tensor(value, device=device)
 
 
 def _weighed(value: Any, count: torch.Tensor) -> torch.Tensor:
     """A mean, or a (sum, count) that may already be summed over ranks, as this micro-batch's share."""
     parts = value if isinstance(value, tuple | list) else [value]
     flat = torch.cat([on_device(part, count.device).detach().float().reshape(-1) for part in parts])
-    scale = count if len(flat) == 1 else torch.where(flat[1] > 0, count / flat[1], 0)
+    if len(flat) == 1:
+        scale = count
+    else:
+        scale = torch.where(flat[1] > 0, count / flat[1], 0)
     return torch.stack([flat[0] * scale, count])

@@ -26,7 +26,10 @@ class Owned:
 
     def copy_of(self, entry: Any) -> tuple[int, ...]:
         """The same on the ranks whose pieces together make one copy of the whole tensor."""
-        copies = entry.replica_id if isinstance(entry.replica_id, tuple) else (entry.replica_id,)
+        if isinstance(entry.replica_id, tuple):
+            copies = entry.replica_id
+        else:
+            copies = (entry.replica_id,)
         return tuple(map(int, copies if self.replica is None else (*copies[:-1], self.replica)))
 
 

@@ -30,7 +30,8 @@ def hide_optional_package_warnings() -> None:
 def stdout_kept_clear() -> Iterator[None]:
     """Inside, what anything prints goes to standard error, also what a library's C code does."""
     sys.stdout.flush()
-    original, kept = sys.stdout, os.dup(1)
+    original = sys.stdout
+    kept = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
@@ -60,7 +61,8 @@ class MegatronOutput:
         self._errors.setLevel(logging.ERROR)
 
     def __enter__(self) -> "MegatronOutput":
-        self._propagated, _megatron.propagate = _megatron.propagate, False
+        self._propagated = _megatron.propagate
+        _megatron.propagate = False
         _megatron.addHandler(self._held)
         _megatron.addHandler(self._errors)
         return self

@@ -103,9 +103,11 @@ def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
 
 def _check_launch_variables() -> None:
     fix = f"Start the job with torchrun, or set all of {', '.join(_LAUNCH_VARIABLES)}."
-    if missing := [name for name in _LAUNCH_VARIABLES if not os.environ.get(name)]:
+    missing = [name for name in _LAUNCH_VARIABLES if not os.environ.get(name)]
+    if missing:
         raise ConfigError(Problem(f"This process is one of several, but {', '.join(missing)} is not set.", fix))
-    rank, world_size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    rank = os.environ["RANK"]
+    world_size = os.environ["WORLD_SIZE"]
     if not (rank.isdigit() and world_size.isdigit() and int(rank) < int(world_size)):
         raise ConfigError(Problem(f"RANK={rank} does not fit WORLD_SIZE={world_size}.", "Number the ranks from 0."))
 

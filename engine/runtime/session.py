@@ -46,7 +46,9 @@ def refusals_as_config_errors() -> Iterator[None]:
         frame = error.__traceback__
         while frame and frame.tb_next:
             frame = frame.tb_next
-        where = f"{frame.tb_frame.f_globals['__name__']}, line {frame.tb_lineno}" if frame else ""
+        where = ""
+        if frame:
+            where = f"{frame.tb_frame.f_globals['__name__']}, line {frame.tb_lineno}"
         raise ConfigError(
             Problem(f"Megatron refuses these keywords: {str(error) or 'a check failed'} ({where})")
         ) from error
@@ -81,7 +83,8 @@ def megatron_started(
 
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
             args = megatron_args(settings, device, overrides)
-            args.rank, args.world_size = ranks.rank, ranks.world_size
+            args.rank = ranks.rank
+            args.world_size = ranks.world_size
             if tokenizer_folder:
                 vars(args).update(_FROM_A_FOLDER, tokenizer_model=tokenizer_folder)
             validate_args(args)
@@ -135,7 +138,9 @@ def _settle_vocabulary(args: argparse.Namespace, settings: Settings) -> None:
     known = get_tokenizer().vocab_size
     asked = settings.flags.get("vocab_size", known)
     if asked < known and args.tokenizer_type != "NullTokenizer":
-        fix = "Use a tokenizer that fits the model." if "vocab_size" in settings.inherited else "Remove vocab_size."
+        fix = "Remove vocab_size."
+        if "vocab_size" in settings.inherited:
+            fix = "Use a tokenizer that fits the model."
         raise ConfigError(
             Problem(f"vocab_size={asked} is below the tokenizer's {known} tokens.", fix, keywords=["vocab_size"])
         )

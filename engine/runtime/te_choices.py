@@ -90,7 +90,9 @@ def backend_of(attention: Kernel) -> str:
 def missing_flash_attn(s: Settings) -> Iterator[Problem]:
     version = s.flags.get("flash_attention_version")
     if _asked_backend(s) == "flash" and not has_flash_attn(version):
-        asked = f"flash_attention_version={version}" if version else "attention_backend='flash'"
+        asked = "attention_backend='flash'"
+        if version:
+            asked = f"flash_attention_version={version}"
         yield Problem(f"{asked} needs a flash-attn that Transformer Engine takes, and there is none.", "Install one.")
 
 

@@ -55,7 +55,9 @@ class Trainer(Chunks):
         self._hooks = hooks
         self.has_whole_weights = True
         self._guard = StepGuard(self.optimizer, self.models)
-        self._experts = ExpertMetrics(self.models, self.config) if self.config.num_moe_experts else None
+        self._experts = None
+        if self.config.num_moe_experts:
+            self._experts = ExpertMetrics(self.models, self.config)
         self._graphs = CudaGraphs(self.chunks, self.config, self.optimizer, hooks.read_batch)
         if getattr(self._args, early_gather.NAME):
             early_gather.leave_out_the_experts(self.chunks[0])
@@ -145,7 +147,8 @@ class Trainer(Chunks):
     def set_position(iteration: int, consumed_samples: int) -> None:
         """Providers read the run's position from either place, by their age."""
         for holder in (get_train_state(), get_args()):
-            holder.iteration, holder.consumed_train_samples = iteration, consumed_samples
+            holder.iteration = iteration
+            holder.consumed_train_samples = consumed_samples
 
 
 def _on_host(*groups: dict[str, torch.Tensor]) -> list[dict[str, Any]]:

@@ -70,7 +70,8 @@ class Watchdog:
         """Names what the rank is doing, and may allow it longer than usual between two beats."""
         before = self._allowed, self._doing
         self._heartbeat.beat()
-        self._allowed, self._doing = max(seconds, self.seconds), doing
+        self._allowed = max(seconds, self.seconds)
+        self._doing = doing
         try:
             yield
         finally:
@@ -84,7 +85,8 @@ class Watchdog:
             faulthandler.dump_traceback_later(self._allowed + 2 * self._poll, exit=True, file=_STDERR)
             if self._done.wait(self._poll):
                 return
-            allowed, doing = self._allowed, self._doing
+            allowed = self._allowed
+            doing = self._doing
             quiet = self._heartbeat.quiet_seconds
             if quiet > allowed:
                 cause = f"The job has stalled: rank {self._ranks.rank} made no progress for {quiet:.0f} s in {doing}."

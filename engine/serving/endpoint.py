@@ -65,7 +65,10 @@ class Endpoint:
                 Problem(f"Port {port} of {host} cannot be listened on: {reason}.", "Choose another.")
             ) from error
         source = os.fspath(checkpoint)
-        ours = None if foreign.is_hugging_face(source) else folders.require(Path(source).expanduser())
+        if foreign.is_hugging_face(source):
+            ours = None
+        else:
+            ours = folders.require(Path(source).expanduser())
 
         import torch
 
@@ -99,9 +102,11 @@ class Endpoint:
             self._require_a_server()
             with suppress(ConnectionError):
                 self._is_ready = self._ask("/health", None, min(10, max(timeout, 0.1))).status == 200
-            if not self._is_ready and time.monotonic() > deadline:
+            if self._is_ready:
+                break
+            if time.monotonic() > deadline:
                 raise TimeoutError(f"The server at {self.url} is not ready after {timeout:g} s.{self._log_tail()}")
-            time.sleep(0.2 * (not self._is_ready))
+            time.sleep(0.2)
         return self
 
     def chat(self, messages: Sequence[Mapping[str, Any]] | str, *, timeout: float = 600, **options: Any) -> str:
@@ -110,7 +115,10 @@ class Endpoint:
             raise ConfigError(
                 Problem(f"{self.model} is a base model: it has no chat template.", "Use `complete(prompt)`.")
             )
-        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        else:
+            messages = list(messages)
         choice = self._choice("/v1/chat/completions", options | {"messages": messages}, timeout)
         return str(choice["message"].get("content") or "")
 
@@ -140,15 +148,16 @@ class Endpoint:
         answer = self._ask(path, {"model": self.model} | body, timeout)
         if answer.status != 200:
             said = answer.data[:1000].decode(errors="replace")
-            raise ConfigError(
-                Problem(f"The server answered {answer.status}: {said}{self._log_tail() * (answer.status >= 500)}")
-            )
+            if answer.status >= 500:  # the server's own fault, which its log explains
+                said += self._log_tail()
+            raise ConfigError(Problem(f"The server answered {answer.status}: {said}"))
         return answer.json()["choices"][0]
 
     def _ask(self, path: str, body: Any, seconds: float) -> Any:
         import urllib3
 
-        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {self._api_key or 'none'}"}
+        method = "GET" if body is None else "POST"
+        headers = {"Authorization": f"Bearer {self._api_key or 'none'}"}
         try:
             return urllib3.request(method, self.url + path, json=body, headers=headers, timeout=seconds, retries=False)
         except urllib3.exceptions.HTTPError as error:
@@ -191,7 +200,8 @@ def _fits_a_header(text: object) -> bool:
 def _new_scratch() -> Path:
     """In the cache, since the temporary folder is often too small for a model."""
     with suppress(OSError):
-        (folder := cache_home() / "served").mkdir(parents=True, exist_ok=True)
+        folder = cache_home() / "served"
+        folder.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(dir=folder))
     return Path(tempfile.mkdtemp())
 
@@ -200,8 +210,14 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
     """What the server loads, the model's name, whether it has a chat template, and warnings."""
     from pretrain_engine.data.tokenizer import load_tokenizer
 
-    path, warning = Path(source).expanduser(), None
-    model, name = (str(path.absolute()), path.resolve().name) if path.exists() else (source, source)
+    path = Path(source).expanduser()
+    warning = None
+    if path.exists():
+        model = str(path.absolute())
+        name = path.resolve().name
+    else:
+        model = source
+        name = source
     if ours:
         from pretrain_engine.hf.evidence_check import require_the_trained_model
         from pretrain_engine.hf.export import export
@@ -212,5 +228,7 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
                 Problem(f"{ours} has no Hugging Face tokenizer.", "Export it, and add one to that folder.")
             )
         export(ours, scratch, check=partial(require_the_trained_model, ours))
-        model, name, warning = str(scratch), ours.resolve().parent.name, tokenizer_warning(ours, scratch)
+        model = str(scratch)
+        name = ours.resolve().parent.name
+        warning = tokenizer_warning(ours, scratch)
     return model, name, bool(load_tokenizer(model).backend.chat_template), [warning] if warning else []

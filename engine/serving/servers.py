@@ -15,10 +15,17 @@ def choose(server: str | None, *, has_gpu: bool) -> str:
     """Unless one is named, the first that is installed. Without a GPU that is transformers'."""
     if server not in (None, *_PACKAGES):
         raise ConfigError(Problem(f"server={server!r} is not known.", f"Use {one_of(_PACKAGES)}."))
-    for name in [server] if server else list(_PACKAGES) if has_gpu else ["transformers"]:
-        if not (missing := [package for package in _PACKAGES[name] if not find_spec(package)]):
+    candidates = list(_PACKAGES) if has_gpu else ["transformers"]
+    if server:
+        candidates = [server]
+    for name in candidates:
+        missing = [package for package in _PACKAGES[name] if not find_spec(package)]
+        if not missing:
             return name
-    fix = "Install pretrain-engine's `serve` extra" if name == "transformers" else f"Run `pip install {name}`"
+    if name == "transformers":
+        fix = "Install pretrain-engine's `serve` extra"
+    else:
+        fix = f"Run `pip install {name}`"
     raise ConfigError(Problem(f"The server of {name} needs {', '.join(missing)}.", f"{fix}."))
 
 
@@ -44,6 +51,8 @@ def command(
         return [sys.executable, "-m", *words], {"VLLM_API_KEY": api_key} if api_key else {}
     if server == "sglang":
         words = ["sglang.launch_server", f"--model-path={model}", *common, f"--tp-size={devices}"]
-        return [sys.executable, "-m", *words, *[f"--api-key={api_key}"] * bool(api_key)], {}
+        if api_key:
+            words.append(f"--api-key={api_key}")
+        return [sys.executable, "-m", *words], {}
     words = ["pretrain_engine.serving.transformers_server", model, name, host, str(port)]
     return [sys.executable, "-m", *words], {API_KEY: api_key or ""}

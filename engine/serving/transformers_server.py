@@ -27,7 +27,11 @@ _MODEL_FIELD = re.compile(rb'"model": ?"(?:[^"\\]|\\.)*"')  # within a string, t
 
 class _Gate:
     def __init__(self, app: Any, name: str, key: str, tokenizer: Any, context: int | None) -> None:
-        self._app, self._name, self._key, self._tokenizer, self._context = app, name, key, tokenizer, context
+        self._app = app
+        self._name = name
+        self._key = key
+        self._tokenizer = tokenizer
+        self._context = context
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
@@ -83,7 +87,8 @@ class _Gate:
             text = self._tokenizer.apply_chat_template(body["messages"], tokenize=False, add_generation_prompt=True)
         else:
             text = body["prompt"]
-        if self._context and (room := self._context - len(self._tokenizer.encode(text, verbose=False))) > 0:
+        room = self._context - len(self._tokenizer.encode(text, verbose=False)) if self._context else 0
+        if room > 0:
             asked = body.pop("max_completion_tokens", None) or body.get("max_tokens")
             body["max_tokens"] = min(asked or _USUAL_TOKENS, room)
 
@@ -97,7 +102,8 @@ def main(model: str, name: str, host: str, port: str) -> None:
     from transformers import AutoConfig
     from transformers.cli.serve import Serve
 
-    tokenizer, config = load_tokenizer(model).backend, uvicorn.Config
+    tokenizer = load_tokenizer(model).backend
+    config = uvicorn.Config
     context = getattr(AutoConfig.from_pretrained(model), "max_position_embeddings", None)
 
     def gated(app: Any, **options: Any) -> Any:

@@ -37,7 +37,9 @@ class Architecture:
 
 def token_id_limit_of(model: torch.nn.Module, args: argparse.Namespace) -> int | None:
     gpt = next((module for module in model.modules() if isinstance(module, GPTModel)), None)
-    return predicted_ids(gpt, args.vocab_size, args.padded_vocab_size) if gpt else None
+    if not gpt:
+        return None
+    return predicted_ids(gpt, args.vocab_size, args.padded_vocab_size)
 
 
 def read_architecture(

@@ -25,7 +25,8 @@ def data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[P
     valid, test = (
         data_paths.named_prefixes(kind, getattr(settings, f"{kind}_data_path")) for kind in ("valid", "test")
     )
-    ready, problems = set(), list[Problem]()  # text is prepared only for a run without mistakes
+    ready = set()  # text is prepared only for a run without mistakes
+    problems: list[Problem] = []
     for name in dict.fromkeys([*(name for name, _ in weighted), *valid.values(), *test.values()]):
         with collect_into(problems):
             if not any(data_paths.missing_source("", name)) and locate(name).kind != "text":
@@ -63,7 +64,8 @@ def source_problems(name: str, settings: Settings, tokenizer: Tokenizer | None) 
 
 
 def _tokenizer_problems(prefix: str, settings: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
-    if not (made_with := (read_description(prefix) or {}).get("tokenizer")):
+    made_with = (read_description(prefix) or {}).get("tokenizer")
+    if not made_with:
         return
     if tokenizer and not tokenizer.extends(made_with):
         yield Problem(

@@ -68,7 +68,8 @@ class DatasetBatchSource(BatchSource):
             if source:
                 problems += compatibility.data_problems(source, settings, position)
         for sets in self._chunks:
-            if saved and isinstance(train := sets.get(TRAIN), TrainingSamples):
+            train = sets.get(TRAIN)
+            if saved and isinstance(train, TrainingSamples):
                 train.continue_from(saved.data, saved.consumed_samples)
 
     def _call(self, provider: Callable[..., Any]) -> list[dict[Name, Any]]:
@@ -130,7 +131,8 @@ class DatasetBatchSource(BatchSource):
         if compatibility.data_identity(self._position(0) or common) != compatibility.data_identity(common):
             yield Problem(f"The training data differs from rank {self._holder}'s.", "Give every node the same data.")
         needed = self.samples
-        if s.dataloader_type == "single" and (length := self.lengths[TRAIN] or 0) < needed:
+        length = self.lengths.get(TRAIN) or 0
+        if s.dataloader_type == "single" and length < needed:
             yield Problem(
                 f"dataloader_type='single' reads the dataset once, and its {length:,} samples are fewer than the "
                 f"run's {needed:,}.",
@@ -147,7 +149,9 @@ class DatasetBatchSource(BatchSource):
     def _position(self, consumed: int) -> dict[str, Any] | None:
         if isinstance(self.train, TrainingSamples):
             return self.train.position_after(consumed)
-        return None if self.train is None else {} if self._is_external else {"length": len(self.train)}
+        if self.train is None:
+            return None
+        return {} if self._is_external else {"length": len(self.train)}
 
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
@@ -169,7 +173,10 @@ class DatasetBatchSource(BatchSource):
                 return str(position)
             return f"{position} (item {self._by_position(self.train, TRAIN).index_at(position)})"
 
-        more = f" and {len(positions) - _SAMPLES_NAMED} more" if len(positions) > _SAMPLES_NAMED else ""
+        if len(positions) > _SAMPLES_NAMED:
+            more = f" and {len(positions) - _SAMPLES_NAMED} more"
+        else:
+            more = ""
         return self._ranks.from_rank(self._holder, f"samples {', '.join(map(place, positions[:_SAMPLES_NAMED]))}{more}")
 
     def warnings(self) -> Iterator[str]:
@@ -197,11 +204,14 @@ class DatasetBatchSource(BatchSource):
     def identity_of(self, name: Name) -> str:
         """Of a held-out set: its content where that is known, else its name and length."""
         dataset = next((sets[name] for sets in self._chunks if name in sets), None)
-        return dataset.identity if isinstance(dataset, HeldOutSamples) else f"{name[1]}, {self.lengths[name]} samples"
+        if isinstance(dataset, HeldOutSamples):
+            return dataset.identity
+        return f"{name[1]}, {self.lengths[name]} samples"
 
     def begin(self, at: Position, trainer: Trainer, architecture: Architecture, report: Report) -> None:
         for sets in self._chunks:
-            if isinstance(train := sets.get(TRAIN), TrainingSamples):
+            train = sets.get(TRAIN)
+            if isinstance(train, TrainingSamples):
                 train.length = self.samples  # a provider that wraps ours may have asked for another number
         self._feeds(TRAIN, partial(self._replica.training_batches, at.samples, self.samples))
 
@@ -213,8 +223,12 @@ class DatasetBatchSource(BatchSource):
 
     def held_out_pass(self, name: Name) -> HeldOutPass:
         s = self._settings
-        asked, length = s.eval_iters * s.global_batch_size, self.lengths[name]
-        samples = asked if length is None else length if asked < 0 else min(asked, length)
+        asked = s.eval_iters * s.global_batch_size
+        length = self.lengths[name]
+        if length is None:
+            samples = asked
+        else:
+            samples = length if asked < 0 else min(asked, length)
         group = s.flags.get("microbatch_group_size_per_vp_stage", s.pp)
         plan = self._replica.scoring_batches(samples, multiple=group if self.chunk_count > 1 else 1)
         return HeldOutPass(self._feeds(name, lambda: [batch for batch, _ in plan]), [weight for _, weight in plan])

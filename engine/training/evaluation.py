@@ -39,7 +39,9 @@ _ACTING = """
 def data_sets(names: list[str]) -> dict[str, str]:
     """By the names that their records get."""
     prefixes = [data_paths.named_prefixes("valid", name)["valid"] for name in names]
-    return {Path(prefixes[0]).name: prefixes[0]} if len(names) == 1 else data_paths.named_prefixes("valid", prefixes)
+    if len(names) == 1:
+        return {Path(prefixes[0]).name: prefixes[0]}
+    return data_paths.named_prefixes("valid", prefixes)
 
 
 def evaluate(
@@ -57,7 +59,8 @@ def evaluate(
             if not matches(name, _ACTING) and not may_come_from_a_checkpoint(name)
         ]
         problems += [problem for name in sets.values() for problem in data_paths.missing_source("--data", name)]
-    usable, refusals = [], list[Problem]()
+    usable = []
+    refusals: list[Problem] = []
     for checkpoint in reversed(checkpoints):
         with collect_into(refusals):
             usable.append(scorer.check(checkpoint, keywords))
@@ -73,7 +76,9 @@ def evaluate(
 def _records(
     scorer: Scorer, checked: PreflightResult, sets: dict[str, str], log: Callable[[str], None]
 ) -> list[Record]:
-    s, source, tokenizer = checked.settings, checked.source, checked.tokenizer
+    s = checked.settings
+    source = checked.source
+    tokenizer = checked.tokenizer
     assert source
     for folder, damage in source.damaged.items():
         log(f"Warning: {folder} is damaged: {damage}. It is passed over.")
@@ -105,7 +110,8 @@ def _records(
 
 
 def _whole_pass(samples: HeldOutSamples, micro_batch_size: int) -> HeldOutPass:
-    rank, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    rank = parallel_state.get_data_parallel_rank()
+    replicas = parallel_state.get_data_parallel_world_size()
     plan = Replica(rank, replicas, micro_batch_size).scoring_batches(len(samples))
     return HeldOutPass([feed_of(samples, [batch for batch, _ in plan], 0, False)], [weight for _, weight in plan])
 
@@ -113,12 +119,14 @@ def _whole_pass(samples: HeldOutSamples, micro_batch_size: int) -> HeldOutPass:
 def logs_of(save: Path, chosen: Path | None) -> Path:
     """Where the curves go: with the run's own, if those are to be found from here."""
     logs = chosen
-    if logs is None and (newest := folders.newest(save)):
+    newest = None if chosen else folders.newest(save)
+    if newest:
         with collect_into([]):
             logs = Path(CheckpointMetadata.read(newest).keywords["tensorboard_dir"])
     if not logs or not (chosen or (logs / "config.yaml").exists()):
         logs = save.resolve().with_name(f"{save.resolve().name}-logs")
-    if reason := why_unwritable(logs):
+    reason = why_unwritable(logs)
+    if reason:
         raise ConfigError(
             Problem(f"The curves cannot be written in {logs}: {reason}.", "Choose a folder with --tensorboard-dir.")
         )

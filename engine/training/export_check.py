@@ -10,7 +10,7 @@ from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.spec import ModelSpec
-from pretrain_engine.runtime.host_memory import free_memory
+from pretrain_engine.runtime.machine import free_memory
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.scoring import scorer
 
@@ -28,7 +28,9 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     """Says what it found. Raises ConfigError where the two differ."""
     saved = CheckpointMetadata.read(checkpoint)
     model = model_facts.as_built(saved)
-    if (needed := ModelSpec.of(model).parameters * _BYTES_A_PARAMETER) > (free := free_memory()):
+    needed = ModelSpec.of(model).parameters * _BYTES_A_PARAMETER
+    free = free_memory()
+    if needed > free:
         return (
             f"The logits are not compared: that needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."
         )
@@ -78,7 +80,8 @@ def _transformers(checkpoint: Path, export: Path, ids: torch.Tensor) -> torch.Te
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         export, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
-    if faults := {kind: names for kind, names in report.items() if names}:
+    faults = {kind: names for kind, names in report.items() if names}
+    if faults:
         raise ConfigError(
             Problem(f"Nothing is exported: transformers does not take every tensor ({faults}).", _WITHOUT_IT)
         )

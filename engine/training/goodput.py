@@ -20,11 +20,13 @@ class Goodput:
     """
 
     def __init__(self, save: Path | None, run_id: str, at_checkpoint: dict[str, float], started: float) -> None:
-        self._file, self._run_id = save and save / FILE, run_id
+        self._file = save and save / FILE
+        self._run_id = run_id
         self._totals = dict.fromkeys(_PHASES, 0.0) | at_checkpoint
         kept = self._totals["training"]
         with suppress(OSError, ValueError, KeyError, TypeError):  # the file is not synced, and may be gone
-            if self._file and (noted := json.loads(self._file.read_text(encoding="utf-8")))["run_id"] == run_id:
+            noted = json.loads(self._file.read_text(encoding="utf-8")) if self._file else None
+            if noted and noted["run_id"] == run_id:
                 self._totals = {phase: max(self._totals[phase], noted["seconds"][phase]) for phase in _PHASES}
         self._totals["lost"] += self._totals["training"] - kept
         self._totals["training"] = kept
@@ -38,22 +40,26 @@ class Goodput:
         try:
             yield
         finally:
-            self._totals, self._running = self.seconds(), None
+            self._totals = self.seconds()
+            self._running = None
             if phase != "training" or time.monotonic() - self._noted > _NOTE_SECONDS:
                 self.note()
 
     def seconds(self) -> dict[str, float]:
         totals = dict(self._totals)
-        if running := self._running:
+        running = self._running
+        if running:
             totals[running[0]] += time.monotonic() - running[1]
         return totals
 
     def lose(self, seconds: float) -> None:
         """The last that many seconds were a stall, whatever the run was doing."""
         totals = self.seconds()
-        if running := self._running:
+        running = self._running
+        if running:
             totals[running[0]] -= min(seconds, time.monotonic() - running[1])
-        self._totals, self._running = totals | {"lost": totals["lost"] + seconds}, None
+        self._totals = totals | {"lost": totals["lost"] + seconds}
+        self._running = None
         self.note()
 
     def note(self) -> None:

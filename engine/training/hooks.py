@@ -38,7 +38,8 @@ def built_in_callbacks(s: Settings, ranks: Ranks, stack: ExitStack) -> Iterator[
 
 def state_problems(callbacks: list[Callback]) -> Iterator[Problem]:
     for callback in callbacks:
-        if isinstance(error := _state_of(callback), Exception):
+        error = _state_of(callback)
+        if isinstance(error, Exception):
             yield _not_json(callback, error)
 
 
@@ -60,11 +61,15 @@ class Hooks:
     def __init__(
         self, callbacks: list[Callback], s: Settings, ranks: Ranks, trainer: Trainer, report: Report, stops: Stops
     ) -> None:
-        self._callbacks, self._seed, self._trainer, self._report = callbacks, s.seed, trainer, report
+        self._callbacks = callbacks
+        self._seed = s.seed
+        self._trainer = trainer
+        self._report = report
         seen: Counter[str] = Counter()
         self._with_state = {}
         for callback in (each for each in callbacks if overrides(each, "state_dict")):
-            seen[name := type(callback).__name__] += 1
+            name = type(callback).__name__
+            seen[name] += 1
             self._with_state[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
         self._run = Run(
             iteration=0,
@@ -86,7 +91,8 @@ class Hooks:
     def call(self, hook: str, iteration: int, *arguments: Any) -> None:
         if self._gathers.get(hook):
             self._trainer.gather_weights()
-        if not (listeners := [each for each in self._callbacks if overrides(each, hook)]):
+        listeners = [each for each in self._callbacks if overrides(each, hook)]
+        if not listeners:
             return
         self._run.iteration = iteration
         with seeded_on_device(keyed_number(self._seed, hook, iteration)):  # the training's random numbers stay put

@@ -24,7 +24,10 @@ class JobSpec:
         """The user's code, as a recipe names it."""
         named: dict[str, Any] = {}
         for name, provider in self.providers.items():
-            named[name] = provider if isinstance(provider, str) else import_paths.path_of(provider)
+            if isinstance(provider, str):
+                named[name] = provider
+            else:
+                named[name] = import_paths.path_of(provider)
         if self.callbacks:
             named["callbacks"] = [instances.reference_to(entry) for entry in self.callbacks]
         return named | self.objective.recipe_entries()

@@ -40,12 +40,15 @@ class Loop:
     watchdog: Watchdog
 
     def train(self) -> Result:
-        s, at, first = self.settings, self.at, self.at.iteration
+        s = self.settings
+        at = self.at
+        first = self.at.iteration
         with self._long_timeout("start_up"):
             self.hooks.call("on_train_start", at.iteration)
             stopped_by = self.stops.agreed(has_stepped=False)
         while not stopped_by and at.iteration < s.train_iters:
-            if not (batches := self._next_batches(has_stepped=at.iteration > first)):
+            batches = self._next_batches(has_stepped=at.iteration > first)
+            if not batches:
                 return self._end(self.stops.agreed() or "stop")
             unlogged = self._step(*batches, is_first=at.iteration == first)
             finished = at.iteration == s.train_iters
@@ -60,8 +63,10 @@ class Loop:
                 self.report.record(unlogged)
             self._save(validation, begins=saves or bool(stopped_by), waits=finished or bool(stopped_by))
             # Who stops a job seldom waits long, so there the checkpoint comes before its score.
-            if stopped_by and self.saver and s.keep_best and not validates and (validation := self._score("valid")):
-                self.saver.rank_newest(validation)
+            if stopped_by and self.saver and s.keep_best and not validates:
+                validation = self._score("valid")
+                if validation:
+                    self.saver.rank_newest(validation)
         return self._end(stopped_by)
 
     def _next_batches(self, *, has_stepped: bool) -> tuple[Batches, int] | None:
@@ -79,7 +84,8 @@ class Loop:
 
     def _step(self, batches: Batches, length: int, *, is_first: bool) -> Record | None:
         """Returns the step's record if it was not one to log."""
-        s, at = self.settings, self.at
+        s = self.settings
+        at = self.at
         allowance = self.watchdog.seconds * (_FIRST_STEP_ALLOWANCE if is_first else 1)
         with self.goodput.during("training"), self.watchdog.during(f"step {at.iteration + 1}", allowance):
             started = time.perf_counter()
@@ -96,14 +102,16 @@ class Loop:
             if logs:
                 self.report.record(record)
             judge_step(step, at, s, self.data, self.report)
-            if further := self.data.after_step(at, step):
+            further = self.data.after_step(at, step)
+            if further:
                 self.report.record(further)
             self.hooks.call("on_step_end", at.iteration, record)
         return None if logs else record
 
     def _score(self, kind: str) -> Record | None:
         """Scores every set of the kind. Returns the first one's record."""
-        records, iteration = [], self.at.iteration
+        records = []
+        iteration = self.at.iteration
         with self.goodput.during("validation"), self.watchdog.during(f"the validation after step {iteration}"):
             for name in self.data.held_out(kind):
                 measured = score(self.trainer, self.data.held_out_pass(name))
@@ -113,7 +121,8 @@ class Loop:
         return next(iter(records), None)
 
     def _save(self, validation: Record | None, *, begins: bool, waits: bool) -> None:
-        if not (saver := self.saver) or not (begins or waits or saver.is_written()):
+        saver = self.saver
+        if not saver or not (begins or waits or saver.is_written()):
             return
         with self._long_timeout("saving"):
             self._finish_save(saver)
@@ -123,7 +132,8 @@ class Loop:
                 self._finish_save(saver)
 
     def _finish_save(self, saver: Saver) -> None:
-        if checkpoint := saver.finish():
+        checkpoint = saver.finish()
+        if checkpoint:
             self.hooks.call("on_checkpoint_saved", self.at.iteration, checkpoint)
 
     def _end(self, stopped_by: str | None) -> Result:
@@ -131,7 +141,9 @@ class Loop:
         with self._long_timeout("saving"):
             self.hooks.call("on_train_end", at.iteration)
         if stopped_by:
-            then = "Run the same command again to go on." if self.saver else "Without `save`, nothing is kept."
+            then = "Without `save`, nothing is kept."
+            if self.saver:
+                then = "Run the same command again to go on."
             self.report.log(f"Stopped by {stopped_by} after step {at.iteration}. {then}")
         self.report.record(self.goodput.record(at.iteration))
         return Result(at.iteration, at.loss, self.saver.newest if self.saver else None, stopped_by)

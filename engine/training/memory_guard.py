@@ -13,7 +13,7 @@ from pretrain_engine.planning.cards import Card, present_card
 from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
 from pretrain_engine.runtime.device import Device
-from pretrain_engine.runtime.host_memory import total_memory
+from pretrain_engine.runtime.machine import total_memory
 
 
 class OutOfMemory(TrainingError, torch.OutOfMemoryError):
@@ -31,14 +31,16 @@ def card_here(device: Device) -> Card:
 class MemoryGuard:
     def __init__(self, s: Settings, tokenizer_size: int, device: Device, world_size: int) -> None:
         self._forecast = Forecast(s, s.flags.get("vocab_size", tokenizer_size), is_gpu=device.is_gpu)
-        self._card, self._layout = card_here(device), Layout.of(s, world_size)
+        self._card = card_here(device)
+        self._layout = Layout.of(s, world_size)
 
     def _advice(self) -> str:
         return wording.advice(self._forecast, self._card, self._layout.devices)
 
     def problems(self) -> Iterator[Problem]:
         """Only what is certain: of a user's own model, the keywords may say nothing."""
-        s, sizes = self._forecast.settings, [stage.lasting for stage in self._forecast.stages(self._layout)]
+        s = self._forecast.settings
+        sizes = [stage.lasting for stage in self._forecast.stages(self._layout)]
         needed = max(sizes) if self._card.is_gpu else sum(sizes) // len(sizes)  # processes share a host's memory
         if needed > self._card.memory and not (s.own_model or s.flags.get("spec")):
             yield Problem(

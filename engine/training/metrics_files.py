@@ -83,7 +83,9 @@ class MetricsFiles:
 
     def files(self) -> dict[str, bytes]:
         """While the disk of the logs fails, checkpoints carry the records, so that a kill loses none."""
-        return {_UNWRITTEN: b"".join(self._unwritten)} if self._lines.is_behind and self._unwritten else {}
+        if self._lines.is_behind and self._unwritten:
+            return {_UNWRITTEN: b"".join(self._unwritten)}
+        return {}
 
     def show(self, name: str, text: str, iteration: int) -> None:
         """Indented, so that TensorBoard's Markdown takes all of it as it stands."""

@@ -69,7 +69,9 @@ def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> lis
             output = losses.new_zeros(shape, dtype=chunks.config.pipeline_dtype)
         return output, lambda _: (losses.new_zeros(()), losses.new_ones((), dtype=torch.int), {})
 
-    count = chunks.config.microbatch_group_size_per_vp_stage if len(chunks.chunks) > 1 else 1
+    count = 1
+    if len(chunks.chunks) > 1:
+        count = chunks.config.microbatch_group_size_per_vp_stage
     with seeded_on_device(0), _without_a_sampling_temperature(chunks):
         chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
     if ranks.any_has([bool(errors)])[0]:

@@ -127,7 +127,10 @@ class _FirstRanksReport(Report):
             self._wandb.write(record)
         if record["kind"] == "callback":
             return
-        line = _goodput_line(record) if record["kind"] == "summary" else self._line(record)
+        if record["kind"] == "summary":
+            line = _goodput_line(record)
+        else:
+            line = self._line(record)
         if record["kind"] == "train" and self._console.is_interactive:
             self._write(line)  # the progress display stands for these lines
         else:
@@ -177,7 +180,8 @@ class _FirstRanksReport(Report):
 
 
 def scores_line(record: Record) -> str:
-    kind, name = record["kind"], record["dataset"]
+    kind = record["kind"]
+    name = record["dataset"]
     parts = [kind if name == kind else f"{kind} {name}", f"loss {record['loss']:.4f}"]
     parts.append(f"perplexity {record['perplexity']:.2f}")
     if record["accuracy"] is not None:
@@ -195,7 +199,9 @@ def _goodput_line(record: Record) -> str:
 def _duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def _is_a_resolved_recipe(text: str) -> bool:

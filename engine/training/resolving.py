@@ -106,7 +106,10 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
     made_by = {name: saved.keywords.get(name) for name in ("tokenizer_model", "special_tokens", "chat_template")}
     if not request.inherits:
         return InheritedConfig({}, None, provenance, copy, made_by)
-    keywords = of_the_model(saved.keywords) if request.own_model else model_facts.for_the_built_in_provider(saved)
+    if request.own_model:
+        keywords = of_the_model(saved.keywords)
+    else:
+        keywords = model_facts.for_the_built_in_provider(saved)
     keywords.pop("activation", None)
     carried = ("seq_length", "moe_router_dtype", *TOKENIZER_KEYWORDS)
     keywords |= {name: saved.keywords[name] for name in carried if saved.keywords.get(name)}
@@ -131,7 +134,8 @@ def contradictions(
     """Where the keywords do not fit a model that another program wrote."""
     if source.saved or "num_layers" not in inherited.keywords:
         return
-    theirs, ours = complete(inherited.keywords), complete(s.as_keywords())
+    theirs = complete(inherited.keywords)
+    ours = complete(s.as_keywords())
     names = [name for name in differing(theirs, ours) if changes_a_tensor(name, theirs[name], ours[name])]
     if inherited.published and theirs["position_embedding_type"] == "learned_absolute":
         names += [name for name in ["max_position_embeddings"] if theirs[name] != ours[name]]
@@ -159,5 +163,6 @@ def _extends(tokenizer: Tokenizer, other: str) -> bool:
 
 def notes_on(inherited: InheritedConfig, s: Settings) -> Iterator[str]:
     untaken = inherited.published.settings_not_taken() if inherited.published else ()
-    if settings := [f"{spelt} ({keyword})" for spelt, keyword in untaken if keyword not in s.explicit]:
+    settings = [f"{spelt} ({keyword})" for spelt, keyword in untaken if keyword not in s.explicit]
+    if settings:
         yield f"Its settings for training are not taken over. Their keywords here: {', '.join(settings)}."

@@ -28,7 +28,8 @@ def result_if_finished(checked: PreflightResult, length_keyword: str, ranks: Ran
         if not source.damaged:  # a kill may have come between publishing and this
             folders.point_trackers_at(source.folder.parent, saved.iteration)
         print(f"{source.folder} already has {saved.iteration} steps. Raise {length_keyword} to go on.")
-        if changes := compatibility.changes(saved, settings):
+        changes = compatibility.changes(saved, settings)
+        if changes:
             print(f"Nothing was trained with {', '.join(changes)}. For a new run, change `save`.")
     ranks.barrier()
     return Result(saved.iteration, saved.loss, source.folder)
@@ -58,10 +59,13 @@ def changed_functions(before: dict[str, Any], s: Settings) -> list[str]:
 def take_over(save: Path | None, source: CheckpointSource | None, ranks: Ranks) -> tuple[Ledger, list[str]]:
     """Tidies what a kill or damage has left, now that the run is sure to start. Also returns warnings."""
     own = source if source and source.keyword == "save" else None
-    ledger, warnings = Ledger(), []
+    ledger = Ledger()
+    warnings = []
     if ranks.is_first:
         for folder, damage in source.damaged.items() if source else ():
-            fate = f"set aside as {folders.set_aside(folder).name}" if own else "passed over"
+            fate = "passed over"
+            if own:
+                fate = f"set aside as {folders.set_aside(folder).name}"
             warnings.append(f"{folder} is damaged: {damage}. It is {fate}.")
         if save:
             iteration = own.saved.iteration if own and own.saved else 0

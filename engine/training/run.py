@@ -121,7 +121,9 @@ def _forward_step_problems(s: Settings, providers: Providers) -> Iterator[Proble
 def _memory_guard(checked: PreflightResult, process: Process) -> MemoryGuard | None:
     """None with those of Megatron's tokenizers whose size only it knows."""
     vocab_size = checked.tokenizer_size or checked.settings.flags.get("vocab_size")
-    return MemoryGuard(checked.settings, vocab_size, process.device, process.ranks.world_size) if vocab_size else None
+    if not vocab_size:
+        return None
+    return MemoryGuard(checked.settings, vocab_size, process.device, process.ranks.world_size)
 
 
 def _memory_problems(checked: PreflightResult, process: Process) -> Iterator[Problem]:
@@ -248,5 +250,7 @@ def _full_disk_named() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        place = Path(error.filename).parent if isinstance(error.filename, str) else "the run's folders"
+        place = "the run's folders"
+        if isinstance(error.filename, str):
+            place = str(Path(error.filename).parent)
         raise TrainingError(not_written("A file", place, str(error.strerror))) from error

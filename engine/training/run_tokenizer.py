@@ -20,7 +20,10 @@ def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | 
         else:
             tokenizer = load_vocabulary_files(settings.tokenizer_type, flags["vocab_file"], flags.get("merge_file"))
     elif settings.tokenizer_type == "HuggingFaceTokenizer" and settings.tokenizer_model:
-        name = str(inherited.tokenizer_copy) if inherited.has_copy_for(settings) else settings.tokenizer_model
+        if inherited.has_copy_for(settings):
+            name = str(inherited.tokenizer_copy)
+        else:
+            name = settings.tokenizer_model
         tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
     else:
         return None

@@ -112,7 +112,9 @@ class Saver:
             self._report.log(f"Warning: {differences[0]}, by no more than rounding. The first rank's copy is saved.")
 
     def _evidence(self) -> dict[str, Any]:
-        found = take_evidence(self._trainer, self._settings, self._ranks) if self._takes_evidence else None
+        found = None
+        if self._takes_evidence:
+            found = take_evidence(self._trainer, self._settings, self._ranks)
         return {evidence.KEY: asdict(found)} if found else {}
 
     def is_written(self) -> bool:
@@ -125,7 +127,8 @@ class Saver:
             return None
         iteration, outcome = self._pending
         wait([outcome])
-        self._pending, notes = None, outcome.result()
+        self._pending = None
+        notes = outcome.result()
         self._ranks.barrier()  # rank 0 has pruned
         self.newest = folders.folder_of(self._folder, iteration)
         for line in (f"step {iteration}/{self._settings.train_iters}  saved {self.newest}", *notes):
@@ -152,7 +155,8 @@ class Saver:
             self._ledger.write(self._folder)
 
     def _prune(self) -> list[str]:
-        s, notes = self._settings, []
+        s = self._settings
+        notes = []
         if self._ranks.is_first:
             for folder in list(retention.expendable(self._folder, self._ledger, s.keep_last, s.keep_best)):
                 try:

@@ -16,12 +16,14 @@ def judge_step(step: Step, at: Position, s: Settings, data: BatchSource, report:
         return
     at.skipped_in_a_row += 1
     first = at.samples - s.global_batch_size
-    if faulty := data.samples_of(first, step.faulty_micro_batches):
+    faulty = data.samples_of(first, step.faulty_micro_batches)
+    if faulty:
         cause = f"the loss is not finite in the micro-batches of {data.in_words(faulty)}"
     else:
         cause = f"the gradients are not finite on {data.in_words(list(range(first, at.samples)))}"
     report.log(f"Warning: step {at.iteration} is skipped: {cause}.")
-    if (count := at.skipped_in_a_row) >= s.max_skipped_steps:
+    count = at.skipped_in_a_row
+    if count >= s.max_skipped_steps:
         raise SharedTrainingError(
             f"The run stops at iteration {at.iteration}, after {count} skipped steps in a row from iteration "
             f"{at.iteration - count + 1} on. In the last, {cause}. They changed no weight, and the checkpoints are "

@@ -48,7 +48,8 @@ def _advice_on_cpu() -> Iterator[str]:
 
 
 def _advice_on_gpu(kernels: Selection) -> Iterator[str]:
-    s, device = kernels.settings, kernels.device
+    s = kernels.settings
+    device = kernels.device
     if not device.has_te:
         yield f"with Transformer Engine (the `te` extra), which {te_problem()}"
     elif s.transformer_impl != "local" and not device.reaches((9, 0)) and not te_choices.has_flash_attn():

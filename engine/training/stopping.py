@@ -11,7 +11,10 @@ from pretrain_engine.training.batch_source import Abandoned
 
 class Stops:
     def __init__(self, settings: Settings, ranks: Ranks, signals: Signals, state: RunState, started: float) -> None:
-        self._ranks, self._signals, self._state, self._is_asked = ranks, signals, state, False
+        self._ranks = ranks
+        self._signals = signals
+        self._state = state
+        self._is_asked = False
         minutes = settings.exit_duration_in_mins
         self._deadline = started + minutes * 60 if minutes else None
 

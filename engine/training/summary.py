@@ -23,7 +23,10 @@ def summary(run: LoadedRun[Trainer], data: BatchSource) -> Iterator[str]:
     layout += [
         f"{name}={size}" for name, size in (("cp", s.cp), ("ep", s.ep), ("chunks", len(trainer.chunks))) if size > 1
     ]
-    precision = "BF16" if s.bf16 else "FP16" if s.fp16 else "FP32"
+    if s.bf16:
+        precision = "BF16"
+    else:
+        precision = "FP16" if s.fp16 else "FP32"
     rows = [
         ("device", f"{device.name}, {world_size} process{'es' if world_size > 1 else ''}"),
         ("layout", ", ".join(layout)),
@@ -71,8 +74,10 @@ def unfinished_decay(s: Settings, trainer: Trainer) -> Iterator[str]:
     if s.lr_decay_iters <= s.train_iters or s.lr_decay_style == "constant":
         return
     scheduler = trainer.scheduler
-    now, scheduler.num_steps = scheduler.num_steps, s.train_iters * s.global_batch_size
-    last_rate, scheduler.num_steps = scheduler.get_lr({}), now
+    now = scheduler.num_steps
+    scheduler.num_steps = s.train_iters * s.global_batch_size
+    last_rate = scheduler.get_lr({})
+    scheduler.num_steps = now
     yield (
         f"lr_decay_iters={s.lr_decay_iters} is beyond train_iters={s.train_iters}, so the run ends at a rate "
         f"of {last_rate:.3g}, not at min_lr. Pass lr_decay_iters=None to decay over the run."

@@ -55,7 +55,8 @@ def score(trainer: Chunks, held_out: HeldOutPass) -> dict[str, Any]:
 
 def _hits(head: LossHead, feed: Feed | None) -> torch.Tensor:
     """[right predictions, unmasked tokens] of the head's last call."""
-    scored, head.scored = head.scored, None
+    scored = head.scored
+    head.scored = None
     if scored is None:  # the forward step took logits, and made its own loss
         return torch.zeros(2, device=torch.cuda.current_device())
     mask = scored.mask

@@ -50,7 +50,11 @@ class _Relay:
 
     def answer(self) -> tuple[str, str]:
         line = self.process.stdout.readline()
-        state, detail = json.loads(line) if line.endswith(b"\n") else ("failed", "its process has ended")
+        if line.endswith(b"\n"):
+            state, detail = json.loads(line)
+        else:
+            state = "failed"
+            detail = "its process has ended"
         return state, detail
 
     def close(self) -> None:
@@ -133,7 +137,8 @@ class WandbLog:
         finally:
             self._is_given_up.set()
             while self._thread.is_alive():
-                if relay := self._relay:
+                relay = self._relay
+                if relay:
                     relay.process.kill()
                 self._thread.join(0.1)
 

@@ -25,7 +25,9 @@ def _state_after(error: Exception) -> str:
     if "previously created and deleted" in str(error):
         return "deleted"
     is_refused = any(f"returned error {status}" in str(error) for status in (400, 401, 403, 404))
-    return "mistake" if is_refused or isinstance(error, wandb.errors.UsageError | ValueError) else "failed"
+    if is_refused or isinstance(error, wandb.errors.UsageError | ValueError):
+        return "mistake"
+    return "failed"
 
 
 def _raise_if_it_gave_up(log: Path) -> None:

@@ -18,7 +18,8 @@ from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece
 SIZE = 2**17  # characters
 _CONTEXTS = (256, 193)  # that both give the same ids after the cut shows that these do not depend on the start
 _SEARCHED = 2048
-_WORD_END, _BEFORE_A_SIGN = re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W")
+_WORD_END = re.compile(r"(?<=\S)\s")
+_BEFORE_A_SIGN = re.compile(r"(?<=\w)\W")
 
 
 class Segment(NamedTuple):
@@ -28,14 +29,22 @@ class Segment(NamedTuple):
 
 
 def segments(pieces: Iterable[Piece], encode: Encode) -> Iterator[Segment]:
-    held, dropped, aim = "", 0, SIZE
+    held = ""
+    dropped = 0
+    aim = SIZE
     for text, is_last in pieces:
-        held, start = held + text, 0
+        held = held + text
+        start = 0
         while len(held) - start > aim + 2 * _SEARCHED:
-            if cut := _cut_near(held, start + aim, encode):
+            cut = _cut_near(held, start + aim, encode)
+            if cut:
                 yield Segment(held[start : cut[0]], dropped, False)
-                start, dropped, aim = cut[0] - _CONTEXTS[0], cut[1], SIZE
-            elif (aim := aim + SIZE) > RECORD_LIMIT:
+                start = cut[0] - _CONTEXTS[0]
+                dropped = cut[1]
+                aim = SIZE
+                continue
+            aim += SIZE
+            if aim > RECORD_LIMIT:
                 raise ConfigError(
                     Problem(
                         f"A text runs for {RECORD_LIMIT:,} characters without a place where this tokenizer lets it be "
@@ -46,7 +55,9 @@ def segments(pieces: Iterable[Piece], encode: Encode) -> Iterator[Segment]:
         held = held[start:]
         if is_last:
             yield Segment(held, dropped, True)
-            held, dropped, aim = "", 0, SIZE
+            held = ""
+            dropped = 0
+            aim = SIZE
 
 
 def _cut_near(text: str, aim: int, encode: Encode) -> tuple[int, int] | None:
@@ -55,8 +66,10 @@ def _cut_near(text: str, aim: int, encode: Encode) -> tuple[int, int] | None:
     for place in chain((match.start() for match in chain(*matches)), range(aim, aim + 12)):
         ends = (place, place + _CONTEXTS[0])
         rows = rows_of(encode([text[place - context : end] for context in _CONTEXTS for end in ends]))
-        (before, across), (other_before, other_across) = rows[:2], rows[2:]
-        count, other_count = len(before), len(other_before)
+        (before, across) = rows[:2]
+        (other_before, other_across) = rows[2:]
+        count = len(before)
+        other_count = len(other_before)
         if (
             0 < other_count < len(other_across)  # a tokenizer may strip a context of nothing but space
             and np.array_equal(across[:count], before)

@@ -32,7 +32,9 @@ class Definition:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, *, bos: bool = False, parses_special: bool = False) -> "Definition":
-        backend, name, eod = tokenizer.backend, tokenizer.name, tokenizer.identity["eod"]
+        backend = tokenizer.backend
+        name = tokenizer.name
+        eod = tokenizer.identity["eod"]
         if eod is None:
             raise ConfigError(
                 Problem(
@@ -50,7 +52,10 @@ class Definition:
             ("truncation", "padding", "post_processor")
         )
         model = config["model"]
-        unknown = model.get("unk_id") if model["type"] == "Unigram" else model["vocab"].get(model.get("unk_token"))
+        if model["type"] == "Unigram":
+            unknown = model.get("unk_id")
+        else:
+            unknown = model["vocab"].get(model.get("unk_token"))
         if model.get("dropout"):
             model["dropout"] = None
         if not parses_special:
@@ -64,11 +69,14 @@ def _disarm_special_tokens(config: dict[str, Any], also: set[int | None]) -> Non
     """`encode_special_tokens` stops only the search for them. Two kinds of model would still find them as words."""
     model = config["model"]
     for token in (token for token in config["added_tokens"] if token["special"] or token["id"] in also):
-        token["special"], spelt, hidden = True, token["content"], f"{_NEVER_IN_TEXT}{token['id']}"
+        token["special"] = True
+        spelt = token["content"]
+        hidden = f"{_NEVER_IN_TEXT}{token['id']}"
         if model["type"] == "Unigram" and token["id"] < len(model["vocab"]):
             token["content"] = model["vocab"][token["id"]][0] = hidden
         elif model["type"] == "WordLevel" and spelt in model["vocab"] and spelt != model["unk_token"]:
-            token["content"], model["vocab"][hidden] = hidden, model["vocab"].pop(spelt)
+            token["content"] = hidden
+            model["vocab"][hidden] = model["vocab"].pop(spelt)
 
 
 def _joined(rows: list[list[int]]) -> Encoded:

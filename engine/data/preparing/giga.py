@@ -23,7 +23,9 @@ _PROBES = [
 ]
 _SPOT_CHECK = 4096  # characters of each batch
 _LIFETIME = 2**26  # characters. It remembers every word that it has seen, so it is replaced to keep memory flat
-_UNSEEN, _SAFE, _UNSAFE = 0, 1, 2
+_UNSEEN = 0
+_SAFE = 1
+_UNSAFE = 2
 
 
 class Differs(Exception):
@@ -36,7 +38,8 @@ def _same(ours: Encoded, theirs: Encoded) -> bool:
 
 def _return_freed_memory() -> None:
     """glibc keeps what the encoder's threads have freed, a little more each time."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 
@@ -51,11 +54,14 @@ class Gigatoken:
         self._added = [token["content"] for token in config["added_tokens"]]
         if not definition.parses_special:
             config["added_tokens"] = [token for token in config["added_tokens"] if not token["special"]]
-        self._json, self._reference, self._is_parallel = json.dumps(config), reference, threads > 1
+        self._json = json.dumps(config)
+        self._reference = reference
+        self._is_parallel = threads > 1
         self._verdicts = np.full(sys.maxunicode + 1, _UNSEEN, np.uint8)
         self._verdicts[:128] = _SAFE
         self._native: Any = None
-        self._used, self._lock = 0, threading.Lock()
+        self._used = 0
+        self._lock = threading.Lock()
 
     @classmethod
     def tried(cls, definition: Definition, reference: Encode, threads: int) -> "Gigatoken | None":
@@ -77,19 +83,22 @@ class Gigatoken:
             if self._native is None or self._used > _LIFETIME:
                 self._native = None  # or both would be held at once
                 _return_freed_memory()
-                self._native, self._used = gigatoken.Tokenizer.from_json(self._json), 0
+                self._native = gigatoken.Tokenizer.from_json(self._json)
+                self._used = 0
             self._used += sum(map(len, texts))
             rows = self._native.encode_batch(texts, parallel=self._is_parallel and len(texts) > 4)
         return awkward.to_numpy(awkward.flatten(rows)), awkward.to_numpy(awkward.num(rows)).astype(np.int64)
 
     def __call__(self, texts: list[str]) -> Encoded:
         encoded = self._fast(texts)
-        if risky := self._risky(texts):
+        risky = self._risky(texts)
+        if risky:
             rows = rows_of(encoded)
             for place, row in zip(risky, rows_of(self._reference([texts[place] for place in risky])), strict=True):
                 rows[place] = row
             encoded = np.concatenate(rows), np.array(list(map(len, rows)))
-        if len(texts) > 4 and (middle := len(texts) // 2) not in risky:
+        middle = len(texts) // 2
+        if len(texts) > 4 and middle not in risky:
             sample = [texts[middle][:_SPOT_CHECK]]
             if not _same(self._fast(sample), self._reference(sample)):
                 raise Differs
@@ -100,7 +109,8 @@ class Gigatoken:
         codes = np.frombuffer("".join(texts[place] for place in places).encode("utf-32-le"), np.uint32)
         beyond_ascii = np.flatnonzero(codes > 127)
         codes = codes[beyond_ascii]
-        if len(unseen := np.unique(codes[self._verdicts[codes] == _UNSEEN])):
+        unseen = np.unique(codes[self._verdicts[codes] == _UNSEEN])
+        if len(unseen):
             self._judge(unseen)
         ends = np.cumsum([len(texts[place]) for place in places])
         hit = np.searchsorted(ends, beyond_ascii[self._verdicts[codes] == _UNSAFE], side="right")

@@ -70,13 +70,18 @@ class Part:
 
 class PartMaker:
     def __init__(self, recipe: Recipe, threads: int, on_progress: OnProgress) -> None:
-        self._recipe, self._threads, self._on_progress = recipe, threads, on_progress
+        self._recipe = recipe
+        self._threads = threads
+        self._on_progress = on_progress
         self._reference = reference_encoder(recipe.definition, threads)
-        fast = Gigatoken.tried(recipe.definition, self._reference, threads) if recipe.tries_gigatoken else None
+        fast = None
+        if recipe.tries_gigatoken:
+            fast = Gigatoken.tried(recipe.definition, self._reference, threads)
         self._encode: Encode = fast or self._reference
 
     def make(self, part: Part) -> None:
-        definition, reading = self._recipe.definition, Reading(self._recipe.options)
+        definition = self._recipe.definition
+        reading = Reading(self._recipe.options)
         done = reported = 0  # bytes: of the inputs before the present one, and in all
 
         def pieces() -> Iterator[Piece]:
@@ -85,7 +90,8 @@ class PartMaker:
                 yield from with_text(each.read(reading), reading.counts)
                 done += each.size
 
-        documents, unknown = _Documents(definition), 0
+        documents = _Documents(definition)
+        unknown = 0
         with part.file(".ids").open("wb") as ids_file, part.file(".lengths").open("wb") as lengths_file:
             for batch, encoded in self._encoded(segments(_every(pieces(), *self._recipe.every), self._encode)):
                 ids, lengths = documents.add(batch, encoded)
@@ -120,8 +126,12 @@ class _Documents:
     """Joins segments into documents, each with its start token if that is wanted, and one end token."""
 
     def __init__(self, definition: Definition) -> None:
-        self._bos, self._eod, self._may_be_spelt = definition.bos, definition.eod, definition.parses_special
-        self._is_open, self._carried = False, 0  # a document from the batch before, and its ids so far
+        self._bos = definition.bos
+        self._eod = definition.eod
+        self._may_be_spelt = definition.parses_special
+        # Whether a document goes on from the batch before, and its ids so far.
+        self._is_open = False
+        self._carried = 0
 
     def add(self, batch: list[Segment], encoded: Encoded) -> tuple[np.ndarray, np.ndarray]:
         """The batch's ids, and the lengths of the documents that end in it."""
@@ -129,10 +139,12 @@ class _Documents:
         if any(segment.dropped for segment in batch):
             starts = lengths.cumsum() - lengths
             spans = (np.arange(start, start + each.dropped) for start, each in zip(starts, batch, strict=True))
-            ids, lengths = np.delete(ids, np.concatenate(list(spans))), lengths - [each.dropped for each in batch]
+            ids = np.delete(ids, np.concatenate(list(spans)))
+            lengths = lengths - [each.dropped for each in batch]
         stops = lengths.cumsum()
         is_last = np.array([segment.is_last for segment in batch])
-        gets_bos, gets_eod = np.append(not self._is_open, is_last[:-1]) & (self._bos is not None), is_last.copy()
+        gets_bos = np.append(not self._is_open, is_last[:-1]) & (self._bos is not None)
+        gets_eod = is_last.copy()
         if self._may_be_spelt and len(ids):  # a text that already has the token does not get a second
             gets_bos &= (lengths == 0) | (ids.take(stops - lengths, mode="clip") != self._bos)
             gets_eod &= (lengths == 0) | (ids.take(stops - 1, mode="clip") != self._eod)
@@ -143,7 +155,8 @@ class _Documents:
         ids = np.insert(ids, places[order], marks[order])
 
         ends = np.append(0, (lengths + gets_bos + gets_eod).cumsum()[is_last] + self._carried)
-        self._is_open, self._carried = not is_last[-1], len(ids) + self._carried - int(ends[-1])
+        self._is_open = not is_last[-1]
+        self._carried = len(ids) + self._carried - int(ends[-1])
         return ids, np.diff(ends).astype(np.int64)
 
 
@@ -160,8 +173,10 @@ def _batches(stream: Iterable[Segment], characters: int) -> Iterator[list[Segmen
     size = 0
     for segment in stream:
         batch.append(segment)
-        if (size := size + len(segment.text) + _TEXT_COST) >= characters:
+        size = size + len(segment.text) + _TEXT_COST
+        if size >= characters:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

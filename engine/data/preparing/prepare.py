@@ -26,7 +26,9 @@ from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.files import why_unwritable
 
 _WORTH_GIGATOKEN = 2**22  # bytes of input; loading and trying it takes about a second
-_MOST_PARTS, _SMALL_FILE = 256, 2**20  # many small files share a part, since each part is synced to the disk
+# Many small files share a part, since each part is synced to the disk.
+_MOST_PARTS = 256
+_SMALL_FILE = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,8 @@ def check_output(prefix: str, *, overwrite: bool) -> None:
         raise ConfigError(
             Problem(f"--output {prefix} is a folder.", f"Add a name for the files, as in {Path(prefix, 'corpus')}.")
         )
-    if reason := why_unwritable(Path(prefix).parent):
+    reason = why_unwritable(Path(prefix).parent)
+    if reason:
         raise ConfigError(Problem(f"--output {prefix} cannot be written: {reason}.", "Choose another place."))
     if Path(prefix + ".json").exists() and token_files.read_description(prefix) is None:
         raise ConfigError(
@@ -90,7 +93,8 @@ def prepare(
                 break
             remarks.append("gigatoken gave other ids than the tokenizer's own, so all was done again without it.")
             recipe = replace(recipe, tries_gigatoken=False)
-        if kept := len(inputs) - sum(len(part.inputs) for part in left):
+        kept = len(inputs) - sum(len(part.inputs) for part in left)
+        if kept:
             remarks.append(f"Reused {kept:,} of {len(inputs):,} inputs, which an earlier call had finished.")
         outcomes = [part.outcome() or {} for part in parts]
         counts = Counts(left_out=list(corpus.counts.left_out))
@@ -98,18 +102,20 @@ def prepare(
             counts.add(Counts(**outcome["counts"]))
         if not choices.shard and not any(outcome["sizes"][".lengths"] for outcome in outcomes):
             raise ConfigError(NO_TEXT.with_advice(" ".join(counts.remarks())))
+        unknown = sum(outcome["unknown"] for outcome in outcomes)
         facts = {
             "tokenizer": tokenizer.identity,
             "bos": choices.bos,
             "parses_special_tokens": choices.parses_special,
             "empty_documents": counts.empty,
             "skipped": counts.skipped,
-            "unknown_tokens": (unknown := sum(outcome["unknown"] for outcome in outcomes)),
+            "unknown_tokens": unknown,
         }
         if choices.shard:
             facts["shard"] = {"index": choices.shard[0], "count": choices.shard[1], "of": _name_of(corpus, recipe)}
         files = [(part.file(".ids"), part.file(".lengths")) for part in parts]
-        if theirs := token_files.set_aside_foreign(prefix):
+        theirs = token_files.set_aside_foreign(prefix)
+        if theirs:
             remarks.append(f"Another program's token files are kept as {' and '.join(map(str, theirs))}.")
         description = token_files.publish_joined(files, prefix, definition.vocab_size, facts, folder)
     if any(outcome["gigatoken"] for outcome in outcomes):
@@ -119,7 +125,8 @@ def prepare(
             f"Warning: {unknown:,} tokens are the unknown token. The tokenizer does not cover this text. "
             "If the text spells that token, pass --parse-special-tokens."
         )
-    if file := tokenizer.file_that_differs:
+    file = tokenizer.file_that_differs
+    if file:
         remarks.append(
             f"Warning: transformers rebuilds {tokenizer.name} in a way that gives other ids than its own file. "
             f"These are transformers' ids. For the file's, give the tokenizer as {file}."

@@ -19,12 +19,15 @@ def shown_progress() -> Iterator[Callable[[int], OnProgress]]:
     with Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as progress:
 
         def on_start(size: int) -> OnProgress:
-            task, started = progress.add_task("", total=size or None), time.monotonic()
+            task = progress.add_task("", total=size or None)
+            started = time.monotonic()
             done = tokens = lines = 0
 
             def on_progress(read: int, more: int) -> None:
                 nonlocal done, tokens, lines
-                done, tokens, seconds = done + read, tokens + more, time.monotonic() - started
+                done = done + read
+                tokens = tokens + more
+                seconds = time.monotonic() - started
                 status = f"{tokens:,} tokens, {tokens / max(seconds, 1e-3):,.0f} a second"
                 progress.update(task, completed=done, description=status)
                 if not console.is_interactive and seconds > (lines + 1) * _LINE_SECONDS:

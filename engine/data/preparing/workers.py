@@ -22,7 +22,9 @@ def available_cores() -> int:
 def make_parts(parts: list[Part], recipe: Recipe, workers: int, on_progress: OnProgress, *, may_spawn: bool) -> None:
     sizes = [part.size or _WORTH_PROCESSES for part in parts]
     # No more processes than stay busy while the largest part is made.
-    processes = min(workers, round(sum(sizes) / max(sizes))) if may_spawn and sum(sizes) >= _WORTH_PROCESSES else 1
+    processes = 1
+    if may_spawn and sum(sizes) >= _WORTH_PROCESSES:
+        processes = min(workers, round(sum(sizes) / max(sizes)))
     if processes == 1:
         maker = PartMaker(recipe, workers, on_progress)
         for part in parts:
@@ -30,7 +32,9 @@ def make_parts(parts: list[Part], recipe: Recipe, workers: int, on_progress: OnP
         return
 
     context = multiprocessing.get_context("spawn")
-    totals, cancelled, seen = context.Array("q", 2), context.Event(), [0, 0]
+    totals = context.Array("q", 2)
+    cancelled = context.Event()
+    seen = [0, 0]
     with ProcessPoolExecutor(processes, context, _start, (recipe, workers // processes, totals, cancelled)) as pool:
         try:
             waiting = {pool.submit(_make, part) for part in parts}
@@ -57,10 +61,12 @@ def _start(recipe: Recipe, threads: int, totals: Any, cancelled: Any) -> None:
         if cancelled.is_set():
             raise InterruptedError
         with totals.get_lock():
-            totals[0], totals[1] = totals[0] + read, totals[1] + tokens
+            totals[0] = totals[0] + read
+            totals[1] = totals[1] + tokens
 
     def end_with_the_parent() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 

@@ -10,7 +10,8 @@ _ROWS_AT_ONCE = 256
 
 
 def read_columnar(file: IO[bytes], name: str, kind: str, reading: Reading) -> Iterator[Piece]:
-    arrow, row = package("pyarrow", f"Reading {kind}"), 0
+    arrow = package("pyarrow", f"Reading {kind}")
+    row = 0
     try:
         if kind == ".parquet":
             table = package("pyarrow.parquet", "Reading .parquet").ParquetFile(
@@ -23,7 +24,10 @@ def read_columnar(file: IO[bytes], name: str, kind: str, reading: Reading) -> It
             file.seek(0)
             table = (arrow.ipc.open_file if has_index else arrow.ipc.open_stream)(file)
             key = reading.column_among(table.schema.names, name)
-            batches = map(table.get_batch, range(table.num_record_batches)) if has_index else table
+            if has_index:
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = table
         for batch in batches:
             for value in _as_bytes(arrow, batch.column(key), name, key):
                 row += 1
@@ -35,7 +39,10 @@ def read_columnar(file: IO[bytes], name: str, kind: str, reading: Reading) -> It
 
 def _as_bytes(arrow: Any, column: Any, name: str, key: str) -> list[bytes | None]:
     """Undecoded, so that one bad value fails alone."""
-    column = column.dictionary_decode() if arrow.types.is_dictionary(column.type) else column
+    if arrow.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    else:
+        column = column
     if not str(column.type).removeprefix("large_").startswith(("string", "binary", "null")):
         raise ConfigError(Problem(f"{name} holds {column.type} in the column {key!r}, not text.", "Check --text-key."))
     values: list[bytes | None] = column.cast(arrow.large_binary()).to_pylist()

@@ -75,4 +75,6 @@ class _Unpacked(io.RawIOBase):
 
 
 def unpacked(packed: IO[bytes], suffix: str | None) -> IO[bytes]:
-    return io.BufferedReader(_Unpacked(_chunks(packed, suffix)), _BUFFER) if suffix else packed
+    if suffix:
+        return io.BufferedReader(_Unpacked(_chunks(packed, suffix)), _BUFFER)
+    return packed

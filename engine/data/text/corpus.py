@@ -51,7 +51,9 @@ class Corpus:
 
     @classmethod
     def find(cls, names: Sequence[str], options: ReadOptions | None = None) -> "Corpus":
-        options, counts, problems = options or ReadOptions(), Counts(), list[Problem]()
+        options = options or ReadOptions()
+        counts = Counts()
+        problems: list[Problem] = []
         inputs: dict[str, Input] = {}  # by identity, so that none is read twice
         for name in names:
             with collect_into(problems):
@@ -70,7 +72,8 @@ class Corpus:
 
     def __iter__(self) -> Iterator[str]:
         """Documents, and the very long ones in pieces."""
-        reading, any_text = Reading(self.options, self.counts), False
+        reading = Reading(self.options, self.counts)
+        any_text = False
         for each in self.inputs:
             for text, _ in with_text(each.read(reading), self.counts):
                 any_text = True
@@ -87,9 +90,11 @@ def with_text(pieces: Iterable[Piece], counts: Counts) -> Iterator[Piece]:
         if has_text or (text and not text.isspace()):
             yield from ((earlier, False) for earlier in blank)
             yield text, is_last
-            blank, has_text = [], not is_last
+            blank = []
+            has_text = not is_last
         elif is_last:
-            blank, counts.empty = [], counts.empty + 1
+            blank = []
+            counts.empty = counts.empty + 1
         else:
             blank.append(text)
 
@@ -97,18 +102,24 @@ def with_text(pieces: Iterable[Piece], counts: Counts) -> Iterator[Piece]:
 def _inputs_of(name: str, counts: Counts) -> Sequence[Input]:
     path = Path(name).expanduser()
     folder, at, split = name.rpartition("@")
-    if at and not path.exists() and (saved := hub.saved_files(Path(folder).expanduser(), split)):
-        return list(map(TextFile.at, saved))
+    if at and not path.exists():
+        saved = hub.saved_files(Path(folder).expanduser(), split)
+        if saved:
+            return list(map(TextFile.at, saved))
     if path.is_file():
         found = [path]
     else:
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if path.exists():
+            matches = [path]
+        else:
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
         found = [file for match in matches for file in files_under(match) if not is_prepared(file)]
         if not matches and not formats.format_of(name) and hub.could_be_on_the_hub(name):
             return hub.HubShard.all_of(name)
         if not matches:
             raise ConfigError(Problem(f"{name} does not exist, and matches no file.", "Check the path."))
-    if not (known := [file for file in found if formats.format_of(file.name)]):
+    known = [file for file in found if formats.format_of(file.name)]
+    if not known:
         verb = "is not a" if path.is_file() else "holds no"
         raise ConfigError(Problem(f"{name} {verb} {formats.KNOWN}.", "Convert or rename your text to one of those."))
     counts.left_out += [str(file) for file in found if not formats.format_of(file.name)]
@@ -119,9 +130,11 @@ def files_under(path: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     """A folder's own files by name, and then those of its folders."""
     if not path.is_dir():
         return [path]
-    if (saved := hub.saved_files(path)) is not None:
+    saved = hub.saved_files(path)
+    if saved is not None:
         return saved
-    if (real := path.resolve()) in above:  # a link that leads back
+    real = path.resolve()
+    if real in above:  # a link that leads back
         return []
     try:
         names = sorted(name for name in os.listdir(path) if not formats.is_hidden(name))

@@ -15,11 +15,13 @@ codecs.register_error(_MARKING, lambda error: ("\udcff", getattr(error, "end", 0
 
 
 def _encoding_of(head: bytes) -> str:
-    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+    marked = json.detect_encoding(head)
+    if marked in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
     # Without a byte-order mark that function goes by the first character, which holds only for JSON. In mostly Latin
     # UTF-16 every second byte is zero.
-    even, odd = head[::2].count(0), head[1::2].count(0)
+    even = head[::2].count(0)
+    odd = head[1::2].count(0)
     if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 100:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
@@ -29,14 +31,16 @@ class Lines:
     """Every kind of line end becomes `\\n`. U+2028 and its kin end no line."""
 
     def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self._reading = name, reading
+        self.name = name
+        self._reading = reading
         self.number = 1  # of the line at hand
 
     def where(self) -> str:
         return f"{self.name}, line {self.number},"
 
     def start(self, stream: Any) -> None:
-        self.number, self._encoding = 1, _encoding_of(stream.peek(4096)[:4096])
+        self.number = 1
+        self._encoding = _encoding_of(stream.peek(4096)[:4096])
         self._text = io.TextIOWrapper(stream, self._encoding, _MARKING)
 
     def release(self) -> None:

@@ -25,7 +25,8 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
     above: list[str] = []
     refusal = None
     for line in islice(filter(str.strip, source), _MOST_TITLE_LINES + 1):
-        if declared := re.fullmatch(r"sep=(.)\n", line):  # Excel's own line
+        declared = re.fullmatch(r"sep=(.)\n", line)
+        if declared:  # Excel's own line
             delimiters = declared[1]
             continue
         if above and delimiters == _OF_TSV:  # its text is not quoted, so a row with commas could pass for a header
@@ -80,7 +81,8 @@ def _rows(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
     while True:
         first = lines.number + 1
         try:
-            if len(row := next(reader)) > 1 or any(map(str.strip, row)):
+            row = next(reader)
+            if len(row) > 1 or any(map(str.strip, row)):
                 yield first, row
         except StopIteration:
             return
@@ -107,8 +109,10 @@ def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
             continue
         elif any(row) and (len(row) < needed or any(row[needed:])):
             reading.fault(f"{where} has {len(row)} cells, and the header names {needed}", _QUOTE_IT)
-        elif lines.is_text(text := row[column] if column < len(row) else ""):
-            yield text, True
+        else:
+            text = row[column] if column < len(row) else ""
+            if lines.is_text(text):
+                yield text, True
 
 
 def read_csv(lines: Lines, reading: Reading) -> Iterator[Piece]:
@@ -124,14 +128,17 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
 
     def scan(quoting: Any) -> tuple[set[int], bool]:
         """The rows' widths, and whether a quote breaks the rules."""
-        widths, is_broken, strays = set[int](), False, list[str]()
+        widths: set[int] = set()
+        is_broken = False
+        strays: list[str] = []
         try:
             for _, row in _rows(lines, reading, _OF_TSV, quoting):
                 if isinstance(row, csv.Error):
                     return widths, "end of data" not in str(row)  # that is more likely a quoted file, cut short
                 widths.add(len(row))
                 if quoting == csv.QUOTE_NONE and not is_broken:
-                    earlier, strays = strays, [cell for cell in row if '"' in cell and not _QUOTED.fullmatch(cell)]
+                    earlier = strays
+                    strays = [cell for cell in row if '"' in cell and not _QUOTED.fullmatch(cell)]
                     # A quote that the last row leaves open may be one of a quoted file that was cut short.
                     is_broken = bool(earlier) or not all(_QUOTED.fullmatch(cell + '"') for cell in strays)
         except Unreadable:

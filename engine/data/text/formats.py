@@ -59,7 +59,8 @@ def _read(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:
 
 
 def _read_text(file: IO[bytes], name: str, kind: str, packing: str | None, reading: Reading) -> Iterator[Piece]:
-    lines, is_open = Lines(name, reading), False
+    lines = Lines(name, reading)
+    is_open = False
 
     def rewind() -> None:
         lines.release()
@@ -99,7 +100,9 @@ def _read_tar(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:
                     if member.isdir() or any(map(is_hidden, member.name.split("/"))):
                         continue
                     known = format_of(member.name)
-                    if member.isfile() and known and known[0] in _TEXT and (content := archive.extractfile(member)):
+                    is_text = member.isfile() and known and known[0] in _TEXT
+                    content = archive.extractfile(member) if is_text else None
+                    if content:
                         yield from _read(content, place, reading)
                     else:
                         reading.counts.left_out.append(place)

@@ -19,7 +19,8 @@ def saved_files(folder: Path, split: str | None = None) -> list[Path] | None:
     try:
         if (folder / "dataset_dict.json").is_file():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            if (split := split or "train") not in splits:
+            split = split or "train"
+            if split not in splits:
                 raise ConfigError(
                     Problem(f"{folder} has no split {split!r}.", f"Give the folder of {one_of(splits)} in it.")
                 )
@@ -81,7 +82,8 @@ class HubShard:
         return [self.name, self.index, self.count]
 
     def read(self, reading: Reading) -> Iterator[Piece]:
-        shard, row = _opened(self.name).shard(self.count, self.index), 0
+        shard = _opened(self.name).shard(self.count, self.index)
+        row = 0
 
         def where() -> str:
             return f"{self.name}, file {self.index + 1}, row {row},"

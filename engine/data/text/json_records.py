@@ -47,7 +47,8 @@ def read_json_values(lines: Lines, reading: Reading) -> Iterator[Piece]:
                 raise Unreadable("is cut short")
             item = text.value()
             yield from (reading.of_value if isinstance(item, str | None) else reading.of_record)(item, lines.where)
-            if (mark := text.next_mark()) == ",":
+            mark = text.next_mark()
+            if mark == ",":
                 text.advance(1)
             elif mark not in ("]", ""):
                 raise Unreadable("is not valid JSON (Expecting ',' or ']')")
@@ -58,7 +59,10 @@ class _Cursor:
     """A place in the file. `lines.number` stays at the start of the value that was taken last."""
 
     def __init__(self, lines: Lines) -> None:
-        self._lines, self._text, self._at, self._counted = lines, "", 0, 0
+        self._lines = lines
+        self._text = ""
+        self._at = 0
+        self._counted = 0
 
     def advance(self, count: int) -> None:
         self._at += count
@@ -71,7 +75,9 @@ class _Cursor:
         self._count_lines(self._at)
         held = self._text[self._at :]
         more = self._lines.block(min(max(_BLOCK, len(held)), RECORD_LIMIT + 1 - len(held)))
-        self._text, self._at, self._counted = held + more, 0, 0
+        self._text = held + more
+        self._at = 0
+        self._counted = 0
         return bool(more)
 
     def next_mark(self) -> str:

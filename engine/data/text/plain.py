@@ -37,7 +37,9 @@ def _trimmed(pieces: Iterator[Piece]) -> Iterator[Piece]:
 def _documents(lines: Lines, reading: Reading) -> Iterator[Piece]:
     split_at = reading.options.split_at
     held: list[str] = []
-    size, is_open, starts_line = 0, split_at is None, True
+    size = 0
+    is_open = split_at is None
+    starts_line = True
     for fragment in lines.fragments():
         ends_line = fragment[-1] == "\n"
         is_blank = starts_line and fragment.isspace() and (ends_line or len(fragment) < _PIECE)
@@ -45,11 +47,15 @@ def _documents(lines: Lines, reading: Reading) -> Iterator[Piece]:
         if not (split_at and is_blank) and lines.is_text(fragment):
             if size >= _PIECE:
                 yield "".join(held), False
-                held, size = [], 0
+                held = []
+                size = 0
             held.append(fragment)
-            size, is_open = size + len(fragment), True
+            size = size + len(fragment)
+            is_open = True
         if is_open and ((split_at == "lines" and ends_line) or (split_at and is_blank)):
             yield "".join(held).removesuffix("\n"), True
-            held, size, is_open = [], 0, False
+            held = []
+            size = 0
+            is_open = False
     if is_open:
         yield "".join(held).removesuffix("\n" if split_at else ""), True

@@ -32,7 +32,8 @@ class Counts:
     titled: list[str] = field(default_factory=list)  # tables with a title above the header
 
     def add(self, other: "Counts") -> None:
-        self.empty, self.skipped = self.empty + other.empty, self.skipped + other.skipped
+        self.empty = self.empty + other.empty
+        self.skipped = self.skipped + other.skipped
         self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
         self.left_out += other.left_out
         self.titled += other.titled
@@ -66,13 +67,18 @@ class Reading:
         self.counts.add(Counts(skipped=1, examples=[problem]))
 
     def key_among(self, keys: Iterable[str]) -> str | None:
-        wanted, keys = self.options.text_key, list(keys)
-        alike = [wanted] if keys.count(wanted) == 1 else [k for k in keys if k.strip().lower() == wanted.lower()]
+        wanted = self.options.text_key
+        keys = list(keys)
+        if keys.count(wanted) == 1:
+            alike = [wanted]
+        else:
+            alike = [k for k in keys if k.strip().lower() == wanted.lower()]
         return alike[0] if len(alike) == 1 else None
 
     def column_among(self, names: list[str], where: str) -> str:
         """Without it a table has no text at all, so this is an error even under `skip_bad`."""
-        if (name := self.key_among(names)) is None:
+        name = self.key_among(names)
+        if name is None:
             raise ConfigError(
                 Problem(
                     f"{where} has no single column {self.options.text_key!r}, but {_listed(names)}.",
@@ -85,13 +91,18 @@ class Reading:
         wanted = self.options.text_key
         if not isinstance(record, dict):
             self.fault(f"{where()} is not a JSON object", f'Write each record as {{"{wanted}": "..."}}')
-        elif (key := wanted if wanted in record else self.key_among(record)) is None:
+            return
+        key = wanted if wanted in record else self.key_among(record)
+        if key is None:
             self.fault(f"{where()} has no key {wanted!r}, but {_listed(record)}", "Choose one with --text-key")
         else:
             yield from self.of_value(record[key], where)
 
     def of_value(self, value: Any, where: Callable[[], str]) -> Iterator[Piece]:
-        text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else "" if value is None else value
+        if isinstance(value, bytes):
+            text = value.decode(errors="surrogateescape")
+        else:
+            text = "" if value is None else value
         if not isinstance(text, str):
             kind = type(value).__name__
             self.fault(f"{where()} holds {kind} under {self.options.text_key!r}, not text", "Check --text-key")
@@ -124,7 +135,10 @@ def package(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        missing = name if name.startswith("backports.") else (error.name or name).partition(".")[0]
+        if name.startswith("backports."):
+            missing = name
+        else:
+            missing = (error.name or name).partition(".")[0]
         raise ConfigError(
             Problem(f"{purpose} needs the package {missing}.", "Install it, or pretrain-engine's `data` extra.")
         ) from error

@@ -32,7 +32,8 @@ def family_for(model: Model, preferred: str | None = None) -> Family:
     alike = {name: family for name, family in FAMILIES.items() if ("mlp.router." in family.tensors) == is_sparse}
     misfits = {name: family.misfits(model) for name, family in alike.items()}
     nearest = FAMILIES[min(misfits, key=lambda name: (len(misfits[name]), name != preferred))]
-    if names := misfits[nearest.model_type]:
+    names = misfits[nearest.model_type]
+    if names:
         spelt = ", ".join(f"{name}={complete(model)[name]!r}" for name in names)
         raise ConfigError(
             Problem(

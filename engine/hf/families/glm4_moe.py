@@ -17,7 +17,8 @@ def _read_layers(config: Fields) -> Model:
 
 
 def _write_layers(model: Model) -> Fields:
-    shared, width = model["moe_shared_expert_intermediate_size"] or 0, model["moe_ffn_hidden_size"] or 1
+    shared = model["moe_shared_expert_intermediate_size"] or 0
+    width = model["moe_ffn_hidden_size"] or 1
     return {
         "first_k_dense_replace": model["moe_layer_freq"].count(0) if model["num_experts"] else 0,
         "n_shared_experts": max(1, shared // width),
@@ -26,7 +27,9 @@ def _write_layers(model: Model) -> Fields:
 
 
 def _read_routing(config: Fields) -> Model:
-    topk, groups, chosen = config["num_experts_per_tok"], config["n_group"], config["topk_group"]
+    topk = config["num_experts_per_tok"]
+    groups = config["n_group"]
+    chosen = config["topk_group"]
     if topk > 1 and not config["norm_topk_prob"]:
         raise Untranslatable("norm_topk_prob=False (supported: True)")
     scale = {"moe_router_topk_scaling_factor": config["routed_scaling_factor"]}

@@ -8,9 +8,8 @@ from pretrain_engine.models.part import Model
 
 
 def _read_window(config: Fields) -> Model:
-    return (
-        {"window_size": [size - 1, 0]} if (size := config["sliding_window"]) else {}
-    )  # theirs counts the token itself
+    size = config["sliding_window"]
+    return {"window_size": [size - 1, 0]} if size else {}  # theirs counts the token itself
 
 
 def _write_window(model: Model) -> Fields:

@@ -10,10 +10,13 @@ _KINDS = ("full_attention", "sliding_attention")
 
 
 def _read_window(config: Fields) -> Model:
-    if unknown := set(config["layer_types"]) - set(_KINDS):
+    unknown = set(config["layer_types"]) - set(_KINDS)
+    if unknown:
         raise Untranslatable(f"layer_types with {min(unknown)!r} (supported: {' and '.join(_KINDS)})")
     windowed = list(map(_KINDS.index, config["layer_types"]))
-    return mistral.WINDOW.read(config) | {"window_attn_skip_freq": windowed} if any(windowed) else {}
+    if any(windowed):
+        return mistral.WINDOW.read(config) | {"window_attn_skip_freq": windowed}
+    return {}
 
 
 def _write_window(model: Model) -> Fields:

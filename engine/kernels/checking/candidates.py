@@ -80,7 +80,8 @@ class Candidates:
         )
 
     def _attention(self) -> Iterator[Candidate]:
-        s, form = self.settings, self._attention_form()
+        s = self.settings
+        form = self._attention_form()
         has_te_attention = not self.passed.isdisjoint({Kernel.TE_FLASH_ATTENTION, Kernel.TE_CUDNN_ATTENTION})
         if has_te_attention and not (form.later_queries and (form.window or form.documents)):
             return
@@ -117,7 +118,9 @@ class Candidates:
             yield Candidate(Kernel.COMPILED_SWIGLU, trials.swiglu)
 
     def _fp8_recipe(self) -> str | None:
-        return self.settings.flags.get("fp8_recipe", "tensorwise") if self.settings.te_fp8 else None
+        if not self.settings.te_fp8:
+            return None
+        return self.settings.flags.get("fp8_recipe", "tensorwise")
 
     def _te_layers(self) -> Candidate:
         """Without them, the run takes the `local` kernels, unless it asks for something of TE's."""

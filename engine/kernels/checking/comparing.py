@@ -8,6 +8,7 @@ import torch
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.gemm import SMALLEST
 from pretrain_engine.models.keywords import complete
+from pretrain_engine.runtime.device import dtype_of
 
 type Function = Callable[..., torch.Tensor]
 
@@ -40,7 +41,7 @@ class Sizes:
         model = complete(s.as_keywords())
         return cls(
             device=device,
-            dtype=torch.bfloat16 if s.bf16 else torch.float16 if s.fp16 else torch.float32,
+            dtype=dtype_of(s),
             batch=s.micro_batch_size,
             length=s.seq_length // s.cp,
             hidden=s.hidden_size,

@@ -31,7 +31,9 @@ def attention(
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     gate, linear = both.chunk(2, -1)
     result = F.silu(gate) * linear
-    return result if weights is None else result * weights.reshape(*result.shape[:-1], 1)
+    if weights is None:
+        return result
+    return result * weights.reshape(*result.shape[:-1], 1)
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,10 @@ def linear_layers(sizes: Sizes, normalization: str, fp8_recipe: str | None) -> f
             return layer(x)
 
     def formula(x: torch.Tensor, gain: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        normed = formulas.rms_norm(x, gain) if normalization == "RMSNorm" else F.layer_norm(x, gain.shape, gain)
+        if normalization == "RMSNorm":
+            normed = formulas.rms_norm(x, gain)
+        else:
+            normed = F.layer_norm(x, gain.shape, gain)
         return normed @ weight.T
 
     parameters = _filled(layer.layer_norm_weight, 1 + gain / 4), _filled(layer.weight, weight * inputs**-0.5)

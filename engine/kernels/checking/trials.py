@@ -91,7 +91,10 @@ def experts(sizes: Sizes) -> float:
 
 def loss(sizes: Sizes) -> float:
     # A compiled loss follows the number of rows, so of a huge output layer it is the width that is cut.
-    rows = sizes.vocabulary_rows if sizes.device == "cuda" else min(sizes.vocabulary_rows, 8192)
+    if sizes.device == "cuda":
+        rows = sizes.vocabulary_rows
+    else:
+        rows = min(sizes.vocabulary_rows, 8192)
     tokens = sizes.product(sizes.hidden, rows)[0]
     width = min(sizes.hidden, 1024)
     hidden, weight, draws = sizes.random((tokens, width), (rows, width), (tokens,))

@@ -87,7 +87,9 @@ def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: 
             return Fault(reason, has_broken_the_gpu=True)
         _keep(path, {"kernel": candidate.kernel, "gap": gap})
     limit = sizes.limit(fp8=candidate.is_fp8)
-    return None if gap <= limit else Fault(f"it differs from its formula by {gap:.2g}, and the limit is {limit}")
+    if gap <= limit:
+        return None
+    return Fault(f"it differs from its formula by {gap:.2g}, and the limit is {limit}")
 
 
 def _device_answers(sizes: Sizes) -> bool:

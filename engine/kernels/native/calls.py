@@ -22,7 +22,9 @@ _Shape = _structure(*[c_int64] * 7)
 
 def _argument(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return c_float(value) if isinstance(value, float) else c_int64(value) if isinstance(value, int) else value
+        if isinstance(value, float):
+            return c_float(value)
+        return c_int64(value) if isinstance(value, int) else value
     if value.dtype != torch.float32 or not value.is_cpu:
         raise TypeError(f"The CPU kernels take FP32 on the CPU, not {value.dtype} on {value.device}.")
     if value.dim() == 1:
@@ -69,7 +71,8 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window_left: int
     ) -> torch.Tensor:
         ctx.shape = _shape(query, key, window_left)
-        out, totals = _sequence_first(query), query.new_empty(query.shape[:3].numel())
+        out = _sequence_first(query)
+        totals = query.new_empty(query.shape[:3].numel())
         call("attend", out, totals, query, key, value, ctx.shape, scale)
         ctx.save_for_backward(out, totals, query, key, value)
         ctx.scale = scale
@@ -79,13 +82,15 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *_, query, key, _value = saved = ctx.saved_tensors
-        grad_query, grad_both = _sequence_first(query), query.new_zeros(2, *query.shape[:2], *key.shape[2:])
+        grad_query = _sequence_first(query)
+        grad_both = query.new_zeros(2, *query.shape[:2], *key.shape[2:])
         call("attend_backward", grad_query, *grad_both, by_rows(grad_out), *saved, ctx.shape, ctx.scale)
         return grad_query, *grad_both.unflatten(2, (key.size(1), -1)).sum(3), None, None
 
 
 def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    (batch, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
+    (batch, heads, queries, size) = query.shape
+    (_, key_heads, keys, _) = key.shape
     fits = key.shape == value.shape == (batch, key_heads, keys, size) and heads % key_heads == 0 and queries <= keys
     return fits and query.is_cpu and query.dtype == torch.float32 and size % WIDEST_VECTOR == 0
 

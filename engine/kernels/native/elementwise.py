@@ -36,8 +36,10 @@ class Swiglu(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         both, weights = ctx.saved_tensors
-        rows, slopes = _matrix(both), _matrix(gradient)
-        grad_both, grad_weights = rows.new_empty(rows.shape), rows.new_empty(len(rows))
+        rows = _matrix(both)
+        slopes = _matrix(gradient)
+        grad_both = rows.new_empty(rows.shape)
+        grad_weights = rows.new_empty(len(rows))
         call("swiglu_backward", grad_both, grad_weights, slopes, rows, _vector(weights), *slopes.shape)
         return grad_both.view(both.shape).to(both.dtype), None if weights is None else grad_weights.view(weights.shape)
 
@@ -46,7 +48,8 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
         rows = _matrix(x)
-        out, scales = rows.new_empty(x.shape), rows.new_empty(len(rows))
+        out = rows.new_empty(x.shape)
+        scales = rows.new_empty(len(rows))
         call("rms_norm", _matrix(out), scales, rows, _vector(gain), float(eps), *rows.shape)
         ctx.save_for_backward(x, gain, scales)
         return out.to(x.dtype)
@@ -56,7 +59,8 @@ class RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         x, gain, scales = ctx.saved_tensors
         rows = _matrix(x)
-        grad_x, grad_gain = rows.new_empty(rows.shape), rows.new_zeros(-(-len(rows) // _BLOCK), len(gain))
+        grad_x = rows.new_empty(rows.shape)
+        grad_gain = rows.new_zeros(-(-len(rows) // _BLOCK), len(gain))
         call(
             "rms_norm_backward", grad_x, grad_gain, _matrix(gradient), rows, scales, _vector(gain), _BLOCK, *rows.shape
         )

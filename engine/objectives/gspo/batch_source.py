@@ -38,7 +38,9 @@ from pretrain_engine.training.position import Position
 from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.report import Report
 
-_SHOWN, _SHOWN_CHARACTERS, _NAMED = 4, 2000, 8
+_SHOWN = 4
+_SHOWN_CHARACTERS = 2000
+_NAMED = 8
 _NO_GENERATOR = "Rollouts come from transformers or SGLang, and neither can run this model."
 
 
@@ -59,17 +61,24 @@ class Rollouts(BatchSource):
     def __init__(self, task: Task, checked: PreflightResult, device: Device, ranks: Ranks) -> None:
         s = self._settings = checked.settings
         assert checked.tokenizer
-        self._task, self._ranks, self._tokenizer = task, ranks, checked.tokenizer
+        self._task = task
+        self._ranks = ranks
+        self._tokenizer = checked.tokenizer
         self._replica = Replica(
             parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size(), s.micro_batch_size
         )
         # Few distinct lengths, since a GPU's attention is built for each.
         self._multiple = math.lcm(2 * s.cp * s.tp, 128 if device.is_gpu else 8)
-        self._rewards, self._measured = Rewards(task.reward_fn), list[Any]()
+        self._rewards = Rewards(task.reward_fn)
+        self._measured: list[Any] = []
         self._generator: Generator | None = None
         self._rollout: Rollout | None = None
-        self._cursor, self._count, self._has_skipped, self._has_idled = 0, 0, False, False
-        self._stepping, self._first_sample = list[Response](), 0
+        self._cursor = 0
+        self._count = 0
+        self._has_skipped = False
+        self._has_idled = False
+        self._stepping: list[Response] = []
+        self._first_sample = 0
         with ranks.checked_together() as problems:
             if ranks.is_first:
                 with collect_into(problems):
@@ -84,7 +93,8 @@ class Rollouts(BatchSource):
             problems += self._continue(checked)
 
     def _open_prompts(self, checked: PreflightResult) -> None:
-        s, given = self._settings, self._task.prompts
+        s = self._settings
+        given = self._task.prompts
         self._prompts = Prompts(
             rows_of_file(given) if isinstance(given, str) else given,
             self._tokenizer.backend,
@@ -97,17 +107,24 @@ class Rollouts(BatchSource):
 
     @property
     def _longest_prompt(self) -> int:
-        s, r = self._settings, self._task.settings
+        s = self._settings
+        r = self._task.settings
         room = s.seq_length - r.rollout_max_response_len
-        return min(room, s.max_position_embeddings - FREE_AFTER_A_PROMPT) if r.urls else room
+        if r.urls:
+            return min(room, s.max_position_embeddings - FREE_AFTER_A_PROMPT)
+        return room
 
     def _described(self) -> dict[str, Any]:
-        name = self._task.prompts if isinstance(self._task.prompts, str) else "the list of prompts"
+        name = "the list of prompts"
+        if isinstance(self._task.prompts, str):
+            name = self._task.prompts
         return {"name": name, "key": self._prompts.key, "rows": self._prompts.count}
 
     def _continue(self, checked: PreflightResult) -> Iterator[Problem]:
-        s, start = self._settings, checked.source
-        if not start or not (saved := start.continued):
+        s = self._settings
+        start = checked.source
+        saved = start.continued if start else None
+        if not start or not saved:
             return
         if "rollouts" not in saved.data:
             yield Problem(
@@ -115,15 +132,19 @@ class Rollouts(BatchSource):
             )
             return
         yield from compatibility.data_problems(start, s, self.position_after(0))
-        self._count, (source,) = saved.data["rollouts"], saved.data["sources"]
+        self._count = saved.data["rollouts"]
+        (source,) = saved.data["sources"]
         self._cursor = source["cursor"] if source["key"] == self._source["key"] else 0
-        if (before := saved.data["steps_a_rollout"]) != (now := self._steps_a_rollout):
+        before = saved.data["steps_a_rollout"]
+        now = self._steps_a_rollout
+        if before != now:
             yield Problem(
                 f"A rollout gave {before} optimizer steps in {start.folder}, and would now give {now}.",
                 "Keep rollout_batch_size * n_samples_per_prompt / global_batch_size, or give it as "
                 "pretrained_checkpoint.",
             )
-        if (file := start.folder / stored.FILE).exists():
+        file = start.folder / stored.FILE
+        if file.exists():
             self._rollout = Rollout.from_bytes(file.read_bytes())
             if any(saved.keywords[name] != getattr(s, name) for name in ("global_batch_size", "seq_length")):
                 yield Problem(
@@ -137,7 +158,10 @@ class Rollouts(BatchSource):
         return self._task.settings.responses // self._settings.global_batch_size
 
     def begin(self, at: Position, trainer: Trainer, architecture: Architecture, report: Report) -> None:
-        s, r, self._trainer, self._report = self._settings, self._task.settings, trainer, report
+        s = self._settings
+        r = self._task.settings
+        self._trainer = trainer
+        self._report = report
         heads = [module for model in trainer.models for module in model.modules() if isinstance(module, LossHead)]
         with self._ranks.checked_together() as problems:
             if not self._ranks.any_has([bool(heads)])[0]:
@@ -157,14 +181,18 @@ class Rollouts(BatchSource):
         if not self._rollout or self._rollout.is_used_up:
             self._roll_out(at.iteration, raise_if_stop_requested)
         assert self._rollout
-        first, size = self._rollout.trained, self._settings.global_batch_size
+        first = self._rollout.trained
+        size = self._settings.global_batch_size
         self._stepping = self._rollout.responses[first : first + size]
         self._first_sample = at.samples
         return self._batches(self._stepping)
 
     def _roll_out(self, iteration: int, raise_if_stop_requested: Callable[[], None]) -> None:
         """Changes nothing unless it succeeds."""
-        s, r, ranks, started = self._settings, self._task.settings, self._ranks, time.perf_counter()
+        s = self._settings
+        r = self._task.settings
+        ranks = self._ranks
+        started = time.perf_counter()
         assert self._generator
         prompts: list[Prompt] = []  # on the first rank
 
@@ -199,7 +227,8 @@ class Rollouts(BatchSource):
                 self._trainer.forward, batches, s.global_batch_size // self._replica.round_size, length
             )
         self._share_measurements()
-        self._cursor, self._count = self._cursor + r.rollout_batch_size + skipped, self._count + 1
+        self._cursor = self._cursor + r.rollout_batch_size + skipped
+        self._count = self._count + 1
         self._rollout.seconds = time.perf_counter() - started
 
     def _warn_of(self, skipped: list[Prompt]) -> None:
@@ -219,7 +248,8 @@ class Rollouts(BatchSource):
         raise_if_stop_requested: Callable[[], None],
     ) -> list[float]:
         def sample(prompt: Prompt, each: Generated) -> Sample:
-            ids, row = each.ids[:-1] if each.ids[-1] in self._end_ids else each.ids, prompt.row.content
+            ids = each.ids[:-1] if each.ids[-1] in self._end_ids else each.ids
+            row = prompt.row.content
             text = self._tokenizer.backend.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             return Sample(prompt.text, text, row.get("label"), row, each.truncated, each.weights_version)
 
@@ -236,7 +266,8 @@ class Rollouts(BatchSource):
 
     def _batches(self, responses: list[Response]) -> tuple[Batches, int]:
         """A step's, padded to its longest response, whatever the layout."""
-        r, longest = self._task.settings, max(response.length for response in responses)
+        r = self._task.settings
+        longest = max(response.length for response in responses)
         length = min(self._settings.seq_length, longest + -longest % self._multiple)
         bounds = (1 - r.eps_clip, 1 + r.eps_clip_high)
         mine = [
@@ -257,7 +288,8 @@ class Rollouts(BatchSource):
         self._measured.clear()
         for theirs in self._ranks.gather(mine):
             for number, (old, gap) in theirs.items():
-                self._rollout.responses[number].old, self._rollout.responses[number].gap = old, gap
+                self._rollout.responses[number].old = old
+                self._rollout.responses[number].gap = gap
 
     def after_step(self, at: Position, step: Step) -> Record | None:
         rollout = self._rollout
@@ -277,7 +309,9 @@ class Rollouts(BatchSource):
     def files(self) -> dict[str, bytes]:
         """Within a rollout, the weights that made it are gone, so it is kept whole."""
         is_within = self._ranks.is_first and self._rollout and not self._rollout.is_used_up
-        return {stored.FILE: self._rollout.to_bytes()} if is_within and self._rollout else {}
+        if is_within and self._rollout:
+            return {stored.FILE: self._rollout.to_bytes()}
+        return {}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         return sorted(set().union(*self._ranks.gather(self._replica.positions_in(first, micro_batches))))
@@ -288,7 +322,9 @@ class Rollouts(BatchSource):
         return f"the responses to {'; '.join(places[:_NAMED])}{more}"
 
     def summary(self) -> Iterator[tuple[str, str]]:
-        s, r, source = self._settings, self._task.settings, self._source
+        s = self._settings
+        r = self._task.settings
+        source = self._source
         yield "steps", f"{s.train_iters:,} of {s.global_batch_size:,} responses, {self._steps_a_rollout} a rollout"
         yield "rollouts", f"{r.num_rollout:,} of {r.rollout_batch_size:,} prompts times {r.n_samples_per_prompt}"
         yield "generator", f"SGLang at {', '.join(r.urls)}" if r.urls else "transformers, colocated"
@@ -308,4 +344,6 @@ class Rollouts(BatchSource):
 
 def _short(text: str) -> str:
     half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return f"{text[:half]} [...] {text[-half:]}"

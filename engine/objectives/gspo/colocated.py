@@ -27,7 +27,8 @@ class _Draw:
         self.log_probabilities: list[torch.Tensor] = []  # of the tokens drawn, [requests] for each position
 
     def __call__(self, _ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        exact, noise = (logits.float() / self._temperature).log_softmax(1), torch.empty_like(logits, dtype=torch.float)
+        exact = (logits.float() / self._temperature).log_softmax(1)
+        noise = torch.empty_like(logits, dtype=torch.float)
         for row, source in zip(noise, self._sources, strict=True):
             row.uniform_(generator=source)
         noisy = exact - noise.log_().neg_().log_()
@@ -39,7 +40,8 @@ def responses_of(
     model: Any, requests: list[Request], end_ids: list[int], longest: int, temperature: float, version: int
 ) -> list[Generated]:
     """One batch."""
-    width, filler = max(len(request.ids) for request in requests), next(iter(end_ids), 0)
+    width = max(len(request.ids) for request in requests)
+    filler = next(iter(end_ids), 0)
     padding = [width - len(request.ids) for request in requests]
     ids = [[filler] * count + request.ids for count, request in zip(padding, requests, strict=True)]
     draw = _Draw(requests, temperature, model.device)
@@ -63,12 +65,16 @@ class Colocated:
     """The copy of the model exists only while it generates."""
 
     def __init__(self, policy: Policy, r: RolloutSettings, ranks: Ranks) -> None:
-        self._policy, self._settings, self._ranks = policy, r, ranks
+        self._policy = policy
+        self._settings = r
+        self._ranks = ranks
 
     def generate(
         self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
-        r, ranks, done = self._settings, self._ranks, dict[int, Generated]()
+        r = self._settings
+        ranks = self._ranks
+        done: dict[int, Generated] = {}
         by_length = sorted(range(len(requests)), key=lambda number: len(requests[number].ids))
         mine = by_length[ranks.rank :: ranks.world_size]
         with seeded_on_device(0), suppress(Abandoned):  # building a model draws random numbers

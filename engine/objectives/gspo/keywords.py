@@ -46,7 +46,10 @@ class RolloutSettings:
 
     @property
     def urls(self) -> list[str]:
-        named = [self.rollout_urls] if isinstance(self.rollout_urls, str) else self.rollout_urls or []
+        if isinstance(self.rollout_urls, str):
+            named = [self.rollout_urls]
+        else:
+            named = self.rollout_urls or []
         return list(dict.fromkeys(url.strip().rstrip("/") for each in named for url in each.split(",")))
 
 
@@ -80,7 +83,9 @@ def hint_for(name: str) -> str | None:
 def _true_name(name: str) -> str:
     """A misspelt keyword would get a hint from among the class's alone."""
     is_known = name in ROLLOUT_KEYWORDS or name in KEYWORDS or name in megatron_flags()
-    return name if is_known else next(iter(get_close_matches(name, ROLLOUT_KEYWORDS, 1, 0.7)), name)
+    if is_known:
+        return name
+    return next(iter(get_close_matches(name, ROLLOUT_KEYWORDS, 1, 0.7)), name)
 
 
 def of_the_class(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,11 +99,12 @@ def of_the_class(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def read_rollouts(keywords: Mapping[str, Any]) -> RolloutSettings:
     given = Given()
     for name, raw in keywords.items():
+        meant = _true_name(name)
         if name in LAUNCH_KEYS:
             given.problems.append(
                 Problem(f"{name} is not a keyword.", "Give it in a recipe's `launch`, or to launch().", keywords=[name])
             )
-        elif (meant := _true_name(name)) != name:
+        elif meant != name:
             given.problems.append(Problem(f"{name} is not a keyword.", f"Did you mean {meant}?", keywords=[name]))
             given.unusable.add(meant)
         elif name.startswith("rollout_") and name not in ROLLOUT_KEYWORDS:
@@ -108,7 +114,8 @@ def read_rollouts(keywords: Mapping[str, Any]) -> RolloutSettings:
         elif name in ROLLOUT_KEYWORDS and raw is not None:
             read_declared(ROLLOUT_KEYWORDS[name], raw, given)
     required = (name for name, declared in ROLLOUT_KEYWORDS.items() if declared.default is REQUIRED)
-    if missing := [name for name in required if name not in given.values and name not in given.unusable]:
+    missing = [name for name in required if name not in given.values and name not in given.unusable]
+    if missing:
         given.problems.append(Problem(f"These keywords are required: {', '.join(missing)}.", "Add them."))
     raise_if_any(
         given.problems or (Problem(f"{name} has no value.", "Give one.", keywords=[name]) for name in given.unusable)

@@ -47,7 +47,8 @@ def gspo_losses(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each response's negated objective, and whether clipping took its gradient. The first two are token means."""
     ratio = (new - old).exp()
-    plain, clipped = ratio * advantages, ratio.clamp(*bounds) * advantages
+    plain = ratio * advantages
+    clipped = ratio.clamp(*bounds) * advantages
     return -torch.minimum(plain, clipped), clipped < plain
 
 
@@ -57,16 +58,17 @@ def _tensors(batch: MicroBatch) -> dict[str, torch.Tensor]:
     tokens, labels = torch.zeros(2, *shape, dtype=torch.long, device="cpu")
     mask, generators = torch.zeros(2, *shape, device="cpu")
     for row, response in enumerate(batch.responses):
-        ids, own = (
-            torch.tensor(response.prompt + response.generated.ids),
-            slice(len(response.prompt) - 1, response.length),
-        )
-        tokens[row, : response.length], labels[row, : response.length], mask[row, own] = ids[:-1], ids[1:], 1
+        ids = torch.tensor(response.prompt + response.generated.ids)
+        own = slice(len(response.prompt) - 1, response.length)
+        tokens[row, : response.length] = ids[:-1]
+        labels[row, : response.length] = ids[1:]
+        mask[row, own] = 1
         generators[row, own] = torch.tensor(response.generated.log_probabilities)
     named = {"tokens": tokens, "labels": labels, "loss_mask": mask, "generators": generators}
     named["position_ids"] = torch.arange(batch.length).repeat(shape[0], 1)
     named = {name: tensor.to(torch.cuda.current_device(), non_blocking=True) for name, tensor in named.items()}
-    if (group := parallel_state.get_context_parallel_group()).size() > 1:
+    group = parallel_state.get_context_parallel_group()
+    if group.size() > 1:
         named = get_batch_on_this_cp_rank(named, False, group)
     return named
 
@@ -74,7 +76,8 @@ def _tensors(batch: MicroBatch) -> dict[str, torch.Tensor]:
 def forward_step(
     batches: Iterator[MicroBatch], model: Any, return_schedule_plan: bool = False
 ) -> tuple[Any, Callable[..., Any]]:
-    tensors = _tensors(batch := next(batches))
+    batch = next(batches)
+    tensors = _tensors(batch)
     call = model.build_schedule_plan if return_schedule_plan else model
     output = call(tensors["tokens"], tensors["position_ids"], None, labels=tensors["labels"])
     return output, partial(_loss, batch, tensors["loss_mask"].bool(), tensors["generators"])
@@ -86,16 +89,22 @@ def _loss(
     def on_device(values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float64, device="cpu").to(mask.device, non_blocking=True)
 
-    logs, responses = -token_losses.double(), batch.responses
+    logs = -token_losses.double()
+    responses = batch.responses
     own = torch.where(mask, torch.stack([logs, (logs.detach() - generators).abs()]), 0).sum(2)
     own = own / on_device([len(response.generated.ids) for response in responses])
-    whole, group = own.detach().clone(), parallel_state.get_context_parallel_group()
+    whole = own.detach().clone()
+    group = parallel_state.get_context_parallel_group()
     if group.size() > 1:
         dist.all_reduce(whole, group=group)
     new = whole[0] + (own[0] - own[0].detach())  # the whole response's value, with this rank's part of the gradient
-    if is_first_pass := responses[0].old is None:
+    is_first_pass = responses[0].old is None
+    if is_first_pass:
         batch.measured.append((responses, whole))
-    old = whole[0] if is_first_pass else on_device([response.old for response in responses])
+    if is_first_pass:
+        old = whole[0]
+    else:
+        old = on_device([response.old for response in responses])
     losses, clipped = gspo_losses(new, old, on_device([response.advantage for response in responses]), batch.bounds)
     # Megatron divides by the count of all positions, so each response weighs as much as its row has.
     report = {LM_LOSS: losses.detach().mean(), CLIPPED: clipped.float().mean()}

@@ -38,9 +38,10 @@ class Gspo(BaseObjective):
     def batch_source(self, providers: Providers, run: "StartedRun") -> "BatchSource":
         from pretrain_engine.objectives.gspo.batch_source import Rollouts, Task
 
-        reward_fn = (
-            import_paths.load("reward_fn", self.reward_fn) if isinstance(self.reward_fn, str) else self.reward_fn
-        )
+        if isinstance(self.reward_fn, str):
+            reward_fn = import_paths.load("reward_fn", self.reward_fn)
+        else:
+            reward_fn = self.reward_fn
         return Rollouts(Task(self.prompts, reward_fn, self.rollouts), run.checked, run.device, run.ranks)
 
     def providers(self, given: Providers) -> Providers:
@@ -53,7 +54,9 @@ class Gspo(BaseObjective):
         return [partial(check, self.rollouts) for check in checks]
 
     def missing_files(self) -> list[Problem]:
-        return list(missing_file(self.prompts)) if isinstance(self.prompts, str) else []
+        if isinstance(self.prompts, str):
+            return list(missing_file(self.prompts))
+        return []
 
     def recipe_entries(self) -> dict[str, Any]:
         return {
@@ -66,7 +69,9 @@ class Gspo(BaseObjective):
 
     @property
     def _reward_path(self) -> str:
-        return self.reward_fn if isinstance(self.reward_fn, str) else import_paths.path_of(self.reward_fn)
+        if isinstance(self.reward_fn, str):
+            return self.reward_fn
+        return import_paths.path_of(self.reward_fn)
 
     def log_line(self, record: Mapping[str, Any]) -> str:
         if record["kind"] != "rollout":
@@ -97,7 +102,10 @@ class Gspo(BaseObjective):
         if server and self.rollouts.urls:
             cause = "launch.rollout_devices starts servers, and rollout_urls names others."
             problems.append(Problem(cause, "Keep one of them.", keywords=["launch.rollout_devices", "rollout_urls"]))
-        files = {} if isinstance(self.prompts, str) else {"prompts": as_file(self.prompts)}
+        if isinstance(self.prompts, str):
+            files = {}
+        else:
+            files = {"prompts": as_file(self.prompts)}
         return LaunchNeeds(problems, files, server)
 
     def problems_without_a_launch(self, options: LaunchOptions) -> Iterator[Problem]:

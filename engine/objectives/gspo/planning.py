@@ -24,5 +24,8 @@ def with_rollouts(plan: Plan, r: RolloutSettings, launch: RolloutLaunch) -> Plan
         held = f"To generate, each device holds a whole copy of the weights, {size(weights)}, beside {size(lasting)}"
         fix = "Use servers: launch.rollout_devices, or rollout_urls."
     left = plan.usable_memory - needed
-    verdict = f"leaves {size(left)} for keys and values." if left > 0 else f"does not fit. {fix}"
+    if left > 0:
+        verdict = f"leaves {size(left)} for keys and values."
+    else:
+        verdict = f"does not fit. {fix}"
     return replace(plan, fits=plan.fits and left > 0, warnings=[*plan.warnings, _SCOPE, f"{held}, which {verdict}"])

@@ -35,7 +35,9 @@ class Policy:
     def __init__(
         self, trainer: Trainer, architecture: Architecture, s: Settings, tokenizer: Tokenizer, ranks: Ranks
     ) -> None:
-        self._trainer, self._ranks, self._tokenizer = trainer, ranks, tokenizer.backend
+        self._trainer = trainer
+        self._ranks = ranks
+        self._tokenizer = tokenizer.backend
         described = _Described(json.loads(json.dumps(architecture.facts)), s.as_keywords(), tokenizer.identity)
         entries = self._matrices().entries
         with ranks.checked_together():
@@ -52,7 +54,8 @@ class Policy:
 
     def in_memory(self) -> Any:
         """A whole copy on this rank's device. A CPU computes in FP32."""
-        conversion, on_gpu = self._conversion, torch.cuda.is_available()
+        conversion = self._conversion
+        on_gpu = torch.cuda.is_available()
         ((_, tensors),) = conversion.weight_files(self._matrices().read, math.inf)
         config = conversion.family.config(conversion.configs["config.json"])
         had_bars = transformers.logging.is_progress_bar_enabled()
@@ -68,13 +71,16 @@ class Policy:
         finally:
             if had_bars:
                 transformers.logging.enable_progress_bar()
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise RuntimeError(f"transformers' {type(model).__name__} was not given {', '.join(missing[:3])}.")
         return model.to("cuda" if on_gpu else "cpu").eval()
 
     def write(self, folder: Path) -> str | None:
         """As a Hugging Face folder, whose files the ranks share out. Returns what went wrong on any of them."""
-        ranks, failure, writes = self._ranks, None, list[Future[None]]()
+        ranks = self._ranks
+        failure = None
+        writes: list[Future[None]] = []
         files = self._conversion.weight_files(
             self._matrices().read, SHARD_BYTES, lambda number: number % ranks.world_size == ranks.rank
         )
@@ -110,6 +116,7 @@ class Policy:
 def _replace_weights(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     """A server may still have the old file mapped."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, aside := path.with_name(f".{path.stem}.partial"), {"format": "pt"})
+    aside = path.with_name(f".{path.stem}.partial")
+    save_file(tensors, aside, {"format": "pt"})
     aside.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes for its owner alone
     aside.replace(path)

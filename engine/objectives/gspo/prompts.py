@@ -24,7 +24,9 @@ class Row:
     @property
     def asked(self) -> Any:
         """Its text, or its messages. A table has both columns, with None in one."""
-        return self.content.get("prompt") if self.content.get("messages") is None else self.content["messages"]
+        if self.content.get("messages") is None:
+            return self.content.get("prompt")
+        return self.content["messages"]
 
 
 def rows_in(rows: Iterable[Any]) -> list[Row]:
@@ -47,13 +49,15 @@ class _Strictly(Reading):
 
 def rows_of_file(path: str) -> list[Row]:
     raise_if_any(missing_file(path))
-    rows, reading = [], _Strictly(ReadOptions())
+    rows = []
+    reading = _Strictly(ReadOptions())
     lines = Lines(path, reading)
     try:
         with Path(path).expanduser().open("rb") as file:
             lines.start(file)
             for whole in lines.whole():
-                if not (line := whole.removeprefix("\ufeff").strip()) or not lines.is_text(line):
+                line = whole.removeprefix("\ufeff").strip()
+                if not line or not lines.is_text(line):
                     continue
                 try:
                     rows.append(Row(json.loads(line, strict=False), lines.where().rstrip(",")))
@@ -78,17 +82,22 @@ def _checked(rows: list[Row], name: str) -> list[Row]:
 def _fault_of(row: Row) -> str | None:
     if not isinstance(row.content, Mapping):
         return f"is {type(row.content).__name__}, not an object with keys"
-    prompt, messages = row.content.get("prompt"), row.content.get("messages")
+    prompt = row.content.get("prompt")
+    messages = row.content.get("messages")
     if (prompt is None) == (messages is None):
         keys = [str(key)[:40] for key in row.content][:10]
-        return (
-            f"has neither `prompt` nor `messages`, but {keys}" if prompt is None else "has both `prompt` and `messages`"
-        )
+        if prompt is None:
+            return f"has neither `prompt` nor `messages`, but {keys}"
+        return "has both `prompt` and `messages`"
     if messages is None and not (isinstance(prompt, str) and prompt):
-        return "has an empty `prompt`" if prompt == "" else f"has {type(prompt).__name__} as its `prompt`, not text"
+        if prompt == "":
+            return "has an empty `prompt`"
+        return f"has {type(prompt).__name__} as its `prompt`, not text"
     if prompt is None and not (isinstance(messages, list | tuple) and messages and all(map(_is_a_message, messages))):
         return "has `messages` that are not a list of objects with a `role` and a `content`"
-    return None if is_unicode(_as_json(row.asked)) else "has half of a surrogate pair in its text"
+    if is_unicode(_as_json(row.asked)):
+        return None
+    return "has half of a surrogate pair in its text"
 
 
 def _is_a_message(message: Any) -> bool:
@@ -124,13 +133,18 @@ class Prompts:
     """Each epoch is shuffled anew. A cursor counts the rows that were drawn, the skipped ones too."""
 
     def __init__(self, rows: list[Row], tokenizer: Any, seed: int, longest: int, *, adds_special_tokens: bool) -> None:
-        self._rows, self._tokenizer, self._seed, self._longest = rows, tokenizer, seed, longest
+        self._rows = rows
+        self._tokenizer = tokenizer
+        self._seed = seed
+        self._longest = longest
         self._adds_special_tokens = adds_special_tokens
         digest = hashlib.sha256()
         for row in rows:  # without the labels, which a user may mend between two runs
             digest.update(_as_json(row.asked).encode())
-        self.count, self.key = len(rows), digest.hexdigest()
-        if chat := next((row for row in rows if not isinstance(row.asked, str)), None):
+        self.count = len(rows)
+        self.key = digest.hexdigest()
+        chat = next((row for row in rows if not isinstance(row.asked, str)), None)
+        if chat:
             self._rendered(chat)
 
     def _rendered(self, row: Row) -> Prompt:

@@ -32,7 +32,8 @@ class Sample:
 
 def advantages(rewards: list[float]) -> list[float]:
     """Of one group. The arithmetic is exact, so equal rewards give zeros."""
-    mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+    mean = statistics.mean(rewards)
+    deviation = statistics.stdev(rewards)
     return [(reward - mean) / (deviation + _EPSILON) for reward in rewards]
 
 
@@ -111,7 +112,9 @@ def _on(sample: Sample, place: str) -> str:
 
 def _raised(error: BaseException, sample: Sample, place: str) -> TrainingError:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    where = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    where = ""
+    if frames:
+        where = f" (at {frames[-1].filename}, line {frames[-1].lineno})"
     return TrainingError(f"reward_fn raised {type(error).__name__}: {error}{where} {_on(sample, place)}. Mend it.")
 
 

@@ -25,7 +25,8 @@ class Rollout:
         return self.trained == len(self.responses)
 
     def measures(self) -> dict[str, Any]:
-        responses, size = self.responses, self.group_size
+        responses = self.responses
+        size = self.group_size
         lengths = [len(response.generated.ids) for response in responses]
         groups = [responses[start : start + size] for start in range(0, len(responses), size)]
         return {
@@ -50,7 +51,8 @@ class Rollout:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Rollout":
-        fields, responses = json.loads(content), list[Response]()
+        fields = json.loads(content)
+        responses: list[Response] = []
         for each in fields["responses"]:
             prompt = each["prompt"] or responses[-1].prompt
             responses.append(Response(**each | {"generated": Generated(**each["generated"]), "prompt": prompt}))

@@ -41,7 +41,9 @@ _WRITTEN = (  # in the weights' folder
 # Of its context, SGLang keeps that many tokens free after a prompt, and after a response.
 FREE_AFTER_A_PROMPT = 7
 _FREE_AFTER_A_RESPONSE = 2
-_ATTEMPTS, _FIRST_PAUSE, _CONNECTING_SECONDS = 4, 1.0, 10
+_ATTEMPTS = 4
+_FIRST_PAUSE = 1.0
+_CONNECTING_SECONDS = 10
 
 
 class _Passing(TrainingError):
@@ -52,15 +54,20 @@ class Server:
     """One server's HTTP API. Any thread may call it."""
 
     def __init__(self, url: str, r: RolloutSettings, folder: Path) -> None:
-        self._url, self._settings, self._folder, self._seconds = url, r, folder, r.rollout_timeout_minutes * 60
+        self._url = url
+        self._settings = r
+        self._folder = folder
+        self._seconds = r.rollout_timeout_minutes * 60
         self._pool = urllib3.PoolManager(maxsize=r.rollout_micro_batch_size, retries=False)
-        self._loading, self._loaded_at = threading.Lock(), -math.inf
+        self._loading = threading.Lock()
+        self._loaded_at = -math.inf
 
     def _ask(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
         timeout = urllib3.Timeout(connect=min(_CONNECTING_SECONDS, self._seconds), read=seconds or self._seconds)
         variable = ADMIN_KEY if path == _RELOAD else API_KEY
         key = os.environ.get(variable) or os.environ.get(API_KEY)
-        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"} if key else {}
+        method = "GET" if body is None else "POST"
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             answer = self._pool.request(method, self._url + path, json=body, headers=headers, timeout=timeout)
         except urllib3.exceptions.ReadTimeoutError:
@@ -93,7 +100,8 @@ class Server:
         raise self._failure(f"{last}, in {_ATTEMPTS} attempts", "Check its log, or raise rollout_timeout_minutes")
 
     def wait_until_up(self, log: Callable[[str], None], given_up: threading.Event) -> None:
-        deadline, has_said = time.monotonic() + self._seconds, False
+        deadline = time.monotonic() + self._seconds
+        has_said = False
         while not given_up.is_set():
             try:
                 self._ask("/health", seconds=min(60, self._seconds))
@@ -137,9 +145,16 @@ class Server:
             )
             try:
                 facts = answer["meta_info"]
-                reason, made_by = facts["finish_reason"]["type"], facts["weight_version"]
-                ids = [int(entry[1]) for entry in facts["output_token_logprobs"]] if reason != "abort" else []
-                logs = [float(entry[0]) for entry in facts["output_token_logprobs"]] if ids else []
+                reason = facts["finish_reason"]["type"]
+                made_by = facts["weight_version"]
+                if reason != "abort":
+                    ids = [int(entry[1]) for entry in facts["output_token_logprobs"]]
+                else:
+                    ids = []
+                if ids:
+                    logs = [float(entry[0]) for entry in facts["output_token_logprobs"]]
+                else:
+                    logs = []
             except (KeyError, IndexError, TypeError, ValueError) as error:
                 raise self._failure(
                     f"its answer lacks a part ({error!r})", "Check that it is SGLang 0.5 or newer"
@@ -174,7 +189,8 @@ def _in_threads(
         while left:
             raise_if_stop_requested()
             with suppress(queue.Empty):
-                if error := outcomes.get(timeout=0.5):
+                error = outcomes.get(timeout=0.5)
+                if error:
                     raise error
                 left -= 1
     except BaseException:
@@ -188,18 +204,23 @@ class Sglang:
     def __init__(
         self, policy: Policy, r: RolloutSettings, save: Path, ranks: Ranks, log: Callable[[str], None]
     ) -> None:
-        self._policy, self._settings, self._ranks, self._log = policy, r, ranks, log
+        self._policy = policy
+        self._settings = r
+        self._ranks = ranks
+        self._log = log
         self._folder = weights_folder(save.absolute())
         self._servers = [Server(url, r, self._folder) for url in r.urls]
         self._run = os.urandom(4).hex()  # tells these weights from another run's of the same step
         with ranks.checked_together():
-            if ranks.is_first and (moved := claim(self._folder)):
+            moved = claim(self._folder) if ranks.is_first else None
+            if moved:
                 log(f"{self._folder} is needed for the servers' weights. What was there is now {moved}.")
 
     def generate(
         self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
-        if failure := self._policy.write(self._folder):
+        failure = self._policy.write(self._folder)
+        if failure:
             raise NoBatch(
                 f"The weights for the rollout servers were not written to {self._folder} ({failure}). Make room."
             )
@@ -208,7 +229,9 @@ class Sglang:
     def _ask_all(
         self, requests: list[Request], weights_version: int, raise_if_stop_requested: Callable[[], None]
     ) -> list[Generated]:
-        version, failed, done = f"{weights_version}-{self._run}", threading.Event(), dict[int, Generated]()
+        version = f"{weights_version}-{self._run}"
+        failed = threading.Event()
+        done: dict[int, Generated] = {}
         waiting = list(enumerate(requests))[::-1]
 
         def prepare(server: Server) -> None:

@@ -55,6 +55,7 @@ class GapTolerantPlanner(MCoreSavePlanner):
         """Checks that the weights' shards fill their tensors. The optimizer's have gaps at frozen layers."""
         plans, metadata = create_default_global_save_plan(all_plans)
         weights = {key: each for key, each in metadata.state_dict_metadata.items() if not key.startswith("optimizer.")}
-        if errors := validate_global_plan(plans, dcp.Metadata(weights)):
+        errors = validate_global_plan(plans, dcp.Metadata(weights))
+        if errors:
             raise ValueError(f"The model's sharded_state_dict does not cover its tensors exactly once: {errors[0]}")
         return plans, metadata

@@ -78,7 +78,9 @@ def parameter_types() -> Changes:
 
     def cuda_type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = torch.Tensor.type(self, *args, **kwargs)
-        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+        if isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
 
     yield torch.nn.Parameter, "type", cuda_type
 

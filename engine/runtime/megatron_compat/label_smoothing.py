@@ -46,7 +46,8 @@ def _smoothed(
     if not smoothing:
         return megatrons.apply(logits, labels, smoothing, group, *rest)
     group = group or parallel_state.get_tensor_model_parallel_group()
-    args, rows = get_args(), logits.size(-1)
+    args = get_args()
+    rows = logits.size(-1)
     size = rows * group.size()
     if size == args.padded_vocab_size:
         size = args.vocab_size

@@ -32,7 +32,9 @@ def jitter_in_training_only(router: Any) -> None:
 
 
 def _jitter(router: Any, hidden: torch.Tensor) -> Any:
-    return TopKRouter.apply_input_jitter(router, hidden) if router.training else hidden
+    if router.training:
+        return TopKRouter.apply_input_jitter(router, hidden)
+    return hidden
 
 
 def global_loss_as_on_one_process(router: Any) -> None:

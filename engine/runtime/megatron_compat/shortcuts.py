@@ -17,7 +17,8 @@ from pretrain_engine.runtime.megatron_compat.cpu import Changes, adapted
 
 type Rope = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
 
-_SUM, _PIECE = torch.distributed.ReduceOp.SUM, 2**20
+_SUM = torch.distributed.ReduceOp.SUM
+_PIECE = 2**20
 
 
 def shortcuts(rope: Rope, embedding: Callable[..., torch.Tensor], *, on_gpu: bool) -> AbstractContextManager[None]:
@@ -37,7 +38,8 @@ def buckets_in_place() -> Changes:
 
     def in_place(collective: Callable[..., Any], exchange: Callable[..., None]) -> Callable[..., Any]:
         def call(output: torch.Tensor, source: torch.Tensor, **options: Any) -> Any:
-            group, (own, bucket) = options["group"], sorted((output, source), key=len)
+            group = options["group"]
+            (own, bucket) = sorted((output, source), key=len)
             shards = bucket.view(group.size(), -1)
             if own.data_ptr() != shards[group.rank()].data_ptr() or options.get("op", _SUM) != _SUM:
                 return collective(output, source, **options)
@@ -65,7 +67,8 @@ def _gather(shards: torch.Tensor, group: Any, to: int, source: int) -> None:
 
 def _reduce(shards: torch.Tensor, group: Any, to: int, source: int) -> None:
     for theirs, ours in zip(shards[to].split(_PIECE), shards[group.rank()].split(_PIECE), strict=True):
-        _swap(theirs, received := torch.empty_like(ours), group, to, source)
+        received = torch.empty_like(ours)
+        _swap(theirs, received, group, to, source)
         ours += received
 
 

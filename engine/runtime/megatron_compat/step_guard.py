@@ -15,7 +15,8 @@ from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
 
 class StepGuard:
     def __init__(self, optimizer: Any, models: list[torch.nn.Module]) -> None:
-        self._optimizer, self._scalers = optimizer, loss_scalers(optimizer)
+        self._optimizer = optimizer
+        self._scalers = loss_scalers(optimizer)
         self._buffers = [  # by name, since Megatron replaces the experts' bias to change its type
             (module, name)
             for model in models
@@ -80,16 +81,19 @@ class StepGuard:
         return overflowed
 
     def _get_grad_norm(self) -> Any:
-        self._norms.append(norm := self._megatrons("get_grad_norm"))
+        norm = self._megatrons("get_grad_norm")
+        self._norms.append(norm)
         return norm
 
     def _step_with_ready_grads(self) -> Any:
         for part in parts(self._optimizer):  # the norm leaves out copies, such as a norm's weight under tp
             counted = set(part.get_grads_for_grad_norm())
             gradients = (parameter.grad for parameter in part.get_parameters())
-            if copies := [gradient for gradient in gradients if gradient is not None and gradient not in counted]:
+            copies = [gradient for gradient in gradients if gradient is not None and gradient not in counted]
+            if copies:
                 self._norms.append(torch.nn.utils.get_total_norm(copies))
-        device, watched = torch.cuda.current_device(), (*self._losses, *self._norms)
+        device = torch.cuda.current_device()
+        watched = (*self._losses, *self._norms)
         values = torch.cat([on_device(value, device).float().reshape(-1) for value in watched])
         faults = values.isfinite().logical_not().sum()
         dist.all_reduce(faults)

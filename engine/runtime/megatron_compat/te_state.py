@@ -12,7 +12,8 @@ _ATTENTION = "transformer_engine.pytorch.attention.dot_product_attention.dot_pro
 
 def forget_attention_backend() -> None:
     """TE reads its variables again only when the attention's shapes change."""
-    if module := sys.modules.get(_ATTENTION):
+    module = sys.modules.get(_ATTENTION)
+    if module:
         module._attention_backends["attention_params"] = None
 
 
@@ -29,7 +30,8 @@ def left_as_found(*, has_user_buffers: bool) -> Iterator[None]:
                 del os.environ[name]
         # Megatron would keep this run's kind of tracker, and CUDA graphs need another.
         megatron_random._CUDA_RNG_STATE_TRACKER_INITIALIZED = False
-        if te := sys.modules.get("transformer_engine.pytorch"):
+        te = sys.modules.get("transformer_engine.pytorch")
+        if te:
             te.quantization.FP8GlobalStateManager.reset()
             if has_user_buffers:
                 te.destroy_ub()
