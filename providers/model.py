@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.spec_utils import import_module
 from megatron.training import get_args
 from megatron.training.argument_utils import core_transformer_config_from_args
@@ -45,6 +46,6 @@ def gpt_model_provider(
         rope_scaling=args.use_rope_scaling,
         rope_scaling_factor=args.rope_scaling_factor,
         seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
-        pg_collection=pg_collection,
+        pg_collection=pg_collection or ProcessGroupCollection.use_mpu_process_groups(),
         vp_stage=vp_stage,
     )

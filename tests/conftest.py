@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="pretrain-engine-tests-")
     os.environ["XDG_CACHE_HOME"] = _CACHE.name
 
-pytest.register_assert_rewrite("tests.te.cases", "tests.plain_training")
+pytest.register_assert_rewrite("tests.te.cases", "tests.plain_training", "tests.docs.guides")
 
 from benchmarks.worlds import World, set_imports_aside, share_one_gloo_thread  # noqa: E402
 from tests.te import stand_in  # noqa: E402

@@ -231,7 +231,7 @@ class Precision:
         chosen="on a GPU: Megatron's always, and the engine's own in a run of 500 steps or more",
     )
     gemm_tuning: Switch = keyword(
-        True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](performance.md#tuning).", arg=False
+        True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](kernels.md#tuning).", arg=False
     )
 
 

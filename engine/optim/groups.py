@@ -61,7 +61,7 @@ class ParamGroups:
             if not any(fnmatchcase(name, group.pattern) for name in names):
                 yield _problem(
                     f"has the pattern {group.pattern!r}, which matches no parameter",
-                    f"A pattern must match a whole name. The nearest are {', '.join(_near(group.pattern, names))}.",
+                    f"A pattern must match a whole name. The nearest: {', '.join(_near(group.pattern, names))}.",
                 )
         if names and all(map(self.is_frozen, names)):
             yield _problem("freezes every parameter", "Put a pattern for those to train before the frozen one.")

@@ -100,7 +100,7 @@ def test_the_check_catches_scrambled_rows_unless_the_model_is_too_large_for_it(m
 def test_the_check_stays_off_the_gpu_and_a_lack_of_memory_keeps_the_export(monkeypatch, capsys):
     run(".", NO_TOKENIZER, train_iters=1)
     with monkeypatch.context() as beside_a_gpu:
-        beside_a_gpu.setattr(device, "torch", Mock(wraps=torch))
+        beside_a_gpu.setattr(device, "torch", Mock(wraps=torch, float32=torch.float32))
         beside_a_gpu.setattr(device.torch.cuda, "is_available", lambda: True)
         beside_a_gpu.setattr(device, "_claim_gpu", lambda: pytest.fail("a GPU has less memory, and multiplies in TF32"))
         export_command(Path("save"), Path("model"))

@@ -57,7 +57,7 @@ def test_losses_and_gradients_are_those_of_the_formulas(worlds, corpus, layout):
     assert measured == pytest.approx([loss.item(), max_z.item(), norm.item()], rel=1e-5)
 
 
-@pytest.mark.parametrize("distances", [AttentionBias(tuple(alibi_slopes(4))), AttentionBias(window_left=40)])
+@pytest.mark.parametrize("position_bias", [AttentionBias(tuple(alibi_slopes(4))), AttentionBias(window_left=40)])
 def test_long_attention_within_documents_is_the_formulas(position_bias):
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, 1200, 8, requires_grad=True) for heads in (4, 2, 2))

@@ -70,7 +70,7 @@ def test_attention_and_its_gradients_are_the_formulas(shape, scale):
 
 
 @pytest.mark.parametrize("shape", [(201, 201, 16), (70, 333, 32), (1, 97, 32)])
-@pytest.mark.parametrize("reach", [0, 5, 63, 96, 150, 1000])
+@pytest.mark.parametrize("window_left", [0, 5, 63, 96, 150, 1000])
 def test_attention_within_a_window_is_the_formula(shape, window_left):
     check_attention(*shape, None, window_left)
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -101,7 +102,8 @@ def signal_the_job(number):
     ours = [each for each in descendants(os.getpid()) if b"wandb" in Path(f"/proc/{each}/cmdline").read_bytes()]
     assert len(ours) >= 2, "the relay, and W&B's own process"
     for process in ours:
-        os.kill(process, number)
+        with suppress(ProcessLookupError):  # it may have followed its parent
+            os.kill(process, number)
     time.sleep(1)
     os.kill(os.getpid(), signal.SIGTERM)
 
