@@ -50,10 +50,10 @@ class Family:
         if set(stated.get("layer_types") or ()) == {alike}:  # it says what the family does anyway
             del stated["layer_types"]
         refused = []
-        for name, usual in self.unknown_fields().items():
-            value = stated.get(name, usual)
+        for unknown, usual in self.unknown_fields().items():
+            value = stated.get(unknown, usual)
             if value != usual and (value or usual):  # None, False and 0 all mean "off"
-                refused.append(f"{name}={reprlib.repr(value)} (supported: {usual!r})")
+                refused.append(f"{unknown}={reprlib.repr(value)} (supported: {usual!r})")
         classes = config.architectures or []
         if classes and not any(map(self._has_class, classes)):
             refused.append(f"architectures={classes} (supported: {self.class_name})")
