@@ -11,6 +11,7 @@ from pretrain_engine.config.flag_checks import flags_are_in_range, flags_have_th
 from pretrain_engine.config.flag_policy import reach_of
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.registry import Check
 from pretrain_engine.config.table.rows import Reach
 
@@ -107,6 +108,11 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
         needs_te.append("cuda_graph_impl='transformer_engine'")
     elif s.cuda_graphs and s.num_experts:
         needs_te.append("A CUDA graph of experts")  # ours copy their sizes from the host
+    has_experts = layer_pattern(s.flags.get("moe_layer_freq", 1))
+    has_dense_layers = not all(has_experts) if isinstance(has_experts, list) else has_experts != 1
+    if s.flags.get("overlap_moe_expert_parallel_comm") and has_dense_layers:
+        # Megatron's schedule leaves out the norm before a dense MLP, which TE has inside the next layer.
+        needs_te.append("overlap_moe_expert_parallel_comm with dense layers")
     needs_te += [f"{name}='fp16'" for name in ("exp_avg_dtype", "exp_avg_sq_dtype") if s.flags.get(name) == "fp16"]
     for name in needs_te:
         yield Problem(

@@ -51,6 +51,22 @@ def problems(keyword: str, path: str) -> Iterator[Problem]:
             "Check the name, and the working folder.",
             keywords=[keyword],
         )
+    elif _surely_lacks(*parts):
+        yield _no_such_name(keyword, path, *parts)
+
+
+def _surely_lacks(source: str, name: str) -> bool:
+    """Whether a file neither spells the name, nor could get it without spelling it."""
+    if not source.endswith(".py"):
+        return False
+    text = Path(source).expanduser().read_text(encoding="utf-8", errors="replace")
+    top = name.partition(".")[0]
+    return not re.search(rf"\b({top}|__getattr__|globals|locals|vars|setattr|exec)\b|import\s*\*", text)
+
+
+def _no_such_name(keyword: str, path: str, source: str, name: str) -> Problem:
+    cause = f"{keyword} names {path}, but {source} has no {name} at its top level."
+    return Problem(cause, "Check it.", keywords=[keyword])
 
 
 def beside(tree: Any, folder: Path) -> Any:
@@ -87,11 +103,7 @@ def load(keyword: str, path: str) -> Any:
     try:
         found = reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise ConfigError(
-            Problem(
-                f"{keyword} names {path}, but {source} has no {name} at its top level.", "Check it.", keywords=[keyword]
-            )
-        ) from None
+        raise ConfigError(_no_such_name(keyword, path, source, name)) from None
     if not callable(found):
         raise ConfigError(
             Problem(

@@ -53,7 +53,8 @@ def build(keyword: str, reference: Reference) -> Any:
         _signature(kind).bind(**arguments or {})
     except TypeError as error:
         cause = f"{keyword} gives {path} arguments that it does not take ({error})."
-        raise ConfigError(Problem(cause, "Mend them.", keywords=[keyword])) from None
+        fix = f"Mend them: it takes {', '.join(_signature(kind).parameters) or 'none'}."
+        raise ConfigError(Problem(cause, fix, keywords=[keyword])) from None
     return kind(**arguments or {})
 
 

@@ -312,7 +312,9 @@ class Distributed:
         None, "How ranks communicate.", chosen="`nccl` on a GPU, `gloo` on CPU"
     )
     distributed_timeout_minutes: Count = keyword(120, "How long a rank waits for the others.")
-    use_distributed_optimizer: Switch = keyword(True, "Shard the optimizer's state over the replicas.")
+    use_distributed_optimizer: Switch = keyword(
+        True, "Shard the optimizer's state over the replicas.", chosen="True for `adam`, else False"
+    )
     overlap_param_gather: Switch = keyword(True, "Gather updated weights during the forward pass.")
     overlap_grad_reduce: Switch = keyword(True, "Reduce gradients during the backward pass.")
     use_contiguous_parameters_in_local_ddp: Switch = keyword(

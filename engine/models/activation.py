@@ -1,6 +1,7 @@
 """The function between the two matrices of an MLP or an expert: a built-in one, or the user's own."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from pretrain_engine.config.table.rows import Values, model
 from pretrain_engine.models.part import Model, Part, register
 
 OWN = "own_activation"  # what a checkpoint calls a user's function
+VALUES = "activation_values"  # the key, among a checkpoint's facts, of `own_values`
 # By their keywords: the name of the function in the model that is built, and whether it is gated.
 BUILT_IN = {
     "swiglu": ("silu", True),
@@ -121,6 +123,23 @@ def _named(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return function(x)
 
     return own_activation
+
+
+def own_values(s: Settings) -> list[float]:
+    """The user's function at fixed points, by which a checkpoint knows it again under any name."""
+    import torch
+
+    points = torch.linspace(-4, 4, 16, dtype=torch.float32, device=torch.cuda.current_device()).view(1, -1)
+    with torch.no_grad():
+        return list(s.function("activation")(points).nan_to_num().flatten().tolist())
+
+
+def is_another_function(s: Settings, facts: Mapping[str, Any]) -> bool:
+    """Than the one that a checkpoint's model had."""
+    if not s.activation or VALUES not in facts:
+        return False
+    pairs = zip(own_values(s), facts[VALUES], strict=True)
+    return not all(math.isclose(now, then, rel_tol=1e-4, abs_tol=1e-5) for now, then in pairs)
 
 
 def try_own_activation(s: Settings, device: str) -> None:

@@ -84,4 +84,8 @@ class CustomObjective(NextToken):
         return {"objective": self._reference}
 
     def log_line(self, record: Mapping[str, Any]) -> str:
-        return self._objective.log_line(MappingProxyType(record))
+        try:
+            return self._objective.log_line(MappingProxyType(record))
+        except KeyError as error:
+            cause = f"{type(self._objective).__name__}.log_line reads {error}, and the record has {', '.join(record)}."
+            raise _refusal(cause, "Have the loss function report it under that name.") from error

@@ -1,9 +1,11 @@
 """Brings every style of `loss_func` into one form: a sum over tokens, and their count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+
+from pretrain_engine.config.errors import ConfigError, Problem
 
 LM_LOSS = "lm loss"
 
@@ -20,8 +22,14 @@ def per_token(
     counted every token of its micro-batch.
     """
     values = loss_func(output)
-    if not isinstance(values, tuple | list) or len(values) not in (2, 3):
-        raise TypeError("A loss_func must return (loss, report) or (summed loss, token count, report).")
+    if not isinstance(values, tuple | list) or len(values) not in (2, 3) or not isinstance(values[-1], Mapping):
+        kinds = [type(value).__name__ for value in (values if isinstance(values, tuple | list) else [values])]
+        raise ConfigError(
+            Problem(
+                f"The loss function returned ({', '.join(kinds)}).",
+                "Return (summed loss, token count, report) or (mean loss, report). The report is a dict, or {}.",
+            )
+        )
     loss = values[0]
     report = dict(values[-1])
     if len(values) == 2:

@@ -10,6 +10,7 @@ from megatron.core.models.gpt import GPTModel
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.head import predicted_ids
+from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.runtime.chunks import Chunks
@@ -69,6 +70,8 @@ def read_architecture(
     facts |= {"class": type(first_chunk).__name__, "own_modules": sorted(own_modules)}
     if isinstance(first_chunk, GPTModel):
         facts |= model_facts.of_gpt(first_chunk, settings, limit)
+    if settings.activation:
+        facts[activation.VALUES] = activation.own_values(settings)
     spec = model_facts.nearest_spec(facts, settings, limit or args.vocab_size)
     if provenance:
         facts[model_facts.PROVENANCE] = provenance

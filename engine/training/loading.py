@@ -11,6 +11,7 @@ from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.checkpoints.spans import place_pieces
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.hf.importing import Importer
+from pretrain_engine.models import activation
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
@@ -39,6 +40,11 @@ def load(
     assert source
     s = checked.settings
     notes = []
+    if source.saved and activation.is_another_function(s, source.saved.model):
+        notes.append(
+            f"Warning: activation={s.activation!r} computes other values than the function that {source.folder} was "
+            f"trained with, {source.saved.keywords['activation']!r}."
+        )
     if importer:
         notes += _import(importer, model, ranks)
     else:

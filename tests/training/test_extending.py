@@ -14,7 +14,7 @@ from pretrain_engine.cli.eval import evaluate
 from pretrain_engine.hf.export import export
 from pretrain_engine.providers import gpt_forward_step
 from tests.plain_training import KEYWORDS, SAMPLES, assert_same_steps, steps_in, train, train_plainly
-from tests.runs import metric, run
+from tests.runs import ROOT, metric, run
 
 LAYOUTS = [{}, {"tp": 2}, {"pp": 2}, {"cp": 2}]
 
@@ -121,6 +121,10 @@ def test_a_checkpoint_runs_an_own_activation_only_when_it_is_named_again(on_text
     evaluate(Path("save"), [held], [f"activation={__file__}:bent"], as_json=True)
     (scored,) = json.loads(capsys.readouterr().out)
     assert scored["loss"] == pytest.approx(records("logs", "valid")[-1]["loss"], rel=1e-5)
+    evaluate(Path("save"), [held], [f"activation={__file__}:plain_silu"])
+    assert "computes other values than the function that" in capsys.readouterr().out
+    run("again", on_text | BENT, load="save", valid_data_path=held, train_iters=5)
+    assert "computes other values" not in capsys.readouterr().out
     with pytest.raises(ConfigError, match="activation"):
         export(Path("save/iter_0000004"), Path("model"))
     with pytest.raises(ConfigError, match="activation"):
@@ -136,6 +140,7 @@ def test_a_checkpoint_runs_an_own_activation_only_when_it_is_named_again(on_text
         ({"activation": lambda x: x.detach()}, "passes no gradient on"),
         ({"activation": lambda x: x - x.mean(0)}, "mixes tokens"),
         ({"activation": lambda x, y: x}, "fails on a tensor"),
+        ({"activation": f"{ROOT}/examples/laptop.py:mish"}, "has no mish at its top level"),
         ({"activation": "mish"}, "is no import path"),
         ({"activation": bent, "swiglu": True}, "exclude each other"),
         ({"gated_activation": True}, "no effect without"),
@@ -191,3 +196,23 @@ def test_an_objectives_mistakes_come_with_the_others():
 def test_what_is_no_objective_is_refused(keywords, words):
     with pytest.raises(ConfigError, match=words):
         PretrainEngine(**KEYWORDS, **keywords)
+
+
+class WithoutAReport(OnOwnData):
+    def forward_step(self, data_iterator, model):
+        output, loss_function = gpt_forward_step(data_iterator, model)
+        return output, lambda losses: loss_function(losses)[:2]
+
+
+class ReadingTooMuch(OnOwnData):
+    def log_line(self, record):
+        return record["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "words"),
+    [(WithoutAReport(), r"returned \(Tensor, Tensor\)"), (ReadingTooMuch(), "reads 'accuracy', and the record has")],
+)
+def test_an_objective_that_breaks_the_contract_is_told_how(objective, words):
+    with pytest.raises(ConfigError, match=words):
+        run(".", KEYWORDS, objective=objective)

@@ -144,6 +144,11 @@ def test_the_older_spelling_of_rope_leaves_yarn_in_place():
         ({"ddp_bucket_size": 10, "ddp_num_buckets": 2}, "exclude each other"),
         ({"activation_func_clamp_value": 1.0}, "only in a model with experts"),
         ({"recompute_granularity": "full", "recompute_activations": True}, "is selective"),
+        (
+            {"num_experts": 4, "moe_layer_freq": 2, "ep": 2, "transformer_impl": "local"}
+            | {"overlap_moe_expert_parallel_comm": True, "bf16": True},
+            "with dense layers is carried out by Transformer Engine alone",
+        ),
         ({"no_rope_freq": 3}, "does not divide num_layers=2"),
         ({"weight_decay_incr_style": "linear"}, "needs start_weight_decay and end_weight_decay"),
         ({"perform_initialization": False}, "leaves the weights unset"),
