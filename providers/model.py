@@ -9,6 +9,8 @@ from megatron.core.transformer.spec_utils import import_module
 from megatron.training import get_args
 from megatron.training.argument_utils import core_transformer_config_from_args
 
+from pretrain_engine.runtime.megatron_compat.surgery import for_stock_specs
+
 
 def gpt_model_provider(
     pre_process: bool = True,
@@ -27,7 +29,7 @@ def gpt_model_provider(
         spec = import_module(args.spec)
     else:
         spec = get_gpt_decoder_block_spec(
-            config,
+            for_stock_specs(config),
             use_transformer_engine=args.transformer_impl == "transformer_engine",
             qk_l2_norm=args.qk_l2_norm,
             vp_stage=vp_stage,

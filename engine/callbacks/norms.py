@@ -8,6 +8,7 @@ import torch
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 
 from pretrain_engine.callbacks.base import Callback, Run
+from pretrain_engine.models import mtp
 from pretrain_engine.runtime.norms import squared_norm
 from pretrain_engine.runtime.optimizer_parts import owned_pieces
 from pretrain_engine.runtime.ranks import Ranks
@@ -28,8 +29,8 @@ class Norms(Callback):
         layers = {
             parameter: f"layer_{module.layer_number - 1:03d}"
             for model in run.models
-            for module in model.modules()
-            if isinstance(module, BaseTransformerLayer)
+            for name, module in model.named_modules()
+            if isinstance(module, BaseTransformerLayer) and not name.startswith(mtp.PREFIX)
             for parameter in module.parameters()
         }
         self._masters = [

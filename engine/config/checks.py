@@ -108,6 +108,8 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
         needs_te.append("cuda_graph_impl='transformer_engine'")
     elif s.cuda_graphs and s.num_experts:
         needs_te.append("A CUDA graph of experts")  # ours copy their sizes from the host
+    if s.attention_dropout and s.flags.get("softmax_type", "vanilla") != "vanilla":
+        needs_te.append("softmax_type with attention_dropout")
     has_experts = layer_pattern(s.flags.get("moe_layer_freq", 1))
     has_dense_layers = not all(has_experts) if isinstance(has_experts, list) else has_experts != 1
     if s.flags.get("overlap_moe_expert_parallel_comm") and has_dense_layers:

@@ -14,7 +14,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
 
     if given.get("position_embedding_type") == "learned_absolute":
         found["no_position_embedding"] = False
-    if any(given.get(name) for name in ("openai_gelu", "squared_relu", "quick_geglu", "activation")):
+    if any(given.get(name) for name in ("openai_gelu", "squared_relu", "quick_geglu", "geglu", "activation")):
         found["swiglu"] = False
     if given.get("multi_latent_attention"):
         found["group_query_attention"] = False
@@ -26,6 +26,10 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     has_softmax = given.get("moe_router_score_function", "softmax") == "softmax"
     if given.get("moe_router_topk") == 1 and has_softmax and given.get("moe_router_load_balancing_type") != "sinkhorn":
         found["moe_router_pre_softmax"] = True  # a softmax over the one chosen expert has no gradient
+
+    has_biased_experts = given.get("num_experts") and not given.get("disable_bias_linear", True)
+    if has_biased_experts and given.get("tp", 1) > 1:  # which cannot be split
+        found["expert_tensor_parallel_size"] = 1
 
     if given.get("fp16"):
         found["bf16"] = False

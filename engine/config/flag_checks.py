@@ -42,7 +42,7 @@ def flags_are_in_range(s: Settings) -> Iterator[Problem]:
                 yield Problem(
                     f"{name}={value!r} is not valid.", f"Give {value_types.describe(annotation)}.", keywords=[name]
                 )
-    for name in ("moe_layer_freq", "window_attn_skip_freq"):
+    for name in ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq"):
         pattern = layer_pattern(s.flags.get(name, 1))
         if pattern is None:
             yield Problem(

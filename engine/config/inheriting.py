@@ -9,7 +9,7 @@ from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.table import is_model_keyword
 
 TOKENIZER_KEYWORDS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
-_ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu", "activation")
+_ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu", "geglu", "activation")
 
 
 def may_come_from_a_checkpoint(name: str) -> bool:
@@ -37,6 +37,8 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
         drop(" ".join(TOKENIZER_KEYWORDS))
     if any(given.get(name) for name in _ACTIVATIONS):
         drop(" ".join(_ACTIVATIONS))
+    if given.get("multi_latent_attention"):  # whose heads have sizes and keys of their own
+        drop("num_query_groups kv_channels")
     if given.get("position_embedding_type", "rope") not in ("rope", "yarn"):
         drop("rotary_*")
     if given.get("position_embedding_type", "rope") != "rope" or "rotary_seq_len_interpolation_factor" in given:

@@ -79,6 +79,7 @@ class Architecture:
     disable_bias_linear: Switch = keyword(True, "Linear layers have no bias.", arg="add_bias_linear", negated=True)
     swiglu: Switch = keyword(True, "SwiGLU in the feed-forward layer. False means GELU.")
     openai_gelu: Switch = keyword(False, "GELU in GPT-2's tanh form. `swiglu` gives way to it.")
+    geglu: Switch = keyword(False, "Gated GELU in its tanh form, as Gemma has. `swiglu` gives way to it.", arg=False)
     activation: Function | None = keyword(
         None,
         "[Your own activation function](extending.md#an-activation-function). `swiglu` gives way to it.",
@@ -91,6 +92,22 @@ class Architecture:
         False, "Scale each row of the output layer to length 1, as Baichuan2 does.", arg=False
     )
     normalization: Literal["RMSNorm", "LayerNorm"] = keyword("RMSNorm", "The kind of norm.")
+    norm_placement: Literal["pre", "post", "sandwich"] = keyword(
+        "pre", "A norm before each block, after it as in OLMo, or both as in Gemma.", arg=False
+    )
+    qk_layernorm_across_heads: Switch = keyword(
+        False, "The norms of `qk_layernorm` span all heads together, as in OLMo.", arg=False
+    )
+    latent_layernorm_epsilon: Positive | None = keyword(
+        None, "Of the norms inside latent attention. Unset means `layernorm_epsilon`.", arg=False
+    )
+    query_pre_attn_scalar: Positive | None = keyword(
+        None, "Attention scores are divided by its root. Unset means the head size.", arg=False
+    )
+    rotary_base_local: Count | None = keyword(
+        None, "Layers with a window have plain RoPE of this base, without the other layers' scaling.", arg=False
+    )
+    scale_embeddings: Switch = keyword(False, "Multiply the embeddings by the root of `hidden_size`.", arg=False)
     group_query_attention: Switch = keyword(True, "Share key and value heads as `num_query_groups` says.")
     use_flash_attn: Switch = keyword(
         True, "Use the [fastest fused attention](kernels.md#attention). False leaves out FlashAttention."
@@ -411,6 +428,12 @@ class Settings(
         """The kind of CUDA graphs, if the run has any."""
         kind: str = self.flags.get("cuda_graph_impl", "none")
         return None if kind == "none" else kind
+
+    @property
+    def has_megatrons_latent_attention(self) -> bool:
+        """Then the user's provider builds it, from Megatron's config for it. That works only with TE."""
+        is_latent = self.flags.get("multi_latent_attention", False)
+        return bool(is_latent and self.own_model and self.transformer_impl == "transformer_engine")
 
     @property
     def profiled_ranks(self) -> list[int]:

@@ -21,6 +21,20 @@ def layer_pattern(given: Any) -> int | list[int] | None:
     return pattern if isinstance(pattern, int) and pattern > 0 else None
 
 
+def every_nth(given: Any, layers: int) -> list[int]:
+    """A 0 or 1 for each layer. A period gives a 1 to the last layer of each."""
+    pattern = layer_pattern(given)
+    if isinstance(pattern, int):
+        return [int((layer + 1) % pattern == 0) for layer in range(layers)]
+    return pattern or [0] * layers
+
+
+def all_but_every_nth(given: Any, layers: int) -> list[int]:
+    """The same, where a period gives a 0 to the last layer of each."""
+    marks = every_nth(given, layers)
+    return [1 - mark for mark in marks] if isinstance(layer_pattern(given), int) else marks
+
+
 def _value(node: ast.expr) -> Any:
     if isinstance(node, ast.BinOp):
         return _OPERATIONS[type(node.op)](_value(node.left), _value(node.right))

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from math import gcd
 from typing import Any
 
+from pretrain_engine.config.layer_patterns import every_nth
+
 type Keywords = dict[str, Any]
 
 _LONGEST_WARM_UP = 2000
@@ -30,7 +32,11 @@ class Preset:
             model["moe_router_topk"] = min(model["moe_router_topk"], (model | given)["num_experts"])
         if "moe_shared_expert_intermediate_size" in model and "moe_ffn_hidden_size" in given:
             model["moe_shared_expert_intermediate_size"] = given["moe_ffn_hidden_size"]
+        if "num_experts" in given and "moe_router_num_groups" in model:  # they were chosen for its own number
+            del model["moe_router_num_groups"], model["moe_router_group_topk"]
         layers = given.get("num_layers")
+        if "no_rope_freq" in model and layers:
+            model["no_rope_freq"] = every_nth(model["no_rope_freq"], layers)
         if "moe_layer_freq" in model and layers:
             dense = min(model["moe_layer_freq"].count(0), layers - 1)
             model["moe_layer_freq"] = [0] * dense + [1] * (layers - dense)
@@ -84,6 +90,78 @@ _GLM = {
     "moe_router_score_function": "sigmoid",
     "moe_router_enable_expert_bias": True,
     "moe_router_topk_scaling_factor": 2.5,
+}
+_DEEPSEEK = {
+    "multi_latent_attention": True,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_head_dim": 128,
+    "qk_pos_emb_head_dim": 64,
+    "v_head_dim": 128,
+    "qk_layernorm": True,
+    "layernorm_epsilon": 1e-6,
+    "num_experts": 256,
+    "moe_router_topk": 8,
+    "moe_ffn_hidden_size": 2048,
+    "moe_shared_expert_intermediate_size": 2048,
+    "moe_layer_freq": [0] * 3 + [1] * 58,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_topk_scaling_factor": 2.5,
+    "moe_router_num_groups": 8,
+    "moe_router_group_topk": 4,
+}
+_DELTA_HYBRID = {
+    "experimental_attention_variant": "gdn",
+    "linear_attention_freq": 4,
+    "kv_channels": 256,
+    "qk_layernorm": True,
+    "attention_output_gate": True,
+    "layernorm_zero_centered_gamma": True,
+    "layernorm_epsilon": 1e-6,
+    "rotary_base": 10_000_000,
+    "rotary_percent": 0.25,
+}
+_GATED_SHARED_EXPERT = {
+    "moe_ffn_hidden_size": 512,
+    "moe_shared_expert_intermediate_size": 512,
+    "moe_shared_expert_gate": True,
+}
+_GPT_OSS = {
+    "kv_channels": 64,
+    "disable_bias_linear": False,
+    "softmax_type": "learnable",
+    "window_size": [127, 0],
+    "window_attn_skip_freq": 2,
+    "position_embedding_type": "yarn",
+    "rotary_base": 150_000,
+    "rotary_scaling_factor": 32.0,
+    "yarn_correction_range_round_to_int": False,
+    "quick_geglu": True,
+    "glu_linear_offset": 1.0,
+    "activation_func_clamp_value": 7.0,
+    "num_experts": 32,
+    "moe_router_topk": 4,
+}
+_GEMMA3 = _TIED | {
+    "kv_channels": 256,
+    "geglu": True,
+    "norm_placement": "sandwich",
+    "qk_layernorm": True,
+    "layernorm_zero_centered_gamma": True,
+    "layernorm_epsilon": 1e-6,
+    "scale_embeddings": True,
+    "window_size": [511, 0],
+    "window_attn_skip_freq": 6,
+    "rotary_base": 1_000_000,
+    "rotary_base_local": 10_000,
+}
+_OLMO = {
+    "norm_placement": "post",
+    "qk_layernorm": True,
+    "qk_layernorm_across_heads": True,
+    "layernorm_epsilon": 1e-6,
+    "rotary_base": 500_000,
 }
 
 
@@ -158,5 +236,58 @@ PRESETS = {
         4096,
         2e-4,
         _balanced_by("seq_aux_loss", 1e-4),
+    ),
+    "deepseek-v3": Preset(
+        _shape(61, 7168, 18432, 128, 128, 129280, 4096) | _DEEPSEEK,
+        "deepseek-ai/DeepSeek-V3-Base",
+        4096,
+        2.2e-4,
+        _balanced_by("seq_aux_loss", 1e-4),
+    ),
+    "qwen3-next-80b-a3b": Preset(
+        _shape(48, 2048, 5120, 16, 2, 151936, 262144)
+        | _DELTA_HYBRID
+        | _GATED_SHARED_EXPERT
+        | {"num_experts": 512, "moe_router_topk": 10},
+        "Qwen/Qwen3-Next-80B-A3B-Instruct",
+        4096,
+        3e-4,
+        _balanced_by("global_aux_loss", 1e-3),
+    ),
+    "qwen3.5-9b": Preset(
+        _shape(32, 4096, 12288, 16, 4, 248320, 262144) | _DELTA_HYBRID, "Qwen/Qwen3.5-9B-Base", 4096, 3e-4
+    ),
+    "qwen3.5-35b-a3b": Preset(
+        _shape(40, 2048, 512, 16, 2, 248320, 262144)
+        | _DELTA_HYBRID
+        | _GATED_SHARED_EXPERT
+        | {"num_experts": 256, "moe_router_topk": 8},
+        "Qwen/Qwen3.5-35B-A3B-Base",
+        4096,
+        3e-4,
+        _balanced_by("global_aux_loss", 1e-3),
+    ),
+    "gpt-oss-20b": Preset(
+        _shape(24, 2880, 2880, 64, 8, 201088, 131072) | _GPT_OSS,
+        "openai/gpt-oss-20b",
+        4096,
+        3e-4,
+        _balanced_by("aux_loss", 1e-3),
+    ),
+    "gemma3-1b": Preset(_shape(26, 1152, 6912, 4, 1, 262144, 32768) | _GEMMA3, "google/gemma-3-1b-pt", 4096, 4e-4),
+    "olmo2-7b": Preset(_shape(32, 4096, 11008, 32, 32, 100352, 4096) | _OLMO, "allenai/OLMo-2-1124-7B", 4096, 3e-4),
+    "olmo3-7b": Preset(
+        _shape(32, 4096, 11008, 32, 32, 100278, 8192) | _OLMO | {"window_size": [4095, 0], "window_attn_skip_freq": 4},
+        "allenai/Olmo-3-1025-7B",
+        8192,
+        3e-4,
+    ),
+    "smollm3-3b": Preset(
+        _shape(36, 2048, 11008, 16, 4, 128256, 65536)
+        | _TIED
+        | {"rotary_base": 5_000_000, "layernorm_epsilon": 1e-6, "no_rope_freq": 4},
+        "HuggingFaceTB/SmolLM3-3B-Base",
+        4096,
+        2e-4,
     ),
 }

@@ -24,7 +24,7 @@ _STARTS = ("load", "pretrained_checkpoint", "no_load_optim", "no_load_rng", "per
 _FOR_THE_START = ("trust_remote_code", "data_cache_path", "distributed_timeout_minutes", "watchdog_minutes")
 _WIDTHS = ("ffn_hidden_size", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "hidden_size")
 _NARROWEST = 128
-_BY_LAYER = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "cp_comm_type")
+_BY_LAYER = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq", "cp_comm_type")
 
 
 @dataclass

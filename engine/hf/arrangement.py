@@ -1,12 +1,20 @@
 """Where the rows of one of our matrices lie in transformers' tensors. Import and export read the same table."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from pretrain_engine.models import mtp
 from pretrain_engine.models.part import Model
 
-_KEY = re.compile(r"(?P<in_layer>decoder\.layers\.(?:(?P<layer>\d+)\.)?)?(?P<stem>.*?)(?P<kind>weight|bias)")
+LAYER = "model.layers.{layer}."
+MTP_LAYER = "mtp.layer."  # in a table: what stands for `LAYER` in a module for multi-token prediction
+
+_KEY = re.compile(
+    rf"(?:(?P<in_layer>decoder\.layers\.(?:(?P<layer>\d+)\.)?)|{mtp.PREFIX}\.(?P<depth>\d+)\.(?P<in_mtp_layer>layer\.)?)?"
+    r"(?P<stem>.*?)(?P<kind>weight|bias|)"
+)
 _OF_EXPERTS = "mlp.experts.experts."
 
 
@@ -18,7 +26,17 @@ class Rows:
     ours: int  # the first row in our matrix
     theirs: int
     count: int
-    is_first_part: bool  # in a matrix of queries, keys and values: these are queries
+    takes_factor: bool  # of muP. In a matrix of queries, keys and values, only the queries do
+
+
+class Run(NamedTuple):
+    part: int  # which of the names
+    theirs: int  # the first row in that part
+    rows: int
+    takes_factor: bool = True
+
+
+type Order = Callable[[Model], Iterable[Run]]  # all rows of our matrix, from its first
 
 
 @dataclass(frozen=True)
@@ -29,59 +47,81 @@ class Parts:
     """
 
     names: tuple[str, ...]
-    by_key_group: bool = False  # each group's query heads, then its key, then its value; else equal parts in turn
+    order: Order | None = None  # without one, they are equal parts in turn
     transposed: bool = False  # their matrices are [inputs, outputs]
     is_padded: bool = False  # we have rows beyond the vocabulary
 
 
-def parts(*names: str, by_key_group: bool = False, transposed: bool = False, is_padded: bool = False) -> Parts:
-    return Parts(names, by_key_group, transposed, is_padded)
+def parts(*names: str, order: Order | None = None, transposed: bool = False, is_padded: bool = False) -> Parts:
+    return Parts(names, order, transposed, is_padded)
 
 
 type Table = dict[str, Parts]  # by our key, without the layer's prefix and without `weight` or `bias`
+
+
+def by_key_group(model: Model) -> Iterator[Run]:
+    """Each group's query heads, then their gates, its key and its value. Theirs has each gate after its query."""
+    size = model["kv_channels"]
+    heads = model["num_attention_heads"] // model["num_query_groups"]
+    for group in range(model["num_query_groups"]):
+        if model["attention_output_gate"]:
+            starts = [2 * size * head for head in range(group * heads, (group + 1) * heads)]
+            yield from (Run(0, start, size) for start in starts)
+            yield from (Run(0, start + size, size, takes_factor=False) for start in starts)
+        else:
+            yield Run(0, group * heads * size, heads * size)
+        yield Run(1, group * size, size, takes_factor=False)
+        yield Run(2, group * size, size, takes_factor=False)
 
 
 @dataclass(frozen=True)
 class Placement:
     rows: list[Rows]
     transposed: bool
-    by_key_group: bool  # it holds queries, keys and values
 
     def shapes(self, ours: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """Of their tensors, given the shape of ours."""
-        heights = {run.name: run.theirs + run.count for run in self.rows}
+        heights: dict[str, int] = {}
+        for run in self.rows:
+            heights[run.name] = heights.get(run.name, 0) + run.count
         return {name: (height, *ours[1:])[:: -1 if self.transposed else 1] for name, height in heights.items()}
 
 
 def leading_axes(key: str) -> int:
     """A checkpoint stacks a key's matrices by layer, unless the key names its layer, and then by expert."""
     found = _KEY.fullmatch(key)
-    if found:
-        return (bool(found["in_layer"]) and found["layer"] is None) + (_OF_EXPERTS in key)
-    return 0
+    assert found
+    return int(bool(found["in_layer"]) and found["layer"] is None) + int(_OF_EXPERTS in key)
 
 
 def place(table: Table, model: Model, key: str, index: Sequence[int], shape: Sequence[int]) -> Placement | None:
     """Of the matrix of that `shape` at `index` along the key's leading axes. None for a key that the family lacks."""
     found = _KEY.fullmatch(key)
-    entry = table.get(found["stem"]) if found else None
-    if not found or not entry:
+    assert found
+    is_of_mtp = found["depth"] is not None
+    entry = table.get(f"mtp.{found['stem']}" if is_of_mtp and not found["in_mtp_layer"] else found["stem"])
+    if not entry or (is_of_mtp and MTP_LAYER not in table):
         return None
+    templates = list(entry.names)
     numbers = {"layer": found["layer"] or next(iter(index), None), "expert": index[-1] if index else None}
-    names = [name.format(found["kind"], **numbers) for name in entry.names]
-    height = model["vocab_size"] if entry.is_padded else shape[0]
-    groups = 1
-    sizes = [height // len(names)] * len(names)
-    if entry.by_key_group:
-        groups = model["num_query_groups"]
-        head = model["kv_channels"]
-        sizes = [model["num_attention_heads"] // groups * head, head, head]
-    return Placement(list(_runs(names, sizes, groups)), entry.transposed and len(shape) == 2, entry.by_key_group)
+    if is_of_mtp:
+        templates = [template.replace(LAYER, table[MTP_LAYER].names[0]) for template in templates]
+        numbers |= {"depth": found["depth"], "layer": model["num_layers"] + int(found["depth"])}
+    names = [template.format(found["kind"], **numbers) for template in templates]
+
+    if entry.order:
+        runs = list(entry.order(model))
+    else:
+        height = model["vocab_size"] if entry.is_padded else shape[0]
+        runs = [Run(part, 0, height // len(names)) for part in range(len(names))]
+    return Placement(list(_rows(names, runs)), entry.transposed and len(shape) == 2)
 
 
-def _runs(names: list[str], sizes: list[int], groups: int) -> Iterator[Rows]:
-    filled = dict.fromkeys(names, 0)
-    for part, (name, size) in enumerate(zip(names, sizes, strict=True)):
-        for group in range(groups):
-            yield Rows(name, group * sum(sizes) + sum(sizes[:part]), filled[name], size, is_first_part=part == 0)
-            filled[name] += size
+def _rows(names: list[str], runs: list[Run]) -> Iterator[Rows]:
+    starts = [
+        sum(run.rows for run in runs if run.part < part and names[run.part] == name) for part, name in enumerate(names)
+    ]
+    ours = 0
+    for run in runs:
+        yield Rows(names[run.part], ours, starts[run.part] + run.theirs, run.rows, run.takes_factor)
+        ours += run.rows

@@ -1,7 +1,7 @@
 """One of our models as transformers' tensors and files, whether it lies in a checkpoint or is being trained."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -15,7 +15,9 @@ from pretrain_engine.hf import export_configs
 from pretrain_engine.hf.arrangement import Placement, leading_axes, place
 from pretrain_engine.hf.families import family_for
 from pretrain_engine.hf.family import Family
+from pretrain_engine.hf.stacked_experts import Slot
 from pretrain_engine.models import facts as model_facts
+from pretrain_engine.models import mtp
 from pretrain_engine.models.facts import Described
 from pretrain_engine.models.keywords import complete
 from pretrain_engine.models.mup import Multipliers
@@ -39,6 +41,7 @@ class _Tensor:
     placement: Placement
     is_normalized: bool
     factor: float  # of muP, for which no family has a field
+    is_zero_centered: bool
 
     @property
     def bytes(self) -> int:
@@ -46,16 +49,57 @@ class _Tensor:
 
     def cut(self, read: Reader) -> torch.Tensor:
         matrix = read(self.key, self.index)
-        runs = [run for run in self.placement.rows if run.name == self.name]
+        runs = sorted((run for run in self.placement.rows if run.name == self.name), key=lambda run: run.theirs)
         rows = torch.cat([matrix[run.ours : run.ours + run.count] for run in runs])
         if self.is_normalized:
             for block in rows.split(4096):  # so that no whole copy is held in FP32
                 block.copy_(F.normalize(block.float()))
-        if self.factor != 1:
-            for run in runs:
-                if run.is_first_part or not self.placement.by_key_group:
-                    rows[run.theirs : run.theirs + run.count] *= self.factor
+        for run in runs:
+            if self.factor != 1 and run.takes_factor:
+                scaled = rows[run.theirs : run.theirs + run.count].mul_(self.factor)
+                if self.is_zero_centered:  # it acts as 1 + weight
+                    scaled += self.factor - 1
         return (rows.T.contiguous() if self.placement.transposed else rows).cpu()
+
+    def pass_over(self, read: Reader) -> None:
+        read(self.key, self.index)
+
+
+@dataclass(frozen=True)
+class _Stacked:
+    """One of theirs that holds all of a layer's experts."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    members: list[tuple[Slot, _Tensor]]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def cut(self, read: Reader) -> torch.Tensor:
+        stacked = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for slot, member in self.members:
+            box = tuple(slice(0, size) for size in member.shape)
+            stacked[slot.index(self.shape, box)] = member.cut(read).t()
+        return stacked
+
+    def pass_over(self, read: Reader) -> None:
+        for _, member in self.members:
+            member.pass_over(read)
+
+
+def _with_stacked_experts(tensors: Iterable[_Tensor], experts: int) -> list[_Tensor | _Stacked]:
+    found: dict[str, Any] = {}
+    for tensor in tensors:
+        slot = Slot.of(tensor.name, is_interleaved=True)
+        if slot:
+            empty = _Stacked(slot.stacked, slot.stacked_shape(experts, tensor.shape), tensor.dtype, [])
+            found.setdefault(slot.stacked, empty).members.append((slot, tensor))
+        else:
+            found[tensor.name] = tensor
+    return list(found.values())
 
 
 def in_their_terms(model: Model) -> Model:
@@ -86,7 +130,7 @@ def _mup_factor(key: str, built: Model) -> float:
 class Conversion:
     """`entries` has each key's `size` and `properties.dtype`. `tokenizer` is transformers' own, or None."""
 
-    def __init__(self, saved: Described, entries: dict[str, Any], tokenizer: Any) -> None:
+    def __init__(self, saved: Described, entries: dict[str, Any], tokenizer: Any, *, with_mtp: bool = True) -> None:
         foreign = model_facts.beyond_keywords(saved.model)
         if foreign:
             raise ConfigError(
@@ -100,14 +144,23 @@ class Conversion:
                 Problem("transformers has no sinkhorn router.", "The checkpoint stays usable for training and `eval`.")
             )
         built = model_facts.as_built(saved)
+        if not with_mtp:
+            built.pop("mtp_num_layers", None)
+            entries = {key: entry for key, entry in entries.items() if not key.startswith(mtp.PREFIX)}
+        if built.get("use_mup") and built.get("mtp_num_layers"):
+            cause = "`export` cannot fold muP's multipliers into modules for multi-token prediction."
+            raise ConfigError(Problem(cause, "The checkpoint stays usable for training and `eval`."))
         model = in_their_terms(built)
         self.family = family_for(model, saved.model.get(model_facts.PROVENANCE, {}).get("model_type"))
-        self._tensors = list(_plan(entries, self.family, complete(built)))
+        planned = list(_plan(entries, self.family, complete(built)))
+        self._tensors: list[_Tensor | _Stacked] = [*planned]
+        if self.family.stacks_experts:
+            self._tensors = _with_stacked_experts(planned, built["num_experts"])
         self.dtype = max(self._tensors, key=lambda tensor: tensor.bytes).dtype
         self.configs = export_configs.contents(tokenizer, saved, self.family, model, self.dtype)
 
-    def _shards(self, limit: float) -> dict[str, list[_Tensor]]:
-        shards: list[list[_Tensor]] = [[]]
+    def _shards(self, limit: float) -> dict[str, list[_Tensor | _Stacked]]:
+        shards: list[list[_Tensor | _Stacked]] = [[]]
         room = limit
         for tensor in self._tensors:
             if shards[-1] and tensor.bytes > room:
@@ -135,7 +188,7 @@ class Conversion:
                 yield name, {tensor.name: tensor.cut(read) for tensor in shard}
             else:
                 for tensor in shard:
-                    read(tensor.key, tensor.index)
+                    tensor.pass_over(read)
 
 
 def _plan(entries: dict[str, Any], family: Family, model: Model) -> Iterator[_Tensor]:
@@ -143,6 +196,10 @@ def _plan(entries: dict[str, Any], family: Family, model: Model) -> Iterator[_Te
     sources = {key: key for key in entries}  # the key that each role is read from
     if normalizes:
         sources.setdefault(HEAD, EMBEDDING)
+    if f"mtp.{HEAD.removesuffix('weight')}" in family.tensors:  # the publisher stores copies of both with each module
+        for depth in range(model["mtp_num_layers"] or 0):
+            sources[f"{mtp.PREFIX}.{depth}.{EMBEDDING}"] = EMBEDDING
+            sources[f"{mtp.PREFIX}.{depth}.{HEAD}"] = sources.get(HEAD, EMBEDDING)
     for role, key in sorted(sources.items()):
         size = tuple(entries[key].size)
         lead = leading_axes(key)
@@ -154,6 +211,7 @@ def _plan(entries: dict[str, Any], family: Family, model: Model) -> Iterator[_Te
                 )
             for name, shape in placement.shapes(size[lead:]).items():
                 dtype = entries[key].properties.dtype
-                yield _Tensor(
-                    name, shape, dtype, key, index, placement, normalizes and role == HEAD, _mup_factor(role, model)
-                )
+                is_normalized = normalizes and role.endswith(HEAD)
+                is_zero_centered = model["layernorm_zero_centered_gamma"] and role.endswith("layernorm.weight")
+                factor = _mup_factor(role, model)
+                yield _Tensor(name, shape, dtype, key, index, placement, is_normalized, factor, is_zero_centered)

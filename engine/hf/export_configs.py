@@ -43,6 +43,8 @@ def contents(
     stated = {field: saved.keywords.get(name) for field, name in family.training.items()}
     training = {field: value for field, value in stated.items() if isinstance(value, float)}
     precision = str(dtype).removeprefix("torch.")
+    if family.config({}).pad_token_id is not None:  # the publisher's id, which is no padding in this vocabulary
+        ids.setdefault("pad_token_id", None)
     fields = family.write(model) | ids | training | {"architectures": [family.class_name], "dtype": precision}
     try:
         config = family.config(fields).to_diff_dict()

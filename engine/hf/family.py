@@ -29,6 +29,9 @@ class Family:
     training: dict[str, str]  # fields that act only in training, and are not taken over, with the keyword of each
     ignored: tuple[str, ...] = ()  # further fields that do not change the logits
     advised: dict[str, Any] = field(default_factory=dict)  # further keywords for a run that starts from it
+    stacks_experts: bool = False  # as gpt-oss does: see `stacked_experts.py`
+    quantization: str | None = None  # the `quant_method` of its published weights, which an import widens
+    allows_left_over: bool = False  # tensors that the model lacks get a warning, and not an error
 
     def config(self, fields: Fields) -> Any:
         """transformers' own, which knows the defaults and the older spellings."""
@@ -49,6 +52,8 @@ class Family:
             alike = "sliding_attention"
         if set(stated.get("layer_types") or ()) == {alike}:  # it says what the family does anyway
             del stated["layer_types"]
+        if self.quantization and quantization_of(config).get("quant_method") == self.quantization:
+            del stated["quantization_config"]
         refused = []
         for unknown, usual in self.unknown_fields().items():
             value = stated.get(unknown, usual)
@@ -94,6 +99,11 @@ class Family:
             except Untranslatable:
                 continue
         return differing(model, back)
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    stated = getattr(config, "quantization_config", None)
+    return stated if isinstance(stated, dict) else {}
 
 
 def _declared(kind: Any) -> dict[str, Any]:

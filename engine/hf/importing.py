@@ -9,13 +9,14 @@ import torch
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.hf.arrangement import Placement, place
 from pretrain_engine.hf.published import Published
-from pretrain_engine.hf.weight_files import WeightFiles
 from pretrain_engine.models.keywords import complete
 
 _ROWS_AT_ONCE = 4096
 _HEAD = "lm_head.weight"
 _EMBEDDING = "embedding.word_embeddings.weight"
 _COMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq)")  # masks and tables that older versions stored
+_OF_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
+_COPY_IN_MTP = re.compile(r"model\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight")  # of the model's own
 _NAMED = 3
 
 
@@ -26,7 +27,9 @@ class Importer:
         self._name = published.name
         self._table = published.family.tensors
         self._model = complete(published.model)
-        self._files = WeightFiles(published.weight_files())
+        self._files = published.open_weights()
+        self._allows_left_over = published.family.allows_left_over
+        self._has_a_vision_tower = published.has_a_vision_tower
 
     def _placement(self, shard: Any) -> Placement | None:
         lead = shard.prepend_axis_num
@@ -48,34 +51,49 @@ class Importer:
                 located = self._files.locate(name)
                 if not located:
                     problems.append(Problem(f"{self._name} lacks {name}.", "Check that its files are complete."))
-                elif located[2] != shape:
+                elif located.shape != shape:
                     problems.append(
                         Problem(
-                            f"{name} is {located[2]} in {self._name}, and the model needs {shape}.",
+                            f"{name} is {located.shape} in {self._name}, and the model needs {shape}.",
                             "Check that its config.json belongs to these weights.",
                         )
                     )
                 else:
-                    used.add(located[0])
+                    used.add(located.name)
         if problems:
             raise ConfigError(*list(dict.fromkeys(problems))[:_NAMED])
         return used
 
-    def left_out(self, used: set[str]) -> Iterator[str]:
-        """Says which tensors no rank has `used`."""
+    def left_out(self, used: set[str], mtp_modules: int) -> Iterator[str]:
+        """Says which tensors no rank has `used`, or raises ConfigError. The run has that many modules for MTP."""
         names = [name for name in self._files.shapes if name not in used and not _COMPUTED.fullmatch(name)]
         if _HEAD in names and not self._model["untie_embeddings_and_output_weights"]:
             self._require_a_tied_head()
             names.remove(_HEAD)
-        if names:
-            layers = {int(found[1]) for name in names if (found := re.search(r"layers\.(\d+)\.", name))}
-            what = ""
-            if layers and min(layers) >= self._model["num_layers"]:
-                what = f" Layer {min(layers)} lies beyond the model, as one for multi-token prediction does."
-            yield (
-                f"Warning: {len(names):,} tensors of {self._name} are left out: {', '.join(sorted(names)[:_NAMED])}"
-                f"{' and more' if len(names) > _NAMED else ''}.{what}"
-            )
+        if self._has_a_vision_tower:
+            of_text = [name for name in names if not _OF_VISION.match(name)]
+            count = len(names) - len(of_text)
+            yield f"Only its text model is taken, without the {count:,} tensors of its vision tower."
+            names = of_text
+        stored_modules = self._model["mtp_num_layers"] or 0
+        if stored_modules:
+            names = [name for name in names if not _COPY_IN_MTP.fullmatch(name)]
+        if mtp_modules < stored_modules:
+            layers = range(self._model["num_layers"] + mtp_modules, self._model["num_layers"] + stored_modules)
+            names = [name for name in names if not name.startswith(("mtp.", *(f"model.layers.{n}." for n in layers)))]
+            yield f"Of its {stored_modules} modules for multi-token prediction, {mtp_modules} are taken."
+        if not names:
+            return
+
+        listed = ", ".join(sorted(names)[:_NAMED]) + (" and more" if len(names) > _NAMED else "")
+        if not self._allows_left_over:
+            cause = f"{self._name} has {listed}, for which the model that its config describes has no place."
+            raise ConfigError(Problem(cause, "Check that its config.json belongs to these weights."))
+        numbers = {int(number) for name in names for number in re.findall(r"layers\.(\d+)\.", name)}
+        what = ""
+        if numbers and min(numbers) >= self._model["num_layers"]:
+            what = f" Layer {min(numbers)} lies beyond the model, as one for multi-token prediction does."
+        yield f"Warning: {len(names):,} tensors of {self._name} are left out: {listed}.{what}"
 
     def _require_a_tied_head(self) -> None:
         rows = self._model["vocab_size"]

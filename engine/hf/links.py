@@ -50,6 +50,17 @@ def only(field: str, value: Any) -> Link:
     return choice(field, {value: {}})
 
 
+def if_stated(field: str, value: Any) -> Link:
+    """For a field that a config may lack, and that we carry out with this value alone. It is never written."""
+
+    def read(config: Fields) -> Model:
+        if config.get(field) not in (None, value):
+            raise Untranslatable(f"{field}={config[field]!r} (supported: {value!r})")
+        return {}
+
+    return Link((field,), read, lambda _: {})
+
+
 def always(**keywords: Any) -> Link:
     """What the family's code does whatever its config says."""
     return Link((), lambda _: keywords, lambda _: {})

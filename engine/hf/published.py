@@ -3,16 +3,21 @@
 import json
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
+
+import transformers
 
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.data.hub_files import hub_file, is_unknown_offline, optional_hub_file, was_fetched_since
 from pretrain_engine.data.tokenizer import explain_failure
-from pretrain_engine.hf.families import family_named
-from pretrain_engine.hf.family import Family
+from pretrain_engine.hf.arrangement import MTP_LAYER
+from pretrain_engine.hf.families import TEXT_MODEL_OF, family_named
+from pretrain_engine.hf.family import Family, quantization_of
+from pretrain_engine.hf.weight_files import WeightFiles, text_name
 from pretrain_engine.models.part import Model
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -36,14 +41,49 @@ class Published:
         self._revision = config.parent.name  # on the hub: the commit, so that all files are of the same
         self._fields = _read_json(config)
         self.family: Family = family_named(self._fields.get("model_type"), name)
+        self.has_a_vision_tower = self._fields["model_type"] in TEXT_MODEL_OF
         try:
-            self._config = self.family.config(self._fields)
+            self._config = self.family.config(self._text_fields())
         except Exception as error:  # its checks raise several kinds
             reason = " ".join(str(error).split())
             raise ConfigError(
                 Problem(f"transformers refuses the config.json of {name} ({reason}).", "Mend it.")
             ) from error
         self.model: Model = self.family.read(name, self._config)
+        self.model.pop("mtp_num_layers", None)
+        depth = self._stored_mtp_modules()
+        if depth:
+            self.model["mtp_num_layers"] = depth
+
+    def _text_fields(self) -> dict[str, Any]:
+        fields = self._fields
+        if self.has_a_vision_tower:  # the outer config decides whether the output layer is tied
+            whole = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(dict(fields))
+            of_the_whole = {"tie_word_embeddings": whole.tie_word_embeddings, "architectures": None}
+            fields = whole.text_config.to_dict() | of_the_whole
+            if "quantization_config" in self._fields:
+                fields["quantization_config"] = self._fields["quantization_config"]
+        return fields | {"model_type": self.family.model_type}
+
+    def _stored_mtp_modules(self) -> int:
+        """The weights decide. A config may promise modules that transformers has dropped, or not mention them."""
+        if MTP_LAYER not in self.family.tensors:
+            return 0
+        names: Collection[str] = ()
+        with collect_into([]):  # weights that cannot be read are reported when they are needed
+            index = self._file(f"{_WEIGHTS[0]}.index.json")
+            names = _weight_map(index) if index else self.open_weights().shapes
+        stored = set(map(text_name, names))
+        layer = self.family.tensors[MTP_LAYER].names[0] + "input_layernorm.weight"
+        return next(
+            depth
+            for depth in count()
+            if layer.format(depth=depth, layer=self.model["num_layers"] + depth) not in stored
+        )
+
+    def open_weights(self) -> WeightFiles:
+        quantization = quantization_of(self._config)
+        return WeightFiles(self.weight_files(), quantization, interleaves_experts=self.family.stacks_experts)
 
     @property
     def tokenizer(self) -> str | None:
@@ -71,7 +111,7 @@ class Published:
                 found = self._file(name)
             if found:
                 if name.endswith(".json"):
-                    return list(map(self._shard, _shards_in(found)))
+                    return list(map(self._shard, sorted(set(_weight_map(found).values()))))
                 return [found]
         raise_if_any(failures[:1])
         raise ConfigError(
@@ -108,8 +148,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _shards_in(index: Path) -> list[str]:
+def _weight_map(index: Path) -> dict[str, str]:
     files = _read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(each, str) and "/" not in each for each in files.values()):
         raise ConfigError(Problem(f"{index} has no `weight_map` to files beside it.", "Copy the model again."))
-    return sorted(set(files.values()))
+    return files

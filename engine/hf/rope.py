@@ -36,8 +36,34 @@ def rope(*, may_be_partial: bool = False) -> Link:
     return Link(("rope_parameters",), partial(_read, may_be_partial), partial(_write, may_be_partial))
 
 
+def local_and_global_rope() -> Link:
+    """Windowed layers have a plain RoPE of their own, and only the others may be scaled."""
+
+    def read(config: Fields) -> Model:
+        of_kind = {
+            kind: _read(False, config | {"rope_parameters": config["rope_parameters"][kind]})
+            for kind in ("full_attention", "sliding_attention")
+        }
+        local = of_kind["sliding_attention"]
+        if local.keys() - {"rotary_base", "rotary_percent"}:
+            raise Untranslatable("rope_parameters with a scaling for sliding_attention (supported: for full_attention)")
+        if "sliding_attention" not in config["layer_types"]:
+            return of_kind["full_attention"]
+        return of_kind["full_attention"] | {"rotary_base_local": local["rotary_base"]}
+
+    def write(model: Model) -> Fields:
+        local = {"rope_type": "default", "rope_theta": float(model["rotary_base_local"] or model["rotary_base"])}
+        return {
+            "rope_parameters": {"full_attention": _write(False, model)["rope_parameters"], "sliding_attention": local}
+        }
+
+    return Link(("rope_parameters",), read, write)
+
+
 def _read(may_be_partial: bool, config: Fields) -> Model:
     left = {name: value for name, value in config["rope_parameters"].items() if value is not None}
+    for name in ("mrope_section", "mrope_interleaved"):  # for images. A text's three positions are all the same
+        left.pop(name, None)
     older = left.pop("type", "default")
     kind = left.pop("rope_type", older)
     if kind not in _KINDS:
@@ -97,7 +123,7 @@ def _write(may_be_partial: bool, model: Model) -> Fields:
 def in_older_spelling(config: Fields) -> Fields:
     """transformers 4, and programs that follow it, take a base of 10,000 and no scaling where these are missing."""
     scaling = dict(config.get("rope_parameters") or {})
-    if not scaling:
+    if "rope_type" not in scaling:  # it has none, or one for each kind of layer, which has no common older form
         return {}
     apart = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
     return apart | ({} if scaling["rope_type"] == "default" else {"rope_scaling": scaling})

@@ -2,8 +2,9 @@
 
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -12,57 +13,123 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.hf.stacked_experts import Slot
 
 _BASES = ("model.", "transformer.")  # a bare model's names lack these
-_EXPERT = re.compile(r"(.*)\.(?:mlp|block_sparse_moe)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
+# Beside a vision tower, the text model's names have a further step.
+_OF_THE_TEXT_MODEL = re.compile(r"^(?:(model\.)language_model\.|language_model\.)")
+_FP8_SCALES = "_scale_inv"
+_MXFP4_BLOCKS = "_blocks"
+_MXFP4_SCALES = "_scales"
+
+type Index = tuple[int | slice, ...]
+
+
+def text_name(stored: str) -> str:
+    return _OF_THE_TEXT_MODEL.sub(r"\1", stored)
+
+
+@dataclass(frozen=True)
+class Located:
+    name: str  # of the tensor that holds it
+    shape: tuple[int, ...]
+    slot: Slot | None = None  # where that tensor holds all experts
 
 
 class WeightFiles:
-    """A file is mapped only while it is read, so that its pages do not add up in this process."""
+    """A file is mapped only while it is read, so that its pages do not add up in this process.
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._paths: dict[str, Path] = {}
+    Quantised tensors appear widened, and without their scales. `quantization` is the config's entry for them.
+    """
+
+    def __init__(self, paths: list[Path], quantization: Mapping[str, Any], *, interleaves_experts: bool) -> None:
+        self._stored: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pickled: tuple[Path, dict[str, Any]] | None = None
+        self._interleaves_experts = interleaves_experts
+        self._fp8_block = quantization.get("weight_block_size")
         for path in paths:
             with self._opened(path) as tensors:
-                for name, tensor in tensors.items():
-                    self._paths[name] = path
+                for stored, tensor in tensors.items():
+                    name = text_name(stored)
+                    self._stored[name] = (path, stored)
                     self.shapes[name] = tuple(tensor.shape if torch.is_tensor(tensor) else tensor.get_shape())
+        if quantization:
+            self._list_as_widened()
 
-    def locate(self, name: str) -> tuple[str, tuple[Any, ...], tuple[int, ...]] | None:
-        """The stored tensor that holds this one, the index of it there, and its shape."""
+    def _list_as_widened(self) -> None:
+        for name in list(self.shapes):
+            packed = name.removesuffix(_MXFP4_BLOCKS)
+            if name + _FP8_SCALES in self._stored:
+                del self.shapes[name + _FP8_SCALES]
+            elif packed != name and packed + _MXFP4_SCALES in self._stored:
+                experts, outputs, blocks, block_bytes = self.shapes.pop(name)
+                del self.shapes[packed + _MXFP4_SCALES]
+                self.shapes[packed] = (experts, 2 * blocks * block_bytes, outputs)
+
+    def locate(self, name: str) -> Located | None:
         for spelt in (name, *(name.removeprefix(base) for base in _BASES), name.replace("block_sparse_moe", "mlp")):
             if spelt in self.shapes:
-                return spelt, (), self.shapes[spelt]
-        expert = _EXPERT.fullmatch(name)
-        if not expert:
+                return Located(spelt, self.shapes[spelt])
+        slot = Slot.of(name, is_interleaved=self._interleaves_experts)
+        stacked = self.shapes.get(slot.stacked, ()) if slot else ()
+        if not slot or len(stacked) < 2 or slot.expert >= stacked[0]:
             return None
-        # transformers 5 may store a layer's experts as two tensors.
-        is_down = expert[3] in ("down_proj", "w2")
-        is_up = expert[3] in ("up_proj", "w3")
-        stacked = f"{expert[1]}.mlp.experts.{'down_proj' if is_down else 'gate_up_proj'}"
-        shape = self.shapes.get(stacked, ())
-        if len(shape) != 3 or int(expert[2]) >= shape[0]:
-            return None
-        rows = shape[1] if is_down else shape[1] // 2
-        return stacked, (int(expert[2]), rows * is_up), (rows, shape[2])
+        return Located(slot.stacked, slot.shape(stacked), slot)
 
     @torch.no_grad()
     def read_into(self, target: torch.Tensor, name: str, box: tuple[slice, ...]) -> None:
         located = self.locate(name)
         assert located
-        stored, outer, _ = located
-        index: tuple[int | slice, ...] = box
-        if outer:
-            index = (outer[0], slice(box[0].start + outer[1], box[0].stop + outer[1]), box[1])
-        with self._opened(self._paths[stored], stored) as tensors:
-            values = tensors[stored][index]
+        index: Index = box
+        if located.slot:
+            index = located.slot.index(self.shapes[located.name], box)
+        values = self._widened(located.name, index)
+        if located.slot and located.slot.is_interleaved:
+            values = values.t()
+        target.copy_(values)  # outside `_opened`, which would blame the file for a device's error
+
+    def _widened(self, name: str, index: Index) -> torch.Tensor:
+        if name not in self._stored:
+            return self._of_mxfp4(name, index)
+        if self._fp8_block and name + _FP8_SCALES in self._stored:
+            return self._of_block_fp8(name, index)
+        values = self._read(name, index)
         if not values.is_floating_point() or values.element_size() < 2:
-            raise ConfigError(
-                Problem(f"{stored} in {self._paths[stored]} is {values.dtype}.", "Use the unquantised model.")
-            )
-        target.copy_(values)  # outside the block, which would blame the file for a device's error
+            path, stored = self._stored[name]
+            raise ConfigError(Problem(f"{stored} in {path} is {values.dtype}.", "Use the unquantised model."))
+        return values
+
+    def _of_mxfp4(self, name: str, index: Index) -> torch.Tensor:
+        """One expert at a time. Its outputs are the rows of what is stored."""
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        expert, inputs, outputs = index
+        assert isinstance(outputs, slice)
+        rows = (expert, slice(outputs.start, outputs.stop))
+        packed = [self._read(name + suffix, rows).unsqueeze(0) for suffix in (_MXFP4_BLOCKS, _MXFP4_SCALES)]
+        widened: torch.Tensor = convert_moe_packed_tensors(*packed, dtype=torch.float32)
+        return widened[0, inputs, :: outputs.step]
+
+    def _of_block_fp8(self, name: str, index: Index) -> torch.Tensor:
+        """From the first block of the wanted rows on. transformers' public routine refuses a partial last block."""
+        from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
+
+        *outer, rows, columns = index
+        assert isinstance(rows, slice) and self._fp8_block
+        height = self._fp8_block[0]
+        blocks = slice(rows.start // height, -(-rows.stop // height))
+        first_row = blocks.start * height
+        codes = self._read(name, (*outer, slice(first_row, rows.stop)))
+        scales = self._read(name + _FP8_SCALES, (*outer, blocks))
+        widened: torch.Tensor = _dequantize_fp8_weight(codes, scales, self._fp8_block, torch.float32)
+        return widened[rows.start - first_row :, columns]
+
+    def _read(self, name: str, index: Index) -> torch.Tensor:
+        path, stored = self._stored[name]
+        with self._opened(path, stored) as tensors:
+            values: torch.Tensor = tensors[stored][index]
+        return values
 
     @contextmanager
     def _opened(self, path: Path, only: str | None = None) -> Iterator[dict[str, Any]]:

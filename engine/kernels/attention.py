@@ -1,4 +1,4 @@
-"""Core attention for Megatron's layers: fused, with context parallelism, document isolation, ALiBi and windows."""
+"""Fused core attention for Megatron's layers, with cp, document isolation, ALiBi, windows and sinks."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -8,10 +8,12 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
+from pretrain_engine.kernels import zigzag
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention, document_bounds
 from pretrain_engine.kernels.gemm import widened
 from pretrain_engine.kernels.sdpa import attend, fastest_kernels
+from pretrain_engine.runtime.shards import own_shards
 
 
 def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
@@ -48,7 +50,9 @@ class FusedAttention(torch.nn.Module):
         **_: Any,
     ) -> None:
         super().__init__()
-        plain = {"attn_logit_softcapping": None, "softmax_type": "vanilla"}
+        plain: dict[str, Any] = {"attn_logit_softcapping": None}
+        if config.attention_dropout:
+            plain["softmax_type"] = "vanilla"
         raise_if_any(
             Problem(f"{name} is not carried out by the engine's own attention.", "Remove it from the model's config.")
             for name, value in plain.items()
@@ -63,6 +67,12 @@ class FusedAttention(torch.nn.Module):
         self.cp_group = None
         if config.context_parallel_size > 1:
             self.cp_group = getattr(pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
+        self.softmax_offset = _sinks(config)  # under Megatron's name
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        return own_shards(self, {"softmax_offset": 0}, prefix, sharded_offsets, metadata)
 
     def forward(
         self,
@@ -97,6 +107,11 @@ class FusedAttention(torch.nn.Module):
             )
 
         options = {"scale": self.softmax_scale, "dropout_p": self.config.attention_dropout * self.training}
+        if self.softmax_offset is not None:
+            if dense:
+                cause = "With softmax_type, the engine's attention is causal, and takes only `get_batch`'s own mask."
+                raise ConfigError(Problem(cause, "Pass the model that mask.", keywords=["softmax_type"]))
+            options["sinks"] = self.softmax_offset
         with ExitStack() as stack:
             # Each tp rank has its own heads, so it needs its own random numbers. Under sp the whole block already
             # draws those, and a second fork would give a recomputation other ones.
@@ -131,9 +146,8 @@ class FusedAttention(torch.nn.Module):
         rank = self.cp_group.rank()
         ranks = self.cp_group.size()
         both = torch.cat([key, value], -1)
-        pieces = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group).chunk(2 * ranks)
-        in_order = _heads_first(torch.cat([*pieces[0::2], *reversed(pieces[1::2])]))
-        keys, values = in_order.split([key.size(-1), value.size(-1)], -1)
+        gathered = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group)
+        keys, values = _heads_first(zigzag.in_order(gathered, ranks)).split([key.size(-1), value.size(-1)], -1)
         halves = zip(_heads_first(query).chunk(2, 2), (rank, 2 * ranks - 1 - rank), strict=True)
         return torch.cat(
             [
@@ -142,6 +156,19 @@ class FusedAttention(torch.nn.Module):
             ],
             2,
         )
+
+
+def _sinks(config: Any) -> torch.Tensor | None:
+    """A logit for each of this rank's heads. `off-by-one` keeps them at 0."""
+    if config.softmax_type == "vanilla":
+        return None
+    heads = config.num_attention_heads // config.tensor_model_parallel_size
+    zeros = torch.zeros(heads, dtype=config.params_dtype, device=torch.cuda.current_device())
+    if config.softmax_type == "off-by-one":
+        return zeros
+    sinks = torch.nn.Parameter(zeros)
+    tensor_parallel.set_tensor_model_parallel_attributes(sinks, True, 0, 1)
+    return sinks
 
 
 def _own_slopes(config: Any) -> tuple[float, ...]:

@@ -77,7 +77,7 @@ def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[Non
     """Inside, Megatron's spec functions give the modules of this run's kernel set."""
     if settings.transformer_impl == "local":
         return layer_backend.local_backend(partial(LocalBackend, settings, device), Norm)
-    if settings.position_embedding_type == "alibi":  # Megatron does not reach TE's
+    if te_choices.needs_our_attention(settings):
         return layer_backend.te_attention(lambda _theirs: _attention(settings))
     extend = partial(
         te_attention.extended,

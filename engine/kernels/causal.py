@@ -11,6 +11,7 @@ import torch
 
 from pretrain_engine.config.sizing import query_block
 from pretrain_engine.kernels import gemm, sdpa
+from pretrain_engine.kernels import sinks as with_sinks
 from pretrain_engine.kernels.attention_bias import AttentionBias, block_bias
 from pretrain_engine.kernels.native import calls
 
@@ -71,9 +72,12 @@ def _last_queries(
     value: torch.Tensor,
     position_bias: AttentionBias,
     longest: int,
+    sinks: torch.Tensor | None = None,
     **options: Any,
 ) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
+    if sinks is not None:
+        return with_sinks.attend(query, key, value, sinks, position_bias, options.get("scale"))
     queries = query.size(2)
     keys = key.size(2)
     dropout = options.get("dropout_p", 0.0)

@@ -46,6 +46,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
         *args: Any,
         labels: torch.Tensor | None = None,  # [batch, sequence]
         loss_mask: torch.Tensor | None = None,
+        is_auxiliary: bool = False,  # the penalties are for the model's own logits
         **kwargs: Any,
     ) -> Any:
         if self.normalizes:
@@ -66,7 +67,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             labels.T.flatten(),
             None if mask is None else mask.T.flatten(),
             self.vocabulary,
-            self.penalties,
+            None if is_auxiliary else self.penalties,
         )
         self.scored = None if hits is None else Scored(hits.view(labels.T.shape).T, mask)
         losses = flat_losses.view(labels.T.shape).T.contiguous()

@@ -38,6 +38,12 @@ def has_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropo
     return torch.backends.cuda.can_use_flash_attention(call)
 
 
+def flash_window(window_left: int | None) -> dict[str, Any]:
+    if window_left is None:
+        return {}
+    return {"window_size_left": window_left, "window_size_right": 0}
+
+
 def flash(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -47,10 +53,7 @@ def flash(
     dropout_p: float = 0.0,
 ) -> torch.Tensor:
     """Causal, with the queries at the keys' last positions. `scaled_dot_product_attention` takes no window."""
-    if window_left is None:
-        window = {}
-    else:
-        window = {"window_size_left": window_left, "window_size_right": 0}
+    window = flash_window(window_left)
     sequence_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
     outputs = torch.ops.aten._flash_attention_forward(
         *sequence_first, None, None, query.size(2), key.size(2), dropout_p, True, False, scale=scale, **window

@@ -20,6 +20,7 @@ BUILT_IN = {
     "openai_gelu": ("gelu_tanh", False),
     "squared_relu": ("squared_relu", False),
     "quick_geglu": ("quick_gelu", True),
+    "geglu": ("gelu_tanh", True),
 }
 _CLAMP = "activation_func_clamp_value"
 _SOFT_CLAMP = "activation_func_tanh_clamp_scale"
@@ -30,6 +31,7 @@ _ROWS = {
     "openai_gelu": model(True),
     "squared_relu": model(True),
     "quick_geglu": model(True),
+    "geglu": model(True),
     "glu_linear_offset": model(1.0, when=c.GATED),
     "activation_func_clamp_value": model(0.3, when=c.GATED, beside={"num_experts": 4}),
     "activation_func_tanh_clamp_scale": model(0.5),
@@ -60,6 +62,9 @@ def own_activation_stands_alone(s: Settings) -> Iterator[Problem]:
 
 def clamps_fit_the_activation(s: Settings) -> Iterator[Problem]:
     run = Values(s)
+    for name in (_CLAMP, _SOFT_CLAMP, "use_te_activation_func", "glu_linear_offset"):
+        if s.geglu and s.value(name):
+            yield Problem(f"{name} is not for geglu=True.", "Remove one of them.", keywords=[name, "geglu"])
     if run.activation_func_clamp_value and s.swiglu and not s.num_experts:
         yield Problem(
             f"Megatron carries out {_CLAMP} for SwiGLU only in a model with experts.", "Add num_experts, or remove it."
@@ -93,10 +98,10 @@ class Activation(Part):
 
     @staticmethod
     def megatron_args(s: Settings) -> dict[str, Any]:
-        """For a user's function, Megatron builds the matrices of SwiGLU or GELU, without their fused kernels."""
-        if not s.activation:
+        """For a function that it lacks, Megatron builds the matrices of SwiGLU or GELU, without their fused kernels."""
+        if not (s.activation or s.geglu):
             return {}
-        return {"swiglu": s.gated_activation, "bias_swiglu_fusion": False, "bias_gelu_fusion": False}
+        return {"swiglu": s.gated_activation or s.geglu, "bias_swiglu_fusion": False, "bias_gelu_fusion": False}
 
     @staticmethod
     def override(built: Any, s: Settings, keywords: Model) -> None:
@@ -106,6 +111,8 @@ class Activation(Part):
 
         if s.activation:
             replace_activation(built, F.silu if s.gated_activation else F.gelu, _named(s.function("activation")))
+        elif s.geglu:
+            replace_activation(built, F.silu, gelu_tanh)
         elif s.openai_gelu and not built.config.bias_activation_fusion:  # Megatron's fused GELU is that form
             replace_activation(built, F.gelu, gelu_tanh)
 

@@ -8,12 +8,23 @@ from typing import Any, Self
 from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import Problem, one_of
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.layer_patterns import layer_pattern
+from pretrain_engine.config.layer_patterns import all_but_every_nth
 from pretrain_engine.config.layout_checks import divisors
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Reach, model, training
 from pretrain_engine.models.norm import Norm
-from pretrain_engine.models.part import Execution, Model, Part, Shapes, linear, prefixed, register, reset
+from pretrain_engine.models.part import (
+    FOR_STOCK_LAYERS,
+    Execution,
+    Model,
+    Part,
+    Shapes,
+    excluded,
+    linear,
+    prefixed,
+    register,
+    reset,
+)
 from pretrain_engine.models.positions import Positions
 
 _GROUPS_OF_A_PRESET = {"preset": "llama3-8b", "num_query_groups": None, "num_attention_heads": 16, "kv_channels": 4}
@@ -27,21 +38,17 @@ _ROWS = {
     "qk_l2_norm": model(True),
     "attention_output_gate": model(True),
     "window_size": model([3, 0], [9, 0]),
-    "window_attn_skip_freq": model(2, when=c.given("window_size", [3, 0])),
-    "softmax_type": model("off-by-one", "learnable", reach=Reach.TE),
+    "window_attn_skip_freq": model(2, when=c.WINDOW),
+    "qk_layernorm_across_heads": model(True, when=c.setting("qk_layernorm", True, is_required=True)),
+    "query_pre_attn_scalar": model(3.0),
+    "softmax_type": model("off-by-one", "learnable"),
     "attn_logit_softcapping": model(reach=Reach.TE),
-    "multi_latent_attention": model(reach=Reach.TE),
-    "q_lora_rank": model(when=c.LATENT, reach=Reach.TE),
-    "kv_lora_rank": model(when=c.LATENT, reach=Reach.TE),
-    "qk_head_dim": model(when=c.LATENT, reach=Reach.TE),
-    "qk_pos_emb_head_dim": model(when=c.LATENT, reach=Reach.TE),
-    "v_head_dim": model(when=c.LATENT, reach=Reach.TE),
-    "rope_type": model(when=c.LATENT, reach=Reach.TE),
 }
 
 
 def heads_divide_hidden_size(s: Settings) -> Iterator[Problem]:
-    if "kv_channels" not in s.flags and s.hidden_size % s.num_attention_heads:
+    has_a_head_size = "kv_channels" in s.flags or s.flags.get("multi_latent_attention")
+    if not has_a_head_size and s.hidden_size % s.num_attention_heads:
         yield Problem(
             f"hidden_size={s.hidden_size} cannot be split into num_attention_heads={s.num_attention_heads}.",
             "Use a multiple, or give the size of a head as kv_channels.",
@@ -87,6 +94,14 @@ def window_looks_back(s: Settings) -> Iterator[Problem]:
         )
 
 
+def variants_combine(s: Settings) -> Iterator[Problem]:
+    if s.qk_layernorm_across_heads:
+        yield from excluded(s, "qk_layernorm_across_heads=True", ["normalization", "qk_l2_norm", *FOR_STOCK_LAYERS])
+    if s.query_pre_attn_scalar:  # they set the scores' scale themselves
+        names = ["use_mup", "apply_query_key_layer_scaling"]
+        yield from excluded(s, f"query_pre_attn_scalar={s.query_pre_attn_scalar:g}", names)
+
+
 @register
 @dataclass(frozen=True, kw_only=True)
 class Attention(Part):
@@ -98,7 +113,8 @@ class Attention(Part):
     has_output_bias: bool
     has_gate: bool  # a sigmoid of a further projection scales each head's result
     has_sinks: bool  # a learned logit for each head
-    qk_norm: Norm | None
+    qk_norm: Norm | None  # of one head
+    norm_spans_heads: bool
     rotates: bool
 
     rows = _ROWS
@@ -108,7 +124,7 @@ class Attention(Part):
         *("attention_output_gate", "window_size", "window_attn_skip_freq", "softmax_scale", "softmax_type"),
         *("attn_logit_softcapping", "multi_latent_attention"),
     )
-    checks = (heads_divide_hidden_size, groups_divide_heads, window_looks_back)
+    checks = (heads_divide_hidden_size, groups_divide_heads, window_looks_back, variants_combine)
 
     @classmethod
     def of(cls, keywords: Model) -> Self:
@@ -123,25 +139,35 @@ class Attention(Part):
             has_gate=keywords["attention_output_gate"],
             has_sinks=keywords["softmax_type"] == "learnable",
             qk_norm=Norm.of(keywords, head_size) if keywords["qk_layernorm"] else None,
+            norm_spans_heads=keywords["qk_layernorm_across_heads"],
             rotates=Positions.of(keywords).rotates,
         )
 
     @staticmethod
     def settle(keywords: Model) -> None:
+        if keywords["multi_latent_attention"]:  # RoPE turns that many numbers of a head
+            keywords["kv_channels"] = keywords["qk_pos_emb_head_dim"]
+            keywords["num_query_groups"] = keywords["num_attention_heads"]
         if not keywords["kv_channels"]:
             keywords["kv_channels"] = keywords["hidden_size"] // keywords["num_attention_heads"]
         if not keywords["disable_bias_linear"]:
             keywords["add_qkv_bias"] = True
+        if keywords["query_pre_attn_scalar"] == keywords["kv_channels"]:
+            reset(keywords, "query_pre_attn_scalar")
 
         window = window_of(keywords["window_size"])
-        is_windowed = layer_pattern(keywords["window_attn_skip_freq"]) or [1]
-        if isinstance(is_windowed, int):  # a period: the last layer of each has full attention
-            is_windowed = [int((layer + 1) % is_windowed != 0) for layer in range(keywords["num_layers"])]
+        is_windowed = [1]
+        if keywords["window_attn_skip_freq"]:
+            is_windowed = all_but_every_nth(keywords["window_attn_skip_freq"], keywords["num_layers"])
         if not window or window[0] < 0 or not any(is_windowed):
-            reset(keywords, "window_*")
+            reset(keywords, "window_* rotary_base_local")
         else:
             keywords["window_size"] = list(window)
             keywords["window_attn_skip_freq"] = None if all(is_windowed) else is_windowed
+
+    @staticmethod
+    def megatron_args(s: Settings) -> dict[str, Any]:
+        return {"softmax_scale": s.query_pre_attn_scalar**-0.5} if s.query_pre_attn_scalar else {}
 
     @property
     def query_width(self) -> int:
@@ -156,7 +182,10 @@ class Attention(Part):
     def shapes(self) -> Shapes:
         shapes = linear("linear_qkv", self.hidden_size, self.qkv_width, has_bias=self.has_qkv_bias)
         shapes |= linear("linear_proj", self.query_width, self.hidden_size, has_bias=self.has_output_bias)
-        if self.qk_norm:
+        if self.norm_spans_heads:
+            shapes["q_layernorm.weight"] = (self.query_width,)
+            shapes["k_layernorm.weight"] = (self.key_heads * self.head_size,)
+        elif self.qk_norm:
             shapes |= prefixed("q_layernorm", self.qk_norm.shapes()) | prefixed("k_layernorm", self.qk_norm.shapes())
         if self.has_sinks:
             shapes["core_attention.softmax_offset"] = (self.heads,)
@@ -190,6 +219,8 @@ class Attention(Part):
             kept += run.element_bytes * (queries + keys)
         if self.qk_norm:
             kept += run.element_bytes * (queries if keeps_the_projection else 2 * queries + 2 * keys)
+        if self.norm_spans_heads:  # its plain formula also keeps the normalised heads
+            kept += 4 * (queries + keys)
         if self.has_gate:  # the sigmoid in FP32, and the gate's own columns or a copy of the kernel's result
             kept += (4 + run.element_bytes) * queries
         if run.cp > 1 and not run.uses_te:  # gathered keys and values, and the halves' results beside the whole

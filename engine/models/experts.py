@@ -92,6 +92,9 @@ class Experts(Part):
             shapes["shared_experts.gate_weight"] = (1, self.hidden_size)
         return shapes
 
+    def is_split(self, name: str) -> bool:
+        return not name.startswith("router.")
+
     @property
     def idle_parameters(self) -> int:
         """Of the experts that a token does not visit."""

@@ -61,6 +61,8 @@ def of_gpt(gpt: Any, s: Settings, vocab_size: int | None) -> Facts:
     is_alibi = s.position_embedding_type == "alibi"  # of which Megatron knows nothing
     return {name: getattr(gpt.config, name) for name in _YARN_FIELDS if hasattr(gpt.config, name)} | {
         "vocab_size": vocab_size,
+        "multi_latent_attention": s.value("multi_latent_attention") or gpt.config.multi_latent_attention,
+        "query_pre_attn_scalar": s.query_pre_attn_scalar,
         "max_position_embeddings": gpt.max_position_embeddings,
         "tied_embeddings": gpt.share_embeddings_and_output_weights,
         "position_embedding_type": "alibi" if is_alibi else gpt.position_embedding_type,
@@ -81,7 +83,7 @@ def beyond_keywords(facts: Facts) -> list[str]:
         found.append(f"the {kind} {facts['activation']}")
     if facts["apply_residual_connection_post_layernorm"]:
         found.append("apply_residual_connection_post_layernorm=True")
-    if facts["softmax_scale"] and not facts["use_mup"]:  # only muP's keywords set it
+    if facts["softmax_scale"] and not (facts["use_mup"] or facts.get("query_pre_attn_scalar")):  # which set it
         found.append(f"softmax_scale={facts['softmax_scale']}")
     return found
 

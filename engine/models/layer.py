@@ -1,13 +1,15 @@
-"""A transformer layer: attention, then an MLP or experts, each behind a norm."""
+"""A transformer layer: some kind of attention, then an MLP or experts, each with its norms."""
 
 from dataclasses import dataclass
 from typing import Self
 
 from pretrain_engine.config.table.rows import model, training
 from pretrain_engine.models.attention import Attention
+from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.models.experts import Experts
+from pretrain_engine.models.latent_attention import LatentAttention
 from pretrain_engine.models.mlp import Mlp
-from pretrain_engine.models.norm import Norm
+from pretrain_engine.models.norm import NoNorm, Norm, PostNorm
 from pretrain_engine.models.part import Execution, Model, Part, Shapes, prefixed, register
 
 _ROWS = {
@@ -22,9 +24,10 @@ _ROWS = {
 @register
 @dataclass(frozen=True)
 class Layer(Part):
-    norm: Norm
-    attention: Attention
+    norm: Norm  # before each block
+    attention: Attention | LatentAttention | DeltaNet
     feed_forward: Mlp | Experts
+    post_norm: Norm | None = None
 
     rows = _ROWS
     locked = ("num_layers", "hidden_size", "disable_bias_linear")
@@ -36,17 +39,30 @@ class Layer(Part):
         feed_forward: Mlp | Experts = Mlp.of(keywords, keywords["ffn_hidden_size"])
         if keywords["num_experts"] and keywords["moe_layer_freq"][number]:
             feed_forward = Experts.of(keywords)
-        return cls(Norm.of(keywords, keywords["hidden_size"]), Attention.of(keywords), feed_forward)
+
+        attention: Attention | LatentAttention | DeltaNet = Attention.of(keywords)
+        if DeltaNet.is_in(keywords, number):
+            attention = DeltaNet.of(keywords)
+        elif keywords["multi_latent_attention"]:
+            attention = LatentAttention.of(keywords)
+
+        placement = keywords["norm_placement"]
+        norm = (NoNorm if placement == "post" else Norm).of(keywords, keywords["hidden_size"])
+        post_norm = None if placement == "pre" else PostNorm.of(keywords, keywords["hidden_size"])
+        return cls(norm, attention, feed_forward, post_norm)
 
     @property
     def parts(self) -> dict[str, Part]:
         """By the names of their modules."""
-        return {
+        parts: dict[str, Part] = {
             "input_layernorm": self.norm,
             "self_attention": self.attention,
             "pre_mlp_layernorm": self.norm,
             "mlp": self.feed_forward,
         }
+        if self.post_norm:
+            parts |= {"post_attention_layernorm": self.post_norm, "post_mlp_layernorm": self.post_norm}
+        return parts
 
     @property
     def experts(self) -> Experts | None:
@@ -57,6 +73,10 @@ class Layer(Part):
         for name, part in self.parts.items():
             shapes |= prefixed(name, part.shapes())
         return shapes
+
+    def is_split(self, name: str) -> bool:
+        part, _, within = name.partition(".")
+        return self.parts[part].is_split(within)
 
     def multiply_adds(self, seq_length: int) -> int:
         return sum(part.multiply_adds(seq_length) for part in self.parts.values())

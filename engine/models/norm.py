@@ -1,17 +1,28 @@
-"""The norms before each block and after the last layer."""
+"""The norms around each block, and after the last layer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from pretrain_engine.config import value_types
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table.rows import model
-from pretrain_engine.models.part import Execution, Model, Part, Shapes, register
+from pretrain_engine.models.part import FOR_STOCK_LAYERS, Execution, Model, Part, Shapes, excluded, register
 
 _ROWS = {
     "normalization": model("LayerNorm"),
+    "norm_placement": model("post", "sandwich"),
     "layernorm_epsilon": model(1e-3, range=value_types.Positive),
     "layernorm_zero_centered_gamma": model(True, beside={"rmsnorm_weight_decay_mult": 1.0}),
 }
+
+
+def norms_fit_the_layers(s: Settings) -> Iterator[Problem]:
+    if s.norm_placement != "pre":
+        yield from excluded(s, f"norm_placement={s.norm_placement!r}", FOR_STOCK_LAYERS)
+    if s.norm_placement == "post":  # it is the norm before a block that casts an FP32 stream to 16 bits
+        yield from excluded(s, "norm_placement='post'", ["fp32_residual_connection"])
 
 
 @register
@@ -21,7 +32,8 @@ class Norm(Part):
     has_bias: bool  # LayerNorm has, and RMSNorm has not
 
     rows = _ROWS
-    locked = ("normalization", "layernorm_zero_centered_gamma")
+    checks = (norms_fit_the_layers,)
+    locked = ("normalization", "norm_placement", "layernorm_zero_centered_gamma")
     config_fields = ("normalization", "layernorm_epsilon", "layernorm_zero_centered_gamma")
 
     @classmethod
@@ -32,6 +44,9 @@ class Norm(Part):
         names = ["weight", "bias"] if self.has_bias else ["weight"]
         return dict.fromkeys(names, (self.width,))
 
+    def is_split(self, name: str) -> bool:
+        return False
+
     def kept_bytes(self, run: Execution) -> float:
         """Its input, and its output as the next linear layer's input."""
         kept = run.element_bytes * run.sequence_share
@@ -40,3 +55,23 @@ class Norm(Part):
             is_gathered = not run.uses_te and (run.in_fp8 or not run.is_gpu)
             kept += run.gemm_input_bytes * (1 if is_gathered else run.sequence_share)
         return self.width * kept
+
+
+@dataclass(frozen=True)
+class PostNorm(Norm):
+    """On a block's result."""
+
+    def kept_bytes(self, run: Execution) -> float:
+        return self.width * run.element_bytes * run.sequence_share
+
+
+@dataclass(frozen=True)
+class NoNorm(Norm):
+    """In the place of the norm before a block."""
+
+    def shapes(self) -> Shapes:
+        return {}
+
+    def kept_bytes(self, run: Execution) -> float:
+        """The next linear layer's input."""
+        return max(0, super().kept_bytes(run) - self.width * run.element_bytes * run.sequence_share)

@@ -1,11 +1,12 @@
 """What every part of a model states, and the register of parts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pretrain_engine.config import registry
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table.rows import Effect, Row, default_of
@@ -45,6 +46,7 @@ class Part:
     locked: ClassVar[Sequence[str]] = ()  # the keywords that decide its tensors, which a checkpoint therefore locks
     config_fields: ClassVar[Sequence[str]] = ()  # those of Megatron's config that change what it computes
     checks: ClassVar[Sequence[registry.Check]] = ()
+    layout_checks: ClassVar[Sequence[registry.Check]] = ()  # which a search for a layout asks too
 
     @staticmethod
     def settle(keywords: Model) -> None:
@@ -74,6 +76,13 @@ class Part:
         """What one device keeps of one token for the backward pass."""
         return 0
 
+    def is_split(self, name: str) -> bool:
+        """Whether tp splits that parameter of its own. Otherwise every rank holds all of it."""
+        return "layernorm" not in name
+
+
+# These take Megatron's layers apart, or size buffers by them, and so know nothing of a module that we have put there.
+FOR_STOCK_LAYERS = ("cuda_graph_impl", "overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fp8_param_gather")
 
 PARTS: list[type[Part]] = []
 DEFAULTS: Model = {}  # of every keyword of the model
@@ -81,7 +90,7 @@ DEFAULTS: Model = {}  # of every keyword of the model
 
 def register[T: type[Part]](part: T) -> T:
     PARTS.append(part)
-    registry.add(rows=part.rows, checks=part.checks)
+    registry.add(rows=part.rows, checks=part.checks, layout_checks=part.layout_checks)
     for name, row in part.rows.items():
         if row.effect is Effect.MODEL:
             DEFAULTS[name] = part.when_unset.get(name, default_of(name))
@@ -93,6 +102,14 @@ def reset(keywords: Model, patterns: str) -> None:
     for name, default in DEFAULTS.items():
         if matches(name, patterns):
             keywords[name] = default
+
+
+def excluded(s: Settings, what: str, names: Iterable[str]) -> Iterator[Problem]:
+    """For each of those keywords that the run sets. `what`, as `name=value`, is what they cannot go with."""
+    for name in names:
+        if s.value(name) not in (None, default_of(name)):
+            cause = f"{name}={s.value(name)!r} cannot go with {what}."
+            yield Problem(cause, "Remove one of them.", keywords=[name, what.partition("=")[0]])
 
 
 def linear(name: str, inputs: int, outputs: int, *, has_bias: bool) -> Shapes:

@@ -8,9 +8,10 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layer_patterns import every_nth
 from pretrain_engine.config.table import conditions as c
-from pretrain_engine.config.table.rows import Condition, model, nothing
-from pretrain_engine.models.part import Model, Part, Shapes, register, reset
+from pretrain_engine.config.table.rows import Condition, Values, model, nothing
+from pretrain_engine.models.part import FOR_STOCK_LAYERS, Model, Part, Shapes, excluded, register, reset
 
 _STRETCHES = Condition(
     "a rotary_scaling_factor above 1, where it is 'yarn'",
@@ -28,6 +29,7 @@ _ROWS = {
     "rotary_percent": model(0.5, when=c.PLAIN_ROPE, range=value_types.Share),
     "rotary_interleaved": model(True, when=c.PLAIN_ROPE),
     "rotary_seq_len_interpolation_factor": model(2, when=c.PLAIN_ROPE),
+    "rotary_base_local": model(50, when=(c.ROPE, c.WINDOW)),
     "no_rope_freq": model(2, when=c.ROPE),
     "use_rope_scaling": model(True, when=c.PLAIN_ROPE),
     "rope_scaling_factor": model(2.0, when=c.LLAMA_3_SCALING, range=value_types.Positive),
@@ -56,7 +58,7 @@ _WHEN_UNSET = {
 
 def rope_has_pairs(s: Settings) -> Iterator[Problem]:
     head = s.flags.get("kv_channels", s.hidden_size / s.num_attention_heads)
-    if s.position_embedding_type in ("rope", "yarn") and head % 2 == 1:
+    if s.position_embedding_type in ("rope", "yarn") and head % 2 == 1 and not s.flags.get("multi_latent_attention"):
         yield Problem(
             f"RoPE needs an even head size, and this one is {int(head)}.", "Change hidden_size or kv_channels."
         )
@@ -129,6 +131,18 @@ def rope_scaling_has_a_range(s: Settings) -> Iterator[Problem]:
         )
 
 
+def local_rope_has_stock_layers(s: Settings) -> Iterator[Problem]:
+    if s.rotary_base_local:
+        yield from excluded(s, f"rotary_base_local={s.rotary_base_local}", FOR_STOCK_LAYERS)
+
+
+def _kind(run: Any) -> str:
+    """Megatron's own spelling for latent attention's YaRN is a factor beside `rope_type`."""
+    kind: str = run.position_embedding_type
+    is_stretched = run.multi_latent_attention and run.rope_type != "rope" and run.rotary_scaling_factor != 1
+    return "yarn" if kind == "rope" and is_stretched else kind
+
+
 @register
 @dataclass(frozen=True)
 class Positions(Part):
@@ -146,6 +160,7 @@ class Positions(Part):
         position_keywords_agree,
         yarn_stands_alone,
         rope_scaling_has_a_range,
+        local_rope_has_stock_layers,
     )
 
     @classmethod
@@ -154,23 +169,29 @@ class Positions(Part):
 
     @staticmethod
     def settle(keywords: Model) -> None:
-        kind = keywords["position_embedding_type"]
+        kind = keywords["position_embedding_type"] = _kind(Values(keywords))
         if kind not in ("rope", "yarn"):
             reset(keywords, "rotary_* no_rope_freq")
         if kind != "rope" or not keywords["use_rope_scaling"]:
             reset(keywords, "use_rope_scaling rope_scaling_factor rope_*_freq_factor rope_original_*")
-        if kind != "yarn" and not keywords["multi_latent_attention"]:  # which has a YaRN of its own
+        if kind != "yarn":
             reset(keywords, "yarn_* mscale* rotary_scaling_factor")
+        without_rope = every_nth(keywords["no_rope_freq"], keywords["num_layers"])
+        keywords["no_rope_freq"] = without_rope if any(without_rope) else None
+        is_scaled = kind == "yarn" or keywords["use_rope_scaling"] or keywords["rotary_seq_len_interpolation_factor"]
+        if keywords["rotary_base_local"] == keywords["rotary_base"] and not is_scaled:
+            reset(keywords, "rotary_base_local")
 
     @staticmethod
     def megatron_args(s: Settings) -> dict[str, Any]:
+        kind = s.position_embedding_type if s.has_megatrons_latent_attention else _kind(Values(s))
         args: dict[str, Any] = {}
-        if s.position_embedding_type != "rope":  # Megatron reads False as a request for RoPE
+        if kind != "rope":  # Megatron reads False as a request for RoPE
             args["add_position_embedding"] = True
-        if s.position_embedding_type == "alibi":  # the engine's attention adds it
+        if kind == "alibi":  # the engine's attention adds it
             args["position_embedding_type"] = "none"
-        if s.position_embedding_type == "yarn":  # Megatron would turn it into plain RoPE
-            args["use_rotary_position_embeddings"] = False
+        if kind == "yarn":  # Megatron would turn it into plain RoPE
+            args |= {"position_embedding_type": "yarn", "use_rotary_position_embeddings": False}
         return args
 
     @staticmethod

@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import Any, Self
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.models import mtp
 from pretrain_engine.models.keywords import complete
 from pretrain_engine.models.layer import Layer
+from pretrain_engine.models.mtp import PredictionModule
 from pretrain_engine.models.mup import Multipliers
 from pretrain_engine.models.norm import Norm
 from pretrain_engine.models.part import PARTS, Shapes, prefixed
@@ -26,6 +28,8 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     final_norm: Norm
     multipliers: Multipliers
+    prediction_modules: tuple[PredictionModule, ...]  # for multi-token prediction
+    trains_them: bool
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -37,6 +41,8 @@ class ModelSpec:
             layers=tuple(Layer.of(model, number) for number in range(model["num_layers"])),
             final_norm=Norm.of(model, model["hidden_size"]),
             multipliers=Multipliers.of(model),
+            prediction_modules=(PredictionModule.of(model),) * (model["mtp_num_layers"] or 0),
+            trains_them=keywords.get("mtp_loss_scaling_factor") != 0,
         )
 
     def shapes(self) -> Shapes:
@@ -44,7 +50,13 @@ class ModelSpec:
         shapes = self.vocabulary.shapes() | prefixed(POSITIONS, self.positions.shapes())
         for number, layer in enumerate(self.layers):
             shapes |= prefixed(layer_name(number), layer.shapes())
+        for depth, module in enumerate(self.prediction_modules):
+            shapes |= prefixed(f"{mtp.PREFIX}.{depth}", module.shapes())
         return shapes | prefixed("decoder.final_layernorm", self.final_norm.shapes())
+
+    @property
+    def trained_modules(self) -> tuple[PredictionModule, ...]:
+        return self.prediction_modules if self.trains_them else ()
 
     @cached_property
     def layer_counts(self) -> Counter[Layer]:
@@ -57,14 +69,17 @@ class ModelSpec:
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token meets."""
-        return self.parameters - sum(layer.experts.idle_parameters for layer in self.layers if layer.experts)
+        """Those that one token meets, without those for multi-token prediction."""
+        idle = sum(layer.experts.idle_parameters for layer in self.layers if layer.experts)
+        return self.parameters - idle - sum(module.parameters for module in self.prediction_modules)
 
     def flops_per_token(self, seq_length: int) -> int:
         """Of the matrix products in a forward and a backward pass, without any recomputation."""
         multiply_adds = self.vocabulary.multiply_adds(seq_length)
         for layer, count in self.layer_counts.items():
             multiply_adds += count * layer.multiply_adds(seq_length)
+        for module in self.trained_modules:
+            multiply_adds += module.multiply_adds(seq_length) + self.vocabulary.multiply_adds(seq_length)
         # A multiply-add is two FLOPs, and the backward pass takes two products for each of the forward pass.
         return 6 * multiply_adds
 

@@ -13,6 +13,7 @@ _ROWS = {
     "vocab_size": model(64, 300, range=value_types.Count),
     "untie_embeddings_and_output_weights": model(False),
     "normalize_output_layer": model(True),
+    "scale_embeddings": model(True),
 }
 
 

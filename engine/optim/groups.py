@@ -122,7 +122,7 @@ def _setting_problems(s: Settings, pattern: str, given: dict[str, Any]) -> Itera
 
 def patterns_match(s: Settings) -> Iterator[Problem]:
     """The built-in model's names are known from its spec. Any other model's are checked once it is built."""
-    has_own_layers = s.own_model or "spec" in s.flags or s.flags.get("multi_latent_attention")
+    has_own_layers = s.own_model or "spec" in s.flags
     if s.param_groups and not has_own_layers:
         spec = ModelSpec.of(s.as_keywords() | {"vocab_size": 1})  # no name depends on it
         yield from ParamGroups.of(s).problems(spec.shapes())

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads, mask_shape, padded_vocabulary, query_block
+from pretrain_engine.models import mtp
 from pretrain_engine.models.attention import window_of
+from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.models.experts import Experts
 from pretrain_engine.models.layer import Layer
-from pretrain_engine.models.part import Execution
+from pretrain_engine.models.part import Execution, Part
 from pretrain_engine.models.spec import POSITIONS, ModelSpec, layer_name
 from pretrain_engine.models.vocabulary import EMBEDDING
 from pretrain_engine.optim.choice import optimizer_of
@@ -87,7 +89,9 @@ class Forecast:
         self._trained_weights = self._running_weights(self._groups)
 
     def _running_weights(self, groups: ParamGroups) -> list[_RunningTotals]:
-        by_layer = [_unfrozen_weights(layer, number, groups) for number, layer in enumerate(self.spec.layers)]
+        by_layer = [
+            _unfrozen_weights(layer, layer_name(number), groups) for number, layer in enumerate(self.spec.layers)
+        ]
         return [_RunningTotals(list(column)) for column in zip(*by_layer, strict=True)]
 
     @property
@@ -99,6 +103,8 @@ class Forecast:
     def checkpoint_bytes(self) -> int:
         shapes = self.spec.shapes()
         trained = sum(math.prod(shape) for name, shape in shapes.items() if not self._groups.is_frozen(name))
+        if not self.spec.trains_them:
+            trained -= sum(module.parameters for module in self.spec.prediction_modules)
         state = 0 if self.settings.no_save_optim else trained * self._optimizer_bytes
         return int(self.spec.parameters * self.element_bytes + state)
 
@@ -142,11 +148,18 @@ class Forecast:
             names.add(EMBEDDING)
         if stage == layout.pp - 1:
             names.add(self.spec.vocabulary.head_name)
+            if self.spec.trained_modules:
+                names.add(EMBEDDING)
         return names
 
     def _held(self, layout: Layout, stage: int, spans: list[range], *, only_trained: bool) -> _Held:
         totals = self._trained_weights if only_trained else self._all_weights
         layers = _Weights(*(column.over(spans) for column in totals))
+        if stage == layout.pp - 1:
+            groups = self._groups if only_trained else ParamGroups(())
+            for depth, module in enumerate(self.spec.trained_modules if only_trained else self.spec.prediction_modules):
+                more = _unfrozen_weights(module, f"{mtp.PREFIX}.{depth}", groups)
+                layers = _Weights(*map(sum, zip(layers, more, strict=True)))
         others = dict.fromkeys(self._tables(layout, stage), self._vocabulary_rows(layout) * self.settings.hidden_size)
         if stage == 0:
             others[f"{POSITIONS}.weight"] = self.spec.positions.parameters
@@ -156,7 +169,7 @@ class Forecast:
     def _stage(self, layout: Layout, number: int, spans: list[range], kept: dict[Layer, float]) -> Stage:
         s = self.settings
         held = self._held(layout, number, spans, only_trained=False)
-        if self._groups.groups:
+        if self._groups.groups or self.spec.prediction_modules:
             trained = self._held(layout, number, spans, only_trained=True)
         else:
             trained = held
@@ -203,13 +216,15 @@ class Forecast:
         of_a_micro_batch, recomputed = self._kept_by_layers(layout, counts, kept, stream)
         held = (of_a_micro_batch + 2 * stream * layout.chunks) * self._in_flight(layout, number)
         held += self._attention_mask(layout)
+        modules = self.spec.trained_modules if is_last else ()  # they are never recomputed
+        held += sum(tokens * module.kept_bytes(self._execution(layout)) for module in modules)
         passing = max((self._backward_of_layer(layout, tokens, kind) for kind in counts), default=0)
 
         # A CPU keeps the buffer for the head's gradient through the whole step.
         kept_table = 4 * table if not self.is_gpu and not s.normalize_output_layer else 0
         moments = [(held + recomputed + passing, 0.0)]  # in a layer's backward pass
         if is_last:  # in the output head
-            moments.append((held, self._head(tokens, rows) - kept_table))
+            moments.append((held, (1 + len(modules)) * self._head(tokens, rows) - kept_table))
         if number == 0 and self.uses_te:  # in the embedding's backward pass. The `local` kernels add its rows in place
             copies = 2 if is_last and self.spec.vocabulary.is_tied else 1
             moments.append((held - of_a_micro_batch, table * self.element_bytes * copies))
@@ -252,9 +267,12 @@ class Forecast:
             numbers += block.count * block.expert.parameters * 2 / 3 / (layout.ep * layout.expert_tp)
         else:
             numbers = tokens * 2 * block.width / layout.tp + block.parameters * 2 / 3 / layout.tp
-        if self.is_gpu or not self.is_16_bit:
-            return numbers * self.element_bytes
-        return numbers * (4 + 2)  # a CPU multiplies FP32 copies
+        number_bytes = self.element_bytes
+        if self.is_16_bit and not self.is_gpu:  # a CPU multiplies FP32 copies
+            number_bytes += 4
+        if isinstance(layer.attention, DeltaNet):
+            return max(numbers * number_bytes, tokens * layer.attention.passing_bytes(self._execution(layout)))
+        return numbers * number_bytes
 
     def _attention_mask(self, layout: Layout) -> int:
         """All layers share it. A GPU's 16-bit kernels need none but for ALiBi."""
@@ -287,15 +305,15 @@ class Forecast:
         return (4 + 2) * (inputs + chunk * rows) + normalised
 
 
-def _unfrozen_weights(layer: Layer, number: int, groups: ParamGroups) -> _Weights:
+def _unfrozen_weights(part: Part, prefix: str, groups: ParamGroups) -> _Weights:
     sizes = dict.fromkeys(_Weights._fields, 0)
-    for name, shape in layer.shapes().items():
-        if groups.is_frozen(f"{layer_name(number)}.{name}"):
+    for name, shape in part.shapes().items():
+        if groups.is_frozen(f"{prefix}.{name}"):
             continue
-        if name.startswith("mlp.experts."):
+        if "mlp.experts." in name:
             sizes["routed"] += math.prod(shape)
-        elif "layernorm" in name or name.startswith("mlp.router."):
-            sizes["whole"] += math.prod(shape)
-        else:
+        elif part.is_split(name):
             sizes["split"] += math.prod(shape)
+        else:
+            sizes["whole"] += math.prod(shape)
     return _Weights(**sizes)

@@ -18,7 +18,7 @@ _LISTED = 6
 _PROCESS_BYTES = 3 * GIB  # of the libraries of a rank on a GPU
 _LOADER_BYTES = GIB // 2  # of those of a loader's worker
 _CHOSEN = ("tp", "pp", "cp", "ep")
-_NOT_FORECAST = ("multi_latent_attention", "pipeline_model_parallel_layout", "cpu_offloading_num_layers", "spec")
+_NOT_FORECAST = ("pipeline_model_parallel_layout", "cpu_offloading_num_layers", "spec")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import log2
 
+from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.planning.cards import CARDS, DEVICES_A_NODE, Card
 from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
@@ -54,7 +55,10 @@ class Timing:
         self._fitted = fitted
         self.flops_per_token = spec.flops_per_token(forecast.settings.seq_length)
         self._head_flops = 6 * spec.vocabulary.multiply_adds(forecast.settings.seq_length)
-        self._attention = spec.layers[0].attention
+        # All layers with a softmax have the same kind of it.
+        attentions = [layer.attention for layer in spec.layers if not isinstance(layer.attention, DeltaNet)]
+        self._attention = attentions[0] if attentions else None
+        self._attention_share = len(attentions) / len(spec.layers)
         moe_blocks = [layer.experts for layer in spec.layers if layer.experts]
         self._experts = moe_blocks[0] if moe_blocks else None
         self._moe_layers = len(moe_blocks)
@@ -107,7 +111,9 @@ class Timing:
         s = self._forecast.settings
         fitted = self._fitted
         moe = self._experts
-        attention = 6 * self._attention.score_multiply_adds(s.seq_length)
+        attention = 0.0
+        if self._attention:
+            attention = 6 * self._attention.score_multiply_adds(s.seq_length) * self._attention_share
         experts = 0.0
         if moe:
             experts = 6 * moe.topk * moe.expert.multiply_adds(s.seq_length) * self._moe_layers / s.num_layers
@@ -134,7 +140,8 @@ class Timing:
         gathered = passes * 4 * stream * (layout.tp - 1) / layout.tp
         seconds = _EXPOSED * gathered / self._bandwidth(layout.tp)
 
-        keys = 2 * (layout.cp - 1) * self._attention.key_width_on_a_rank(layout.tp) * element_bytes
+        key_width = self._attention.key_width_on_a_rank(layout.tp) if self._attention else s.hidden_size / layout.tp
+        keys = 2 * (layout.cp - 1) * key_width * element_bytes
         seconds += (passes + 1) * keys / self._bandwidth(layout.tp * layout.cp) / 2  # half of it behind the attention
 
         if self._experts:

@@ -50,7 +50,8 @@ def megatron_args(settings: Settings, device: Device, overrides: Mapping[str, An
     args = copy.deepcopy(megatron_parser().parse_args([]))
     actions = {action.dest: action for action in megatron_parser()._actions}
     for arg, value in values.items():
-        setattr(args, arg, _parsed(actions[arg], value))
+        # Megatron's config takes any arg of a field's name, also one that its parser lacks.
+        setattr(args, arg, _parsed(actions[arg], value) if arg in actions else value)
     return args
 
 

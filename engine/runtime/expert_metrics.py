@@ -29,6 +29,11 @@ class ExpertMetrics:
             self._layers = sum(pattern)
         else:
             self._layers = math.ceil(config.num_layers / pattern)
+        further = config.mtp_num_layers or 0  # each of the last layer's kind
+        self._rows = config.num_layers + further
+        is_last_sparse = pattern[-1] if isinstance(pattern, list) else (config.num_layers - 1) % pattern == 0
+        if is_last_sparse:
+            self._layers += further
         kinds = _as_list(config.moe_router_load_balancing_type)
         weights = _as_list(config.moe_aux_loss_coeff)
         self._losses = [
@@ -37,7 +42,7 @@ class ExpertMetrics:
             if weight and kind in _LOSS_OF_BALANCING
         ] + (["z_loss"] if config.moe_z_loss_coeff else [])
         device = next(models[0].parameters()).device
-        self._tokens = torch.zeros(config.num_layers, config.num_moe_experts, dtype=torch.long, device=device)
+        self._tokens = torch.zeros(self._rows, config.num_moe_experts, dtype=torch.long, device=device)
         for model in models:
             for module in model.modules():
                 if isinstance(module, Router):
@@ -48,12 +53,13 @@ class ExpertMetrics:
             return
         if is_graph_warmup():  # a warm-up on no real batch
             return
+        row = router.layer_number - 1 + (getattr(router, "mtp_layer_number", None) or 0)
         routes = outputs[1]  # [tokens, experts] of bool, or [tokens, topk] of expert numbers
         if routes.dtype == torch.bool:
-            self._tokens[router.layer_number - 1] += routes.sum(0)
+            self._tokens[row] += routes.sum(0)
         else:
             chosen = routes.flatten().long()
-            self._tokens[router.layer_number - 1].index_add_(0, chosen.clamp(min=0), (chosen >= 0).long())
+            self._tokens[row].index_add_(0, chosen.clamp(min=0), (chosen >= 0).long())
 
     def clear(self) -> None:
         self._tokens.zero_()
@@ -66,7 +72,7 @@ class ExpertMetrics:
             iteration=0,
             force_initialize=True,
             track_names=self._losses,
-            num_layers=self._config.num_layers,
+            num_layers=self._rows,
             num_moe_layers=self._layers,
             total_loss_dict=losses,
         )

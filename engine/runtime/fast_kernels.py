@@ -25,6 +25,8 @@ class Kernel(StrEnum):
     GROUPED_GEMM = "grouped GEMM"
     FP8_GEMM = "FP8 GEMM"
     FUSED_LOSS = "fused loss"
+    DELTA_RULE = "chunked delta rule"
+    FLA_DELTA_RULE = "flash-linear-attention's delta rule"
 
     MEGATRON_FUSIONS = "Megatron's compiled fusions"
     COMPILED_ROPE = "compiled RoPE"
@@ -59,7 +61,7 @@ class Caches:
 class KernelState:
     """All the state that kernels have. A run has its own, and the defaults are for calls outside a run."""
 
-    serving: frozenset[Kernel] = frozenset(Kernel) - COMPILED
+    serving: frozenset[Kernel] = frozenset(Kernel) - COMPILED - {Kernel.FLA_DELTA_RULE}
     methods: Mapping[str, str] = field(default_factory=dict)  # how a CPU carries out each role of `kernels/gemm.py`
     caches: Caches | None = None
     fp8_weights: dict[Any, Any] | None = None  # within a step, each weight's cast

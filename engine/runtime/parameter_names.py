@@ -15,6 +15,8 @@ from pretrain_engine.runtime.shards import entries_by_tensor
 _NAME_OF_KEY = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+    "linear_q_up_proj.layer_norm_": "q_latent_layernorm.",
+    "linear_kv_up_proj.layer_norm_": "kv_latent_layernorm.",
     "experts.experts.": "experts.",
 }
 _WITHOUT_A_NUMBER = re.compile(r"\blayers\.(?!\d)")  # a checkpoint stacks the layers under one key

@@ -6,6 +6,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
 
 def sharded_state(model: Any) -> dict[str, Any]:
@@ -30,3 +31,19 @@ def entries_by_tensor(models: list[Any]) -> dict[torch.Tensor, Any]:
 def shards_of(entry: Any) -> list[Any]:
     """The entry's rectangles of the whole tensor: two for SwiGLU's matrix, many for grouped experts."""
     return list(nested_values([entry.build() if isinstance(entry, ShardedTensorFactory) else entry]))
+
+
+def own_shards(
+    module: torch.nn.Module, split_axes: dict[str, int], prefix: str, offsets: tuple[Any, ...], metadata: Any
+) -> dict[str, Any]:
+    """For the `sharded_state_dict` of a module of ours, without its children. tp splits what `split_axes` names."""
+    replicas = (metadata or {}).get("dp_cp_group") or parallel_state.get_data_parallel_group(with_context_parallel=True)
+    entries: dict[str, Any] = make_sharded_tensors_for_checkpoint(
+        dict(module.named_parameters(recurse=False)),
+        prefix,
+        split_axes,
+        offsets,
+        tp_group=parallel_state.get_tensor_model_parallel_group(),
+        dp_cp_group=replicas,
+    )
+    return entries

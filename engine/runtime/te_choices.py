@@ -29,12 +29,18 @@ def has_flash_attn(version: int | None = None) -> bool:
     return bool(installed.get(version) if version else any(installed.values()))
 
 
+def needs_our_attention(s: Settings) -> bool:
+    """Megatron does not reach TE's ALiBi. For sinks, TE makes the score matrix wherever it cannot use cuDNN."""
+    has_sinks = s.flags.get("softmax_type", "vanilla") != "vanilla"
+    return s.position_embedding_type == "alibi" or (has_sinks and not attention_is_tes_alone(s))
+
+
 def attention_is_tes_alone(s: Settings) -> bool:
     """Then the engine has no formula to check it by, and no attention to put in its place."""
     return bool(
-        s.flags.get("softmax_type", "vanilla") != "vanilla"
+        (s.flags.get("softmax_type", "vanilla") != "vanilla" and s.attention_dropout)
         or s.flags.get("attn_logit_softcapping")
-        or s.flags.get("multi_latent_attention")
+        or s.has_megatrons_latent_attention
         or s.flags.get("attention_backend") in ("unfused", "local")
     )
 
@@ -46,7 +52,7 @@ def _asked_backend(s: Settings) -> str:
 
 def wanted_attentions(s: Settings) -> list[Kernel]:
     """TE has none of them in FP32."""
-    if not (s.bf16 or s.fp16) or s.position_embedding_type == "alibi" or attention_is_tes_alone(s):
+    if not (s.bf16 or s.fp16) or needs_our_attention(s) or attention_is_tes_alone(s):
         return []
     asked = _asked_backend(s)
     wanted = []

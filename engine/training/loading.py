@@ -11,7 +11,7 @@ from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.checkpoints.spans import place_pieces
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.hf.importing import Importer
-from pretrain_engine.models import activation
+from pretrain_engine.models import activation, mtp
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
@@ -46,7 +46,7 @@ def load(
             f"trained with, {source.saved.keywords['activation']!r}."
         )
     if importer:
-        notes += _import(importer, model, ranks)
+        notes += _import(importer, model, s, ranks)
     else:
         with ranks.checked_together() as problems:
             problems += restore.mismatches(source, model, architecture.tensor_keys, architecture.token_id_limit)
@@ -68,13 +68,13 @@ def load(
     return [_STARTS[source.keyword].format(source.name), *notes, *_remarks(source, s)]
 
 
-def _import(importer: Importer, chunks: Chunks, ranks: Ranks) -> list[str]:
+def _import(importer: Importer, chunks: Chunks, s: Settings, ranks: Ranks) -> list[str]:
     shards = [shard for model in chunks.models for entry in tensor_entries(model) for shard in shards_of(entry)]
     with ranks.checked_together():
         used = importer.stored_names(shards)
     used = used.union(*ranks.gather(used))
     with ranks.checked_together():
-        notes = list(importer.left_out(used))
+        notes = list(importer.left_out(used, s.value("mtp_num_layers") or 0))
         importer.fill(shard for shard in shards if not is_float8tensor(shard.data))  # those follow their masters
     return notes
 
@@ -88,6 +88,8 @@ def _import_masters(importer: Importer, trainer: Trainer) -> None:
 
 
 def _remarks(source: CheckpointSource, s: Settings) -> Iterator[str]:
+    if s.value("mtp_num_layers") and not mtp.trains(s):
+        yield "Its modules for multi-token prediction are carried along untrained. mtp_loss_scaling_factor trains them."
     if source.keyword == "save" and (s.load or s.pretrained_checkpoint):
         yield f"{s.load or s.pretrained_checkpoint} is not read, since `save` holds a checkpoint."
     if source.saved and _took_yarn_for_rope(source.saved, s):

@@ -21,6 +21,9 @@ from pretrain_engine.kernels.backend import kernel_set, require_our_attention
 from pretrain_engine.kernels.fp8 import weights_cast_once
 from pretrain_engine.kernels.head import install_head
 from pretrain_engine.kernels.penalties import LogitPenalties
+from pretrain_engine.layers.install import add_modules
+from pretrain_engine.layers.mtp import MtpLoss
+from pretrain_engine.models import mtp
 from pretrain_engine.models.init import DrawLog, redraw
 from pretrain_engine.models.spec import apply_overrides
 from pretrain_engine.optim.install import install, mark_groups
@@ -54,23 +57,24 @@ class ModelBuilder:
         penalties = None
         if s.max_z_loss_coeff or s.z_loss_coeff:
             penalties = LogitPenalties(self.device.kind, max_z=s.max_z_loss_coeff, z=s.z_loss_coeff)
+        mtp_loss = MtpLoss(self.device.kind) if mtp.trains(s) else None
         with self.output.captured(), optimizers.separate_groups(len(s.param_groups or ())):
             chunks, optimizer, scheduler = setup_model_and_optimizer(
-                ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties)
+                ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties, mtp_loss)
             )
         install(optimizer, scheduler, unwrap_model(chunks), s)
         hooks = StepHooks(
             read_batch=read_batch,
             on_micro_batch=on_micro_batch,
             around_step=weights_cast_once if s.te_fp8 and s.transformer_impl == "local" else nullcontext,
-            further_metrics=penalties.take if penalties else dict,
+            further_metrics=lambda: (penalties.take() if penalties else {}) | (mtp_loss.take() if mtp_loss else {}),
         )
         return Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)
 
     def chunks(self) -> Chunks:
         """For scoring."""
         with self.output.captured():
-            chunks = get_model(partial(self._chunk, None), wrap_with_ddp=False)
+            chunks = get_model(partial(self._chunk, None, None), wrap_with_ddp=False)
         return Chunks(chunks, self.providers.forward_step)
 
     def _provided(self, pre_process: bool, post_process: bool, **offered: Any) -> Any:
@@ -82,13 +86,17 @@ class ModelBuilder:
         ):
             return call(self.providers.model, pre_process, post_process, **offered)
 
-    def _chunk(self, penalties: LogitPenalties | None, **offered: Any) -> torch.nn.Module:
+    def _chunk(self, penalties: LogitPenalties | None, mtp_loss: MtpLoss | None, **offered: Any) -> torch.nn.Module:
         """Megatron calls this for each model chunk, before it casts and wraps it."""
         s = self.settings
         args = self.args
         config = offered["config"]
+        config.mtp_num_layers = None  # an earlier chunk's modules have set it, and `GPTModel` would build for its own
         with DrawLog(config.params_dtype) as draws:
             model = self._provided(**offered)
+            if isinstance(model, torch.nn.Module):
+                with kernel_set(s, self.device), shards_drawn_in_place():
+                    add_modules(model, s, mtp_loss)
         if not isinstance(model, torch.nn.Module):
             cause = f"The model provider returned {type(model).__name__}."
             raise ConfigError(Problem(cause, "Return a torch.nn.Module.", keywords=["model_provider"]))

@@ -93,6 +93,8 @@ def _of_a_published_model(name: str) -> InheritedConfig:
 
     published = Published(name)
     keywords = published.model | published.family.advised
+    if keywords.get("mtp_num_layers"):  # as with the balancing losses, its weight is the user's to set
+        keywords["mtp_loss_scaling_factor"] = 0.0
     keywords["seq_length"] = min(published.model["max_position_embeddings"], _USUAL_SEQUENCE)
     if published.tokenizer:
         keywords["tokenizer_model"] = published.tokenizer
@@ -113,6 +115,8 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
     keywords.pop("activation", None)
     carried = ("seq_length", "moe_router_dtype", *TOKENIZER_KEYWORDS)
     keywords |= {name: saved.keywords[name] for name in carried if saved.keywords.get(name)}
+    if "mtp_loss_scaling_factor" in saved.keywords:  # or modules that were only carried along would start to train
+        keywords["mtp_loss_scaling_factor"] = saved.keywords["mtp_loss_scaling_factor"]
     if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":  # the one kind that changes the routing
         keywords["moe_router_load_balancing_type"] = "sinkhorn"
     if copy and source.keyword != "save":

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.kernels.selection import Selection
+from pretrain_engine.models import delta_net
 from pretrain_engine.runtime import environment, te_choices
+from pretrain_engine.runtime.device import installed
 from pretrain_engine.runtime.fast_kernels import Kernel
 from pretrain_engine.runtime.te_import import te_problem
 
@@ -54,6 +56,8 @@ def _advice_on_gpu(kernels: Selection) -> Iterator[str]:
         yield f"with Transformer Engine (the `te` extra), which {te_problem()}"
     elif s.transformer_impl != "local" and not device.reaches((9, 0)) and not te_choices.has_flash_attn():
         yield "with flash-attn (the `te` extra), which is not installed"
+    if s.flags.get(delta_net.VARIANT) in delta_net.NAMES and s.bf16 and not installed("fla"):
+        yield "with flash-linear-attention, which is not installed"
     if not device.compiles and s.compile_kernels is None and Kernel.MEGATRON_FUSIONS not in kernels.rejected:
         yield "with gcc and Python's headers, which compiled kernels need"
     wanted = environment.connections_for(s.as_keywords())

@@ -4,10 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from pretrain_engine import ConfigError
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.resolve import resolve
+from pretrain_engine.hf.families import family_for
+from pretrain_engine.models.keywords import of_the_model
 from pretrain_engine.models.spec import ModelSpec
 from tests.runs import ROOT, metric, run
 
@@ -24,6 +28,15 @@ PUBLISHED = {
     "qwen3-0.6b": 596_049_920,
     "qwen3-30b-a3b": 30_532_122_624,
     "glm-4.7": 352_797_814_784,
+    "deepseek-v3": 671_026_404_352,
+    "qwen3-next-80b-a3b": 79_674_391_296,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "gpt-oss-20b": 20_914_757_184,
+    "gemma3-1b": 999_885_952,
+    "olmo2-7b": 7_298_617_344,
+    "olmo3-7b": 7_298_011_136,
+    "smollm3-3b": 3_075_098_624,
 }
 STEPS = {"micro_batch_size": 4, "global_batch_size": 4, "train_iters": 6}
 SMALL = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 16}
@@ -36,6 +49,8 @@ def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
     assert re.search(rf"`{preset}`.* {PUBLISHED[preset]:,} ", (ROOT / "docs/presets.md").read_text())
 
     experts = {"num_experts": 4, "moe_ffn_hidden_size": 16} if "num_experts" in PRESETS[preset].model else {}
+    if "multi_latent_attention" in PRESETS[preset].model:
+        experts |= {"q_lora_rank": 16, "kv_lora_rank": 16}
     data = {"tokenizer_model": corpus / "tokenizer", "data_path": corpus / "a"}
     checkpoint = run(".", STEPS | SMALL | experts | data, preset=preset, lr=1e-2).checkpoint
     assert metric(".")[-1] < math.log(300) - 0.3
@@ -45,6 +60,15 @@ def test_a_preset_has_its_published_size_and_trains_scaled_down(corpus, preset):
         f"parameters  {ModelSpec.of(keywords | {'vocab_size': 300}).parameters:,}\n"
         in Path("logs/train.log").read_text()
     )
+
+
+@pytest.mark.parametrize("preset", list(PRESETS)[list(PRESETS).index("deepseek-v3") :])
+def test_a_presets_parameters_are_those_that_transformers_builds(preset):
+    model = of_the_model(resolve(STEPS | {"preset": preset}).as_keywords())
+    family = family_for(model)
+    with torch.device("meta"):
+        theirs = getattr(transformers, family.class_name)(family.config(family.write(model)))
+    assert theirs.num_parameters() == ModelSpec.of(model).parameters == PUBLISHED[preset]
 
 
 @pytest.mark.parametrize(

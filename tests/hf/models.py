@@ -1,5 +1,6 @@
 """Tiny random models of every family, built by transformers, and the logits that a run computes."""
 
+import copy
 import shutil
 
 import torch
@@ -34,6 +35,20 @@ def _rope(kind="default", **more):
 
 
 _SHORTER = {"original_max_position_embeddings": 16, "factor": 2.0}
+_LOCAL_AND_GLOBAL = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_DEEPSEEK = {"q_lora_rank": 13, "kv_lora_rank": 11, "qk_nope_head_dim": 7, "qk_rope_head_dim": 6, "v_head_dim": 9}
+_DEEPSEEK |= {"head_dim": 6, "num_key_value_heads": 8, "first_k_dense_replace": 1, "n_shared_experts": 2}
+_DEEPSEEK |= {"n_routed_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 12}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 3}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 7, "linear_value_head_dim": 5}
+_DELTA |= _rope(partial_rotary_factor=0.5)
+
+
+def _two_ropes(of_global_layers):
+    local = {"rope_type": "default", "rope_theta": 30.0}
+    return {"rope_parameters": {"full_attention": of_global_layers["rope_parameters"], "sliding_attention": local}}
+
+
 CASES = {  # the family, its config, and a layout on two processes
     "llama": ("llama", _rope() | {"attention_bias": True, "mlp_bias": True}, {"tp": 2}),
     "llama 3": (
@@ -64,14 +79,45 @@ CASES = {  # the family, its config, and a layout on two processes
         _GLM | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "n_shared_experts": 2},
         {"tp": 2, "ep": 2, "expert_tensor_parallel_size": 1},
     ),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 5}, {"cp": 2}),
+    "olmo2": ("olmo2", _rope() | {"num_key_value_heads": 1}, {"pp": 2}),
+    "olmo3": ("olmo3", _LOCAL_AND_GLOBAL | _two_ropes(_rope("yarn", **_SHORTER)), {"cp": 2}),
+    "gemma3": (
+        "gemma3_text",
+        _LOCAL_AND_GLOBAL | _two_ropes(_rope("linear", factor=2.0)) | {"query_pre_attn_scalar": 5},
+        {"pp": 2},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _LOCAL_AND_GLOBAL
+        | _rope("yarn", truncate=False, **_SHORTER)
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+        {"ep": 2},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK | _rope("yarn", mscale=0.7, mscale_all_dim=1.3, **_SHORTER) | {"n_group": 4, "topk_group": 2},
+        {"cp": 2},
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        _DEEPSEEK | _rope() | {"q_lora_rank": None, "v_head_dim": 20, "n_group": 1, "topk_group": 1},
+        {"ep": 2},
+    ),
+    "qwen3_next": ("qwen3_next", _DELTA | _QWEN | {"shared_expert_intermediate_size": 12}, {"cp": 2}),
+    "qwen3_5": ("qwen3_5_text", _DELTA | {"tie_word_embeddings": True}, {"pp": 2}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _QWEN | {"shared_expert_intermediate_size": 12}, {"ep": 2}),
 }
+NEWER = list(CASES)[list(CASES).index("smollm3") :]
 
 
 def random_model(family, **fields):
     """Norms and biases are random too, or a misplaced one would go unnoticed."""
     fields = (_GPT2 if family == "gpt2" else _LLAMA) | {"vocab_size": VOCABULARY} | fields
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, bos_token_id=0, eos_token_id=0, **fields)
+    config = transformers.AutoConfig.for_model(
+        family, bos_token_id=0, eos_token_id=0, pad_token_id=None, **copy.deepcopy(fields)
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, tensor in model.state_dict().items():
         tensor.normal_(mean=float(name.endswith("weight") and tensor.dim() == 1), std=0.2)

@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain_engine import Callback
 from pretrain_engine.config.resolve import resolve
+from pretrain_engine.config.table import conditions
+from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.models.part import Execution
 from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.runtime.parameter_names import parameter_names
@@ -25,6 +27,11 @@ MODELS = {
     "wide heads": {"kv_channels": 16, "num_query_groups": 1, "add_qkv_bias": True},
     "gated attention": {"attention_output_gate": True},
     "QK norm": {"qk_layernorm": True},
+    "sinks": {"softmax_type": "learnable"},
+    "latent attention": dict(conditions.LATENT.example) | {"q_lora_rank": 24, "qk_layernorm": True, "v_head_dim": 12},
+    "delta net": dict(conditions.DELTA_NET.example),
+    "norms on both sides": {"norm_placement": "sandwich"},
+    "norms after": {"norm_placement": "post", "qk_layernorm": True, "qk_layernorm_across_heads": True},
     "GPT-2": {
         "position_embedding_type": "learned_absolute",
         "normalization": "LayerNorm",
@@ -40,12 +47,6 @@ MODELS = {
         "moe_shared_expert_gate": True,
     },
 }
-
-
-def attend(_module, inputs, _result):
-    """torch cannot count inside the CPU's fused kernel, so it is given the same tensors to attend to plainly."""
-    with sdpa_kernel(SDPBackend.MATH):
-        F.scaled_dot_product_attention(*(each.permute(1, 2, 0, 3) for each in inputs[:3]), enable_gqa=True)
 
 
 def kept_by_each_layer(model, tokens, positions):
@@ -72,6 +73,9 @@ def kept_by_each_layer(model, tokens, positions):
 class Measure(Callback):
     """Of one forward pass over a micro-batch."""
 
+    def _note_inputs(self, _kernel, inputs):
+        self._attended = [each.permute(1, 2, 0, 3) for each in inputs[:3]]
+
     def on_train_start(self, run):
         (model,) = run.models
         self.sizes = Counter()
@@ -82,11 +86,16 @@ class Measure(Callback):
 
         tokens = torch.arange(TOKENS).view(KEYWORDS["micro_batch_size"], -1)
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
-        hooks = [layer.self_attention.core_attention.register_forward_hook(attend) for layer in model.decoder.layers]
+        kernels = [module for name, module in model.named_modules() if name.endswith("core_attention")]
+        hooks = [kernel.register_forward_pre_hook(self._note_inputs) for kernel in kernels]
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             model(tokens, positions, None)
         for hook in hooks:
             hook.remove()
+        # torch cannot count inside the CPU's fused kernel, so it is given the same tensors to attend to plainly.
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as of_scores:
+            F.scaled_dot_product_attention(*self._attended, enable_gqa=True)
+        self.score_flops = of_scores.get_total_flops()
         self.flops = {name.partition(".")[2]: sum(each.values()) for name, each in counter.get_flop_counts().items()}
         self.total_flops = counter.get_total_flops()
         self.kept = kept_by_each_layer(model, tokens, positions)
@@ -111,16 +120,22 @@ def test_the_flops_are_those_that_torch_counts(spec_and_model):
     """torch counts the whole score matrix, and the spec its causal half."""
     spec, built = spec_and_model
     length = KEYWORDS["seq_length"]
-    masked = 0
+    uncounted = 0  # by the spec
     for number, layer in enumerate(spec.layers):
-        above_the_diagonal = 2 * TOKENS * layer.attention.heads * layer.attention.head_size * length
-        masked += above_the_diagonal
         for name, part in layer.parts.items():
-            counted = built.flops.get(f"decoder.layers.{number}.{name}", 0)
-            if part is layer.attention:
-                counted -= above_the_diagonal
-            assert 2 * TOKENS * part.multiply_adds(length) == counted, name
-    assert TOKENS * spec.flops_per_token(length) == 3 * (built.total_flops - masked)
+            path = f"decoder.layers.{number}.{name}"
+            counted = built.flops.get(path, 0)
+            expected = 2 * TOKENS * part.multiply_adds(length)
+            if isinstance(part, DeltaNet):  # the spec counts the plain rule, and torch its chunks
+                projections = sum(built.flops[f"{path}.{each}_proj"] for each in ("in", "gate", "out"))
+                plain_rule = 2 * TOKENS * 3 * part.value_heads * part.key_size * part.value_size
+                assert expected == projections + plain_rule
+            elif part is layer.attention:
+                assert expected == counted - built.flops.get(f"{path}.core_attention", 0) + built.score_flops // 2
+            else:
+                assert expected == counted, name
+            uncounted += counted - expected
+    assert TOKENS * spec.flops_per_token(length) == 3 * (built.total_flops - uncounted)
 
 
 def test_the_kept_bytes_are_near_what_autograd_saves(spec_and_model):

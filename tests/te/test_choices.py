@@ -73,7 +73,7 @@ def own_model(pre_process, post_process, config):
         ({"cuda_graph_impl": "transformer_engine", "bf16": False}, "rounds each layer's input to BF16"),
         ({"cuda_graph_impl": "transformer_engine", "fp32_residual_connection": True}, "rounds each layer's input"),
         ({"cuda_graph_impl": "transformer_engine", "position_embedding_type": "alibi"}, "give ALiBi a square mask"),
-        ({"softmax_type": "learnable", "cp": 2}, "needs cp_comm_type='a2a'"),
+        ({"softmax_type": "learnable", "cp": 2, "attention_dropout": 0.1}, "needs cp_comm_type='a2a'"),
         (MOE | {"moe_token_dispatcher_type": "flex"}, "sends tokens between ranks"),
         (MOE | {"te_fp8": True, "moe_ffn_hidden_size": 24}, "moe_ffn_hidden_size to be a multiple of 16"),
     ],

@@ -140,7 +140,10 @@ def test_the_older_spelling_of_rope_leaves_yarn_in_place():
             {"num_experts": 4, "disable_bias_linear": False, "moe_shared_expert_intermediate_size": 32},
             "A shared expert has no biases",
         ),
-        ({"num_experts": 4, "disable_bias_linear": False, "tp": 2}, "Use expert_tensor_parallel_size=1"),
+        (
+            {"num_experts": 4, "disable_bias_linear": False, "tp": 2, "expert_tensor_parallel_size": 2},
+            "Use expert_tensor_parallel_size=1",
+        ),
         ({"ddp_bucket_size": 10, "ddp_num_buckets": 2}, "exclude each other"),
         ({"activation_func_clamp_value": 1.0}, "only in a model with experts"),
         ({"recompute_granularity": "full", "recompute_activations": True}, "is selective"),

@@ -58,11 +58,26 @@ YARN_FACTOR = Condition(
     {"rotary_scaling_factor": 4.0, "yarn_original_max_position_embeddings": 64},
 )
 MUP = setting("use_mup", True, is_required=True, mup_base_hidden_size=16)
-GATED = Condition("a gated activation", lambda run: run.swiglu or run.quick_geglu or run.gated_activation)
+GATED = Condition("a gated activation", lambda run: run.swiglu or run.quick_geglu or run.geglu or run.gated_activation)
 OWN_ACTIVATION = Condition(
     "activation", lambda run: run.activation, {"activation": "torch.nn.functional.mish"}, is_required=True
 )
-LATENT = setting("multi_latent_attention", True, num_query_groups=None, rope_type="rope", disable_te_fused_rope=True)
+LATENT = setting(
+    "multi_latent_attention",
+    True,
+    num_query_groups=None,
+    kv_lora_rank=16,
+    qk_head_dim=8,
+    qk_pos_emb_head_dim=4,
+    v_head_dim=8,
+)
+DELTA_NET = Condition(
+    "experimental_attention_variant",
+    lambda run: run.experimental_attention_variant,
+    {"experimental_attention_variant": "gdn", "linear_attention_freq": 2, "linear_num_key_heads": 4}
+    | {"linear_num_value_heads": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 4},
+)
+WINDOW = given("window_size", [3, 0])
 NEW_WEIGHTS = Condition(
     "weights that start at random", lambda run: run.own_model or not (run.load or run.pretrained_checkpoint)
 )

@@ -10,13 +10,6 @@ _OF_A_MODEL = {
     "mamba_num_groups": 2,
     "mamba_num_heads": 4,
     "use_mamba_mem_eff_path": False,
-    "experimental_attention_variant": "gdn",
-    "linear_attention_freq": 2,
-    "linear_conv_kernel_dim": 2,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
     "heterogeneous_layers_config_path": None,  # a file's name
     "heterogeneous_layers_config_encoded_json": None,
     "encoder_num_layers": None,

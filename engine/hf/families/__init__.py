@@ -1,17 +1,43 @@
 """The families that can be imported and exported, one file each."""
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of
-from pretrain_engine.hf.families import glm4_moe, gpt2, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from pretrain_engine.hf.families import (
+    deepseek_v3,
+    gemma3,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    olmo3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_next,
+    smollm3,
+)
 from pretrain_engine.hf.family import Family
 from pretrain_engine.models.keywords import complete
 from pretrain_engine.models.part import Model
 
-FAMILIES = {
-    each.FAMILY.model_type: each.FAMILY for each in (llama, mistral, qwen2, qwen3, gpt2, mixtral, qwen3_moe, glm4_moe)
-}
+# Of two that compute the same model, an export takes the earlier.
+_FILES = (
+    *(llama, mistral, qwen2, qwen3, gpt2, mixtral, qwen3_moe, glm4_moe),
+    *(smollm3, olmo2, olmo3, gemma3, gpt_oss, deepseek_v3, qwen3_next, qwen3_5, qwen3_5_moe),
+)
+FAMILIES = {each.FAMILY.model_type: each.FAMILY for each in _FILES}
+SAME_AS = {"kimi_k2": "deepseek_v3"}
+# Models with a vision tower, and the family of the `text_config` in each.
+TEXT_MODEL_OF = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 
 
 def family_named(model_type: object, name: str) -> Family:
+    if isinstance(model_type, str):
+        model_type = (SAME_AS | TEXT_MODEL_OF).get(model_type, model_type)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ConfigError(
             Problem(

@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7: dense layers first, then experts with a shared one and a sigmoid router that has a bias."""
 
-from pretrain_engine.hf.arrangement import parts
+from pretrain_engine.hf.arrangement import LAYER, MTP_LAYER, parts
 from pretrain_engine.hf.families import llama, mixtral, qwen3_moe
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, Untranslatable, always, same
@@ -49,6 +49,40 @@ def _write_routing(model: Model) -> Fields:
     }
 
 
+def _write_mtp(model: Model) -> Fields:
+    return {"num_nextn_predict_layers": model["mtp_num_layers"] or 0}
+
+
+# DeepSeek-V3 has all of these too.
+EXPERTS = (
+    same("n_routed_experts", "num_experts"),
+    same("moe_intermediate_size", "moe_ffn_hidden_size"),
+    mixtral.TOPK,
+    Link(("first_k_dense_replace", "n_shared_experts"), _read_layers, _write_layers),
+    Link(("norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"), _read_routing, _write_routing),
+    always(moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True),
+)
+MTP = Link(
+    ("num_mtp_layers", "num_nextn_predict_layers"),
+    lambda config: {"mtp_num_layers": config["num_nextn_predict_layers"]},
+    _write_mtp,
+)
+TENSORS = (
+    qwen3_moe.TENSORS
+    | llama.swiglu("mlp.shared_experts", "mlp.shared_experts")
+    | {
+        "mlp.router.expert_": parts(LAYER + "mlp.gate.e_score_correction_bias"),
+        # A module for multi-token prediction is stored as one more layer, with copies of the two tables.
+        MTP_LAYER: parts(LAYER),
+        "mtp.enorm.": parts(LAYER + "enorm.{}"),
+        "mtp.hnorm.": parts(LAYER + "hnorm.{}"),
+        "mtp.eh_proj.": parts(LAYER + "eh_proj.{}"),
+        "mtp.final_layernorm.": parts(LAYER + "shared_head.norm.{}"),
+        "mtp.embedding.word_embeddings.": parts(LAYER + "embed_tokens.{}", is_padded=True),
+        "mtp.output_layer.": parts(LAYER + "shared_head.head.{}", is_padded=True),
+    }
+)
+
 FAMILY = Family(
     "glm4_moe",
     "Glm4MoeForCausalLM",
@@ -57,19 +91,12 @@ FAMILY = Family(
         rope(may_be_partial=True),
         same("attention_bias", "add_qkv_bias"),
         same("use_qk_norm", "qk_layernorm"),
-        same("n_routed_experts", "num_experts"),
-        same("moe_intermediate_size", "moe_ffn_hidden_size"),
-        mixtral.TOPK,
-        Link(("first_k_dense_replace", "n_shared_experts"), _read_layers, _write_layers),
-        Link(("norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"), _read_routing, _write_routing),
-        always(moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True),
-        # The layer for multi-token prediction is not imported, so an export must not promise one.
-        Link(("num_mtp_layers",), lambda _: {}, lambda _: {"num_nextn_predict_layers": 0}),
+        *EXPERTS,
+        MTP,
     ),
-    qwen3_moe.TENSORS
-    | llama.swiglu("mlp.shared_experts", "mlp.shared_experts")
-    | {"mlp.router.expert_": parts(llama.LAYER + "mlp.gate.e_score_correction_bias")},
+    TENSORS,
     llama.TRAINING,
     ignored=("output_router_logits",),
     advised={"moe_router_dtype": "fp32"},
+    allows_left_over=True,
 )

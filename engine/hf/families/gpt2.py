@@ -1,6 +1,6 @@
 """GPT-2, which is also the family of Cerebras-GPT."""
 
-from pretrain_engine.hf.arrangement import parts
+from pretrain_engine.hf.arrangement import by_key_group, parts
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Link, always, choice, only, opposite, same
 
@@ -41,7 +41,7 @@ FAMILY = Family(
         "embedding.word_embeddings.": parts("transformer.wte.{}", is_padded=True),
         "embedding.position_embeddings.": parts("transformer.wpe.{}"),
         "self_attention.linear_qkv.layer_norm_": parts(_LAYER + "ln_1.{}"),
-        "self_attention.linear_qkv.": parts(*[_LAYER + "attn.c_attn.{}"] * 3, by_key_group=True, transposed=True),
+        "self_attention.linear_qkv.": parts(*[_LAYER + "attn.c_attn.{}"] * 3, order=by_key_group, transposed=True),
         "self_attention.linear_proj.": parts(_LAYER + "attn.c_proj.{}", transposed=True),
         "mlp.linear_fc1.layer_norm_": parts(_LAYER + "ln_2.{}"),
         "mlp.linear_fc1.": parts(_LAYER + "mlp.c_fc.{}", transposed=True),
@@ -54,4 +54,5 @@ FAMILY = Family(
         *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
         "reorder_and_upcast_attn",
     ),
+    allows_left_over=True,
 )

@@ -24,4 +24,5 @@ FAMILY = Family(
     (*llama.LINKS, rope(), WINDOW),
     llama.TENSORS,
     llama.TRAINING,
+    allows_left_over=True,
 )

@@ -1,6 +1,6 @@
 """Mixtral: a Mistral with experts in every layer."""
 
-from pretrain_engine.hf.arrangement import parts
+from pretrain_engine.hf.arrangement import LAYER, parts
 from pretrain_engine.hf.families import llama, mistral
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, Untranslatable, same
@@ -29,7 +29,8 @@ FAMILY = Family(
     ),
     llama.TENSORS
     | llama.swiglu("mlp.experts.experts", "block_sparse_moe.experts.{expert}", ("w1", "w3", "w2"))
-    | {"mlp.router.": parts(llama.LAYER + "block_sparse_moe.gate.{}")},
+    | {"mlp.router.": parts(LAYER + "block_sparse_moe.gate.{}")},
     llama.TRAINING | {"router_aux_loss_coef": "moe_aux_loss_coeff", "router_jitter_noise": "moe_input_jitter_eps"},
     ignored=("output_router_logits",),
+    allows_left_over=True,
 )

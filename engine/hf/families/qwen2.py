@@ -19,15 +19,21 @@ def _read_window(config: Fields) -> Model:
     return {}
 
 
+def _windowed(model: Model) -> list[int]:
+    return list(model["window_attn_skip_freq"] or [bool(model["window_size"])] * model["num_layers"])
+
+
+def _write_layer_types(model: Model) -> Fields:
+    return mistral.WINDOW.write(model) | {"layer_types": [_KINDS[each] for each in _windowed(model)]}
+
+
 def _write_window(model: Model) -> Fields:
-    windowed = model["window_attn_skip_freq"] or [bool(model["window_size"])] * model["num_layers"]
-    return mistral.WINDOW.write(model) | {
-        "use_sliding_window": any(windowed),
-        "max_window_layers": [*windowed, True].index(True),
-        "layer_types": [_KINDS[each] for each in windowed],
-    }
+    windowed = _windowed(model)
+    switches = {"use_sliding_window": any(windowed), "max_window_layers": [*windowed, True].index(True)}
+    return _write_layer_types(model) | switches
 
 
+LAYER_TYPES = Link(("sliding_window", "layer_types"), _read_window, _write_layer_types)
 WINDOW = Link(("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"), _read_window, _write_window)
 
 FAMILY = Family(
@@ -36,4 +42,5 @@ FAMILY = Family(
     (*llama.LINKS, rope(), WINDOW, always(add_qkv_bias=True)),
     llama.TENSORS,
     llama.TRAINING,
+    allows_left_over=True,
 )

@@ -1,6 +1,6 @@
 """Qwen3-MoE: a Qwen3 with experts in some or all of its layers."""
 
-from pretrain_engine.hf.arrangement import parts
+from pretrain_engine.hf.arrangement import LAYER, parts
 from pretrain_engine.hf.families import llama, mistral, mixtral, qwen3
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.links import Fields, Link, opposite, same
@@ -23,8 +23,10 @@ def _write_layers(model: Model) -> Fields:
 TENSORS = (
     llama.TENSORS
     | llama.swiglu("mlp.experts.experts", "mlp.experts.{expert}")
-    | {"mlp.router.": parts(llama.LAYER + "mlp.gate.{}")}
+    | {"mlp.router.": parts(LAYER + "mlp.gate.{}")}
 )
+
+SPARSE_LAYERS = Link(("decoder_sparse_step", "mlp_only_layers"), _read_layers, _write_layers)
 
 FAMILY = Family(
     "qwen3_moe",
@@ -37,9 +39,10 @@ FAMILY = Family(
         same("num_experts", "num_experts"),
         same("moe_intermediate_size", "moe_ffn_hidden_size"),
         opposite("norm_topk_prob", "moe_router_pre_softmax"),
-        Link(("decoder_sparse_step", "mlp_only_layers"), _read_layers, _write_layers),
+        SPARSE_LAYERS,
     ),
     TENSORS,
     llama.TRAINING | {"router_aux_loss_coef": "moe_aux_loss_coeff"},
     ignored=("output_router_logits",),
+    allows_left_over=True,
 )

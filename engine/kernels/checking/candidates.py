@@ -9,9 +9,10 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import gemm
 from pretrain_engine.kernels.checking import te_trials, trials
 from pretrain_engine.kernels.checking.comparing import Sizes
+from pretrain_engine.models import delta_net
 from pretrain_engine.models.keywords import complete
 from pretrain_engine.runtime import te_choices
-from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.device import Device, installed
 from pretrain_engine.runtime.fast_kernels import Kernel
 
 _HOPPER = (9, 0)
@@ -48,6 +49,7 @@ class Candidates:
         yield from self._gemms()
         yield from self._loss()
         yield from self._attention()
+        yield from self._delta_rule()
         if Kernel.TE_LAYERS not in self.passed:
             yield from self._local_layers()
 
@@ -77,6 +79,7 @@ class Candidates:
             alibi=s.position_embedding_type == "alibi",
             documents=s.reset_attention_mask,
             later_queries=s.cp > 1,
+            sinks=s.flags.get("softmax_type", "vanilla") != "vanilla",
         )
 
     def _attention(self) -> Iterator[Candidate]:
@@ -95,6 +98,17 @@ class Candidates:
             yield Candidate(Kernel.CUDNN_ATTENTION, trials.attention, (trials.AttentionForm(),))
         if self._is_tuned(Kernel.NATIVE_ATTENTION):
             yield Candidate(Kernel.NATIVE_ATTENTION, trials.attention, (form,))
+
+    def _delta_rule(self) -> Iterator[Candidate]:
+        s = self.settings
+        model = complete(s.as_keywords())
+        if model[delta_net.VARIANT] not in delta_net.NAMES:
+            return
+        net = delta_net.DeltaNet.of(model)
+        arguments = (net.key_size, net.value_size, net.value_heads // net.key_heads, s.reset_attention_mask)
+        yield Candidate(Kernel.DELTA_RULE, trials.delta_rule, arguments, fix="Try another build of torch.")
+        if self.device.is_gpu and s.bf16 and installed("fla"):
+            yield Candidate(Kernel.FLA_DELTA_RULE, trials.delta_rule, arguments)
 
     def _local_layers(self) -> Iterator[Candidate]:
         s = self.settings

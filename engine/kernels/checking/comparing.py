@@ -8,6 +8,7 @@ import torch
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.gemm import SMALLEST
 from pretrain_engine.models.keywords import complete
+from pretrain_engine.models.latent_attention import LatentAttention
 from pretrain_engine.runtime.device import dtype_of
 
 type Function = Callable[..., torch.Tensor]
@@ -39,6 +40,9 @@ class Sizes:
     @classmethod
     def of(cls, s: Settings, device: str, vocabulary_rows: int) -> "Sizes":
         model = complete(s.as_keywords())
+        head_size = model["kv_channels"]
+        if model["multi_latent_attention"]:
+            head_size = LatentAttention.of(model).kernel_size
         return cls(
             device=device,
             dtype=dtype_of(s),
@@ -48,7 +52,7 @@ class Sizes:
             ffn=s.ffn_hidden_size // s.tp,
             heads=s.num_attention_heads // s.tp,
             key_heads=max(1, s.num_query_groups // s.tp),
-            head_size=model["kv_channels"],
+            head_size=head_size,
             vocabulary_rows=vocabulary_rows,
             experts=min(_MOST_EXPERTS, (s.num_experts or 0) // s.ep),
             expert_ffn=(model["moe_ffn_hidden_size"] or 0) // s.flags.get("expert_tensor_parallel_size", s.tp),

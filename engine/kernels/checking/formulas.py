@@ -13,6 +13,7 @@ def attention(
     window_left: int | None = None,
     slopes: Sequence[float] | None = None,
     second_document: int = 0,  # where it starts
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The queries stand at the keys' last positions."""
     key, value = (tensor.repeat_interleave(query.size(1) // key.size(1), 1) for tensor in (key, value))
@@ -25,7 +26,32 @@ def attention(
     scores = query @ key.mT / query.size(3) ** 0.5
     if slopes:
         scores = scores - scores.new_tensor(slopes).view(-1, 1, 1) * distance
-    return scores.masked_fill(is_hidden, -torch.inf).softmax(-1) @ value
+    scores = scores.masked_fill(is_hidden, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1) @ value
+    with_sinks = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return with_sinks.softmax(-1)[..., :-1] @ value
+
+
+def delta_rule(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    log_decay: torch.Tensor,
+    beta: torch.Tensor,
+    second_document: int = 0,
+) -> torch.Tensor:
+    """Token by token, on the shapes that the kernel takes."""
+    query, key = (each * (each.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
+    results = []
+    for position, (q, k, v, g, b) in enumerate(zip(query, key, value, log_decay, beta, strict=True)):
+        if position in (0, second_document):
+            state = v.new_zeros(*v.shape[:3], k.size(-1), v.size(-1))
+        state = state * g.exp()[..., None, None]
+        lacking = v - torch.einsum("bhk,bhrkv->bhrv", k, state)
+        state = state + torch.einsum("bhk,bhrv->bhrkv", k, lacking * b.unsqueeze(-1))
+        results.append(torch.einsum("bhk,bhrkv->bhrv", q, state) / q.size(-1) ** 0.5)
+    return torch.stack(results)
 
 
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.fusions import fused_bias_dropout, fused_bias_gelu, fused_bias_swiglu
 
+from pretrain_engine.kernels import delta_rule as delta
 from pretrain_engine.kernels import elementwise
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
@@ -18,6 +19,7 @@ from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.gemm import widened
 from pretrain_engine.kernels.linear import linear
 from pretrain_engine.kernels.sdpa import fastest_kernels
+from pretrain_engine.models.delta_net import CHUNK
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class AttentionForm:
     alibi: bool = False
     documents: bool = False
     later_queries: bool = False  # as under cp
+    sinks: bool = False
 
     def variants(self) -> list["AttentionForm"]:
         """A model with windows may also have layers without."""
@@ -51,17 +54,37 @@ def _attention(sizes: Sizes, form: AttentionForm) -> float:
     position_bias = AttentionBias(tuple(alibi_slopes(sizes.heads)) if form.alibi else None, form.window_left(length))
     cut = form.second_document(length)
 
+    documents = [[0, cut, length]] if cut else None
+
     def kernel(*tensors: torch.Tensor) -> torch.Tensor:
-        query, key, value = map(widened, tensors)
+        query, key, value = map(widened, tensors[:3])
+        options = {"sinks": tensors[3]} if form.sinks else {}
         with fastest_kernels(flash=True, lengths_vary=form != AttentionForm()):
-            return causal_attention(query, key, value, start, [[0, cut, length]] if cut else None, position_bias)
+            return causal_attention(query, key, value, start, documents, position_bias, **options)
+
+    def formula(*tensors: torch.Tensor) -> torch.Tensor:
+        query, key, value, *sinks = tensors
+        return formulas.attention(query, key, value, position_bias.window_left, position_bias.slopes, cut, *sinks)
 
     keys = (length, 1, sizes.key_heads, sizes.head_size)
-    inputs = sizes.random((length - start, 1, sizes.heads, sizes.head_size), keys, keys)
-    formula = partial(
-        formulas.attention, window_left=position_bias.window_left, slopes=position_bias.slopes, second_document=cut
-    )
-    return compare(kernel, formula, *(tensor.permute(1, 2, 0, 3) for tensor in inputs))
+    drawn = sizes.random((length - start, 1, sizes.heads, sizes.head_size), keys, keys)
+    inputs = [tensor.permute(1, 2, 0, 3) for tensor in drawn]
+    if form.sinks:
+        inputs += sizes.random((sizes.heads,))
+    return compare(kernel, formula, *inputs)
+
+
+def delta_rule(sizes: Sizes, key_size: int, value_size: int, repeats: int, has_documents: bool) -> float:
+    """Over two chunks and a part of one, on two key heads. The formula keeps a state for each token."""
+    length = 2 * CHUNK + 11
+    cut = CHUNK + 7 if has_documents else 0
+    documents = (torch.arange(length, device="cpu") >= cut).int().unsqueeze(0) if has_documents else None
+    keys = (length, 1, 2, key_size)
+    query, key, value = sizes.random(keys, keys, (length, 1, 2, repeats, value_size))
+    decays, strengths = sizes.random((2, length, 1, 2, repeats), dtype=torch.float32)[0]
+    kernel = partial(delta.delta_rule, documents=documents)
+    formula = partial(formulas.delta_rule, second_document=cut)
+    return compare(kernel, formula, query, key, value, -F.softplus(decays) / 16, strengths.sigmoid())
 
 
 def linear_layers(sizes: Sizes, kernel: Function = linear) -> float:

@@ -21,7 +21,16 @@ from pretrain_engine.runtime.fast_kernels import Kernel, serving
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.runtime.machine import cache_home, processor
 
-_PACKAGES = ("torch", "triton", "megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "flash-attn-4")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "megatron-core",
+    "transformer-engine",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "fla-core",
+)
 _LONGEST_CAUSE = 200
 
 

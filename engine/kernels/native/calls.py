@@ -1,5 +1,6 @@
 """The compiled kernels on torch's tensors. Call them only where `library()` gives one."""
 
+from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
 
@@ -65,27 +66,41 @@ def _sequence_first(query: torch.Tensor) -> torch.Tensor:
     return query.new_empty(length, batch, heads, size).permute(1, 2, 0, 3)
 
 
+def attention_forward(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window_left: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result, and for each query the logarithm to base 2 of its softmax's denominator, flat."""
+    out = _sequence_first(query)
+    totals = query.new_empty(query.shape[:3].numel())
+    call("attend", out, totals, query, key, value, _shape(query, key, window_left), scale)
+    return out, totals
+
+
+def attention_backward(
+    grad_out: torch.Tensor, saved: Sequence[torch.Tensor], scale: float, window_left: int
+) -> tuple[torch.Tensor, ...]:
+    """`saved` are `attention_forward`'s two results, and then its query, key and value."""
+    *_, query, key, _value = saved
+    grad_query = _sequence_first(query)
+    grad_both = query.new_zeros(2, *query.shape[:2], *key.shape[2:])
+    call("attend_backward", grad_query, *grad_both, by_rows(grad_out), *saved, _shape(query, key, window_left), scale)
+    return grad_query, *grad_both.unflatten(2, (key.size(1), -1)).sum(3)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window_left: int
     ) -> torch.Tensor:
-        ctx.shape = _shape(query, key, window_left)
-        out = _sequence_first(query)
-        totals = query.new_empty(query.shape[:3].numel())
-        call("attend", out, totals, query, key, value, ctx.shape, scale)
+        out, totals = attention_forward(query, key, value, scale, window_left)
         ctx.save_for_backward(out, totals, query, key, value)
-        ctx.scale = scale
+        ctx.options = (scale, window_left)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *_, query, key, _value = saved = ctx.saved_tensors
-        grad_query = _sequence_first(query)
-        grad_both = query.new_zeros(2, *query.shape[:2], *key.shape[2:])
-        call("attend_backward", grad_query, *grad_both, by_rows(grad_out), *saved, ctx.shape, ctx.scale)
-        return grad_query, *grad_both.unflatten(2, (key.size(1), -1)).sum(3), None, None
+        return *attention_backward(grad_out, ctx.saved_tensors, *ctx.options), None, None
 
 
 def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from pretrain_engine.config.layout_checks import divisors
 from pretrain_engine.config.spelling import Given, read_declared
 from pretrain_engine.config.table.rows import Reach
 from pretrain_engine.config.value_types import Amount, Count, Names, Positive, Probability
+from pretrain_engine.models import mtp
 
 _URL = re.compile(r"https?://(\[[0-9a-fA-F:.]+\]|[^\s/:@?#]+)(:\d{1,5})?(/[^\s?#]*)?")
 _FOR_TEXT = """
@@ -216,4 +217,13 @@ def servers_have_a_folder(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
             "rollout_urls needs `save`, on a disk that the servers see too: they load the weights from there.",
             "Add it.",
             keywords=["rollout_urls", "save"],
+        )
+
+
+def only_the_policy_trains(s: Settings) -> Iterator[Problem]:
+    if mtp.trains(s):
+        yield Problem(
+            "The loss of multi-token prediction is for training on text.",
+            "Add mtp_loss_scaling_factor=0, which carries those modules along untrained.",
+            keywords=["mtp_loss_scaling_factor", "mtp_num_layers"],
         )

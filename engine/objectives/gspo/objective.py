@@ -51,7 +51,7 @@ class Gspo(BaseObjective):
 
     def checks(self) -> Sequence[Check]:
         checks = (keywords.steps_fill_a_rollout, keywords.prompts_have_room, keywords.servers_have_a_folder)
-        return [partial(check, self.rollouts) for check in checks]
+        return [*(partial(check, self.rollouts) for check in checks), keywords.only_the_policy_trains]
 
     def missing_files(self) -> list[Problem]:
         if isinstance(self.prompts, str):

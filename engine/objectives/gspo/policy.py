@@ -41,7 +41,7 @@ class Policy:
         described = _Described(json.loads(json.dumps(architecture.facts)), s.as_keywords(), tokenizer.identity)
         entries = self._matrices().entries
         with ranks.checked_together():
-            self._conversion = Conversion(described, entries, tokenizer.backend)
+            self._conversion = Conversion(described, entries, tokenizer.backend, with_mtp=False)
         self.context: int = s.max_position_embeddings
         ends = self._conversion.configs["generation_config.json"].get("eos_token_id")
         self.end_ids: list[int] = sorted(

@@ -1,0 +1,163 @@
+"""The gated delta net (Yang, Kautz and Hatamizadeh, 2024): linear attention, whose state forgets and is overwritten."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pretrain_engine.config import value_types
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.layer_patterns import all_but_every_nth
+from pretrain_engine.config.table import conditions as c
+from pretrain_engine.config.table.rows import model
+from pretrain_engine.models.part import (
+    FOR_STOCK_LAYERS,
+    Execution,
+    Model,
+    Part,
+    Shapes,
+    excluded,
+    linear,
+    register,
+    reset,
+)
+
+VARIANT = "experimental_attention_variant"
+NAMES = ("gdn", "gated_delta_net")  # Megatron has two for it
+CHUNK = 64  # tokens that the delta rule takes at once
+
+_SIZES = {
+    "linear_conv_kernel_dim": 2,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_ROWS = {name: model(value, when=c.DELTA_NET, range=value_types.Count) for name, value in _SIZES.items()} | {
+    VARIANT: model("gdn", beside={name: value for name, value in c.DELTA_NET.example.items() if name != VARIANT}),
+    "linear_attention_freq": model(3, when=c.DELTA_NET),
+}
+
+
+def delta_net_is_whole(s: Settings) -> Iterator[Problem]:
+    variant = s.flags.get(VARIANT)
+    if not variant or s.own_model:  # whose provider may build any of Megatron's
+        return
+    if variant not in NAMES:
+        cause = f"{VARIANT}={variant!r} is not built by the built-in model provider."
+        yield Problem(cause, "Use 'gdn', or bring a model_provider.", keywords=[VARIANT])
+        return
+    yield from problems_of_ours(s)
+
+
+def problems_of_ours(s: Settings) -> Iterator[Problem]:
+    what = f"{VARIANT}={s.flags[VARIANT]!r}"
+    yield from excluded(s, what, ["use_mup", *FOR_STOCK_LAYERS])
+    if not s.flags.get("linear_attention_freq"):
+        fix = "Give 4 for three delta net layers before each one with attention, or a 0 or 1 for each layer."
+        yield Problem(f"{what} needs linear_attention_freq.", fix, keywords=[VARIANT])
+    key_heads = s.value("linear_num_key_heads")
+    value_heads = s.value("linear_num_value_heads")
+    if key_heads > 0 and value_heads % key_heads:
+        yield Problem(
+            f"linear_num_value_heads={value_heads} cannot be shared among linear_num_key_heads={key_heads}.",
+            f"Use a multiple of {key_heads}.",
+            keywords=["linear_num_value_heads", "linear_num_key_heads"],
+        )
+
+
+def delta_heads_can_be_split(s: Settings) -> Iterator[Problem]:
+    """A head's state runs along the whole sequence, so cp deals out heads here, as tp does."""
+    if s.flags.get(VARIANT) in NAMES and s.value("linear_num_key_heads") % (s.tp * s.cp):
+        heads = s.value("linear_num_key_heads")
+        yield Problem(
+            f"linear_num_key_heads={heads} cannot be split over tp={s.tp} times cp={s.cp}.",
+            f"Use a layout in which that product divides {heads}.",
+            keywords=["linear_num_key_heads", "tp", "cp"],
+        )
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Part):
+    hidden_size: int
+    key_heads: int
+    value_heads: int  # each has a state of its own, and several share a query and a key
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    rows = _ROWS
+    checks = (delta_net_is_whole,)
+    layout_checks = (delta_heads_can_be_split,)
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        return cls(
+            hidden_size=keywords["hidden_size"],
+            key_heads=keywords["linear_num_key_heads"],
+            value_heads=keywords["linear_num_value_heads"],
+            key_size=keywords["linear_key_head_dim"],
+            value_size=keywords["linear_value_head_dim"],
+            taps=keywords["linear_conv_kernel_dim"],
+        )
+
+    @staticmethod
+    def is_in(keywords: Model, layer: int) -> bool:
+        return keywords[VARIANT] in NAMES and bool(keywords["linear_attention_freq"][layer])
+
+    @staticmethod
+    def settle(keywords: Model) -> None:
+        is_linear = all_but_every_nth(keywords["linear_attention_freq"], keywords["num_layers"])
+        if keywords[VARIANT] in NAMES and any(is_linear):
+            keywords |= {VARIANT: NAMES[0], "linear_attention_freq": is_linear}
+        elif keywords[VARIANT] in (None, *NAMES):
+            reset(keywords, " ".join(_ROWS))
+
+    @staticmethod
+    def megatron_args(s: Settings) -> dict[str, Any]:
+        """Its own delta net needs TE and flash-linear-attention, and cannot isolate documents."""
+        return {} if s.own_model else {VARIANT: None, "linear_attention_freq": None}
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def convolved_width(self) -> int:
+        """The queries, the keys and the values."""
+        return 2 * self.key_heads * self.key_size + self.value_width
+
+    @property
+    def projected_width(self) -> int:
+        """Those, and the output's gate."""
+        return self.convolved_width + self.value_width
+
+    def shapes(self) -> Shapes:
+        shapes = linear("in_proj", self.hidden_size, self.projected_width, has_bias=False)
+        shapes |= linear("gate_proj", self.hidden_size, 2 * self.value_heads, has_bias=False)
+        shapes |= linear("out_proj", self.value_width, self.hidden_size, has_bias=False)
+        return shapes | {
+            "conv_weight": (self.convolved_width, 1, self.taps),
+            "A_log": (self.value_heads,),
+            "dt_bias": (self.value_heads,),
+            "out_norm_weight": (self.value_size,),
+        }
+
+    def is_split(self, name: str) -> bool:
+        return name.startswith(("in_proj", "out_proj", "conv_weight"))
+
+    def multiply_adds(self, seq_length: int) -> int:
+        """The rule's are those of its plain form, which reads the state twice and writes it once."""
+        projections = self.hidden_size * (self.projected_width + 2 * self.value_heads + self.value_width)
+        return projections + 3 * self.value_width * self.key_size
+
+    def kept_bytes(self, run: Execution) -> float:
+        """All between the projections is computed again in the backward pass."""
+        return (self.projected_width * run.element_bytes + self.value_width * run.gemm_input_bytes) / run.tp
+
+    def passing_bytes(self, run: Execution) -> float:
+        """In FP32: the convolution's steps, and each head's matrices within a chunk, its vectors and its states."""
+        states = 2 * self.key_size * self.value_size / CHUNK
+        of_a_head = 8 * CHUNK + 5 * self.key_size + 9 * self.value_size + states
+        return 4 * (3 * self.convolved_width + self.value_heads * of_a_head) / run.tp
