@@ -54,6 +54,11 @@ GPT2 = {
     "untie_embeddings_and_output_weights": False,
     "max_z_loss_coeff": 1e-2,
 }
+LATENT = {"multi_latent_attention": True, "num_query_groups": FP32["num_attention_heads"], "qk_layernorm": True}
+LATENT |= {"kv_lora_rank": FP32["hidden_size"] // 4, "mtp_num_layers": 1}
+DELTA = {"experimental_attention_variant": "gdn", "linear_attention_freq": 2}
+DELTA |= {"linear_num_key_heads": FP32["num_query_groups"], "linear_num_value_heads": 2 * FP32["num_query_groups"]}
+SINKS = WINDOW | {"softmax_type": "learnable", "window_attn_skip_freq": 2, "norm_placement": "sandwich"}
 RECOMPUTE = {"recompute_granularity": "full"}
 OFFLOAD = {"optimizer_cpu_offload": True}
 EXACT = BF16 | {"deterministic_mode": True}
@@ -196,6 +201,9 @@ LOCAL_CHECKS: dict[str, Check] = {
     ),
     "local: ALiBi and a normalised head against FP32": partial(follows, BF16 | ALIBI, FP32 | ALIBI, 3e-3),
     "local: a sliding window against FP32": partial(follows, BF16 | WINDOW, FP32 | WINDOW, 3e-3),
+    "local: latent attention and MTP against FP32": partial(follows, BF16 | LATENT, FP32 | LATENT, 3e-3),
+    "local: the delta net against FP32": partial(follows, BF16 | DELTA, FP32 | DELTA, 3e-3),
+    "local: sinks and norms on both sides against FP32": partial(follows, BF16 | SINKS, FP32 | SINKS, 3e-3),
     "local: Muon against FP32": partial(follows, BF16 | MUON, FP32 | MUON, 3e-3),
     "local: GPT-2's layers and max-z against FP32": partial(follows, BF16 | GPT2, FP32 | GPT2, 3e-3),
     "local: compiled experts against uncompiled": partial(follows_when_compiled, BF16 | MOE, 3e-3),

@@ -39,6 +39,15 @@ _MOE = {"num_experts": 8, "moe_ffn_hidden_size": 256, "moe_aux_loss_coeff": 0.1}
 _FULL = {"recompute_granularity": "full"}
 _GPT = {"swiglu": False, "normalization": "LayerNorm", "disable_bias_linear": False, "num_query_groups": 8}
 _GPT |= {"position_embedding_type": "learned_absolute", "untie_embeddings_and_output_weights": False}
+_LATENT = {"multi_latent_attention": True, "num_query_groups": 8, "q_lora_rank": 128, "kv_lora_rank": 64}
+_LATENT |= {"qk_head_dim": 32, "qk_pos_emb_head_dim": 16, "v_head_dim": 32, "qk_layernorm": True}
+_DELTA = {"experimental_attention_variant": "gdn", "linear_attention_freq": 4, "attention_output_gate": True}
+_DELTA |= {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 
 CASES: dict[str, tuple[int, dict[str, Any]]] = {  # processes, and keywords
     "FP32": (1, {}),
@@ -64,6 +73,10 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {  # processes, and keywords
         2,
         {"preset": "glm-4.7", "kv_channels": 32, "num_layers": 5, "moe_router_topk": 4, "ep": 2} | _MOE,
     ),
+    "latent MoE": (1, _LATENT | _MOE),
+    "latent MoE, MTP, pp=2, BF16": (2, _LATENT | _MOE | {"mtp_num_layers": 1, "pp": 2, "bf16": True}),
+    "delta hybrid": (1, _DELTA),
+    "delta hybrid, tp=2, BF16, recomputed": (2, _DELTA | _FULL | {"tp": 2, "bf16": True}),
     "Baichuan2 13B's kind, tp=2": (2, {"preset": "baichuan2-13b", "tp": 2, "vocab_size": 16000}),
 }
 

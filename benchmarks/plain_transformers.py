@@ -1,4 +1,4 @@
-"""transformers' Llama or Mixtral in a plain PyTorch loop, as the reference for losses and for speed."""
+"""transformers' model in a plain PyTorch loop, as the reference for losses and for speed."""
 
 import math
 import time
@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
-from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
+
+from pretrain_engine.hf.families import family_for
+from pretrain_engine.models.keywords import of_the_model
 
 
 def new_model(keywords: dict[str, Any]) -> Any:
     experts = keywords.get("num_experts")
+    if keywords.keys() & {"multi_latent_attention", "experimental_attention_variant"}:
+        return _of_its_family(of_the_model(keywords))
     config = (partial(MixtralConfig, num_local_experts=experts) if experts else LlamaConfig)(
         vocab_size=keywords["vocab_size"],
         hidden_size=keywords["hidden_size"],
@@ -32,6 +37,13 @@ def new_model(keywords: dict[str, Any]) -> Any:
         # Each got a class of its own, for which `torch.compile` would compile the block again.
         layer.mlp.experts.__class__ = type(model.model.layers[0].mlp.experts)
     return model
+
+
+def _of_its_family(model: dict[str, Any]) -> Any:
+    family = family_for(model)
+    config = family.config(family.write(model) | {"use_cache": False})
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 
 
 class _InBf16(torch.nn.Module):

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.check_results import Check, Finding
-from benchmarks.device_checks import ALIBI, BF16, FP8, FP32, GPT2, MOE, TE, WINDOW, require_for
+from benchmarks.device_checks import ALIBI, BF16, DELTA, FP8, FP32, GPT2, LATENT, MOE, SINKS, TE, WINDOW, require_for
 from benchmarks.kernel_checks import device, traced_on_a_cpu
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.kernels import gemm
@@ -44,6 +44,9 @@ CHECKS: dict[str, Check] = {
     "kernel: at start-up, BF16 with experts": partial(all_pass, BF16 | MOE),
     "kernel: at start-up, FP8": partial(all_pass, BF16 | FP8),
     "kernel: at start-up, cp with documents and a window": partial(all_pass, BF16 | WINDOW | _ISOLATED | {"cp": 2}),
+    "kernel: at start-up, latent attention": partial(all_pass, BF16 | LATENT),
+    "kernel: at start-up, sinks": partial(all_pass, BF16 | SINKS),
+    "kernel: at start-up, the delta net in documents": partial(all_pass, BF16 | DELTA | {"reset_attention_mask": True}),
     "kernel: at start-up, FP32 with ALiBi": partial(all_pass, FP32 | ALIBI),
     "kernel: at start-up, GPT-2's layers in FP16": partial(all_pass, FP32 | GPT2 | {"fp16": True}),
 }

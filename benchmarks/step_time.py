@@ -41,7 +41,40 @@ SHAPES = {
     "moe": (4, 384, 768, 6, 2, 8192, 512, 4, 8, 8),
     "medium": (8, 1024, 3072, 16, 4, 32000, 2048, 4, 8),
     "wide": (8, 2048, 8192, 16, 4, 128256, 4096, 2, 8),  # gpu-check's: real widths and lengths, and few layers
+    "latent-moe": (4, 384, 1024, 6, 6, 8192, 1024, 2, 4, 8),
+    "delta-hybrid": (4, 384, 1024, 4, 2, 8192, 1024, 2, 4),
 } | _FOR_A_GPU
+# The shapes that are no Llama or Mixtral, which only transformers has among the peers.
+_PARTS: dict[str, dict[str, Any]] = {
+    "latent-moe": {  # DeepSeek-V3's kind
+        "multi_latent_attention": True,
+        "q_lora_rank": 192,
+        "kv_lora_rank": 128,
+        "qk_head_dim": 64,
+        "qk_pos_emb_head_dim": 32,
+        "v_head_dim": 64,
+        "qk_layernorm": True,
+        "layernorm_epsilon": 1e-6,
+        "moe_layer_freq": [0, 1, 1, 1],
+        "moe_ffn_hidden_size": 256,
+        "moe_shared_expert_intermediate_size": 256,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+    },
+    "delta-hybrid": {  # Qwen3.5's kind
+        "experimental_attention_variant": "gdn",
+        "linear_attention_freq": 4,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "kv_channels": 128,
+        "rotary_percent": 0.25,
+        "qk_layernorm": True,
+        "attention_output_gate": True,
+        "layernorm_zero_centered_gamma": True,
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -86,6 +119,7 @@ def keywords_of(shape: str, steps: int) -> dict[str, Any]:
     keywords: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=False))
     if "num_experts" in keywords:
         keywords |= {"moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
+    keywords |= _PARTS.get(shape, {})
     return keywords | {
         "max_position_embeddings": keywords["seq_length"],
         "train_iters": steps,
@@ -222,7 +256,7 @@ def _print_table(shape: str, names: list[str], turns: dict[str, list[Turn]]) -> 
 def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> list[tuple[str, float, float | None]]:
     """What was measured, and its target. A negative target is an upper limit."""
     on_gpu, ours, is_small = torch.cuda.is_available(), turns["engine"], shape == "small"
-    has_targets = shape in (_FOR_A_GPU if on_gpu else ("small", "deep", "moe"))
+    has_targets = shape in (_FOR_A_GPU if on_gpu else ("small", "deep", "moe", *_PARTS))
     flops = _step_flops(shape)
     share = median(flops / turn.step_seconds / rate for turn, rate in zip(ours, rates, strict=True))
     results = [(f"of the GEMM rate, {median(rates) / 1e9:,.0f} GFLOP/s", share, 0.75 if is_small else None)]
@@ -234,9 +268,10 @@ def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> li
     if stock := turns.get("stock Megatron"):
         results.append(("times stock Megatron", _ratio(ours, stock), 1.5 if on_gpu else 1.8 if is_small else None))
     if plain := turns.get("transformers"):
-        results.append(
-            ("of transformers' memory", ours[-1].peak_bytes / plain[-1].peak_bytes, -0.6 if on_gpu else -0.7)
-        )
+        limit = 0.6 if on_gpu else 0.7
+        if shape in _PARTS:
+            limit = 1.0
+        results.append(("of transformers' memory", ours[-1].peak_bytes / plain[-1].peak_bytes, -limit))
     if fp8 := turns.get("engine FP8"):
         results.append(("times as fast in FP8", _ratio(fp8, ours), 1.25 if shape == "llama-8b-part" else None))
     return [(name, value, target if has_targets else None) for name, value, target in results]
@@ -254,6 +289,8 @@ def main() -> int:
     if min(args.rounds, args.steps) < 1:
         parser.error("--rounds and --steps must be 1 or more")
     names = list(dict.fromkeys(args.only))
+    if args.shape in _PARTS:
+        names = [name for name in names if name.startswith(("engine", "transformers")) and "graphed" not in name]
     turns, rates = _measure(args.shape, args.rounds, args.steps, names)
     _print_table(args.shape, names, turns)
     has_failed = len(turns) < len(names)

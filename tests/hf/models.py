@@ -169,7 +169,7 @@ def first_logits(keywords):
 
 def assert_same_logits(world, keywords, model):
     with torch.no_grad():
-        expected = model(IDS).logits
+        expected = model(IDS).logits.float()
     parts = [part for parts in world.run(first_logits, keywords) for part in parts]
     assert {int(place) for places, _ in parts for place in places} == set(range(IDS.size(1)))
     for places, logits in parts:

@@ -89,6 +89,9 @@ def test_each_first_gradient_is_transformers_on_tp_and_the_export_has_the_logits
     export(trained.checkpoint, Path("out"))
     exported = loaded("out")
     assert_gradients(dict(model.named_parameters()), dict(exported.named_parameters()))
+    if "qwen" in case:  # in FP32, transformers' own delta net is 1.2e-4 from its FP64 self here, and ours 3e-5
+        exported.set_experts_implementation("eager")
+        exported.double()
     assert_same_logits(worlds(1), {"pretrained_checkpoint": "save", "seq_length": 32}, exported)
 
 

@@ -143,7 +143,7 @@ def test_the_command_needs_no_torch_and_no_network(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["BF16", "pp=2", "MoE, shared expert, tp=2, recomputed"])
+@pytest.mark.parametrize("case", ["BF16", "pp=2", "MoE, shared expert, tp=2, recomputed", "latent MoE", "delta hybrid"])
 def test_the_forecast_is_near_the_measured_peak(worlds, case):
     processes, keywords = forecast.CASES[case]
     peaks = worlds(processes).run(forecast.measure, keywords, "logs")
