@@ -100,6 +100,13 @@ def a_constant_decay_has_no_ends(s: Settings) -> Iterator[Problem]:
 
 def gradients_can_be_reduced(s: Settings) -> Iterator[Problem]:
     run = Values(s)
+    if run.num_distributed_optimizer_instances > 1 and not s.use_distributed_optimizer:
+        yield Problem(
+            f"num_distributed_optimizer_instances={run.num_distributed_optimizer_instances} needs "
+            "use_distributed_optimizer=True, and an optimizer that can be sharded.",
+            "Remove it.",
+            keywords=["num_distributed_optimizer_instances", "use_distributed_optimizer", "optimizer"],
+        )
     if run.ddp_reduce_scatter_with_fp32_accumulation and run.num_distributed_optimizer_instances > 1:
         yield Problem(
             "ddp_reduce_scatter_with_fp32_accumulation=True needs num_distributed_optimizer_instances=1.",

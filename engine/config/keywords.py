@@ -431,9 +431,18 @@ class Settings(
 
     @property
     def has_megatrons_latent_attention(self) -> bool:
-        """Then the user's provider builds it, from Megatron's config for it. That works only with TE."""
-        is_latent = self.flags.get("multi_latent_attention", False)
-        return bool(is_latent and self.own_model and self.transformer_impl == "transformer_engine")
+        """It works only with TE. It serves where the user builds the layers, or asks for what ours cannot do."""
+        if not self.flags.get("multi_latent_attention") or self.transformer_impl != "transformer_engine":
+            return False
+        speedups = ("overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fp8_param_gather")
+        return bool(self.own_model or self.flags.get("spec") or self.cuda_graphs or any(map(self.value, speedups)))
+
+    @property
+    def has_tes_sinks(self) -> bool:
+        """Under TE, its attention carries them out if the run needs dropout, or says how that attention is to work."""
+        has_sinks = self.flags.get("softmax_type", "vanilla") != "vanilla"
+        names_a_backend = self.flags.get("attention_backend", "auto") != "auto"
+        return has_sinks and bool(self.attention_dropout or names_a_backend)
 
     @property
     def profiled_ranks(self) -> list[int]:

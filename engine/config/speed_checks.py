@@ -13,8 +13,7 @@ def cp_exchange_fits_the_attention(s: Settings) -> Iterator[Problem]:
     if s.cp == 1:
         return
     exchanges = set(s.flags.get("cp_comm_type", ["p2p"]))
-    has_sinks = s.flags.get("softmax_type", "vanilla") != "vanilla"
-    if has_sinks and s.attention_dropout and exchanges != {"a2a"}:  # without dropout, our own attention serves
+    if s.has_tes_sinks and exchanges != {"a2a"}:
         yield Problem(
             f"With cp={s.cp}, softmax_type={s.flags['softmax_type']!r} needs cp_comm_type='a2a'.",
             "Add that.",

@@ -61,6 +61,11 @@ def if_stated(field: str, value: Any) -> Link:
     return Link((field,), read, lambda _: {})
 
 
+def for_other_readers(field: str, value: Any) -> Link:
+    """As `if_stated`, but written: transformers does without it, and other programs would assume another value."""
+    return Link((field,), if_stated(field, value).read, lambda _: {field: value})
+
+
 def always(**keywords: Any) -> Link:
     """What the family's code does whatever its config says."""
     return Link((), lambda _: keywords, lambda _: {})

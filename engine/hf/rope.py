@@ -123,7 +123,10 @@ def _write(may_be_partial: bool, model: Model) -> Fields:
 def in_older_spelling(config: Fields) -> Fields:
     """transformers 4, and programs that follow it, take a base of 10,000 and no scaling where these are missing."""
     scaling = dict(config.get("rope_parameters") or {})
-    if "rope_type" not in scaling:  # it has none, or one for each kind of layer, which has no common older form
+    if "full_attention" in scaling:  # the older fields were these layers' alone. Gemma had one more for the others
+        older = in_older_spelling({"rope_parameters": scaling["full_attention"]})
+        return older | {"rope_local_base_freq": scaling["sliding_attention"]["rope_theta"]}
+    if not scaling:
         return {}
     apart = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
     return apart | ({} if scaling["rope_type"] == "default" else {"rope_scaling": scaling})

@@ -110,7 +110,8 @@ class FusedAttention(torch.nn.Module):
         if self.softmax_offset is not None:
             if dense:
                 cause = "With softmax_type, the engine's attention is causal, and takes only `get_batch`'s own mask."
-                raise ConfigError(Problem(cause, "Pass the model that mask.", keywords=["softmax_type"]))
+                fix = "Pass the model that mask. Under Transformer Engine, attention_backend='fused' takes any."
+                raise ConfigError(Problem(cause, fix, keywords=["softmax_type"]))
             options["sinks"] = self.softmax_offset
         with ExitStack() as stack:
             # Each tp rank has its own heads, so it needs its own random numbers. Under sp the whole block already

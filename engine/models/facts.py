@@ -59,10 +59,12 @@ def of_gpt(gpt: Any, s: Settings, vocab_size: int | None) -> Facts:
     """What only a `GPTModel` says."""
     rope = getattr(gpt, "rotary_pos_emb", None)
     is_alibi = s.position_embedding_type == "alibi"  # of which Megatron knows nothing
-    return {name: getattr(gpt.config, name) for name in _YARN_FIELDS if hasattr(gpt.config, name)} | {
+    facts = {name: getattr(gpt.config, name) for name in _YARN_FIELDS if hasattr(gpt.config, name)}
+    if s.query_pre_attn_scalar:
+        facts["query_pre_attn_scalar"] = s.query_pre_attn_scalar
+    return facts | {
         "vocab_size": vocab_size,
         "multi_latent_attention": s.value("multi_latent_attention") or gpt.config.multi_latent_attention,
-        "query_pre_attn_scalar": s.query_pre_attn_scalar,
         "max_position_embeddings": gpt.max_position_embeddings,
         "tied_embeddings": gpt.share_embeddings_and_output_weights,
         "position_embedding_type": "alibi" if is_alibi else gpt.position_embedding_type,

@@ -37,9 +37,29 @@ _OF_PLAIN_ATTENTION = """
 
 
 def latent_attention_combines(s: Settings) -> Iterator[Problem]:
-    if not s.flags.get("multi_latent_attention") or s.own_model:  # whose provider may build Megatron's
-        return
-    yield from problems_of_ours(s)
+    if s.has_megatrons_latent_attention:
+        yield from _problems_of_megatrons(s)
+    elif s.flags.get("multi_latent_attention") and not s.own_model:  # whose provider may build another kind
+        yield from problems_of_ours(s)
+
+
+def _problems_of_megatrons(s: Settings) -> Iterator[Problem]:
+    """It does not read these keywords."""
+    fixed = {
+        "latent_layernorm_epsilon": s.value("layernorm_epsilon"),
+        "yarn_original_max_position_embeddings": 4096,
+        "yarn_beta_fast": 32,
+        "yarn_beta_slow": 1,
+        "yarn_correction_range_round_to_int": True,
+    }
+    for name, value in fixed.items():
+        if s.value(name) not in (None, value):
+            yield Problem(
+                f"Megatron's latent attention would take {value} in the place of {name}={s.value(name)}.",
+                "For the engine's, use the built-in model provider, without CUDA graphs, tp_comm_overlap, "
+                "overlap_moe_expert_parallel_comm and fp8_param_gather.",
+                keywords=[name, "multi_latent_attention"],
+            )
 
 
 def problems_of_ours(s: Settings) -> Iterator[Problem]:

@@ -38,7 +38,7 @@ def needs_our_attention(s: Settings) -> bool:
 def attention_is_tes_alone(s: Settings) -> bool:
     """Then the engine has no formula to check it by, and no attention to put in its place."""
     return bool(
-        (s.flags.get("softmax_type", "vanilla") != "vanilla" and s.attention_dropout)
+        s.has_tes_sinks
         or s.flags.get("attn_logit_softcapping")
         or s.has_megatrons_latent_attention
         or s.flags.get("attention_backend") in ("unfused", "local")

@@ -317,3 +317,20 @@ def test_a_missing_or_left_over_tensor_is_an_error_that_names_it(corpus):
     del tensors["model.layers.0.linear_attn.A_log"]
     rewrite(tensors)
     assert "lacks model.layers.0.linear_attn.A_log" in refusal(".", keywords)
+
+
+@pytest.mark.parametrize("case", [case for case in NEWER if CASES[case][0] in ("gemma3_text", "olmo3", "deepseek_v3")])
+def test_an_export_serves_readers_of_the_older_fields(case, corpus, worlds):
+    model = tiny(case)
+    publish(model, corpus)
+    export(run(".", STEPS, pretrained_checkpoint="published").checkpoint, Path("out"))
+    assert_same_logits(worlds(1), {"pretrained_checkpoint": "out"}, loaded("out"))
+    config = json.loads(Path("out/config.json").read_text())
+    if config["model_type"] == "deepseek_v3":
+        assert (config["scoring_func"], config["topk_method"]) == ("sigmoid", "noaux_tc")
+        return
+    del config["rope_parameters"]
+    read = type(model.config).from_dict(config).rope_parameters
+    assert model.config.rope_parameters["full_attention"].items() <= read["full_attention"].items()
+    if config["model_type"] == "gemma3_text":  # OLMo's older form has one base
+        assert read["sliding_attention"] == model.config.rope_parameters["sliding_attention"]

@@ -43,6 +43,19 @@ def test_fp8_weights_train_and_are_saved_as_without_them(te_worlds, layout):
 
 
 @slow
+def test_with_fp8_weights_latent_attention_is_megatrons(te_worlds):
+    keywords = FP8 | TE | {"multi_latent_attention": True, "num_query_groups": None, "kv_lora_rank": 16}
+    keywords |= {"qk_head_dim": 16, "qk_pos_emb_head_dim": 16, "v_head_dim": 32}
+    keywords["disable_te_fused_rope"] = True  # for latent attention it is a Triton kernel
+    te_worlds(2).run(sound, "ours", keywords)
+    te_worlds(2).run(stopped_and_resumed, "megatrons", keywords | GATHER | {"callbacks": [HasFp8Weights()]})
+    assert metric("megatrons", "loss") == pytest.approx(metric("ours", "loss"), rel=1e-2)
+    stretched = {"position_embedding_type": "yarn", "rotary_scaling_factor": 4.0, "yarn_beta_fast": 2.0}
+    said, _ = te_worlds(2).run(refusal, "stretched", keywords | GATHER | stretched)
+    assert "would take 32 in the place of yarn_beta_fast=2.0" in said
+
+
+@slow
 def test_fp8_weights_start_from_a_published_model_and_generate_for_gspo(te_worlds, corpus):
     published = publish(random_model("llama", hidden_size=32, intermediate_size=64), corpus)
     sizes = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups")

@@ -84,6 +84,7 @@ def test_megatrons_own_spelling_of_latent_yarn_is_the_same_model():
     [
         (LATENT | {"attention_output_gate": True}, "attention_output_gate=True cannot go with multi_latent_attention"),
         (LATENT | {"qk_pos_emb_head_dim": 3}, "RoPE turns pairs"),
+        ({"optimizer": "sgd", "num_distributed_optimizer_instances": 2}, "an optimizer that can be sharded"),
         (DELTA | {"tp": 4, "cp": 2}, "linear_num_key_heads=4 cannot be split over tp=4 times cp=2"),
         (DELTA | {"linear_num_value_heads": 6}, "Use a multiple of 4"),
         (DELTA | {"linear_attention_freq": [1]}, "has 1 entries for num_layers=2"),

@@ -3,7 +3,7 @@
 from pretrain_engine.hf.arrangement import LAYER, parts
 from pretrain_engine.hf.families import glm4_moe, llama
 from pretrain_engine.hf.family import Family
-from pretrain_engine.hf.links import Fields, Link, Untranslatable, always, if_stated, only, same
+from pretrain_engine.hf.links import Fields, Link, Untranslatable, always, for_other_readers, only, same
 from pretrain_engine.hf.rope import rope
 from pretrain_engine.models.part import Model
 
@@ -39,9 +39,9 @@ FAMILY = Family(
         always(multi_latent_attention=True, qk_layernorm=True, latent_layernorm_epsilon=1e-6),
         *glm4_moe.EXPERTS,
         glm4_moe.MTP,
-        if_stated("scoring_func", "sigmoid"),
-        if_stated("topk_method", "noaux_tc"),
-        if_stated("moe_layer_freq", 1),
+        for_other_readers("scoring_func", "sigmoid"),
+        for_other_readers("topk_method", "noaux_tc"),
+        for_other_readers("moe_layer_freq", 1),
     ),
     glm4_moe.TENSORS
     | {
