@@ -65,7 +65,7 @@ def draw(seed: int) -> Draw:
 
 
 def _is_unusual(name: str, value: Any) -> bool:
-    return name not in TABLE or bool(value != default_of(name))
+    return name not in TABLE or value is None or bool(value != default_of(name))  # None unsets the sweep's own
 
 
 def _processes(keywords: dict[str, Any]) -> int:

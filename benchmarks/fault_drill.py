@@ -2,10 +2,11 @@
 
 Meanwhile Weights & Biases, the hub that has its tokenizer, and the disk of its logs fail at random.
 
-python -m benchmarks.fault_drill [--kills 20] [--seed 0]
+python -m benchmarks.fault_drill [--kills 20] [--seed 0] [--stages]
 """
 
 import argparse
+import inspect
 import os
 import random
 import re
@@ -58,6 +59,7 @@ _KEYWORDS: dict[str, Any] = {
     "keep_last": 2,
 }
 _STEPS_A_KILL = 6
+_STAGES = 3
 _LAST_STEPS = 12  # which no moment is aimed at, so that the run does not end before its kill
 
 
@@ -67,6 +69,26 @@ class Moment:
     after_step: int
     delay: float
     victims: tuple[int, ...]
+
+
+def _in_stages(steps: int, texts: Path) -> dict[str, Any]:
+    """A ramp of the batch, an anneal on another blend, and a longer context."""
+    third = steps // _STAGES
+    blend = {str(texts / "a.txt"): 1, str(texts / "b.txt"): 3}
+    stages = [
+        {"iters": third, "step_batch_size_schedule": "0:8 700:16"},
+        {"iters": third, "data_path": blend, "lr_decay_style": "linear"},
+        {"iters": steps - 2 * third, "seq_length": 64, "rotary_base": 50_000, "recompute_granularity": "full"},
+    ]
+    data = {"mock_data": False, "data_path": str(texts / "a.txt"), "split": "9,1", "data_cache_path": texts}
+    return data | {"train_iters": None, "stages": stages}
+
+
+def _at_the_boundaries(steps: int, seed: int) -> Iterator[Moment]:
+    """While a stage's last checkpoint is written, and while the next stage starts."""
+    choose = random.Random(seed)
+    yield Moment("save", steps // _STAGES, 0, (0, 1))
+    yield Moment("step", 2 * (steps // _STAGES), choose.uniform(0.3, 0.8), (0, 1))
 
 
 def moments(kills: int, seed: int) -> Iterator[Moment]:
@@ -81,9 +103,10 @@ def moments(kills: int, seed: int) -> Iterator[Moment]:
 
 
 @dataclass(frozen=True)
-class _Services:
+class _Setup:
     hub_url: str
     wandb_variables: dict[str, str] | None
+    has_stages: bool
 
 
 class _FailingDisk(Callback):
@@ -130,17 +153,19 @@ def _failing_at_random(hub: Hub, wandb: Wandb, save: Path, seed: int) -> Iterato
         is_over.set()
 
 
-def _train(folder: Path, steps: int, services: _Services, disk_seed: float | None) -> None:
+def _train(folder: Path, steps: int, setup: _Setup, disk_seed: float | None) -> None:
     keywords: dict[str, Any] = dict(_KEYWORDS, train_iters=steps, save=folder / "save", tensorboard_dir=folder / "logs")
-    if services.wandb_variables:
-        os.environ.update(services.wandb_variables)
+    if setup.has_stages:
+        keywords |= _in_stages(steps, folder.parent)
+    if setup.wandb_variables:
+        os.environ.update(setup.wandb_variables)
         keywords["wandb_project"] = "drill"
         wandb_log.END_SECONDS = 5
-    with hub_at(services.hub_url, folder / f"cache{os.getpid()}"):  # each start is as on a new node
+    with hub_at(setup.hub_url, folder / f"cache{os.getpid()}"):  # each start is as on a new node
         PretrainEngine(**keywords, callbacks=[_FailingDisk(folder, disk_seed)]).run()
 
 
-def _kill_at(moment: Moment, folder: Path, steps: int, services: _Services) -> bool:
+def _kill_at(moment: Moment, folder: Path, steps: int, setup: _Setup) -> bool:
     """Starts the run, and kills it. Returns whether that left a checkpoint half written or half deleted."""
     staging, output = folder / "save/.incomplete", folder / "output0"
 
@@ -149,7 +174,7 @@ def _kill_at(moment: Moment, folder: Path, steps: int, services: _Services) -> b
         return done >= moment.after_step and (moment.during != "save" or staging.exists())
 
     output.write_text("")
-    with Job(2, folder, _train, folder, steps, services, random.Random(str(moment)).random()) as job:
+    with Job(2, folder, _train, folder, steps, setup, random.Random(str(moment)).random()) as job:
         if moment.during != "start-up":
             job.until(is_due)
         time.sleep(moment.delay)
@@ -160,24 +185,29 @@ def _kill_at(moment: Moment, folder: Path, steps: int, services: _Services) -> b
     return moment.during != "start-up" and staging.exists()
 
 
-def _finish(folder: Path, steps: int, services: _Services, disk_seed: float | None) -> None:
-    with Job(2, folder, _train, folder, steps, services, disk_seed) as job:
+def _finish(folder: Path, steps: int, setup: _Setup, disk_seed: float | None) -> None:
+    with Job(2, folder, _train, folder, steps, setup, disk_seed) as job:
         if job.wait(600) != [0, 0]:
             raise RuntimeError("\n".join(output.read_text() for output in job.outputs))
 
 
-def drill(folder: Path, kills: int, seed: int) -> dict[str, Any]:
+def drill(folder: Path, kills: int, seed: int, *, has_stages: bool = False) -> dict[str, Any]:
     steps, whole, broken = kills * _STEPS_A_KILL + _LAST_STEPS, folder / "whole", folder / "broken"
     whole.mkdir()
     broken.mkdir()
     (broken / "outages").touch()
     train_tokenizer([__doc__], 300, folder / "tokenizer")
+    planned = list(moments(kills, seed))
+    if has_stages:
+        planned = sorted([*planned, *_at_the_boundaries(steps, seed)], key=lambda moment: moment.after_step)
+        (folder / "a.txt").write_text(inspect.getsource(argparse), encoding="utf-8")
+        (folder / "b.txt").write_text(inspect.getsource(random), encoding="utf-8")
     with Hub(folder / "tokenizer") as hub, Wandb() as wandb:
-        _finish(whole, steps, _Services(hub.url, None), None)
-        services = _Services(hub.url, wandb.variables(folder))
+        _finish(whole, steps, _Setup(hub.url, None, has_stages), None)
+        setup = _Setup(hub.url, wandb.variables(folder), has_stages)
         with _failing_at_random(hub, wandb, broken / "save", seed):
-            in_saves = sum(_kill_at(moment, broken, steps, services) for moment in moments(kills, seed))
-            _finish(broken, steps, services, seed)
+            in_saves = sum(_kill_at(moment, broken, steps, setup) for moment in planned)
+            _finish(broken, steps, setup, seed)
 
     def curves(run: Path) -> list[Any]:
         return [
@@ -187,7 +217,7 @@ def drill(folder: Path, kills: int, seed: int) -> dict[str, Any]:
     ours, theirs = (stored(run / f"save/iter_{steps:07d}") for run in (broken, whole))
     return {
         "steps": steps,
-        "kills": kills,
+        "kills": len(planned),
         "kills during a save": in_saves,
         "W&B requests failed": wandb.faults_met,
         "hub requests failed": hub.faults_met,
@@ -203,9 +233,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stages", action="store_true", help="three stages, with two more kills at their boundaries")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        outcome = drill(Path(folder), options.kills, options.seed)
+        outcome = drill(Path(folder), options.kills, options.seed, has_stages=options.stages)
     for name, value in outcome.items():
         print(f"{name:<22}{value}")
     sys.exit(bool(outcome["tensors that differ"] or not outcome["the curves are equal"]))

@@ -91,7 +91,7 @@ class PretrainEngine:
 
     def plan(self, devices: int | None = None, device: str | float = "h100") -> "Plan":
         """Sizes the run without a GPU. Given `devices`, or a `launch` section, it lists the layouts that fit."""
-        from pretrain_engine.planning.plan import make_plan
+        from pretrain_engine.planning.staged import plan_stages
         from pretrain_engine.training.resolving import resolve_for_a_plan
 
         if devices is None and self._launch_section.keys() & {"nodes", "devices"}:
@@ -100,8 +100,8 @@ class PretrainEngine:
         if devices is not None and (not isinstance(devices, int) or devices < 1):
             cause = f"devices={devices!r} is not valid."
             raise ConfigError(Problem(cause, "Give their number, and the kind as `device`."))
-        settings, vocab_size, notes = resolve_for_a_plan(self._job.request)
-        plan = make_plan(settings, vocab_size, devices, device, notes)
+        stages, vocab_size, notes = resolve_for_a_plan(self._job.request)
+        plan = plan_stages(stages, vocab_size, devices, device, notes)
         return self._job.objective.amended_plan(plan, LaunchOptions.read(self._launch_section))
 
     def check(self, nproc: int) -> "CheckResult":

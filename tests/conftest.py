@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import sys
 import tempfile
 from contextlib import suppress
 
@@ -57,6 +58,21 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command(monkeypatch, capfd):
+    """Runs the command line in this process. Returns its status, output and errors."""
+
+    from pretrain_engine.cli.app import main
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pretrain-engine", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capfd.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")

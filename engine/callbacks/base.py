@@ -28,10 +28,23 @@ class Run:
     world_size: int
     keywords: Mapping[str, Any]  # all of them, resolved
     log_dir: Path
-    models: list[Any]  # this rank's model chunks, without Megatron's wrappers
-    optimizer: Any  # Megatron's
+    _models: list[Any] = field(repr=False)
+    _optimizer: Any = field(repr=False)
     _record: Callable[[dict[str, Any]], None] = field(repr=False)
     _stop: Callable[[], None] = field(repr=False)
+    _has_lent_the_model: bool = field(default=False, repr=False)
+
+    @property
+    def models(self) -> list[Any]:
+        """This rank's model chunks, without Megatron's wrappers."""
+        self._has_lent_the_model = True
+        return self._models
+
+    @property
+    def optimizer(self) -> Any:
+        """Megatron's."""
+        self._has_lent_the_model = True
+        return self._optimizer
 
     def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds numbers to the metrics at this iteration. Rank 0's are the ones written."""
@@ -62,7 +75,11 @@ class Callback(Nameable):
     reads_weights: bool = True
 
     def on_train_start(self, run: Run) -> None:
-        """Before the first step of this call of `run()`, and after `load_state_dict`."""
+        """Before the first step of this call of `run()`, and after `load_state_dict`.
+
+        A new stage and a rollback build the model anew. If this hook has taken `run.models` or `run.optimizer`, the
+        callback then gets `on_train_end` for the old one, and this hook again for the new.
+        """
 
     def on_step_end(self, run: Run, record: Mapping[str, Any]) -> None:
         """After every step, with its `train` record."""

@@ -67,10 +67,13 @@ def model_problems(source: CheckpointSource, settings: Settings, tokenizer: dict
             f"The tokenizer's files are not those that {folder} was trained with.", f"Change them back, {or_else}."
         )
     if source.keyword == "load" and saved.iteration >= settings.train_iters:
+        name = next(name for name in ("stages", "train_tokens", "train_samples", "train_iters") if settings.value(name))
+        length = name if settings.stages else f"{name}={settings.value(name)}"
+        fix = "Put a first stage for those steps before the others" if settings.stages else "Raise it"
         yield Problem(
-            f"train_iters={settings.train_iters} counts the {saved.iteration} steps of {folder} too, so none is left.",
-            "Raise it, or pass the checkpoint as pretrained_checkpoint to count from zero.",
-            keywords=["train_iters"],
+            f"{length} counts the {saved.iteration} steps of {folder} too, so none is left.",
+            f"{fix}, or pass the checkpoint as pretrained_checkpoint to count from zero.",
+            keywords=[name],
         )
 
 
@@ -82,14 +85,16 @@ def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, 
         return
     fix = f"Change it back, pass allow_data_change=True, {_OR_ELSE[source.keyword]}."
     changed = _changed(saved, settings)
+    starts_a_stage = settings.stage.start.iteration == saved.iteration
     for name in ("seed", "seq_length", *(["dataloader_type"] if "length" in data else [])):
-        if name in changed:
+        if name in changed and not (starts_a_stage and name == "seq_length"):
             yield Problem(
                 f"{name}={changed[name][1]} gives other samples than {name}={changed[name][0]} in {folder}.",
                 fix,
                 keywords=[name],
             )
-    if data_identity(saved.data) != data_identity(data):
+    may_differ = starts_a_stage and (settings.own_data or changed.keys() & {"data_path", "split", "eval_iters"})
+    if data_identity(saved.data) != data_identity(data) and not may_differ:
         before = _in_words(saved.data)
         now = _in_words(data)
         if before != now:

@@ -10,6 +10,7 @@ from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime import files
 
 TRACKER = "latest_checkpointed_iteration.txt"  # Megatron's
+_STATE_TRACKER = "latest_train_state.pt"
 
 
 def folder_of(save: Path, iteration: int) -> Path:
@@ -97,12 +98,17 @@ def point_trackers_at(save: Path, iteration: int) -> None:
     """Stock Megatron finds the newest checkpoint by these files. The engine goes by the folders' names."""
     state = folder_of(save, iteration) / "train_state.pt"
     if state.exists():
-        files.replace_bytes(save / "latest_train_state.pt", state.read_bytes())
+        files.replace_bytes(save / _STATE_TRACKER, state.read_bytes())
     files.replace_text(save / TRACKER, str(iteration))
 
 
-def set_aside(folder: Path) -> Path:
-    names = (folder.with_name(f"damaged_{folder.name}{f'_{n}' if n else ''}") for n in count())
+def remove_trackers(save: Path) -> None:
+    for name in (TRACKER, _STATE_TRACKER):
+        (save / name).unlink(missing_ok=True)
+
+
+def set_aside(folder: Path, reason: str = "damaged") -> Path:
+    names = (folder.with_name(f"{reason}_{folder.name}{f'_{n}' if n else ''}") for n in count())
     return folder.rename(next(name for name in names if not name.exists()))
 
 

@@ -56,7 +56,6 @@ class OptimizerState:
         """A rank without optimizer state has 0 steps."""
         scaler = next(iter(loss_scalers(self._trainer.optimizer)), None)
         counters = {
-            "schedule_steps": self._trainer.scheduler.num_steps // self._settings.global_batch_size,
             "optimizer_steps": 0 if self._own_class else self._built_in_steps(),
             "loss_scale": scaler and {name: float(value) for name, value in scaler.state_dict().items()},
         }

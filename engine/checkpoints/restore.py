@@ -91,7 +91,6 @@ def restore(
         notes.append("The optimizer's state is not taken over: it starts fresh.")
     else:
         optimizer_state.restore(folder, saved, stored)
-    trainer.scheduler.step(increment=saved.counters["schedule_steps"] * settings.global_batch_size)
 
     random_state = random_streams.random_state_request()
     same_device = saved.device == ("cuda" if torch.cuda.is_available() else "cpu")

@@ -12,6 +12,7 @@ from typing import Any
 from pretrain_engine.checkpoints import checksums, folders
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.files import replace_text
 
 FILE = "run.json"
@@ -24,13 +25,19 @@ class Ledger:
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)  # by iteration: the first validation set's
+    data_order: dict[str, Any] | None = None  # for `samples`, which may be asked before the first checkpoint
+    rollback: dict[str, Any] | None = None  # the last one's, which the checkpoint that it went "to" knows nothing of
 
     @classmethod
     def open(cls, save: Path, iteration: int) -> "Ledger":
         """For a run that goes on after `iteration`. Without a readable record it is a new run, and owns nothing."""
         try:
             content = json.loads((save / FILE).read_text(encoding="utf-8"))
-            return cls(str(content["id"]), {at: each for at, each in content["scores"].items() if int(at) <= iteration})
+            scores = {at: each for at, each in content["scores"].items() if int(at) <= iteration}
+            rollback = content.get("rollback")
+            if rollback and rollback["to"] != iteration:
+                rollback = None
+            return cls(str(content["id"]), scores, content.get("data_order"), rollback)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return cls()
 
@@ -43,12 +50,20 @@ class Ledger:
         self.scores[str(record["iteration"])] = {"data": data, "tokens": record["tokens"], "loss": loss}
 
 
-def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int | None) -> Iterator[Path]:
+def expendable(save: Path, ledger: Ledger, s: Settings, earliest_return: int | None) -> Iterator[Path]:
+    """A rollback may need the newest checkpoint up to the step `earliest_return`, and any after it."""
+    keep_last = s.keep_last
+    keep_best = s.keep_best
     if not (keep_last or keep_best):
         return
     everything = folders.by_iteration(save)
-    ours = [at for at, folder in everything.items() if _is_wholly_of(ledger.id, folder)]
+    ours = [at for at, folder in everything.items() if is_wholly_of(ledger.id, folder)]
     kept = {*list(everything)[:1], *ours[: keep_last or 0]}
+    if s.stages:
+        kept |= {stage.end.iteration for stage in s.timeline.stages}
+    if earliest_return is not None:
+        needed = next((at for at in everything if at <= earliest_return), 0)
+        kept |= {at for at in everything if at >= needed}
     if keep_best:
         rivals = defaultdict(list)  # losses on different data say nothing of each other
         for at in ours:
@@ -63,7 +78,7 @@ def expendable(save: Path, ledger: Ledger, keep_last: int | None, keep_best: int
     yield from (everything[at] for at in ours if at not in kept)
 
 
-def _is_wholly_of(run_id: str, folder: Path) -> bool:
+def is_wholly_of(run_id: str, folder: Path) -> bool:
     """False also where someone has added a file, such as an export."""
     try:
         if folder.is_symlink() or CheckpointMetadata.read(folder).run_id != run_id:

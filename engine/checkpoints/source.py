@@ -1,5 +1,6 @@
 """Where a run starts: its own newest sound checkpoint, else `load`, else `pretrained_checkpoint`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -8,6 +9,7 @@ from pretrain_engine.checkpoints import checksums, folders, foreign, metadata
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.config.timeline import Mark, Past
 
 if TYPE_CHECKING:
     from pretrain_engine.runtime.ranks import Ranks
@@ -39,12 +41,25 @@ class CheckpointSource:
         """The checkpoint's description, if its step, optimizer and data position carry over."""
         return None if self.keyword == "pretrained_checkpoint" else self.saved
 
+    @property
+    def past(self) -> Past:
+        saved = self.continued
+        if not saved:
+            return Past()
+        at = Mark(saved.iteration, saved.consumed_samples, saved.consumed_tokens)
+        is_own = self.keyword == "save"
+        began = Mark(*saved.counters.get("began", ())) if is_own else at
+        return Past(at, began, is_own, saved.counters.get("stages", ()))
 
-def find_source(request: Request, ranks: "Ranks") -> CheckpointSource | None:
-    """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all."""
+
+def find_source(request: Request, ranks: "Ranks", own: Path | None = None) -> CheckpointSource | None:
+    """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all.
+
+    `own` is the folder of the run's own checkpoints, if that is not `save`.
+    """
     mine: tuple[Keyword, list[Path]] | None = None
     with ranks.checked_together():
-        mine = _candidates(request)
+        mine = _candidates(request, own)
     with ranks.checked_together() as problems:
         first = ranks.from_rank(0, mine)
         if mine != first:
@@ -99,9 +114,19 @@ def likely_source(request: Request) -> CheckpointSource | None:
     return CheckpointSource(keyword, newest, None if _is_megatrons(newest) else CheckpointMetadata.read(newest), {})
 
 
-def _candidates(request: Request) -> tuple[Keyword, list[Path]] | None:
-    """The newest first. A Hugging Face model has none."""
+def likely_past(request: Request) -> Past:
+    """Of the newest checkpoint in `save`, if that can be read here."""
     save = request.value("save")
+    with suppress(ConfigError, OSError):
+        newest = folders.newest(Path(save).expanduser()) if save else None
+        if newest:
+            return CheckpointSource("save", newest, CheckpointMetadata.read(newest), {}).past
+    return Past()
+
+
+def _candidates(request: Request, own_folder: Path | None = None) -> tuple[Keyword, list[Path]] | None:
+    """The newest first. A Hugging Face model has none."""
+    save = request.value("save") or own_folder
     own = _own_checkpoints(Path(save).expanduser()) if save else []
     if own:
         return "save", own

@@ -8,6 +8,7 @@ import time
 import typer
 
 from pretrain_engine.cli import (
+    average,
     check,
     demo,
     eval,
@@ -16,6 +17,7 @@ from pretrain_engine.cli import (
     launch,
     plan,
     prepare,
+    samples,
     serve,
     status,
     stop,
@@ -39,6 +41,8 @@ for command in (plan.plan, check.check, train.train, launch.launch):
     app.command(context_settings={"ignore_unknown_options": True})(command)
 app.command()(status.status)
 app.command()(stop.stop)
+app.command()(samples.samples)
+app.command()(average.average)
 app.command("eval")(eval.evaluate)
 app.command()(export.export)
 app.command()(generate.generate)

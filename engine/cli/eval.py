@@ -31,7 +31,7 @@ def evaluate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score checkpoints on held-out data: loss, perplexity and accuracy."""
+    """Score checkpoints on held-out data: loss, perplexity, bits per byte and accuracy."""
     values = read_assignments([*(keywords or []), *([f"seq_length={seq_length}"] if seq_length else [])])
     if tensorboard_dir and not every:
         raise ConfigError(Problem("--tensorboard-dir is for the curves of --all.", "Add that, or remove it."))

@@ -7,6 +7,7 @@ import typer
 from pretrain_engine.cli.options import AsJson, RecipeAndKeywords
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.registry import USUAL_KIND
+from pretrain_engine.config.stages import RUN_LENGTHS
 from pretrain_engine.pretrain import engine_of
 
 _FOR_A_LOOK = {"micro_batch_size": 1, "global_batch_size": 1024, "train_iters": 1000}
@@ -32,6 +33,10 @@ def plan(
     ):
         usual = _FOR_A_LOOK | {"global_batch_size": _batch_for(devices, recipe.keywords.get("micro_batch_size"))}
         assumed = {name: value for name, value in usual.items() if name not in recipe.keywords}
+        if recipe.keywords.keys() & {*RUN_LENGTHS, "stages"}:
+            assumed.pop("train_iters", None)
+        if "step_batch_size_schedule" in recipe.keywords:
+            assumed.pop("global_batch_size", None)
         recipe.override(assumed)
     planned = engine_of(recipe).plan(devices, device)
     if assumed:

@@ -91,12 +91,26 @@ def typed(name: str, tree: Any) -> Any:
     """A keyword's value, from lists, dicts and text."""
     declared = _declared(name)
     flag = megatron_flags().get(name)
+    if declared is value_types.Stages and isinstance(tree, list):
+        return [_stage(each) if isinstance(each, dict) else _scalars(each) for each in tree]
     if declared is value_types.Shares and isinstance(tree, list):
         return _scalars(tree)
     is_text = declared in (*_TEXT, *_STRUCTURED) or (flag and flag.type == "str") or tree in get_args(declared)
     if is_text or name.startswith("launch."):
         return _as_text(tree)
     return _scalars(str(tree) if isinstance(tree, str) and (declared or flag) else tree)
+
+
+def _stage(entries: dict[str, Any]) -> dict[str, Any]:
+    stage: dict[str, Any] = {}
+    for key, tree in entries.items():
+        if tree in ("None", "null") and not isinstance(tree, Quoted):  # as a command line leaves it
+            stage[key] = None
+        elif key == "name":
+            stage[key] = _as_text(tree)
+        else:
+            stage[key] = typed(key, tree)
+    return stage
 
 
 def _as_text(tree: Any) -> Any:

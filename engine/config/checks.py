@@ -24,13 +24,14 @@ NO_FIRST_WEIGHTS = Problem(
 
 def warm_up_ends_before_the_decay(s: Settings) -> Iterator[Problem]:
     if (s.lr_warmup_iters or 0) >= s.lr_decay_iters:
+        warm_up = "lr_warmup_samples" if s.lr_warmup_samples else "lr_warmup_iters"
+        decay = "lr_decay_samples" if s.lr_decay_samples else "lr_decay_iters"
         yield Problem(
-            f"lr_warmup_iters={s.lr_warmup_iters} does not end before the decay does, at "
-            f"lr_decay_iters={s.lr_decay_iters}.",
-            "Shorten the warm-up, or raise lr_decay_iters.",
-            keywords=["lr_warmup_iters", "lr_decay_iters"],
+            f"{warm_up}={s.value(warm_up)} does not end before the decay does, at {decay}={s.value(decay)}.",
+            f"Shorten the warm-up, or raise {decay}.",
+            keywords=[warm_up, decay],
         )
-    if s.lr_warmup_iters and "lr_warmup_fraction" in s.flags:
+    if s.lr_warmup_iters and "lr_warmup_fraction" in s.flags and not s.lr_warmup_samples:
         yield Problem(
             "lr_warmup_iters and lr_warmup_fraction both set the warm-up.",
             "Keep one of them.",

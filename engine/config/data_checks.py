@@ -1,6 +1,7 @@
 """Checks of the keywords that name the tokenizer and the data."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import Problem
@@ -34,7 +35,7 @@ def data_keywords_agree(s: Settings) -> Iterator[Problem]:
             "Add data_path, or remove split.",
             keywords=["split", "data_path"],
         )
-    if s.split and held_out:
+    if s.split and held_out and not s.stages:  # a stage's own sets leave the split's tokens held out
         yield Problem(f"split and {held_out[0]} both name held-out data.", "Keep one of them.", keywords=["split"])
     if not s.own_data and not s.mock_data and s.data_path is None:
         yield Problem("There is no training data.", "Add data_path, or use mock_data=True alone.")
@@ -59,8 +60,20 @@ def held_out_data_is_well_formed(s: Settings) -> Iterator[Problem]:
     yield from ()
 
 
+def is_a_task_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml")) or "/" in name
+
+
+def missing_task_file(name: str) -> Problem:
+    cause = f"eval_tasks names {name}, but there is no such file."
+    return Problem(cause, "Give the path of a task's YAML file.", keywords=["eval_tasks"])
+
+
 def missing_data(s: Settings) -> Iterator[Problem]:
     """Not among `CHECKS`: a script may make its data between the constructor and `run()`."""
+    for name in filter(is_a_task_file, s.task_names):
+        if not Path(name).expanduser().is_file():
+            yield missing_task_file(name)
     if s.own_data:
         return
     if s.data_path is not None:

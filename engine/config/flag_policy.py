@@ -34,7 +34,7 @@ IMPLIED = """
 
 _ADVICE = {
     "train_data_path": "Use data_path.",
-    "train_samples lr_*_samples": "Count in steps: train_iters, lr_decay_iters and lr_warmup_iters.",
+    "rampup_batch_size": "Use step_batch_size_schedule.",
     "cross_entropy_* fp16_lm_cross_entropy": "The engine always uses its own fused FP32 loss. Remove it.",
     "full_validation multiple_validation_sets validation_set_names": (
         "Use eval_iters=-1 for whole sets, and valid_data_path={name: prefix} for several."

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pretrain_engine.config import import_paths
 from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.timeline import Mark, Stage, Timeline
 from pretrain_engine.config.value_types import (
     Amount,
     Amounts,
@@ -22,6 +23,8 @@ from pretrain_engine.config.value_types import (
     Seed,
     Shares,
     Sources,
+    Stages,
+    Steps,
     Switch,
     Text,
 )
@@ -139,7 +142,17 @@ class Batches:
 
     micro_batch_size: Count = keyword(REQUIRED, "Samples in one forward pass of one model replica.")
     global_batch_size: Count = keyword(REQUIRED, "Samples in one optimizer step, over all replicas.")
+    step_batch_size_schedule: Text | None = keyword(
+        None,
+        'In place of `global_batch_size`, [sizes by the tokens so far](stages.md#ramping-the-batch): `"0:256 1B:512"`.',
+        arg=False,
+    )
     train_iters: Count = keyword(REQUIRED, "Optimizer steps in the whole run.")
+    train_tokens: Count | None = keyword(None, "In place of `train_iters`. It is rounded up to a step.", arg=False)
+    train_samples: Count | None = keyword(None, "The same, in samples. It is rounded as in Megatron.", arg=False)
+    stages: Stages | None = keyword(
+        None, "In place of `train_iters`, [stages](stages.md) with their own data, sizes and rates.", arg=False
+    )
     seed: Seed = keyword(1234, "Decides the first weights, the order of samples and dropout.")
 
 
@@ -165,6 +178,10 @@ class Optimizer:
     )
     lr_decay_iters: Count = keyword(320000, "Step at which the decay ends. None means `train_iters`.")
     lr_warmup_iters: CountFromZero | None = keyword(None, "Steps of linear warm-up.")
+    lr_decay_samples: Count | None = keyword(None, "In place of `lr_decay_iters`.", arg=False)
+    lr_warmup_samples: CountFromZero | None = keyword(None, "In place of `lr_warmup_iters`.", arg=False)
+    lr_wsd_decay_samples: Count | None = keyword(None, "In place of `lr_wsd_decay_iters`.", arg=False)
+    lr_restart: Switch = keyword(False, "A branch's schedule counts from its own first step.", arg=False)
     weight_decay: Amount = keyword(0.1, "Weight decay. Norms and biases have none.")
     z_loss_coeff: Amount = keyword(
         0.0, "Weight of a further loss: the mean squared log-sum-exp of the logits.", arg=False
@@ -265,6 +282,9 @@ class Records:
     eval_iters: CountOrAll = keyword(
         -1, "Global batches in a validation. -1 is the whole set (none on mock data); 0 is none."
     )
+    eval_tasks: Names | None = keyword(
+        None, "[lm-evaluation-harness tasks](tasks.md) or their YAML files, scored with each validation.", arg=False
+    )
     log_params_norm: Switch = keyword(
         False, "Log parameter and gradient norms, overall and by layer, every `log_interval` steps.", arg=False
     )
@@ -322,6 +342,20 @@ class Interruptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Spikes:
+    """Spikes"""
+
+    on_spike: Literal["warn", "skip", "rollback"] = keyword(
+        "warn", "What to do about a [spike](spikes.md) in the loss or the gradient norm.", arg=False
+    )
+    spike_threshold: Positive = keyword(6.0, "A spike lies this many deviations from the recent steps.", arg=False)
+    max_spike_steps: Count = keyword(
+        150, "Stop with an error once one spike has had this many steps left out.", arg=False
+    )
+    iterations_to_skip: Steps | None = keyword(None, "Steps whose batches are passed over.", arg=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Distributed:
     """Distributed"""
 
@@ -364,6 +398,7 @@ GROUPS = (
     Records,
     Checkpoints,
     Interruptions,
+    Spikes,
     Distributed,
     Other,
 )
@@ -389,16 +424,21 @@ class Settings(
     Records,
     Checkpoints,
     Interruptions,
+    Spikes,
     Distributed,
     Other,
 ):
-    """A run's checked keywords, with their defaults filled in."""
+    """A run's checked keywords, with their defaults filled in, as they hold in one of its stages."""
 
+    timeline: Timeline
+    stage: Stage
+    schedule_start: Mark  # from where the keywords of the rate's schedule count
     registered: dict[str, Any]  # the keywords that are declared outside this file
     functions: dict[str, Callable[..., Any]]  # given as themselves. Their keywords hold their import paths
     flags: dict[str, Any]  # further Megatron args, by their `args` names
     explicit: frozenset[str]  # the keywords and flags that the user gave
     inherited: frozenset[str]  # those that a checkpoint or the preset gave
+    derived: frozenset[str]  # those that follow from lengths in other units
     own_model: bool  # the user brings the model provider
     own_data: bool  # the user brings the dataset provider
     warnings: tuple[str, ...]
@@ -443,6 +483,20 @@ class Settings(
         has_sinks = self.flags.get("softmax_type", "vanilla") != "vanilla"
         names_a_backend = self.flags.get("attention_backend", "auto") != "auto"
         return has_sinks and bool(self.attention_dropout or names_a_backend)
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The global ones that are still to come in this stage."""
+        if not self.step_batch_size_schedule:
+            return [self.global_batch_size]
+        tokens = max(self.stage.start.tokens, self.timeline.past.at.tokens)
+        return [each.batch_size for each in self.stage.segments if each.start.tokens >= tokens]
+
+    @property
+    def task_names(self) -> list[str]:
+        if isinstance(self.eval_tasks, str):
+            return [self.eval_tasks]
+        return self.eval_tasks or []
 
     @property
     def profiled_ranks(self) -> list[int]:

@@ -8,6 +8,7 @@ from pretrain_engine.config.errors import Problem, one_of
 from pretrain_engine.config.keywords import Settings
 
 UNEVEN_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+_GLOBAL_BATCH = ("global_batch_size", "step_batch_size_schedule")
 _OWN_STAGES = ("pipeline_model_parallel_layout", "hybrid_layer_pattern")
 
 
@@ -117,12 +118,22 @@ def _uneven_stages_fit(s: Settings, ends: dict[str, int]) -> Iterator[Problem]:
 
 
 def micro_batches_fill_the_batch(s: Settings) -> Iterator[Problem]:
-    if s.global_batch_size % s.micro_batch_size:
-        yield Problem(
-            f"global_batch_size={s.global_batch_size} is not a multiple of micro_batch_size={s.micro_batch_size}.",
-            f"Use micro_batch_size={one_of(divisors(s.global_batch_size)[:12])}.",
-            keywords=["global_batch_size", "micro_batch_size"],
-        )
+    for size, spelt in _global_batches(s):
+        if size % s.micro_batch_size:
+            yield Problem(
+                f"{spelt} is not a multiple of micro_batch_size={s.micro_batch_size}.",
+                f"Use micro_batch_size={one_of(divisors(size)[:12])}.",
+                keywords=[*_GLOBAL_BATCH, "micro_batch_size"],
+            )
+
+
+def _global_batches(s: Settings) -> Iterator[tuple[int, str]]:
+    """Each size, and how a message names it. Megatron starts with the last, also if the run ends before that."""
+    for size in dict.fromkeys([*s.batch_sizes, s.global_batch_size]):
+        if s.step_batch_size_schedule:
+            yield size, f"step_batch_size_schedule's batch of {size}"
+        else:
+            yield size, f"global_batch_size={size}"
 
 
 def experts_fit(s: Settings) -> Iterator[Problem]:
@@ -230,16 +241,18 @@ def layout_problems(s: Settings, world_size: int) -> Iterator[Problem]:
                 keywords=["num_distributed_optimizer_instances"],
             )
     at_once = s.micro_batch_size * (world_size // replica)
-    below = s.global_batch_size // at_once * at_once
-    if below != s.global_batch_size:
-        yield Problem(
-            f"global_batch_size={s.global_batch_size} is not a multiple of micro_batch_size={s.micro_batch_size} "
-            f"times {world_size // replica} data-parallel replicas.",
-            f"Use global_batch_size={one_of(size for size in (below, below + at_once) if size)}.",
-            keywords=["global_batch_size", "micro_batch_size"],
-        )
-    elif _has_chunks(s):
-        yield from _micro_batches_fill_their_groups(s, at_once)
+    for size, spelt in _global_batches(s):
+        below = size // at_once * at_once
+        if below != size:
+            nearest = one_of(each for each in (below, below + at_once) if each)
+            yield Problem(
+                f"{spelt} is not a multiple of micro_batch_size={s.micro_batch_size} "
+                f"times {world_size // replica} data-parallel replicas.",
+                f"Use {nearest}." if s.step_batch_size_schedule else f"Use global_batch_size={nearest}.",
+                keywords=[*_GLOBAL_BATCH, "micro_batch_size"],
+            )
+        elif _has_chunks(s):
+            yield from _micro_batches_fill_their_groups(s, size, spelt, at_once)
 
 
 def _has_chunks(s: Settings) -> bool:
@@ -248,8 +261,8 @@ def _has_chunks(s: Settings) -> bool:
     return s.chunks > 1 or bool(size and size * s.pp < s.num_layers) or str(stages).count("|") >= s.pp
 
 
-def _micro_batches_fill_their_groups(s: Settings, at_once: int) -> Iterator[Problem]:
-    count = s.global_batch_size // at_once
+def _micro_batches_fill_their_groups(s: Settings, batch: int, spelt: str, at_once: int) -> Iterator[Problem]:
+    count = batch // at_once
     group = s.flags.get("microbatch_group_size_per_vp_stage", s.pp)
     if group == s.pp:
         size = f"pp={s.pp}"
@@ -259,8 +272,7 @@ def _micro_batches_fill_their_groups(s: Settings, at_once: int) -> Iterator[Prob
         yield Problem(f"{size} is below pp={s.pp}.", "Raise it.", keywords=["pp"])
     elif count < group or 0 < count % group < s.pp:
         yield Problem(
-            f"An interleaved pipeline takes micro-batches in groups of {size}, and "
-            f"global_batch_size={s.global_batch_size} gives {count}.",
+            f"An interleaved pipeline takes micro-batches in groups of {size}, and {spelt} gives {count}.",
             f"Use a multiple of {at_once * group}.",
-            keywords=["global_batch_size"],
+            keywords=_GLOBAL_BATCH,
         )

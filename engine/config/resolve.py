@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,34 +9,20 @@ from pretrain_engine.config import import_paths, registry
 from pretrain_engine.config.checks import CHECKS
 from pretrain_engine.config.combinations import COMBINATION_CHECKS
 from pretrain_engine.config.data_checks import missing_data
-from pretrain_engine.config.defaults import dependent_defaults
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, one_of
-from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpoint
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
-from pretrain_engine.config.partial import OpenFlags, PartialSettings, Undecided
+from pretrain_engine.config.merging import Merged, Merger
+from pretrain_engine.config.partial import Undecided
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.registry import Check
 from pretrain_engine.config.run_checks import RUN_CHECKS
-from pretrain_engine.config.speed_checks import SPEED_CHECKS, coarse_moments
+from pretrain_engine.config.speed_checks import SPEED_CHECKS
 from pretrain_engine.config.spelling import Given, read_keywords
-from pretrain_engine.config.table import is_model_keyword
+from pretrain_engine.config.stage_checks import ACROSS_STAGES, LENGTH_CHECKS
+from pretrain_engine.config.stages import STAGE_KEYWORDS, problems_of_stages, read_stages
+from pretrain_engine.config.timeline import Past
 
-
-@dataclass(frozen=True)
-class _Merged:
-    """The user's keywords over a checkpoint's, a preset's and the defaults."""
-
-    fields: dict[str, Any]  # of `Settings`
-    unknown: set[str]  # the keywords that have no usable value
-    missing: list[str]  # the required ones among them that nobody has given
-
-    def problems_of(self, checks: Iterable[Check]) -> list[Problem]:
-        settings = PartialSettings(self.fields, self.unknown)
-        problems: list[Problem] = []
-        for check in checks:
-            with suppress(Undecided), collect_into(problems):
-                problems.extend(check(settings))
-        return problems
+_NO_PAST = Past()
 
 
 class Request:
@@ -52,15 +37,22 @@ class Request:
         checks: Sequence[Check] = (),
     ) -> None:
         self.own_model = own_model
-        self._own_data = own_data
-        self._checks = (*registry.CHECKS, *CHECKS, *RUN_CHECKS, *SPEED_CHECKS, *COMBINATION_CHECKS, *checks)
+        built_in = (*registry.CHECKS, *CHECKS, *LENGTH_CHECKS, *RUN_CHECKS, *SPEED_CHECKS, *COMBINATION_CHECKS)
+        self._checks = (*built_in, *checks)
         self._given = read_keywords(keywords)
         stated = set(self._given.values)
-        self._warnings = _fill_from_args_defaults(self._given)
+        warnings = _fill_from_args_defaults(self._given)
         if "save" not in self._given.values:
-            self._warnings.append("No `save` folder is set: nothing of this run will be kept.")
-        self._last_resorts = self._given.values.keys() - stated - {"preset"}  # from args_defaults
+            warnings.append("No `save` folder is set: nothing of this run will be kept.")
         _check_the_preset(self._given)
+        self._merger = Merger(
+            given=self._given,
+            last_resorts=self._given.values.keys() - stated - {"preset"},
+            stages=read_stages(self._given),
+            warnings=warnings,
+            own_model=own_model,
+            own_data=own_data,
+        )
         named = {*self._given.values, *self._given.unusable}
         self.inherits = bool(named & {"load", "pretrained_checkpoint"})
         self._check(self._before_the_checkpoint())
@@ -68,89 +60,79 @@ class Request:
     @property
     def given(self) -> dict[str, Any]:
         """Keywords that make the same request."""
-        return {name: value for name, value in self._given.values.items() if name not in self._last_resorts}
+        return self._merger.stated
 
     def value(self, name: str) -> Any:
         """Of a keyword that nothing but the user sets."""
         return self._given.values.get(name, KEYWORDS[name].default)
 
-    def settings(self, of_checkpoint: Mapping[str, Any] | None = None) -> Settings:
-        """Every check has now had its say, since no keyword is unknown."""
-        merged = self._merged(of_checkpoint or {})
-        self._check(merged)
-        return Settings(**merged.fields)
+    @property
+    def likely_steps(self) -> int | None:
+        """Of the whole run, as far as that can be told without the checkpoint."""
+        steps: int | None = self._before_the_checkpoint()[0].fields.get("train_iters")
+        return steps
 
-    def problems_of(self, *checks: Check) -> list[Problem]:
-        """What further checks find, as far as they can tell without the checkpoint."""
-        return self._before_the_checkpoint().problems_of(checks)
+    def stages(self, of_checkpoint: Mapping[str, Any] | None = None, past: Past = _NO_PAST) -> list[Settings]:
+        """Each one's. Every check has now had its say, since no keyword is unknown."""
+        merged = self._merger.merge(of_checkpoint or {}, past)
+        self._check(merged)
+        return [Settings(**each.fields) for each in merged]
+
+    def problems_of(self, *checks: Check, past: Past = _NO_PAST) -> list[Problem]:
+        """What further checks find in the stages to come, as far as they can tell without the checkpoint's model."""
+        return _problems_of(_to_come(self._before_the_checkpoint(past)), checks)
+
+    def as_recipe(self, s: Settings) -> dict[str, Any]:
+        """The resolved keywords that repeat the run. What follows from its stages or its lengths is left to follow."""
+        varying = set(s.derived)
+        if s.stages:
+            varying |= {*STAGE_KEYWORDS, "sp", "mock_data"}
+        resolved = {name: value for name, value in s.as_keywords().items() if name not in varying}
+        return resolved | {name: value for name, value in self.given.items() if name in varying}
 
     def unnamed_functions(self) -> Iterator[Problem]:
         """Those among the keywords that another process could not import, such as a lambda."""
         for name in self._given.functions:
             yield from import_paths.problems(name, self._given.values[name])
 
-    def _before_the_checkpoint(self) -> _Merged:
-        return self._merged(None if self.inherits else {})
+    def _before_the_checkpoint(self, past: Past = _NO_PAST) -> list[Merged]:
+        return self._merger.merge(None if self.inherits else {}, past)
 
-    def _check(self, merged: _Merged) -> None:
+    def _check(self, stages: list[Merged]) -> None:
         problems = list(self._given.problems)
-        if merged.missing:
-            fix = "Add them."
-            if "num_layers" in merged.missing:
-                fix = "Add them, or a preset."
-            problems.append(Problem(f"These keywords are required: {', '.join(merged.missing)}.", fix))
-        problems += merged.problems_of(self._checks)
+        problems += problems_of_stages({each.title: _required(each.missing) for each in stages})
+        problems += _problems_of(stages, self._checks)
+        for check in ACROSS_STAGES if len(stages) > 1 else ():
+            with suppress(Undecided), collect_into([]):  # a keyword's own mistake is reported above
+                problems.extend(check([each.settings for each in stages]))
         if not problems:
-            problems += merged.problems_of(registry.FINAL_CHECKS)
+            problems += _problems_of(stages, registry.FINAL_CHECKS)
         if problems:
             # A script may still make its data, but now that there is an error anyway this saves the user a round.
-            raise ConfigError(*problems, *merged.problems_of([missing_data]))
+            raise ConfigError(*problems, *_problems_of(_to_come(stages), [missing_data]))
 
-    def _merged(self, of_checkpoint: Mapping[str, Any] | None) -> _Merged:
-        """`of_checkpoint` is None while it is not known."""
-        is_open = of_checkpoint is None or "preset" in self._given.unusable  # the model's keywords may still come
-        taken = {} if is_open else inherited(self.given, of_checkpoint or {})
-        has_a_model = is_open or "num_layers" in (of_checkpoint or {}) or "preset" in self._given.values
-        lost = sorted(name for name in self._last_resorts if name in taken or (has_a_model and is_model_keyword(name)))
-        given = {name: value for name, value in self._given.values.items() if name not in lost}
 
-        usual = {name: declared.default for name, declared in KEYWORDS.items() if declared.default is not REQUIRED}
-        values = usual | dependent_defaults(taken | given, self._own_data) | taken | given
-        if values["lr_decay_iters"] is None:
-            values["lr_decay_iters"] = values.get("train_iters", usual["lr_decay_iters"])
-        unusable = self._unusable(given, is_open=is_open)
-        missing = [name for name in KEYWORDS if name not in values and name not in unusable]
+def _problems_of(stages: list[Merged], checks: Iterable[Check]) -> list[Problem]:
+    return problems_of_stages({each.title: each.problems_of(checks) for each in stages})
 
-        known = {name: value for name, value in values.items() if name in KEYWORDS and name not in unusable}
-        flags = {name: value for name, value in values.items() if name not in KEYWORDS}
-        warnings = [f"args_defaults' {name} is not used: the checkpoint or the preset comes first." for name in lost]
-        fields = {name: value for name, value in known.items() if name in Settings.__dataclass_fields__}
-        fields |= {
-            "registered": {name: value for name, value in known.items() if name not in fields},
-            "functions": self._given.functions,
-            "flags": OpenFlags(flags) if is_open else flags,
-            "explicit": frozenset(given),
-            "inherited": frozenset(taken),
-            "own_model": self.own_model,
-            "own_data": self._own_data,
-            "warnings": (*self._warnings, *warnings, *coarse_moments(values)),
-        }
-        return _Merged(fields, KEYWORDS.keys() - known.keys(), missing)
 
-    def _unusable(self, given: Mapping[str, Any], *, is_open: bool) -> set[str]:
-        unusable = set(self._given.unusable)
-        if "data_path" in unusable:  # its default follows from that
-            unusable.add("mock_data")
-        if is_open:
-            unusable |= {name for name in KEYWORDS if may_come_from_a_checkpoint(name) and name not in given}
-        if is_open and "preset" in given:
-            unusable |= {"lr", "min_lr", "lr_decay_iters"} - given.keys()
-        return unusable
+def _to_come(stages: list[Merged]) -> list[Merged]:
+    timeline = stages[0].fields.get("timeline")
+    if timeline is None:
+        return stages
+    return stages[timeline.stage_after(timeline.past.at.iteration).number :]
+
+
+def _required(missing: list[str]) -> list[Problem]:
+    if not missing:
+        return []
+    fix = "Add them, or a preset." if "num_layers" in missing else "Add them."
+    return [Problem(f"These keywords are required: {', '.join(missing)}.", fix)]
 
 
 def resolve(keywords: Mapping[str, Any], *, own_model: bool = False, own_data: bool = False) -> Settings:
-    """For keywords that take nothing from a checkpoint."""
-    return Request(keywords, own_model=own_model, own_data=own_data).settings()
+    """The first stage's, for keywords that take nothing from a checkpoint."""
+    return Request(keywords, own_model=own_model, own_data=own_data).stages()[0]
 
 
 def _check_the_preset(given: Given) -> None:

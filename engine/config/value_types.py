@@ -30,6 +30,10 @@ def _switch(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, numbers.Real) else value
+
+
 def plain(value: Any) -> Any:
     """The value as JSON would hold it: paths become text, and tuples lists."""
     if isinstance(value, os.PathLike):
@@ -72,6 +76,10 @@ Function = Annotated[Text, Reads("a name, a function or its import path")]  # `s
 Sources = Annotated[Text | list[Any] | dict[Text, Any], Reads("a prefix, a list or a dict")]
 Shares = Annotated[Text | list[Number], Reads('shares such as "98,1,1"')]
 Entries = Annotated[dict[Text, Any], Reads("a dict")]
+Stages = Annotated[
+    list[Entries], Field(min_length=1), Reads('a list of dicts, such as [{"iters": 900}, {"iters": 100}]')
+]
+Steps = Annotated[list[Count], BeforeValidator(_listed), Reads("a list of steps, from 1")]
 Amounts = Annotated[Amount | list[Amount], Reads("a number from 0, or a list of them")]
 RankNumbers = Annotated[CountFromZero | list[CountFromZero], Reads("a rank, or a list of them")]
 Names = Annotated[Text | list[Text], Reads("a name, or a list of them")]

@@ -6,7 +6,7 @@ Checkpoints hold positions in this order, so it must never change.
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,8 @@ def keyed_number(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "little")
 
 
-def _mixed(x: int) -> int:
+def _mixed(x: Any) -> Any:
+    """Of a number, or of an array of uint64."""
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
     return x ^ x >> 31
@@ -41,6 +42,27 @@ def permuted(index: int, size: int, key: int) -> int:
         index = left << half | right
         if index < size:
             return index
+
+
+def places_of(indices: np.ndarray, size: int, key: int) -> np.ndarray:
+    """The inverse of `permuted`, for many at once."""
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    places = indices.astype(np.uint64)
+    walking = np.arange(len(places))
+    while len(walking):
+        left = places[walking] >> half
+        right = places[walking] & mask
+        for turn in reversed(range(_ROUNDS)):
+            left, right = right ^ _mixed(np.uint64(key) + (left << 3 | turn)) & mask, left
+        places[walking] = left << half | right
+        walking = walking[places[walking] >= size]
+    return places.astype(np.int64)
+
+
+def shuffled(size: int, key: int) -> np.ndarray:
+    """`range(size)` in an order that follows from the key. numpy's own shuffle may change between its releases."""
+    return np.argsort(_mixed(np.uint64(key) + np.arange(size, dtype=np.uint64)), kind="stable")
 
 
 class _Block(NamedTuple):

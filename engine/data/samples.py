@@ -2,22 +2,20 @@
 
 from bisect import bisect_right
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from pretrain_engine.data.documents import DocumentRules
-from pretrain_engine.data.order import Blend, keyed_number, permuted
-from pretrain_engine.data.token_ranges import Sample, Share
+from pretrain_engine.data.order import Blend, permuted
+from pretrain_engine.data.source_order import SourceOrder
+from pretrain_engine.data.token_ranges import Sample, Share, TokenRange
 
 
 class TrainingSamples(Dataset[Sample]):
-    """The run's samples, already in their order.
-
-    Each epoch of a source visits each of its samples once, in an order that follows from the seed,
-    the source's content and the epoch.
-    """
+    """The run's samples, already in their order: the blend chooses each one's source, and the source its tokens."""
 
     def __init__(
         self,
@@ -31,17 +29,18 @@ class TrainingSamples(Dataset[Sample]):
         self.windows = [token_range.windows(seq_length) for token_range in self.ranges]
         self.blend = Blend([weight or windows for (_, weight), windows in zip(sources, self.windows, strict=True)])
         self._seq_length = seq_length
-        self._seed = seed
         self.length = length
         self._rules = rules
         seen: Counter[str] = Counter()
-        self._keys = []
+        self.orders = []
         for token_range in self.ranges:
-            self._keys.append(f"{token_range.key}:{seen[token_range.key]}")  # a source named twice gets two orders
+            key = f"{token_range.key}:{seen[token_range.key]}"  # a source named twice gets two orders
+            self.orders.append(SourceOrder(token_range, seed, key, seq_length))
             seen[token_range.key] += 1
         self._blend_start = 0  # the sample at which the present sources and weights took effect
         self._origins = [0] * len(sources)  # each source's cursor at that sample
         self._resting: dict[str, int] = {}  # the cursors of sources that the run had earlier
+        self._other_cuts: dict[str, dict[str, Any]] = {}  # how those were cut, unless plainly at this length
 
     def __len__(self) -> int:
         return self.length
@@ -49,49 +48,70 @@ class TrainingSamples(Dataset[Sample]):
     def __getitem__(self, position: int) -> Sample:
         if not self._blend_start <= position < self.length:
             raise IndexError(position)
-        token_range, start = self.locate(position)
-        return token_range.sample(start, self._seq_length, self._rules)
+        token_range, stretches = self._stretches_at(position)
+        if len(stretches) > 1 and isinstance(token_range, TokenRange):
+            return token_range.joined_sample(stretches, self._rules)
+        return token_range.sample(stretches[0][0], self._seq_length, self._rules)
+
+    def _stretches_at(self, position: int) -> tuple[Share, list[tuple[int, int]]]:
+        source, count = self.blend.locate(position - self._blend_start)
+        return self.ranges[source], self.orders[source].stretches_of(self._origins[source] + count)
 
     def locate(self, position: int) -> tuple[Share, int]:
         """The sample's source, and its start there."""
-        source, count = self.blend.locate(position - self._blend_start)
-        epoch, place = divmod(self._origins[source] + count, self.windows[source])
-        token_range = self.ranges[source]
-        key = keyed_number(self._seed, self._keys[source], epoch)
-        return token_range, token_range.training_start(place, key, self._seq_length)
+        token_range, stretches = self._stretches_at(position)
+        return token_range, stretches[0][0]
+
+    def cursors_after(self, consumed: int) -> list[int]:
+        counts = self.blend.counts(consumed - self._blend_start)
+        return [origin + count for origin, count in zip(self._origins, counts, strict=True)]
 
     def position_after(self, consumed: int) -> dict[str, Any]:
         """Where each source stands after this many samples, as a checkpoint keeps it."""
-        counts = self.blend.counts(consumed - self._blend_start)
-        columns = zip(self._keys, self.ranges, self.blend.shares, self._origins, counts, strict=True)
-        return {
+        columns = zip(self.orders, self.blend.shares, self._origins, self.cursors_after(consumed), strict=True)
+        position = {
             "blend_start": self._blend_start,
             "sources": [
                 {
-                    "key": key,
-                    "name": token_range.stream.name,
+                    "key": order.key,
+                    "name": order.token_range.stream.name,
                     "share": float(share),
                     "origin": origin,
-                    "cursor": origin + count,
+                    "cursor": cursor,
                 }
-                for key, token_range, share, origin, count in columns
+                for order, share, origin, cursor in columns
             ],
             "resting": self._resting,
         }
+        cuts = {each.key: {"seq_length": each.seq_length, "begun": each.begun} for each in self.orders if each.begun}
+        if cuts or self._other_cuts:
+            position["cuts"] = cuts | self._other_cuts
+        return position
 
-    def continue_from(self, saved: dict[str, Any], consumed: int) -> None:
-        """Each source goes on from its cursor. One that the position does not know starts at zero."""
+    def continue_from(self, saved: dict[str, Any], consumed: int, seq_length: int | None = None) -> None:
+        """Each source goes on from its cursor. One that the position does not know starts at zero.
+
+        `seq_length` is the one at which the position was saved, if that is another.
+        """
         sources = saved.get("sources", [])
         cursors = saved.get("resting", {}) | {source["key"]: source["cursor"] for source in sources}
-        present = set(self._keys)
+        plain_cut = {"seq_length": seq_length or self._seq_length, "begun": None}
+        cuts = {key: saved.get("cuts", {}).get(key, plain_cut) for key in cursors}
+        present = {order.key for order in self.orders}
         self._resting = {key: cursor for key, cursor in cursors.items() if key not in present}
-        blend = list(zip(self._keys, self.blend.shares, strict=True))
-        if [(source["key"], source["share"]) for source in sources] == blend:
+        usual_cut = {"seq_length": self._seq_length, "begun": None}
+        self._other_cuts = {key: cuts[key] for key in self._resting if cuts[key] != usual_cut}
+
+        self._origins = []
+        for number, order in enumerate(self.orders):
+            before = replace(order, **cuts.get(order.key, {}))
+            self.orders[number], cursor = before.at_length(self._seq_length, cursors.get(order.key, 0))
+            self._origins.append(cursor)
+        self._blend_start = consumed
+        blend = [(order.key, share) for order, share in zip(self.orders, self.blend.shares, strict=True)]
+        if plain_cut == usual_cut and [(source["key"], source["share"]) for source in sources] == blend:
             self._blend_start = saved["blend_start"]
             self._origins = [source["origin"] for source in sources]
-        else:
-            self._blend_start = consumed
-            self._origins = [cursors.get(key, 0) for key in self._keys]
 
 
 class HeldOutSamples(Dataset[Sample]):

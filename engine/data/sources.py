@@ -10,7 +10,7 @@ from pretrain_engine.config.errors import ConfigError, Problem, collect_into, ra
 from pretrain_engine.data import hdf5, streams
 from pretrain_engine.data.hdf5 import SampleFiles
 from pretrain_engine.data.locating import locate
-from pretrain_engine.data.streams import FileStream, JoinedStream, Stream
+from pretrain_engine.data.streams import FileStream, JoinedStream, MockStream, Stream
 from pretrain_engine.data.token_ranges import Rows, Share, TokenRange
 
 type Source = Stream | SampleFiles
@@ -58,6 +58,8 @@ def open_sources(
                     getattr(sources, kind).setdefault(kind, []).append(part)
             seen.add(name)
     for sets, names in ((sources.valid, valid), (sources.test, test)):
+        if names:  # a stage's own sets replace those of the run's split
+            sets.clear()
         for label, name in names.items():
             with collect_into(problems):
                 whole = _whole(open_one(name), seq_length)
@@ -66,6 +68,12 @@ def open_sources(
                 sets[label] = [whole]
     raise_if_any(problems)
     return sources
+
+
+def open_mock_sources(tokenizer: Any, seq_length: int, *, is_split: bool) -> Sources:
+    return open_sources(
+        [("", None)], "98,1,1" if is_split else None, {}, {}, seq_length, lambda _: MockStream(tokenizer)
+    )
 
 
 def _whole(source: Source, seq_length: int) -> Share:

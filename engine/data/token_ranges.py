@@ -54,10 +54,11 @@ class TokenRange:
 
     def training_start(self, place: int, key: int, seq_length: int) -> int:
         """Of the sample at that place in the epoch that has that key."""
-        windows = self.windows(seq_length)
-        # The tokens that fill no window lie partly at the start, differently in each epoch.
-        offset = key % (self.tokens - windows * seq_length)
-        return self.start + offset + permuted(place, windows, key) * seq_length
+        return self.first_window(key, seq_length) + permuted(place, self.windows(seq_length), key) * seq_length
+
+    def first_window(self, key: int, seq_length: int) -> int:
+        """The tokens that fill no window lie partly at the start, differently in each epoch."""
+        return self.start + key % (self.tokens - self.windows(seq_length) * seq_length)
 
     def scoring_starts(self, seq_length: int) -> range:
         """Of the samples that predict every token but the first, once."""
@@ -69,6 +70,12 @@ class TokenRange:
         ids = np.pad(window, (0, seq_length + 1 - len(window)))
         mask = np.arange(seq_length) < len(window) - 1
         return _sample({"tokens": ids[:-1], "labels": ids[1:], "loss_mask": mask}, rules)
+
+    def joined_sample(self, stretches: list[tuple[int, int]], rules: DocumentRules) -> Sample:
+        """Of several runs of input tokens, as if they were one text."""
+        parts = [self.stream.read(start, stop - start) for start, stop in stretches]
+        ids = np.concatenate([*parts, self.stream.read(stretches[-1][1], 1)])
+        return _sample({"tokens": ids[:-1], "labels": ids[1:]}, rules)
 
 
 @dataclass(frozen=True)

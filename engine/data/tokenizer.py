@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
-from pretrain_engine.data import tokenizer_files
+from pretrain_engine.data import token_bytes, tokenizer_files
 
 PROBE = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\n    1\treturn x  \n"
 WITH_A_VOCAB_FILE = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")  # of Megatron's types
@@ -43,6 +43,10 @@ class Tokenizer:
             "vocab_size": self._vocabulary[-1][0] + 1,
             "eod": self.backend.sep_token_id if end is None else end,
         }
+
+    @cached_property
+    def bytes_by_id(self) -> list[int] | None:
+        return token_bytes.bytes_by_id(self.backend, self.identity["vocab_size"])
 
     def extends(self, identity: dict[str, Any]) -> bool:
         """Whether it has that tokenizer's ids, and perhaps more after them."""

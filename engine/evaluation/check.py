@@ -59,7 +59,10 @@ def check(job: JobSpec, processes: int) -> CheckResult:
         raise ConfigError(
             Problem("`check` starts torchrun, and this process runs under it.", "Start it with plain python.")
         )
-    s, vocab_size, notes = resolve_for_a_plan(job.request)
+    stages, vocab_size, notes = resolve_for_a_plan(job.request)
+    s = max(stages, key=lambda stage: stage.seq_length)
+    if len(stages) > 1:
+        notes.append(f"The check is of {s.stage}, which has the longest sequences.")
     raise_if_any([*layout_problems(s, processes), *missing_data(s), *job.unnamed_code(with_callbacks=False)])
     providers = {name: reference for name, reference in job.references().items() if name != "callbacks"}
     with claimed_device() as device:

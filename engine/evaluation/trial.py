@@ -8,6 +8,7 @@ from pretrain_engine.config.errors import ConfigError, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.layout_checks import UNEVEN_ENDS, layout_problems
+from pretrain_engine.config.lengths import STEPS_OF_SAMPLES
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.config.table import TABLE, conditions
 from pretrain_engine.config.table.rows import Effect, default_of
@@ -21,6 +22,10 @@ from pretrain_engine.planning.memory import Forecast
 STEPS = 3
 _MOST_ON_A_CPU = GIB  # what fits its memory would often take it hours
 _STARTS = ("load", "pretrained_checkpoint", "no_load_optim", "no_load_rng", "perform_initialization")
+_OF_A_LONG_RUN = (  # the trial has their outcome in steps, and trains on all of its few
+    *("stages", "train_tokens", "train_samples", "step_batch_size_schedule", "lr_restart", *STEPS_OF_SAMPLES),
+    *("on_spike", "iterations_to_skip"),
+)
 _FOR_THE_START = ("trust_remote_code", "data_cache_path", "distributed_timeout_minutes", "watchdog_minutes")
 _WIDTHS = ("ffn_hidden_size", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "hidden_size")
 _NARROWEST = 128
@@ -38,7 +43,8 @@ class Trial:
 
     def __post_init__(self) -> None:
         s = self.settings
-        given = {name: value for name, value in s.as_keywords().items() if name in s.explicit | s.inherited}
+        given = {name: value for name, value in s.as_keywords().items() if name in s.explicit | s.inherited | s.derived}
+        given = {name: value for name, value in given.items() if name not in _OF_A_LONG_RUN}
         given |= {name: getattr(s, name) for name in ("bf16", "te_fp8", "transformer_impl")}  # as this device has them
         housekeeping = [name for name in with_effect(given, Effect.RUN) if name not in _FOR_THE_START]
         kept = {name: value for name, value in given.items() if name not in (*housekeeping, *_STARTS, "preset")}

@@ -20,9 +20,10 @@ _PADDING_LOGIT = -3e4  # within FP16
 
 @dataclass(frozen=True)
 class Scored:
-    """The head's last call without gradients. Both are [batch, sequence]."""
+    """The head's last call without gradients. Each is [batch, sequence]."""
 
     hits: torch.Tensor
+    labels: torch.Tensor
     mask: torch.Tensor | None
 
 
@@ -69,10 +70,14 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             self.vocabulary,
             None if is_auxiliary else self.penalties,
         )
-        self.scored = None if hits is None else Scored(hits.view(labels.T.shape).T, mask)
+        self.scored = None if hits is None else Scored(hits.view(labels.T.shape).T, labels, mask)
         losses = flat_losses.view(labels.T.shape).T.contiguous()
         vars(losses)["masked_sum"] = (loss_mask, total, losses._version)
         return losses
+
+
+def heads_of(models: list[torch.nn.Module]) -> list[LossHead]:
+    return [module for model in models for module in model.modules() if isinstance(module, LossHead)]
 
 
 def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:

@@ -180,9 +180,7 @@ class Launch:
         logs = self.request.value("tensorboard_dir") or f"{job.save}-logs"
         places = {"save": str(job.save), "logs": str(Path(logs).expanduser().absolute())}
         run_state.remove_stop_file(job.save)
-        run_state.note(
-            job.save, "starting", train_iters=self.request.value("train_iters"), first_iteration=None, **places
-        )
+        run_state.note(job.save, "starting", train_iters=self.request.likely_steps, first_iteration=None, **places)
 
     def _detach(self, job: Job) -> None:
         job.folder.mkdir(parents=True, exist_ok=True)

@@ -26,10 +26,10 @@ def mark_groups(model: Any, s: Settings) -> None:
             optimizers.mark(parameter, param_groups.groups.index(group))
 
 
-def install(optimizer: Any, scheduler: Any, models: list[torch.nn.Module], s: Settings) -> None:
+def install(optimizer: Any, models: list[torch.nn.Module], s: Settings) -> None:
     """`optimizer` is Megatron's, which has been made under `optimizers.separate_groups`."""
     if s.param_groups:
-        _schedule_the_groups(optimizer, scheduler, ParamGroups.of(s))
+        _schedule_the_groups(optimizer, ParamGroups.of(s))
     kind = optimizer_of(s)
     names = {parameter: name for model in models for parameter, name in parameter_names(model).items()}
     for part in parts(optimizer):
@@ -38,7 +38,7 @@ def install(optimizer: Any, scheduler: Any, models: list[torch.nn.Module], s: Se
         optimizers.replace_inner(part, kind.build(Setup(s, part.optimizer, models, master_names, parameters)))
 
 
-def _schedule_the_groups(optimizer: Any, scheduler: Any, param_groups: ParamGroups) -> None:
+def _schedule_the_groups(optimizer: Any, param_groups: ParamGroups) -> None:
     for part in parts(optimizer):
         for torch_group in part.optimizer.param_groups:
             number = torch_group.pop(optimizers.GROUP_NUMBER, None)
@@ -49,4 +49,3 @@ def _schedule_the_groups(optimizer: Any, scheduler: Any, param_groups: ParamGrou
                 torch_group |= {"lr_mult": group.lr_mult, "default_config": False}  # the log shows a default group's
             if group.weight_decay is not None:
                 torch_group |= {"start_wd": group.weight_decay, "end_wd": group.weight_decay, "wd_mult": 1.0}
-    optimizers.honour_lr_mult(scheduler)

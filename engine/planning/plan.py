@@ -1,6 +1,6 @@
 """`Plan`: a run's size, its memory and its time, and the layouts that would fit."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pretrain_engine.config.data_checks import missing_data
@@ -45,12 +45,16 @@ class Plan:
     warnings: list[str]
     step_seconds_range: list[float] | None = None  # the least and the most, by how far published runs are off
     run_seconds_range: list[float] | None = None
+    # One for each of the run's `stages`. The memory and the layouts above are then those of the fullest.
+    training_stages: list[dict[str, Any]] = field(default_factory=list)
 
     def __str__(self) -> str:
         return "\n".join(wording.report(asdict(self)))
 
 
 def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | float, notes: list[str]) -> Plan:
+    """Of one stage."""
+    steps = s.stage.tokens / (s.global_batch_size * s.seq_length)  # of the last batch size
     layout = Layout.of(s, devices)
     card = card_of(device, layout.devices)
     forecast = Forecast(s, vocab_size, is_gpu=card.is_gpu)
@@ -76,16 +80,16 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
         factors = timing.MOE_RANGE if s.num_experts else timing.DENSE_RANGE
         return {
             "step_seconds": step,
-            "run_seconds": step and step * s.train_iters,
+            "run_seconds": step and step * steps,
             "step_seconds_range": step and [step * factor for factor in factors],
-            "run_seconds_range": step and [step * s.train_iters * factor for factor in factors],
+            "run_seconds_range": step and [step * steps * factor for factor in factors],
         }
 
     assumptions = "Layouts are ranked as on an H100, and get no time."
     if card.tflops:
         assumptions = timing.assumptions(card, has_experts=bool(s.num_experts))
 
-    tokens = s.train_iters * s.global_batch_size * s.seq_length
+    tokens = s.stage.tokens
     return Plan(
         parameters=forecast.spec.parameters,
         active_parameters=forecast.spec.active_parameters,
@@ -116,7 +120,10 @@ def missing_here(problem: Problem) -> str:
 
 def _warnings(s: Settings) -> list[str]:
     found = [*s.warnings, *map(missing_here, missing_data(s))]
-    if s.lr_decay_iters > s.train_iters and s.lr_decay_style != "constant":
+    is_beyond = s.lr_decay_iters > s.train_iters - s.schedule_start.iteration and s.stage.end == s.timeline.end
+    if is_beyond and s.lr_decay_style != "constant" and s.lr_decay_samples:
+        found.append(f"lr_decay_samples={s.lr_decay_samples} is beyond the run.")
+    elif is_beyond and s.lr_decay_style != "constant":
         found.append(f"lr_decay_iters={s.lr_decay_iters} is beyond the run. Pass lr_decay_iters=None to decay over it.")
     if s.optimizer not in OPTIMIZERS:
         found.append("The figures take your optimizer's state to be as large as AdamW's, 8 bytes a parameter.")

@@ -58,7 +58,7 @@ def training_data(s: Settings) -> list[dict[str, Any]]:
         weights = [1]
     total = sum(filter(None, weights)) if all(weights) else None
     shares = [weight / total if weight and total else None for weight in weights]
-    tokens = s.train_iters * s.global_batch_size * s.seq_length
+    tokens = s.stage.tokens
     return [
         {"name": name, "share": share, "tokens": size, "epochs": tokens * share / size if share and size else None}
         for (name, _), share, size in zip(blend, shares, sizes, strict=True)

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from pretrain_engine.config.timeline import title_of
 from pretrain_engine.planning import search
 from pretrain_engine.planning.cards import GIB, Card
 from pretrain_engine.planning.layout import spelt
@@ -62,6 +63,9 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
         rows.append(("time", f"{estimate} (between {least} and {most})"))
     yield from (f"{label:<13}{text}" for label, text in rows)
 
+    if plan["training_stages"]:
+        yield from _training_stages(plan["training_stages"])
+
     yield f"\n{'stage':<7}{'layers':>6}" + "".join(f"{name:>13}" for name in _COLUMNS)
     stages = plan["stages"]
     fullest = max(range(len(stages)), key=lambda number: stages[number]["total"])
@@ -82,6 +86,20 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
         yield "\n" + textwrap.fill(plan["assumptions"], 110)
     if plan["warnings"]:
         yield "\n" + "\n".join(f"Warning: {warning}" for warning in plan["warnings"])
+
+
+def _training_stages(stages: list[dict[str, Any]]) -> Iterator[str]:
+    titles = [title_of(each["stage"], each["name"]) for each in stages]
+    width = max(map(len, titles)) + 2
+    columns = ("steps", "tokens", "seq_length", "batch", "memory", "time")
+    yield f"\n{'':<{width}}" + "".join(f"{name:>16}" for name in columns)
+    for title, each in zip(titles, stages, strict=True):
+        time = duration(each["run_seconds"]) if each["run_seconds"] else ""
+        counts = [f"{each[name]:,}" for name in ("iters", "tokens", "seq_length", "global_batch_size")]
+        cells = [*counts, size(each["memory"]), time if each["fits"] else "DOES NOT FIT"]
+        yield (f"{title:<{width}}" + "".join(f"{cell:>16}" for cell in cells)).rstrip()
+    fullest = max(range(len(stages)), key=lambda number: stages[number]["memory"])
+    yield f"What follows is for {titles[fullest]}, which needs the most memory, by pipeline stage."
 
 
 def _source(source: dict[str, Any]) -> str:

@@ -40,6 +40,18 @@ def random_state_request() -> Any:
     )
 
 
+def random_state() -> list[dict[str, Any]]:
+    """This rank's, in the form of a checkpoint's."""
+    state = {
+        "random_rng_state": random.getstate(),
+        "np_rng_state": np.random.get_state(),
+        "torch_rng_state": torch.get_rng_state(),
+        "cuda_rng_state": torch.cuda.get_rng_state() if torch.cuda.is_available() else None,
+        "rng_tracker_states": stream_states(),
+    }
+    return [state]
+
+
 def set_random_state(saved: list[dict[str, Any]]) -> None:
     state = saved[0]
     random.setstate(state["random_rng_state"])

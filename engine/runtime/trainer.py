@@ -1,38 +1,45 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import get_args, get_timers, get_train_state
 from megatron.training.training import force_param_sync, train_step
 
+from pretrain_engine.runtime import random_streams
 from pretrain_engine.runtime.chunks import Batches, Chunks, from_last_stage
 from pretrain_engine.runtime.cuda_graphs import BatchReader, CudaGraphs
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
 from pretrain_engine.runtime.losses import LM_LOSS
 from pretrain_engine.runtime.megatron_compat import early_gather, optimizers
-from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard
+from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard, Veto
 from pretrain_engine.runtime.optimizer_parts import parts
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one optimizer step measured. The same on every rank, but for the last field."""
+    """What one optimizer step measured. The same on every rank, but for `faulty_micro_batches`."""
 
+    batch_size: int
     loss: float
     grad_norm: float | None
     lr: float
     skipped: bool
+    is_vetoed: bool  # skipped for a spike, with finite numbers
     lowers_loss_scale: bool  # an overflow of the kind that FP16's scaling looks for, and then mends
     others: dict[str, Any]  # auxiliary losses, and what the user's loss function reports
     faulty_micro_batches: list[int]  # of a skipped step: where this rank's loss is not finite
+    is_passed_over: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,18 +93,18 @@ class Trainer(Chunks):
         output, loss_func = self.forward(batches, model, **options)
         return output, lambda output: self._guard.noting(*loss_func(output))
 
-    def step(self, batches: Batches, length: int) -> Step:
-        """`length` is that of the batches' sequences."""
+    def step(self, batches: Batches, length: int, batch_size: int, veto: Veto | None = None) -> Step:
+        """`length` is that of the batches' sequences, and `batch_size` the number of all replicas' samples."""
         state = get_train_state()
         self._args.curr_iteration = state.iteration
-        lr = get_canonical_lr_for_logging(self.optimizer.param_groups)
-        if lr is None:  # no group here has the run's own rate
-            lr = self.scheduler.get_lr({})
+        self._set_batch_size(batch_size)
+        lr = self._rate()
+        random_before = random_streams.random_state() if veto else []
         self.has_whole_weights = not self._args.overlap_param_gather
         self._graphs.before_step()
         if self._experts:
             self._experts.clear()  # a capture runs the layers on made-up input
-        self._guard.begin()
+        self._guard.begin(veto)
         with self._hooks.around_step():
             report, skipped, _, _, _, grad_norm, *_ = train_step(
                 self._guarded_forward,
@@ -109,12 +116,38 @@ class Trainer(Chunks):
                 lambda **options: self._graphs.around(get_forward_backward_func())(**options | {"seq_length": length}),
                 iteration=state.iteration,
             )
-        self.set_position(state.iteration + 1, state.consumed_train_samples + self._args.global_batch_size)
+        self.set_position(state.iteration + 1, state.consumed_train_samples + batch_size)
+        is_vetoed = self._guard.has_vetoed
+        if is_vetoed:  # so that dropout goes on as if the batch had been passed over
+            random_streams.set_random_state(random_before)
         means = self._measured(report)
         loss = means.pop(LM_LOSS)
-        lowers_scale = bool(skipped) and self._guard.lowered_the_scale()
+        lowers_scale = bool(skipped) and not is_vetoed and self._guard.lowered_the_scale()
         faulty = self._guard.faulty_micro_batches() if skipped else []
-        return Step(loss, grad_norm, lr, bool(skipped), lowers_scale, means, faulty)
+        return Step(batch_size, loss, grad_norm, lr, bool(skipped), is_vetoed, lowers_scale, means, faulty)
+
+    def pass_over(self, batch_size: int) -> Step:
+        """Counts a step that computes nothing."""
+        state = get_train_state()
+        self.set_position(state.iteration + 1, state.consumed_train_samples + batch_size)
+        return Step(batch_size, math.nan, None, self._rate(), True, False, False, {}, [], is_passed_over=True)
+
+    def _rate(self) -> float:
+        lr: float | None = get_canonical_lr_for_logging(self.optimizer.param_groups)
+        if lr is None:  # no group here has the run's own rate
+            return float(self.scheduler.get_lr({}))
+        return lr
+
+    def _set_batch_size(self, size: int) -> None:
+        args = self._args
+        if size != args.global_batch_size:
+            args.global_batch_size = size
+            reconfigure_num_microbatches_calculator(
+                dist.get_rank(),
+                global_batch_size=size,
+                micro_batch_size=args.micro_batch_size,
+                data_parallel_size=args.data_parallel_size,
+            )
 
     def _measured(self, report: dict[str, torch.Tensor]) -> dict[str, Any]:
         """All is computed first, and read with one wait for the GPU."""

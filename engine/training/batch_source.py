@@ -11,6 +11,7 @@ from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.ranks import Ranks, Shared
 from pretrain_engine.runtime.trainer import Step, Trainer
 from pretrain_engine.training.architecture import Architecture
+from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
@@ -55,6 +56,7 @@ class BatchSource(ABC):
     """It is made before the model, so that its mistakes show early. Every rank must call its methods."""
 
     is_slow = False  # `next_step` may take far longer than a step
+    has_steady_losses = False  # a step's loss says what to expect of the next, so that a spike can be told
 
     @abstractmethod
     def begin(self, at: Position, trainer: Trainer, architecture: Architecture, report: Report) -> None:
@@ -62,10 +64,22 @@ class BatchSource(ABC):
 
     @abstractmethod
     def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
-        """The batches of the step after `at`, and their sequence length. Slow work calls `heed_stops` now and then."""
+        """The batches of the step after `at`, and their sequence length. Slow work calls the function now and then."""
 
     def after_step(self, at: Position, step: Step) -> Record | None:
         """A record to log beside the step's own."""
+        return None
+
+    def pass_over(self, at: Position, batch_size: int) -> None:
+        """Drops the batches of the step after `at`."""
+        raise NotImplementedError
+
+    def sources_of(self, positions: range) -> dict[str, int]:
+        """How many of those samples each source gave, the largest share first."""
+        return {}
+
+    def order(self) -> DataOrder | None:
+        """For `samples`."""
         return None
 
     @abstractmethod

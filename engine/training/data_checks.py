@@ -1,16 +1,20 @@
 """Checks that the run's data exists, opens, and was made with its tokenizer."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import Problem, collect_into
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.stages import in_stage
 from pretrain_engine.data.locating import locate
-from pretrain_engine.data.sources import close_files, open_sources
+from pretrain_engine.data.run_text import RunText
+from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.data.streams import FileStream
 from pretrain_engine.data.token_files import read_description
 from pretrain_engine.data.tokenizer import Tokenizer
+from pretrain_engine.runtime.provider_context import provider_context
 
 
 def data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
@@ -38,6 +42,17 @@ def data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[P
         open_sources([pair for pair in weighted if pair[0] in ready], settings.split, valid, test, settings.seq_length)
     finally:
         close_files()
+
+
+def later_text_problems(stages: list[Settings]) -> Iterator[Problem]:
+    """Prepares the text of the stages to come, so that its mistakes show on the first day."""
+    open_one = partial(open_source, prepared=RunText.of(provider_context()).prepared)
+    for s in (each for each in stages if not (each.own_data or each.mock_data)):
+        problems: list[Problem] = []
+        with collect_into(problems):
+            valid = data_paths.named_prefixes("valid", s.valid_data_path)
+            open_sources(data_paths.weighted_prefixes(s.data_path), s.split, valid, {}, s.seq_length, open_one)
+        yield from (in_stage(problem, str(s.stage)) for problem in problems)
 
 
 def _parts_without_a_document(settings: Settings) -> Iterator[Problem]:

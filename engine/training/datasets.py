@@ -1,7 +1,9 @@
 """Calls the dataset provider, checks what it returns, and makes each rank's iterators."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,17 +13,21 @@ from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.run_checks import NO_VALIDATION
 from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seeded
+from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.token_ranges import Rows
 from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.provider_context import provider_context
+from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
+from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
 from pretrain_engine.training.startup import StartedRun
@@ -33,6 +39,8 @@ _SAMPLES_NAMED = 8
 class DatasetBatchSource(BatchSource):
     """The run's datasets. Megatron-style providers return None on ranks that need no data."""
 
+    has_steady_losses = True
+
     def __init__(self, provider: Callable[..., Any], run: StartedRun) -> None:
         settings = run.settings
         ranks = run.ranks
@@ -40,9 +48,7 @@ class DatasetBatchSource(BatchSource):
         saved = run.checked.continued
         self._settings = settings
         self._ranks = ranks
-        done, consumed = (saved.iteration, saved.consumed_samples) if saved else (0, 0)
-        # At the run's end. Earlier steps may have had another global batch size.
-        self.samples = consumed + (settings.train_iters - done) * settings.global_batch_size
+        self.samples = settings.stage.end.samples
         self._open: dict[Name, list[Feed | None]] = {}
         self._pin_memory = run.device.is_gpu and settings.flags.get("pin_memory", True)
         self._scores = settings.eval_iters > 0 or (settings.eval_iters < 0 and not settings.mock_data)
@@ -70,7 +76,9 @@ class DatasetBatchSource(BatchSource):
         for sets in self._chunks:
             train = sets.get(TRAIN)
             if saved and isinstance(train, TrainingSamples):
-                train.continue_from(saved.data, saved.consumed_samples)
+                train.continue_from(saved.data, saved.consumed_samples, saved.keywords["seq_length"])
+        position = self.position_after(saved.consumed_samples if saved else 0)
+        self._order = DataOrder.from_here_on(saved, [settings, *run.checked.later_stages], position, _reading(settings))
 
     def _call(self, provider: Callable[..., Any]) -> list[dict[Name, Any]]:
         s = self._settings
@@ -179,7 +187,19 @@ class DatasetBatchSource(BatchSource):
             more = ""
         return self._ranks.from_rank(self._holder, f"samples {', '.join(map(place, positions[:_SAMPLES_NAMED]))}{more}")
 
+    def sources_of(self, positions: range) -> dict[str, int]:
+        train = self.train
+        names = [f"your dataset's {self.in_words(list(positions))}"] * len(positions)
+        if isinstance(train, TrainingSamples):
+            names = [train.locate(position)[0].stream.name for position in positions]
+        return self._ranks.from_rank(self._holder, dict(Counter(names).most_common()))
+
+    def order(self) -> DataOrder:
+        return self._order
+
     def warnings(self) -> Iterator[str]:
+        if isinstance(self.train, TrainingSamples):
+            yield from _joined_samples(self.train, self.samples)
         ours = (each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples))
         for files in {part.stream: 0 for each in ours for part in each.ranges if isinstance(part, Rows)}:
             if files.unread:
@@ -217,6 +237,17 @@ class DatasetBatchSource(BatchSource):
 
     def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
         return list(self._open[TRAIN]), self._settings.seq_length
+
+    def pass_over(self, at: Position, batch_size: int) -> None:
+        feeds = filter(None, self._open[TRAIN])
+        if self._is_external:
+            for feed in feeds:
+                for _ in range(batch_size // self._replica.round_size):
+                    next(feed)
+            return
+        for feed in feeds:  # without reading the samples, which may be what is broken
+            feed.close()
+        self._feeds(TRAIN, partial(self._replica.training_batches, at.samples + batch_size, self.samples))
 
     def summary(self) -> Iterator[tuple[str, str]]:
         return data_summary(self._settings, self.train, self.lengths, self.samples)
@@ -257,6 +288,24 @@ class DatasetBatchSource(BatchSource):
             for feed in filter(None, feeds):
                 feed.close()
         close_files()
+
+
+def _reading(s: Settings) -> dict[str, Any]:
+    """What `samples` needs to make the same tokens of the run's sources."""
+    tokenizer = run_tokenizer()
+    mock = {"vocab_size": tokenizer.vocab_size, "eod": tokenizer.eod} if s.mock_data else {}
+    return mock | {"mock_is_split": s.eval_iters > 0, "text": asdict(RunText.of(provider_context()))}
+
+
+def _joined_samples(train: TrainingSamples, consumed: int) -> Iterator[str]:
+    for order, cursor in zip(train.orders, train.cursors_after(consumed), strict=True):
+        joined = order.joined_before(cursor)
+        if joined:
+            yield (
+                f"Too few stretches of {order.seq_length:,} tokens are left in this epoch of "
+                f"{order.token_range.stream.name}, so {joined:,} of its next {cursor:,} samples are joined from "
+                "shorter ones. To learn a long context, give that stage a source of its own."
+            )
 
 
 def _is_item(value: Any) -> bool:

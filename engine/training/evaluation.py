@@ -100,11 +100,13 @@ def _records(
             for note in (*run.started.kernels.notes, *run.notes):
                 log(note)
             rules = DocumentRules.from_args(run.started.args, run_tokenizer())
-            return [
-                {"kind": "valid", "iteration": source.iteration, "dataset": name}
-                | score(run.model, _whole_pass(HeldOutSamples(ranges, s.seq_length, rules), s.micro_batch_size))
-                for name, ranges in sources.valid.items()
-            ]
+            consumed = {"consumed_tokens": source.saved.consumed_tokens} if source.saved else {}
+            records = []
+            for name, ranges in sources.valid.items():
+                held_out = _whole_pass(HeldOutSamples(ranges, s.seq_length, rules), s.micro_batch_size)
+                head = {"kind": "valid", "iteration": source.iteration, "dataset": name}
+                records.append(head | score(run.model, held_out, tokenizer) | consumed)
+            return records
     finally:
         close_files()
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -52,16 +53,39 @@ def _state_of(callback: Callback) -> Any:
         return error
 
 
+def _is_among(callback: Callback, callbacks: list[Callback]) -> bool:
+    return any(callback is each for each in callbacks)  # a user's class may define `==`
+
+
 def _not_json(callback: Callback, error: Exception) -> Problem:
     name = type(callback).__name__
     return Problem(f"{name}.state_dict() cannot be saved ({error}).", "Return only numbers, text, lists and dicts.")
 
 
+@dataclass
+class LastingCallbacks:
+    """The user's, and what they keep of the run from one start-up to the next."""
+
+    callbacks: list[Callback]
+    run: Run | None = None  # one object throughout, since a callback may hold on to it
+    started: list[Callback] = field(default_factory=list)  # those that have had `on_train_start`, and need no other
+    first_states: dict[str, Any] = field(default_factory=dict)  # for a rollback to the run's start
+
+
 class Hooks:
     def __init__(
-        self, callbacks: list[Callback], s: Settings, ranks: Ranks, trainer: Trainer, report: Report, stops: Stops
+        self,
+        built_in: list[Callback],
+        lasting: LastingCallbacks,
+        s: Settings,
+        ranks: Ranks,
+        trainer: Trainer,
+        report: Report,
+        stops: Stops,
     ) -> None:
-        self._callbacks = callbacks
+        callbacks = self._callbacks = [*built_in, *lasting.callbacks]
+        self._lasting = lasting
+        self._restarting = list(built_in)  # those that end and start with each model
         self._seed = s.seed
         self._trainer = trainer
         self._report = report
@@ -71,27 +95,46 @@ class Hooks:
             name = type(callback).__name__
             seen[name] += 1
             self._with_state[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
-        self._run = Run(
+        run = Run(
             iteration=0,
             rank=ranks.rank,
             world_size=ranks.world_size,
             keywords=MappingProxyType(s.as_keywords()),
             log_dir=Path(str(s.tensorboard_dir)),
-            models=trainer.models,
-            optimizer=trainer.optimizer,
+            _models=trainer.models,
+            _optimizer=trainer.optimizer,
             _record=report.record,
             _stop=stops.ask,
         )
+        self._run = lasting.run = lasting.run or run
+        vars(self._run).update(vars(run))
         hooks = ("on_step_end", "on_checkpoint_saved", "on_train_end")  # before the others, the weights are whole
         self._gathers = {
             hook: any(ranks.gather(any(each.reads_weights and overrides(each, hook) for each in callbacks)))
             for hook in hooks
         }
 
-    def call(self, hook: str, iteration: int, *arguments: Any) -> None:
+    def start(self, iteration: int) -> None:
+        with seeded_on_device(keyed_number(self._seed, "on_train_start", iteration)):
+            self._run.iteration = iteration
+            for callback in self._callbacks:
+                if _is_among(callback, self._lasting.started):
+                    continue
+                self._run._has_lent_the_model = False
+                callback.on_train_start(self._run)
+                if not _is_among(callback, self._restarting):
+                    (self._restarting if self._run._has_lent_the_model else self._lasting.started).append(callback)
+
+    def let_go_of_the_model(self, iteration: int) -> None:
+        """Before the job builds it anew."""
+        self.call("on_train_end", iteration, among=self._restarting)
+        self._run._models = []
+        self._run._optimizer = None
+
+    def call(self, hook: str, iteration: int, *arguments: Any, among: list[Callback] | None = None) -> None:
         if self._gathers.get(hook):
             self._trainer.gather_weights()
-        listeners = [each for each in self._callbacks if overrides(each, hook)]
+        listeners = [each for each in (self._callbacks if among is None else among) if overrides(each, hook)]
         if not listeners:
             return
         self._run.iteration = iteration

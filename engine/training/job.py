@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrain_engine.callbacks import by_name
+from pretrain_engine.checkpoints.source import likely_past
 from pretrain_engine.config import import_paths, instances
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.config.stage_checks import the_past_is_unchanged
 from pretrain_engine.training.objective import BaseObjective
 
 
@@ -45,7 +47,8 @@ class JobSpec:
 
     def problems_before_starting(self, processes: int, *, needs_its_files: bool = True) -> Iterator[Problem]:
         """Those of the start-up's checks that need neither the job's processes nor torch."""
-        yield from self.request.problems_of(lambda s: layout_problems(s, processes))
+        past = likely_past(self.request)
+        yield from self.request.problems_of(the_past_is_unchanged, lambda s: layout_problems(s, processes), past=past)
         if needs_its_files:
-            yield from self.request.problems_of(missing_data)
+            yield from self.request.problems_of(missing_data, past=past)
             yield from self.objective.missing_files()

@@ -1,27 +1,36 @@
-"""The training loop."""
+"""The training loop of one stage."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.optim.schedule import Schedule
 from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.ranks import Ranks
-from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.runtime.trainer import Step, Trainer
 from pretrain_engine.runtime.watchdog import Watchdog
 from pretrain_engine.training.batch_source import Abandoned, BatchSource, NoBatch
 from pretrain_engine.training.goodput import Goodput
 from pretrain_engine.training.hooks import Hooks
+from pretrain_engine.training.judging import Judge
 from pretrain_engine.training.metrics import Record, TrainRecords
 from pretrain_engine.training.position import Position, Result
 from pretrain_engine.training.report import Report
+from pretrain_engine.training.rollback import in_ranges
 from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.skipping import judge_step
+from pretrain_engine.training.spikes import SpikeGuard
 from pretrain_engine.training.stopping import Stops
-from pretrain_engine.training.validation import score
 
 _FIRST_STEP_ALLOWANCE = 3  # times the watchdog's usual one: it compiles, connects and starts the loaders
+
+
+@dataclass(frozen=True)
+class _Stepped:
+    unlogged: Record | None  # the step's record, if it was not one to log
+    rolls_back_before: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,44 +39,69 @@ class Loop:
     at: Position
     ranks: Ranks
     trainer: Trainer
+    schedule: Schedule
     data: BatchSource
     records: TrainRecords
     report: Report
+    judge: Judge
+    spikes: SpikeGuard
+    roll_back: Callable[[int], None]
     saver: Saver | None
     hooks: Hooks
     stops: Stops
     goodput: Goodput
     watchdog: Watchdog
 
-    def train(self) -> Result:
+    def train(self) -> Result | None:
+        """None if the job goes on from a checkpoint: with the next stage, or after a rollback."""
         s = self.settings
         at = self.at
         first = self.at.iteration
         with self._long_timeout("start_up"):
-            self.hooks.call("on_train_start", at.iteration)
+            self.hooks.start(at.iteration)
             stopped_by = self.stops.agreed(has_stepped=False)
-        while not stopped_by and at.iteration < s.train_iters:
+        while not stopped_by and at.iteration < s.stage.end.iteration:
             batches = self._next_batches(has_stepped=at.iteration > first)
             if not batches:
                 return self._end(self.stops.agreed() or "stop")
-            unlogged = self._step(*batches, is_first=at.iteration == first)
-            finished = at.iteration == s.train_iters
-            saves = finished or at.is_at(s.save_interval) or at.is_at(s.exit_interval)
-            validates = finished or at.is_at(s.eval_interval) or (saves and s.keep_best)
-            validation = self._score("valid") if validates else None
-            if finished:
-                self._score("test")
-            else:
-                stopped_by = self.stops.agreed() or ("exit_interval" if at.is_at(s.exit_interval) else None)
-            if stopped_by and unlogged:
-                self.report.record(unlogged)
-            self._save(validation, begins=saves or bool(stopped_by), waits=finished or bool(stopped_by))
-            # Who stops a job seldom waits long, so there the checkpoint comes before its score.
-            if stopped_by and self.saver and s.keep_best and not validates:
-                validation = self._score("valid")
-                if validation:
-                    self.saver.rank_newest(validation)
-        return self._end(stopped_by)
+            stepped = self._step(*batches, is_first=at.iteration == first)
+            if stepped.rolls_back_before:
+                self._save(None, begins=False, waits=True)
+                with self._long_timeout("lost"):
+                    self.roll_back(stepped.rolls_back_before)
+                    self.hooks.let_go_of_the_model(at.iteration)
+                return None
+            stopped_by = self._between_steps(stepped.unlogged)
+        if stopped_by or at.iteration >= s.train_iters:
+            return self._end(stopped_by)
+        with self._long_timeout("saving"):
+            self.hooks.let_go_of_the_model(at.iteration)
+        return None
+
+    def _between_steps(self, unlogged: Record | None) -> str | None:
+        """Validates and saves where that is due. Returns the reason to stop, if there is one."""
+        s = self.settings
+        at = self.at
+        ends_the_stage = at.iteration == s.stage.end.iteration
+        saves = ends_the_stage or at.is_at(s.save_interval) or at.is_at(s.exit_interval)
+        validates = ends_the_stage or at.is_at(s.eval_interval) or (saves and s.keep_best)
+        validation = self._score("valid") if validates else None
+        if ends_the_stage or at.is_at(s.eval_interval):
+            self._score_tasks()
+        stopped_by = None
+        if at.iteration == s.train_iters:
+            self._score("test")
+        else:
+            stopped_by = self.stops.agreed() or ("exit_interval" if at.is_at(s.exit_interval) else None)
+        if stopped_by and unlogged:
+            self.report.record(unlogged)
+        self._save(validation, begins=saves or bool(stopped_by), waits=ends_the_stage or bool(stopped_by))
+        # Who stops a job seldom waits long, so there the checkpoint comes before its score.
+        if stopped_by and self.saver and s.keep_best and not validates:
+            validation = self._score("valid")
+            if validation:
+                self.saver.rank_newest(validation)
+        return stopped_by
 
     def _next_batches(self, *, has_stepped: bool) -> tuple[Batches, int] | None:
         """None if the run was asked to stop meanwhile. Without a batch, it saves the steps so far."""
@@ -82,43 +116,63 @@ class Loop:
                 raise
             raise NoBatch(f"{error} The run goes on from {self.saver.newest}.") from error.__cause__
 
-    def _step(self, batches: Batches, length: int, *, is_first: bool) -> Record | None:
-        """Returns the step's record if it was not one to log."""
+    def _step(self, batches: Batches, length: int, *, is_first: bool) -> _Stepped:
         s = self.settings
         at = self.at
-        allowance = self.watchdog.seconds * (_FIRST_STEP_ALLOWANCE if is_first else 1)
+        is_passed_over = self.spikes.passes_over(at.iteration + 1)
+        is_cold = is_first or self.spikes.passes_over(at.iteration)
+        allowance = self.watchdog.seconds * (_FIRST_STEP_ALLOWANCE if is_cold else 1)
         with self.goodput.during("training"), self.watchdog.during(f"step {at.iteration + 1}", allowance):
             started = time.perf_counter()
-            step = self.trainer.step(batches, length)
-            at.iteration += 1
-            at.samples += s.global_batch_size
-            at.tokens += s.global_batch_size * length
-            at.loss = step.loss
-            record = self.records.of(at, step, length, time.perf_counter() - started)
+            step = self._pass_over() if is_passed_over else self._train_on(batches, length)
+            shown = self.spikes.as_logged(step)
+            at.advance(shown, length)
+            self.schedule.set_after(at.updates)
+            record = self.records.of(at, shown, length, time.perf_counter() - started)
             self.report.advance(record)
-            logs = (
-                at.iteration == s.train_iters or at.is_at(s.log_interval) or at.is_at(s.exit_interval) or step.skipped
-            )
+            is_due = at.iteration == s.stage.end.iteration or at.is_at(s.log_interval) or at.is_at(s.exit_interval)
+            logs = is_due or step.skipped
             if logs:
                 self.report.record(record)
-            judge_step(step, at, s, self.data, self.report)
+            rolls_back_before = None
+            if step.is_passed_over:
+                self.spikes.after_passing_over(at.iteration)
+            else:
+                judge_step(step, at, s, self.data, self.report)
+                rolls_back_before = self.spikes.after_step(at, step)
             further = self.data.after_step(at, step)
             if further:
                 self.report.record(further)
             self.hooks.call("on_step_end", at.iteration, record)
-        return None if logs else record
+        return _Stepped(None if logs else record, rolls_back_before)
+
+    def _train_on(self, batches: Batches, length: int) -> Step:
+        size = self.settings.timeline.segment_after(self.at.iteration).batch_size
+        veto = self.spikes.before_step(self.at.iteration + 1, size, is_warming_up=self.schedule.is_warming_up)
+        return self.trainer.step(batches, length, size, veto)
+
+    def _pass_over(self) -> Step:
+        size = self.settings.timeline.segment_after(self.at.iteration).batch_size
+        self.data.pass_over(self.at, size)
+        return self.trainer.pass_over(size)
 
     def _score(self, kind: str) -> Record | None:
         """Scores every set of the kind. Returns the first one's record."""
         records = []
         iteration = self.at.iteration
         with self.goodput.during("validation"), self.watchdog.during(f"the validation after step {iteration}"):
-            for name in self.data.held_out(kind):
-                measured = score(self.trainer, self.data.held_out_pass(name))
-                records.append({"kind": kind, "iteration": iteration, "dataset": name[1]} | measured)
-                self.report.record(records[-1])
-                self.hooks.call("on_validation_end", iteration, records[-1])
+            for record in self.judge.held_out(kind, self.at):
+                records.append(record)
+                self.report.record(record)
+                self.hooks.call("on_validation_end", iteration, record)
         return next(iter(records), None)
+
+    def _score_tasks(self) -> None:
+        if not self.settings.eval_tasks:
+            return
+        with self._long_timeout("validation"):
+            for record in self.judge.tasks(self.at):
+                self.report.record(record)
 
     def _save(self, validation: Record | None, *, begins: bool, waits: bool) -> None:
         saver = self.saver
@@ -126,32 +180,35 @@ class Loop:
             return
         with self._long_timeout("saving"):
             self._finish_save(saver)
-            if begins:
+            if begins and saver.wants(self.at.iteration):
                 saver.begin(self.at, self.hooks.states(), self.goodput.seconds(), validation)
             if waits or not self.settings.async_save:
                 self._finish_save(saver)
 
     def _finish_save(self, saver: Saver) -> None:
         checkpoint = saver.finish()
-        if checkpoint:
+        if checkpoint and self.settings.save:
             self.hooks.call("on_checkpoint_saved", self.at.iteration, checkpoint)
 
     def _end(self, stopped_by: str | None) -> Result:
         at = self.at
+        saver = self.saver if self.settings.save else None
         with self._long_timeout("saving"):
             self.hooks.call("on_train_end", at.iteration)
+        if self.spikes.skipped:
+            self.report.log(f"Left out for spikes: {in_ranges(self.spikes.skipped)}. iterations_to_skip repeats that.")
         if stopped_by:
             then = "Without `save`, nothing is kept."
-            if self.saver:
+            if saver:
                 then = "Run the same command again to go on."
             self.report.log(f"Stopped by {stopped_by} after step {at.iteration}. {then}")
         self.report.record(self.goodput.record(at.iteration))
-        return Result(at.iteration, at.loss, self.saver.newest if self.saver else None, stopped_by)
+        return Result(at.iteration, at.loss, saver.newest if saver else None, stopped_by)
 
     @contextmanager
     def _long_timeout(self, phase: str) -> Iterator[None]:
         """Around disks and users' hooks, which may take far longer than a step, and on one rank alone."""
-        doing = f"{phase.replace('_', '-')} after step {self.at.iteration}"
+        doing = f"{phase.replace('_', '-').replace('lost', 'the rollback')} after step {self.at.iteration}"
         with self.goodput.during(phase), self.watchdog.during(doing, self.settings.distributed_timeout_minutes * 60):
             yield
             self.ranks.barrier()

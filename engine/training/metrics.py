@@ -11,6 +11,8 @@ from pretrain_engine.training.position import Position
 
 type Record = dict[str, Any]
 
+_NAMED_BY = {"valid": "dataset", "test": "dataset", "task": "task"}
+
 
 @dataclass(frozen=True)
 class TrainRecords:
@@ -20,7 +22,7 @@ class TrainRecords:
     peak_tflops: float | None
 
     def of(self, at: Position, step: Step, length: int, seconds: float) -> Record:
-        tokens_per_second = self.settings.global_batch_size * length / seconds
+        tokens_per_second = 0.0 if step.is_passed_over else step.batch_size * length / seconds
         tflops = tokens_per_second * self.spec.flops_per_token(length) / self.devices / 1e12
         record = {
             "kind": "train",
@@ -35,6 +37,8 @@ class TrainRecords:
             "tflops_per_device": tflops,
             "mfu": tflops / self.peak_tflops if self.peak_tflops else None,
         }
+        if self.settings.stages:
+            record["stage"] = self.settings.stage.number
         others = {f"reported_{name}" if name in record else name: value for name, value in step.others.items()}
         return record | others | ({"skipped": True} if step.skipped else {})
 
@@ -42,12 +46,13 @@ class TrainRecords:
 def scalars(record: Record) -> dict[str, float]:
     """The record's numbers, by the names of their curves."""
     kind = record["kind"]
-    name = record["dataset"] if kind in ("valid", "test") else kind
+    name = record[_NAMED_BY[kind]] if kind in _NAMED_BY else kind
+    axes = ("iteration", "consumed_tokens") if kind in _NAMED_BY else ("iteration",)
     section = kind if name == kind else f"{kind}/{name}"
     return {
         key if kind == "callback" and "/" in key else f"{section}/{key}": float(value)
         for key, value in record.items()
-        if key != "iteration" and isinstance(value, int | float)
+        if key not in axes and isinstance(value, int | float)
     }
 
 

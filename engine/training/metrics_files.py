@@ -17,13 +17,19 @@ from pretrain_engine.checkpoints import history
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.runtime.log_file import LogFile
 from pretrain_engine.training.metrics import Record, for_json, scalars
+from pretrain_engine.training.position import Position
 
 _UNWRITTEN = "unwritten_records.jsonl"  # in a checkpoint
 _MOST_UNWRITTEN = 100_000
+_BY_TOKENS = "by_tokens"
+
+
+def _add_event(events: LogFile, step: int, **content: Any) -> None:
+    RecordWriter(events).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
 class MetricsFiles:
-    """Goes on after `iteration`. `resumed` is the run's own checkpoint, if it has one.
+    """Goes on after `at`. `resumed` is the run's own checkpoint, if it has one.
 
     The events do not go through `SummaryWriter`, whose thread dies at the first error of the disk.
     """
@@ -31,7 +37,7 @@ class MetricsFiles:
     def __init__(
         self,
         folder: Path,
-        iteration: int,
+        at: Position,
         run_id: str,
         resumed: CheckpointSource | None,
         on_failure: Callable[[Path, OSError], None],
@@ -53,12 +59,15 @@ class MetricsFiles:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads the files in the order of their names
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}"
         self._events = LogFile(folder / name, on_failure)
+        # A folder of their own, since TensorBoard would take them for later steps, and drop them at each resume.
+        self._events_by_tokens = LogFile(folder / _BY_TOKENS / name, on_failure)
 
         # TensorBoard forgets a folder's steps from the one where a session starts. So after another run's turn,
         # this run's curves are drawn again from the start.
-        self._add_event(0, file_version="brain.Event:2")
-        first_step = 0 if self._follows_another_run else iteration + 1
-        self._add_event(first_step, session_log=SessionLog(status=SessionLog.START))
+        for events, done in ((self._events, at.iteration), (self._events_by_tokens, at.tokens)):
+            _add_event(events, 0, file_version="brain.Event:2")
+            first_step = 0 if self._follows_another_run else done + 1
+            _add_event(events, first_step, session_log=SessionLog(status=SessionLog.START))
         if self._follows_another_run:
             with suppress(OSError):
                 for record in history.records_in(self._lines.path):
@@ -90,12 +99,13 @@ class MetricsFiles:
     def show(self, name: str, text: str, iteration: int) -> None:
         """Indented, so that TensorBoard's Markdown takes all of it as it stands."""
         indented = "".join(f"    {line}\n" for line in text.splitlines())
-        self._add_event(iteration, summary=text_summary(name, indented))
+        _add_event(self._events, iteration, summary=text_summary(name, indented))
 
     def flush(self) -> None:
         self._lines.flush()
         self._extend_the_mark()
         self._events.flush()
+        self._events_by_tokens.flush()
 
     def sync(self) -> None:
         self._lines.sync()
@@ -104,13 +114,14 @@ class MetricsFiles:
         self.flush()
         self._lines.close()
         self._events.close()
+        self._events_by_tokens.close()
 
     def _draw(self, record: Record) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in scalars(record).items()]
-        self._add_event(record["iteration"], summary=Summary(value=values))
-
-    def _add_event(self, step: int, **content: Any) -> None:
-        RecordWriter(self._events).write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        _add_event(self._events, record["iteration"], summary=Summary(value=values))
+        if record["kind"] != "callback" and "consumed_tokens" in record:
+            values = [Summary.Value(tag=f"tokens/{each.tag}", simple_value=each.simple_value) for each in values]
+            _add_event(self._events_by_tokens, record["consumed_tokens"], summary=Summary(value=values))
 
     def _extend_the_mark(self) -> None:
         if self._marked_bytes >= history.MARK_BYTES or self._lines.is_behind:

@@ -62,7 +62,7 @@ class ModelBuilder:
             chunks, optimizer, scheduler = setup_model_and_optimizer(
                 ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties, mtp_loss)
             )
-        install(optimizer, scheduler, unwrap_model(chunks), s)
+        install(optimizer, unwrap_model(chunks), s)
         hooks = StepHooks(
             read_batch=read_batch,
             on_micro_batch=on_micro_batch,

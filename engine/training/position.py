@@ -1,9 +1,17 @@
-"""How far a run has come, and how it ended."""
+"""How far a run has come, and how it ended. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.optim.schedule import Updates
+
+if TYPE_CHECKING:
+    from pretrain_engine.runtime.trainer import Step
+
+_NO_UPDATES = Updates()
 
 
 @dataclass
@@ -13,13 +21,51 @@ class Position:
     tokens: int = 0
     loss: float | None = None
     skipped_in_a_row: int = 0
+    updates: Updates = _NO_UPDATES
+    schedule_origin: Updates = _NO_UPDATES  # the updates before the rate's present schedule began
 
     @classmethod
-    def after(cls, saved: CheckpointMetadata | None) -> "Position":
+    def after(cls, saved: CheckpointMetadata | None, s: Settings) -> "Position":
         if saved is None:
             return cls()
-        skipped = saved.counters.get("skipped_in_a_row", 0)
-        return cls(saved.iteration, saved.consumed_samples, saved.consumed_tokens, saved.loss, skipped)
+        at = cls(saved.iteration, saved.consumed_samples, saved.consumed_tokens, saved.loss)
+        counters = saved.counters
+        at.skipped_in_a_row = counters.get("skipped_in_a_row", 0)
+        steps = counters["schedule_steps"]
+        likely_samples = at.samples - (at.iteration - steps) * saved.keywords["global_batch_size"]
+        at.updates = Updates(steps, counters.get("schedule_samples", likely_samples))
+
+        start = s.schedule_start
+        noted_iteration, *noted_origin = counters.get("schedule_origin", (0, 0, 0))
+        if start.iteration == noted_iteration:
+            at.schedule_origin = Updates(*noted_origin)
+        elif start.iteration:  # it begins here, or the keywords have changed. Then no step since counts as skipped
+            steps_since = at.iteration - start.iteration
+            samples_since = at.samples - start.samples
+            at.schedule_origin = Updates(steps - steps_since, at.updates.samples - samples_since)
+        return at
+
+    def counters(self, s: Settings) -> dict[str, Any]:
+        """For a checkpoint's metadata."""
+        counters = {
+            "skipped_in_a_row": self.skipped_in_a_row,
+            "schedule_steps": self.updates.steps,
+            "schedule_samples": self.updates.samples,
+            "schedule_origin": [s.schedule_start.iteration, *self.schedule_origin],
+            "began": list(astuple(s.timeline.past.began)),
+        }
+        if s.stages:
+            return counters | {"stages": s.timeline.record(self.iteration), "context": dict(s.timeline.context)}
+        return counters
+
+    def advance(self, step: "Step", length: int) -> None:
+        self.iteration += 1
+        self.samples += step.batch_size
+        self.tokens += step.batch_size * length
+        if not step.is_passed_over:
+            self.loss = step.loss
+        if not step.skipped:
+            self.updates = Updates(self.updates.steps + 1, self.updates.samples + step.batch_size)
 
     def is_at(self, interval: int | None) -> bool:
         return interval is not None and self.iteration % interval == 0

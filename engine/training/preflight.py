@@ -29,6 +29,7 @@ class PreflightResult:
     tokenizer: Tokenizer | None  # None for Megatron's other tokenizer types
     source: CheckpointSource | None
     inherited: InheritedConfig
+    later_stages: list[Settings]
 
     @property
     def tokenizer_size(self) -> int | None:
@@ -75,7 +76,8 @@ def preflight(
             with collect_into(problems):
                 try_own_activation(settings, device.kind)
 
-        result = PreflightResult(settings, tokenizer, source, resolved.inherited)
+        later_stages = resolved.stages[settings.stage.number + 1 :]
+        result = PreflightResult(settings, tokenizer, source, resolved.inherited, later_stages)
         for check in further_checks:
             with collect_into(problems):
                 problems += check(result)

@@ -14,7 +14,7 @@ from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
 from pretrain_engine.checkpoints.evidence import Evidence, precision_of
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.loader import seeded_on_device
-from pretrain_engine.kernels.head import LossHead
+from pretrain_engine.kernels.head import heads_of
 from pretrain_engine.runtime.chunks import Chunks, from_last_stage
 from pretrain_engine.runtime.provider_context import provider_context
 from pretrain_engine.runtime.ranks import Ranks
@@ -72,7 +72,7 @@ def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> lis
     count = 1
     if len(chunks.chunks) > 1:
         count = chunks.config.microbatch_group_size_per_vp_stage
-    with seeded_on_device(0), _without_a_sampling_temperature(chunks):
+    with seeded_on_device(0), without_a_sampling_temperature(chunks):
         chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
     if ranks.any_has([bool(errors)])[0]:
         return None
@@ -81,9 +81,9 @@ def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> lis
 
 
 @contextmanager
-def _without_a_sampling_temperature(chunks: Chunks) -> Iterator[None]:
+def without_a_sampling_temperature(chunks: Chunks) -> Iterator[None]:
     """An objective may have given the head one, which is no part of the model."""
-    heads = [module for model in chunks.models for module in model.modules() if isinstance(module, LossHead)]
+    heads = heads_of(chunks.models)
     temperatures = [head.temperature for head in heads]
     for head in heads:
         head.temperature = 1.0

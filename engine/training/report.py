@@ -18,16 +18,20 @@ from pretrain_engine.runtime.ownership import write_signed
 from pretrain_engine.training.job import JobSpec
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.metrics_files import MetricsFiles
+from pretrain_engine.training.position import Position
 from pretrain_engine.training.wandb_log import WandbLog
+
+_SOURCES_NAMED = 5
 
 
 @dataclass(frozen=True)
 class ReportedRun:
     job: JobSpec
     settings: Settings
-    iteration: int  # at which it starts
+    at: Position  # where it starts
     run_id: str
     resumed: CheckpointSource | None  # the checkpoint in its own save folder that it goes on from
+    is_first_start: bool  # of this job
 
 
 class Report:
@@ -71,9 +75,9 @@ class _FirstRanksReport(Report):
         self._wandb = None
         if settings.wandb_project:
             self._wandb = stack.enter_context(
-                WandbLog(settings, run.run_id, self._warn, resumes=run.resumed is not None)
+                WandbLog(settings, run.run_id, self._warn, resumes=bool(run.resumed) or not run.is_first_start)
             )
-        self._metrics = MetricsFiles(self._folder, run.iteration, run.run_id, run.resumed, self._on_failure)
+        self._metrics = MetricsFiles(self._folder, run.at, run.run_id, run.resumed, self._on_failure)
         stack.callback(self._close_metrics)
         self._progress = Progress(
             MofNCompleteColumn(),
@@ -85,7 +89,7 @@ class _FirstRanksReport(Report):
             refresh_per_second=2,
             speed_estimate_period=600,
         )
-        self._task = self._progress.add_task("", total=settings.train_iters, completed=run.iteration)
+        self._task = self._progress.add_task("", total=settings.train_iters, completed=run.at.iteration)
         stack.callback(lambda: self._progress.stop() if self._progress.live.is_started else None)
 
     def write_config(self, keywords: dict[str, Any]) -> None:
@@ -159,6 +163,10 @@ class _FirstRanksReport(Report):
         parts = [f"step {record['iteration']}/{self._settings.train_iters}"]
         if record["kind"] in ("valid", "test"):
             return f"{parts[0]}  {scores_line(record)}"
+        if record["kind"] in _LINES:
+            return f"{parts[0]}  {_LINES[record['kind']](record)}"
+        if record.get("skipped") and not record["tokens_per_second"]:
+            return f"{parts[0]}  passed over"
         of_the_objective = self._objective.log_line(record)
         if record["kind"] != "train":
             return f"{parts[0]}  {of_the_objective}"
@@ -184,9 +192,27 @@ def scores_line(record: Record) -> str:
     name = record["dataset"]
     parts = [kind if name == kind else f"{kind} {name}", f"loss {record['loss']:.4f}"]
     parts.append(f"perplexity {record['perplexity']:.2f}")
+    if record["bits_per_byte"] is not None:
+        parts.append(f"bits per byte {record['bits_per_byte']:.4f}")
     if record["accuracy"] is not None:
         parts.append(f"accuracy {record['accuracy']:.1%}")
     return "  ".join([*parts, f"{record['tokens']:,} tokens"])
+
+
+def _task_line(record: Record) -> str:
+    metrics = {name: value for name, value in record.items() if isinstance(value, float)}
+    return "  ".join([f"task {record['task']}", *(f"{name} {value:.4g}" for name, value in metrics.items())])
+
+
+def _spike_line(record: Record) -> str:
+    sources = [f"{count} from {name}" for name, count in record["sources"].items()]
+    if len(sources) > _SOURCES_NAMED:
+        sources[_SOURCES_NAMED:] = [f"the rest from {len(sources) - _SOURCES_NAMED} other sources"]
+    outcome = {"warn": "It was trained on", "skip": "Its update is left out", "rollback": "It caused a rollback"}
+    return f"spike: {record['cause']}. {outcome[record['action']]}. Its samples: {', '.join(sources)}."
+
+
+_LINES = {"task": _task_line, "spike": _spike_line}
 
 
 def _goodput_line(record: Record) -> str:
@@ -217,5 +243,5 @@ def reporting(run: ReportedRun, *, is_first_rank: bool) -> Iterator[Report]:
         return
     with ExitStack() as stack:
         report = _FirstRanksReport(run, stack)
-        report.write_config(run.settings.as_keywords() | run.job.references())
+        report.write_config(run.job.request.as_recipe(run.settings) | run.job.references())
         yield report

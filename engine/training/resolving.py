@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
-from pretrain_engine.checkpoints.source import CheckpointSource, likely_source
+from pretrain_engine.checkpoints.source import CheckpointSource, likely_past, likely_source
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.inheriting import TOKENIZER_KEYWORDS
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.config.stage_checks import the_past_is_unchanged
+from pretrain_engine.config.stages import CONTEXT
+from pretrain_engine.config.timeline import Past
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
@@ -45,11 +48,17 @@ class InheritedConfig:
 
 @dataclass(frozen=True)
 class ResolvedRun:
-    settings: Settings
+    stages: list[Settings]
     source: CheckpointSource | None
     inherited: InheritedConfig
     # Why the checkpoint cannot be used. The keywords then stand alone, so that their own mistakes show too.
     source_problems: Sequence[Problem] = ()
+
+    @property
+    def settings(self) -> Settings:
+        """Of the stage that the run is in."""
+        timeline = self.stages[0].timeline
+        return self.stages[timeline.stage_after(timeline.past.at.iteration).number]
 
 
 def resolve(request: Request, find: Callable[[], CheckpointSource | None]) -> ResolvedRun:
@@ -59,20 +68,21 @@ def resolve(request: Request, find: Callable[[], CheckpointSource | None]) -> Re
         inherited = inherited_config(source, request)
     except ConfigError as source_error:
         try:
-            return ResolvedRun(request.settings(), None, InheritedConfig(), source_error.details)
+            return ResolvedRun(request.stages(), None, InheritedConfig(), source_error.details)
         except ConfigError as error:
             has_its_own_shape = request.given.keys() & {"preset", "num_layers"}
             further = error.details if has_its_own_shape else []  # else they lack only what it would have given
             raise ConfigError(*source_error.details, *further) from None
-    return ResolvedRun(request.settings(inherited.keywords), source, inherited)
+    return ResolvedRun(request.stages(inherited.keywords, source.past if source else Past()), source, inherited)
 
 
-def resolve_for_a_plan(request: Request) -> tuple[Settings, int, list[str]]:
-    """The settings, the vocabulary's size, and notes on what had to be assumed. Checkpoints are not verified."""
+def resolve_for_a_plan(request: Request) -> tuple[list[Settings], int, list[str]]:
+    """Each stage's settings, the vocabulary's size, and notes on what was assumed. Checkpoints are not verified."""
     resolved = resolve(request, lambda: likely_source(request) if request.inherits else None)
     # The checkpoint may lie on the cluster.
     notes = [f"The shape is that of the keywords alone. {problem}" for problem in resolved.source_problems]
-    return resolved.settings, vocabulary_of(resolved.settings, resolved.inherited.tokenizer_copy, notes), notes
+    notes += map(str, request.problems_of(the_past_is_unchanged, past=likely_past(request)))
+    return resolved.stages, vocabulary_of(resolved.settings, resolved.inherited.tokenizer_copy, notes), notes
 
 
 def inherited_config(source: CheckpointSource | None, request: Request) -> InheritedConfig:
@@ -119,6 +129,8 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
         keywords["mtp_loss_scaling_factor"] = saved.keywords["mtp_loss_scaling_factor"]
     if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":  # the one kind that changes the routing
         keywords["moe_router_load_balancing_type"] = "sinkhorn"
+    if source.continued and request.value("stages") and "context" in saved.counters:  # its stage's own do not last
+        keywords = {name: value for name, value in keywords.items() if name not in CONTEXT} | saved.counters["context"]
     if copy and source.keyword != "save":
         keywords["tokenizer_model"] = copy
     return InheritedConfig(keywords, None, provenance, copy, made_by)

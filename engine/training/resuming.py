@@ -12,6 +12,7 @@ from pretrain_engine.models.keywords import differing
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training import probing
+from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Result
 from pretrain_engine.training.preflight import PreflightResult
 
@@ -27,7 +28,9 @@ def result_if_finished(checked: PreflightResult, length_keyword: str, ranks: Ran
             print(f"Warning: {folder} is damaged: {damage}.")
         if not source.damaged:  # a kill may have come between publishing and this
             folders.point_trackers_at(source.folder.parent, saved.iteration)
-        print(f"{source.folder} already has {saved.iteration} steps. Raise {length_keyword} to go on.")
+        given = next((name for name in ("train_tokens", "train_samples") if settings.value(name)), length_keyword)
+        advice = "Append a stage" if settings.stages else f"Raise {given}"
+        print(f"{source.folder} already has {saved.iteration} steps. {advice} to go on.")
         changes = compatibility.changes(saved, settings)
         if changes:
             print(f"Nothing was trained with {', '.join(changes)}. For a new run, change `save`.")
@@ -56,7 +59,9 @@ def changed_functions(before: dict[str, Any], s: Settings) -> list[str]:
     ]
 
 
-def take_over(save: Path | None, source: CheckpointSource | None, ranks: Ranks) -> tuple[Ledger, list[str]]:
+def take_over(
+    save: Path | None, source: CheckpointSource | None, order: DataOrder | None, ranks: Ranks, *, is_first_start: bool
+) -> tuple[Ledger, list[str]]:
     """Tidies what a kill or damage has left, now that the run is sure to start. Also returns warnings."""
     own = source if source and source.keyword == "save" else None
     ledger = Ledger()
@@ -73,5 +78,8 @@ def take_over(save: Path | None, source: CheckpointSource | None, ranks: Ranks) 
             if own:
                 folders.point_trackers_at(save, iteration)
             ledger = Ledger.open(save, iteration)
+            ledger.data_order = order.as_json() if order else None
+            if is_first_start and not own:  # it may be another run's, which left no checkpoint
+                ledger.rollback = None
             ledger.write(save)
     return ranks.from_rank(0, ledger), warnings

@@ -1,59 +1,44 @@
-"""One training run from start to end: the start-up, what only training adds to it, and the loop."""
+"""One call of `run()`: a start-up and a loop for each stage, and again after each rollback."""
 
 import errno
+import gc
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from pretrain_engine.callbacks import by_name
-from pretrain_engine.callbacks.base import Callback
 from pretrain_engine.checkpoints.lock import SaveLock
-from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.writer import not_written
-from pretrain_engine.config.errors import Problem, TrainingError
+from pretrain_engine.config.errors import Problem, TrainingError, collect_into
 from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
-from pretrain_engine.config.sizing import peak_tflops
-from pretrain_engine.models.facts import beyond_keywords
-from pretrain_engine.optim.base import OPTIMIZERS
-from pretrain_engine.optim.trial import try_factory
+from pretrain_engine.config.stages import in_stage
+from pretrain_engine.runtime.device import device_problems, with_device_defaults
 from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.provider_calls import Providers, accepts
 from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.signals import Signals
-from pretrain_engine.runtime.trainer import Trainer
-from pretrain_engine.runtime.watchdog import Heartbeat, Watchdog
 from pretrain_engine.training import places, resuming, startup
-from pretrain_engine.training.batch_source import BatchSource
+from pretrain_engine.training.assembly import started_loop
 from pretrain_engine.training.data_checks import data_problems
-from pretrain_engine.training.goodput import Goodput
-from pretrain_engine.training.hooks import Hooks, built_in_callbacks, state_problems
+from pretrain_engine.training.hooks import LastingCallbacks, state_problems
 from pretrain_engine.training.job import JobSpec
-from pretrain_engine.training.loop import Loop
 from pretrain_engine.training.memory_guard import MemoryGuard
-from pretrain_engine.training.metrics import TrainRecords
-from pretrain_engine.training.position import Position, Result
+from pretrain_engine.training.ongoing import OngoingRun
+from pretrain_engine.training.position import Result
 from pretrain_engine.training.preflight import FurtherCheck, PreflightResult, preflight
-from pretrain_engine.training.probing import is_repeatable
-from pretrain_engine.training.report import Report, ReportedRun, reporting
-from pretrain_engine.training.saving import Saver
-from pretrain_engine.training.startup import LoadedRun, Process
+from pretrain_engine.training.run_tokenizer import needs_for_an_end_token
+from pretrain_engine.training.startup import Process
 from pretrain_engine.training.stopping import Stops
-from pretrain_engine.training.summary import summary, unfinished_decay
-
-
-@dataclass(frozen=True)
-class _Training:
-    job: JobSpec
-    callbacks: list[Callback]
-    process: Process
-    signals: Signals
-    state: RunState  # what `status` and `stop` see
-    started_at: float  # on the monotonic clock
-    stack: ExitStack
+from pretrain_engine.training.task_scoring import load_tasks
 
 
 def train(job: JobSpec, providers: Providers, started_at: float) -> Result:
@@ -70,42 +55,108 @@ def train(job: JobSpec, providers: Providers, started_at: float) -> Result:
         _full_disk_named(),
         ExitStack() as stack,
     ):
-        training = _Training(job, callbacks, process, signals, state, started_at, stack)
-        checked = _checked(training, lock)
-        _note_the_start(state, checked)
-        result = resuming.result_if_finished(checked, job.objective.length_keyword, process.ranks)
-        if result is None:
-            guard = _memory_guard(checked, process)
-            with guard.explaining() if guard else nullcontext():
-                result = _started_loop(training, checked).train()
-        state.end(result.iteration, result.stopped_by)
+        run = OngoingRun(
+            job=job,
+            callbacks=LastingCallbacks(callbacks),
+            process=process,
+            stops=Stops(request.value("exit_duration_in_mins"), process.ranks, signals, state, started_at),
+            state=state,
+            lock=lock,
+            stack=stack,
+            start_up_began=started_at,
+        )
+        while True:
+            with ExitStack() as of_this_start:
+                result = _start_and_train(run, of_this_start)
+                if result:
+                    state.end(result.iteration, result.stopped_by)
+                    return result
+            run.is_first_start = False
+            run.start_up_began = time.monotonic()
+            gc.collect()  # the next model needs this one's memory
+            torch.cuda.empty_cache()
+
+
+def _start_and_train(run: OngoingRun, stack: ExitStack) -> Result | None:
+    """None if the job goes on from a checkpoint, just as a resumed one would."""
+    checked = _checked(run)
+    if run.is_first_start:
+        _note_the_start(run.state, checked)
+    result = resuming.result_if_finished(checked, run.job.objective.length_keyword, run.process.ranks)
+    if result:
         return result
+    guard = _memory_guard(checked, run.process)
+    with guard.explaining() if guard else nullcontext():
+        return started_loop(run, checked, stack).train()
 
 
-def _checked(training: _Training, lock: SaveLock) -> PreflightResult:
+def _checked(run: OngoingRun) -> PreflightResult:
     """The start-up's first two steps, with the save folder locked. The result's settings name both folders."""
-    process = training.process
+    process = run.process
     ranks = process.ranks
-    save = places.save_folder(training.job.request.value("save"))
-    places.lock_an_existing_folder(save, ranks, lock)
-    resolved = startup.resolve(training.job.request, ranks)
-    logs = ranks.from_rank(0, places.log_folder(resolved.settings, save))
-    further_checks: list[FurtherCheck] = [
+    save = places.save_folder(run.job.request.value("save"))
+    places.lock_an_existing_folder(save, ranks, run.lock)
+    resolved = startup.resolve(run.job.request, ranks, run.checkpoints)
+    logs = run.logs = run.logs or ranks.from_rank(0, places.log_folder(resolved.settings, save))
+    first_checks: list[FurtherCheck] = [
         # For a run that resumes, a log folder that fails is only a warning.
-        lambda run: places.folder_problems(save, logs if ranks.is_first and not run.resumed else None),
-        lambda run: data_problems(run.settings, run.tokenizer),
-        lambda run: places.logger_problems(run.settings, ranks),
-        lambda run: _forward_step_problems(run.settings, process.providers),
-        lambda _run: state_problems(training.callbacks),
+        lambda checked: places.folder_problems(save, logs if ranks.is_first and not checked.resumed else None),
+        lambda checked: data_problems(checked.settings, checked.tokenizer),
+        lambda checked: places.logger_problems(checked.settings, ranks),
+        lambda checked: _forward_step_problems(checked.settings, process.providers),
+        lambda _checked: state_problems(run.callbacks.callbacks),
         partial(_memory_problems, process=process),
+        partial(_problems_of_later_stages, process=process),
+        partial(_load_the_tasks, run=run),
     ]
-    checked = preflight(resolved, process.device, ranks, further_checks)
-    places.claim(save, ranks, lock, resumes=checked.resumed is not None)
-
+    checked = preflight(resolved, process.device, ranks, first_checks if run.is_first_start else ())
     s = checked.settings
-    warnings = (*s.warnings, *idle_keywords(s, ranks.world_size, is_gpu=process.device.is_gpu), *lock.warnings)
-    settings = replace(s, save=str(save) if save else None, tensorboard_dir=str(logs), warnings=warnings)
-    return replace(checked, settings=settings)
+    if run.is_first_start:
+        run.checkpoints = save or _handover_folder(run, checked, logs)
+        places.claim(run.checkpoints, ranks, run.lock, resumes=checked.resumed is not None)
+        s = replace(s, warnings=(*s.warnings, *idle_keywords(s, ranks.world_size, is_gpu=process.device.is_gpu)))
+        s = replace(s, warnings=(*s.warnings, *run.lock.warnings))
+    else:
+        s = replace(s, warnings=())
+        if checked.resumed:  # those two are about the checkpoint that the job started from
+            s = replace(s, no_load_optim=None, no_load_rng=None)
+    return replace(checked, settings=replace(s, save=str(save) if save else None, tensorboard_dir=str(logs)))
+
+
+def _handover_folder(run: OngoingRun, checked: PreflightResult, logs: Path) -> Path | None:
+    """Where the stages of a run without `save` leave their checkpoints for the next."""
+    ranks = run.process.ranks
+    if not checked.later_stages:
+        return None
+    folder = None
+    if ranks.is_first:
+        logs.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".stages-", dir=logs))
+        run.stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    return ranks.from_rank(0, folder)
+
+
+def _problems_of_later_stages(checked: PreflightResult, process: Process) -> Iterator[Problem]:
+    """What would otherwise show only when the run gets there."""
+
+    def problems_of(s: Settings) -> list[Problem]:
+        problems = [*layout_problems(s, process.ranks.world_size), *device_problems(s, process.device)]
+        if checked.tokenizer:
+            problems += needs_for_an_end_token(s, checked.tokenizer)
+        with collect_into(problems):
+            problems += data_problems(s, checked.tokenizer)
+        return problems
+
+    reported = problems_of(checked.settings) if checked.later_stages else []
+    for s in checked.later_stages:
+        found = problems_of(with_device_defaults(s, process.device))
+        yield from (in_stage(problem, str(s.stage)) for problem in found if problem not in reported)
+
+
+def _load_the_tasks(checked: PreflightResult, run: OngoingRun) -> list[Problem]:
+    if checked.settings.eval_tasks and run.process.ranks.is_first:
+        run.tasks = load_tasks(checked.settings, checked.tokenizer)
+    return []
 
 
 def _forward_step_problems(s: Settings, providers: Providers) -> Iterator[Problem]:
@@ -140,106 +191,6 @@ def _note_the_start(state: RunState, checked: PreflightResult) -> None:
     logs = Path(str(s.tensorboard_dir)).absolute()
     first = checked.continued.iteration if checked.continued else 0
     state.begin(save, train_iters=s.train_iters, first_iteration=first, save=str(save), logs=str(logs))
-
-
-def _started_loop(training: _Training, checked: PreflightResult) -> Loop:
-    """The start-up's last three steps. The data comes before the model, so that its mistakes show early."""
-    process = training.process
-    stack = training.stack
-    started = startup.start(checked, process, stack)
-    if started.settings.optimizer not in OPTIMIZERS:  # only now, since the user's function may call `get_args`
-        with process.ranks.checked_together():
-            try_factory(started.settings, started.device.kind)
-    at = Position.after(checked.continued)
-    Trainer.set_position(at.iteration, at.samples)
-    data = training.job.objective.batch_source(process.providers, started)
-    stack.callback(data.close)
-    heartbeat = Heartbeat()
-    run = startup.load(startup.build_for_training(started, heartbeat, stack))
-    return _loop(training, run, data, at, heartbeat)
-
-
-def _loop(training: _Training, run: LoadedRun[Trainer], data: BatchSource, at: Position, heartbeat: Heartbeat) -> Loop:
-    stack = training.stack
-    started = run.started
-    s = started.settings
-    ranks = started.ranks
-    continued = started.checked.continued
-    logs = Path(str(s.tensorboard_dir))
-
-    ledger, report = _opened_report(training, run, data, at)
-    data.begin(at, run.model, run.architecture, report)
-    stops = Stops(s, ranks, training.signals, training.state, training.started_at)
-    hooks = Hooks([*built_in_callbacks(s, ranks, stack), *training.callbacks], s, ranks, run.model, report, stops)
-    if continued:
-        hooks.load_states(continued.callbacks)
-    saver = None
-    if s.save:
-        may_differ = _may_change_the_model_later(training) or s.own_model or "spec" in s.flags
-        with ranks.checked_together():
-            saver = Saver(run, data, ledger, report, takes_evidence=_looks_stock(run) and may_differ)
-    earlier_seconds = continued.seconds if continued and started.checked.resumed else {}
-    goodput_folder = Path(s.save) if s.save and ranks.is_first else None
-    goodput = Goodput(goodput_folder, ledger.id, earlier_seconds, training.started_at)
-    stack.callback(goodput.note)
-
-    def on_stall(cause: str, quiet_seconds: float) -> None:
-        goodput.lose(quiet_seconds)
-        training.state.fail(cause)
-        report.log(cause)
-
-    watchdog = stack.enter_context(Watchdog(s.watchdog_minutes, heartbeat, ranks, logs, on_stall))
-    if saver:
-        stack.callback(saver.close)  # after the watchdog, so that it still watches the last save
-    peak = peak_tflops(started.device.name) if s.bf16 or s.fp16 else None
-    return Loop(
-        settings=s,
-        at=at,
-        ranks=ranks,
-        trainer=run.model,
-        data=data,
-        records=TrainRecords(s, run.architecture.spec, ranks.world_size, peak),
-        report=report,
-        saver=saver,
-        hooks=hooks,
-        stops=stops,
-        goodput=goodput,
-        watchdog=watchdog,
-    )
-
-
-def _opened_report(
-    training: _Training, run: LoadedRun[Trainer], data: BatchSource, at: Position
-) -> tuple[Ledger, Report]:
-    """Takes over the run's folders, now that it is sure to start, and writes the log's first lines."""
-    started = run.started
-    s = started.settings
-    ranks = started.ranks
-    source = started.checked.source
-    doubts = []
-    if source and _looks_stock(run) and not _may_change_the_model_later(training):
-        doubts = resuming.doubts_about_the_model(source, run.model, s, ranks)
-    ledger, warnings = resuming.take_over(places.save_folder(s.save), source, ranks)
-
-    reported = ReportedRun(training.job, s, at.iteration, ledger.id, started.checked.resumed)
-    with ranks.checked_together():
-        report = training.stack.enter_context(reporting(reported, is_first_rank=ranks.is_first))
-    training.process.output.write_to(Path(str(s.tensorboard_dir), "megatron.log") if ranks.is_first else None)
-    for line in (*summary(run, data), *started.kernels.notes, *run.notes, *doubts):
-        report.log(line)
-    for warning in (*warnings, *s.warnings, *data.warnings(), *unfinished_decay(s, run.model)):
-        report.log(f"Warning: {warning}")
-    return ledger, report
-
-
-def _looks_stock(run: LoadedRun[Trainer]) -> bool:
-    """Only a model that keywords seem to describe is ever rebuilt, so only its checkpoints need evidence."""
-    return not beyond_keywords(run.architecture.facts) and is_repeatable(run.started.settings)
-
-
-def _may_change_the_model_later(training: _Training) -> bool:
-    """As a hook does, which a user's code may add once the run has begun."""
-    return bool(training.callbacks) or training.process.providers.has_own_forward_step
 
 
 @contextmanager

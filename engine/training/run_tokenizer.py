@@ -28,7 +28,7 @@ def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | 
     else:
         return None
     tokenizer = tokenizer.extended(flags.get("special_tokens", []), flags.get("chat_template"))
-    raise_if_any(_needs_for_an_end_token(settings, tokenizer))
+    raise_if_any(needs_for_an_end_token(settings, tokenizer))
     return tokenizer
 
 
@@ -53,7 +53,7 @@ def tokenizer_folder(tokenizer: Tokenizer | None) -> Iterator[str | None]:
         yield folder
 
 
-def _needs_for_an_end_token(settings: Settings, tokenizer: Tokenizer) -> Iterator[Problem]:
+def needs_for_an_end_token(settings: Settings, tokenizer: Tokenizer) -> Iterator[Problem]:
     for name in ("reset_attention_mask", "reset_position_ids", "eod_mask_loss"):
         if getattr(settings, name) and tokenizer.identity["eod"] is None:
             yield Problem(

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from pretrain_engine.checkpoints.snapshot import Snapshots
 from pretrain_engine.runtime.megatron_compat import checkpoint_writing
 from pretrain_engine.runtime.ranks import SharedTrainingError
 from pretrain_engine.runtime.trainer import Trainer
+from pretrain_engine.training import data_order, spikes
 from pretrain_engine.training.batch_source import BatchSource
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
@@ -26,11 +27,18 @@ from pretrain_engine.training.report import Report
 from pretrain_engine.training.startup import LoadedRun
 
 
+@dataclass(frozen=True)
+class SaveTarget:
+    folder: Path  # `save`, or the one through which the stages of a run without it hand over
+    ledger: Ledger
+    takes_evidence: bool
+
+
 class Saver:
     """Every rank must call its methods at the same points."""
 
     def __init__(
-        self, run: LoadedRun[Trainer], data: BatchSource, ledger: Ledger, report: Report, *, takes_evidence: bool
+        self, run: LoadedRun[Trainer], target: SaveTarget, data: BatchSource, guard: spikes.SpikeGuard, report: Report
     ) -> None:
         started = run.started
         resumed = started.checked.resumed
@@ -40,11 +48,13 @@ class Saver:
         self._settings = started.settings
         self._ranks = started.ranks
         self._trainer = run.model
-        self._folder = Path(str(self._settings.save))
+        self._folder = target.folder
         self._data = data
-        self._ledger = ledger
+        self._ledger = target.ledger
+        self._spikes = guard
+        self._earliest_return: int | None = None  # of a rollback, as it stood at the last save
         self._report = report
-        self._takes_evidence = takes_evidence
+        self._takes_evidence = target.takes_evidence
         self._pending: tuple[int, Future[list[str]]] | None = None  # an iteration, and what pruning will have to say
         self._snapshots = Snapshots(self._trainer, run.optimizer_state, self._settings)
         self._writers = self._ranks.for_thread(self._settings.distributed_timeout_minutes)
@@ -55,6 +65,11 @@ class Saver:
             with tempfile.TemporaryDirectory() as aside:
                 self._tokenizer.backend.save_pretrained(Path(aside, TOKENIZER_FOLDER))
                 self._tokenizer_files = _files_in(Path(aside))
+
+    def wants(self, iteration: int) -> bool:
+        """Without `save`, only what the next stage needs."""
+        s = self._settings
+        return bool(s.save) or iteration == s.stage.end.iteration < s.train_iters
 
     def begin(self, at: Position, callbacks: dict[str, Any], seconds: dict[str, float], score: Record | None) -> None:
         """The save before must have been finished."""
@@ -67,6 +82,12 @@ class Saver:
             )
             small_files = _files_in(folders.folder_of(Path(aside), at.iteration)) | self._tokenizer_files
         small_files |= self._data.files() | self._report.files()
+        self._earliest_return = self._spikes.earliest_return(at.iteration)
+        counters = at.counters(self._settings) | {
+            "kernels": self._run.started.kernels.record(),
+            spikes.KEY: self._spikes.state(),
+            data_order.KEY: self._ledger.data_order,
+        }
         metadata = CheckpointMetadata(
             iteration=at.iteration,
             loss=at.loss if at.loss is not None and math.isfinite(at.loss) else None,
@@ -78,7 +99,7 @@ class Saver:
             tokenizer=self._tokenizer.identity if self._tokenizer else None,
             tokenizer_files=self._tokenizer_digest,
             data=self._data.position_after(at.samples),
-            counters={"skipped_in_a_row": at.skipped_in_a_row, "kernels": self._run.started.kernels.record()},
+            counters=counters,
             run_id=self._ledger.id,
             callbacks=callbacks,
             seconds=seconds,
@@ -155,10 +176,9 @@ class Saver:
             self._ledger.write(self._folder)
 
     def _prune(self) -> list[str]:
-        s = self._settings
         notes = []
         if self._ranks.is_first:
-            for folder in list(retention.expendable(self._folder, self._ledger, s.keep_last, s.keep_best)):
+            for folder in list(retention.expendable(self._folder, self._ledger, self._settings, self._earliest_return)):
                 try:
                     folders.delete(folder)
                     notes.append(f"Deleted {folder}.")

@@ -12,10 +12,10 @@ def judge_step(step: Step, at: Position, s: Settings, data: BatchSource, report:
     """Every rank must call it after each step."""
     if not step.skipped:
         at.skipped_in_a_row = 0
-    if not step.skipped or step.lowers_loss_scale:
+    if not step.skipped or step.lowers_loss_scale or step.is_vetoed:
         return
     at.skipped_in_a_row += 1
-    first = at.samples - s.global_batch_size
+    first = at.samples - step.batch_size
     faulty = data.samples_of(first, step.faulty_micro_batches)
     if faulty:
         cause = f"the loss is not finite in the micro-batches of {data.in_words(faulty)}"

@@ -8,6 +8,7 @@ import argparse
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints.optimizer_state import OptimizerState
@@ -93,9 +94,9 @@ def joined(
             yield Process(providers, device, ranks, output)
 
 
-def resolve(request: Request, ranks: Ranks) -> ResolvedRun:
+def resolve(request: Request, ranks: Ranks, own_checkpoints: Path | None = None) -> ResolvedRun:
     with ranks.checked_together():
-        resolved = resolving.resolve(request, lambda: find_source(request, ranks))
+        resolved = resolving.resolve(request, lambda: find_source(request, ranks, own_checkpoints))
     return resolved
 
 

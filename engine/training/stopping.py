@@ -2,7 +2,6 @@
 
 import time
 
-from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.signals import STOP_SIGNALS, Signals
@@ -10,12 +9,12 @@ from pretrain_engine.training.batch_source import Abandoned
 
 
 class Stops:
-    def __init__(self, settings: Settings, ranks: Ranks, signals: Signals, state: RunState, started: float) -> None:
+    def __init__(self, minutes: float | None, ranks: Ranks, signals: Signals, state: RunState, started: float) -> None:
+        """`minutes` are those of `exit_duration_in_mins`."""
         self._ranks = ranks
         self._signals = signals
         self._state = state
         self._is_asked = False
-        minutes = settings.exit_duration_in_mins
         self._deadline = started + minutes * 60 if minutes else None
 
     def ask(self) -> None:

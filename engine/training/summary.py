@@ -6,8 +6,10 @@ from typing import Any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.optim.groups import ParamGroups
+from pretrain_engine.optim.schedule import Schedule, Updates
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, Name
+from pretrain_engine.training.position import Position
 from pretrain_engine.training.speed_summary import speed_summary
 from pretrain_engine.training.startup import LoadedRun
 
@@ -42,9 +44,15 @@ def summary(run: LoadedRun[Trainer], data: BatchSource) -> Iterator[str]:
 
 
 def data_summary(s: Settings, train: Any, lengths: dict[Name, int | None], samples: int) -> Iterator[tuple[str, str]]:
-    """Of a run on datasets, which ends after `samples`."""
-    tokens = s.global_batch_size * s.seq_length
-    yield "steps", f"{s.train_iters:,} of {tokens:,} tokens, {s.train_iters * tokens:,} in all"
+    """Of a stage on datasets, which ends after `samples`."""
+    stage = s.stage
+    if s.stages:
+        yield (
+            "stage",
+            f"{str(stage).removeprefix('stage ')} of 0 to {len(s.stages) - 1}, up to step {stage.end.iteration:,}",
+        )
+    sizes = " then ".join(f"{size * s.seq_length:,}" for size in s.batch_sizes)
+    yield "steps", f"{stage.steps:,} of {sizes} tokens, {stage.tokens:,} in all"
     yield from (("data", line) for line in _training_data(s, train, lengths[TRAIN], samples))
     for wanted in ("valid", "test"):
         yield from (
@@ -61,24 +69,26 @@ def _training_data(s: Settings, train: Any, length: int | None, samples: int) ->
         yield "mock data: made-up tokens, from which the model learns nothing of use. Set data_path."
     elif isinstance(train, TrainingSamples):
         at_the_end = train.position_after(samples)["sources"]
-        for token_range, windows, source in zip(train.ranges, train.windows, at_the_end, strict=True):
+        for token_range, order, source in zip(train.ranges, train.orders, at_the_end, strict=True):
             files = len(getattr(token_range.stream, "parts", ()))
             size = f"{token_range.tokens:,} tokens{f' in {files} files' if files > 1 else ''}"
-            use = f"{source['share']:.1%} of the samples, {source['cursor'] / windows:.3g} epochs"
+            use = f"{source['share']:.1%} of the samples, {order.epochs_after(source['cursor']):.3g} epochs"
             yield f"{source['name']}: {size}, {use}"
     else:
         yield f"your provider's: {_samples(length)}" + (f", {samples / length:.3g} epochs" if length else "")
 
 
-def unfinished_decay(s: Settings, trainer: Trainer) -> Iterator[str]:
-    if s.lr_decay_iters <= s.train_iters or s.lr_decay_style == "constant":
+def unfinished_decay(s: Settings, schedule: Schedule, at: Position) -> Iterator[str]:
+    """Of the last stage, since an earlier one may well hand over at a high rate."""
+    end = s.timeline.end
+    steps = end.iteration - s.schedule_start.iteration
+    if s.lr_decay_iters <= steps or s.lr_decay_style == "constant" or s.stage.end != end:
         return
-    scheduler = trainer.scheduler
-    now = scheduler.num_steps
-    scheduler.num_steps = s.train_iters * s.global_batch_size
-    last_rate = scheduler.get_lr({})
-    scheduler.num_steps = now
+    updates = Updates(at.updates.steps + end.iteration - at.iteration, at.updates.samples + end.samples - at.samples)
+    decay = "lr_decay_samples" if s.lr_decay_samples else "lr_decay_iters"
+    length = f"the schedule's {steps} steps" if "train_iters" in s.derived else f"train_iters={s.train_iters}"
+    fix = "Lower it" if s.lr_decay_samples else "Pass lr_decay_iters=None"
     yield (
-        f"lr_decay_iters={s.lr_decay_iters} is beyond train_iters={s.train_iters}, so the run ends at a rate "
-        f"of {last_rate:.3g}, not at min_lr. Pass lr_decay_iters=None to decay over the run."
+        f"{decay}={s.value(decay)} is beyond {length}, so the run ends at a rate of "
+        f"{schedule.rate_after(updates):.3g}, not at min_lr. {fix} to decay over the run."
     )

@@ -109,7 +109,8 @@ class WandbLog:
         return self
 
     def write(self, record: Record) -> None:
-        self._rows.append(scalars(record) | {"iteration": record["iteration"]})
+        axes = {name: record[name] for name in ("iteration", "consumed_tokens") if name in record}
+        self._rows.append(scalars(record) | axes)
         self._has_news.set()
 
     def __exit__(self, kind: type | None, *_: object) -> None:

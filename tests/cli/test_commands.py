@@ -12,23 +12,9 @@ import pytest
 from benchmarks.engine_runs import records
 from pretrain_engine import RunHandle
 from pretrain_engine.cli import demo
-from pretrain_engine.cli.app import main
 from pretrain_engine.data.demo_corpus import bigram_loss
 from tests.launch.test_handle import until
 from tests.runs import NO_TOKENIZER, SHAPE, assignments, python, torchrun_options
-
-
-@pytest.fixture
-def command(monkeypatch, capfd):
-    """Runs the command line in this process. Returns its status, output and errors."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pretrain-engine", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capfd.readouterr()
-
-    return call
 
 
 def test_from_text_to_a_sample(command, corpus):

@@ -217,7 +217,8 @@ def test_goodput_adds_up_over_restarts_and_counts_what_a_kill_lost():
 
 
 @pytest.mark.slow
-def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
-    outcome = drill(tmp_path, kills=3, seed=0)
+@pytest.mark.parametrize(("has_stages", "kills", "checkpoints"), [(False, 3, 2), (True, 2, 4)])
+def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, has_stages, kills, checkpoints):
+    outcome = drill(tmp_path, kills=kills, seed=0, has_stages=has_stages)
     assert (outcome["tensors that differ"], outcome["the curves are equal"]) == (0, True)
-    assert (outcome["tensors"] > 40, outcome["checkpoints left"]) == (True, 2)
+    assert (outcome["tensors"] > 40, outcome["checkpoints left"]) == (True, checkpoints)

@@ -12,6 +12,12 @@ _HAS_HELD_OUT_DATA = Condition(
     lambda run: run.own_data or run.valid_data_path or run.split or (run.mock_data and run.eval_iters > 0),
 )
 _VALIDATES = Condition("an eval_iters other than 0", lambda run: run.eval_iters != 0)
+_LEAVES_STEPS_OUT = c.setting("on_spike", "skip", "rollback")
+
+
+def _or_tasks(condition: Condition) -> Condition:
+    return Condition(condition.words, lambda run: run.eval_tasks or condition.holds(run))
+
 
 ROWS = {
     "tokenizer_type": training(),
@@ -37,7 +43,8 @@ ROWS = {
     "data_cache_path": run(),
     "valid_data_path": run(when=_VALIDATES),
     "test_data_path": run(when=_VALIDATES),
-    "eval_interval": run(1, when=(_HAS_HELD_OUT_DATA, _VALIDATES)),
+    "eval_interval": run(1, when=(_or_tasks(_HAS_HELD_OUT_DATA), _or_tasks(_VALIDATES))),
+    "eval_tasks": run(),
     "eval_iters": run(0),
     # Logs
     "tensorboard_dir": run(),
@@ -69,6 +76,8 @@ ROWS = {
     "exit_interval": run(2),
     "exit_duration_in_mins": run(1e-6),
     "max_skipped_steps": run(),
+    "spike_threshold": run(),
+    "max_spike_steps": run(when=_LEAVES_STEPS_OUT),
     "watchdog_minutes": run(),
     "distributed_timeout_minutes": run(),
     "args_defaults": training({"rotary_base": 100}),

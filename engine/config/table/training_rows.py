@@ -17,13 +17,20 @@ _POSITIONS = Condition(
 _SCHEDULED = Condition("a rate that decays", lambda run: run.lr_decay_style != "constant" or run.lr_warmup_fraction)
 _ONE_WEIGHT_DECAY = c.setting("weight_decay_incr_style", "constant")
 _EXPERT_BIAS = c.setting("moe_router_enable_expert_bias", True, is_required=True, moe_router_score_function="sigmoid")
+_NO_STEPS = {"train_iters": None}
 _SCALING = (c.FP16, c.DYNAMIC_SCALE)
 _OVERFLOWING = {"initial_loss_scale": 2.0**30}
 
 ROWS = {
     "seq_length": training(8, 12),
     "global_batch_size": training(16),
+    "step_batch_size_schedule": training("0:8 128:16", beside={"global_batch_size": None}),
     "train_iters": training(4),
+    "train_tokens": training(500, beside=_NO_STEPS),
+    "train_samples": training(32, beside=_NO_STEPS),
+    "stages": training([{"iters": 2}, {"iters": 2, "seq_length": 8, "lr_decay_style": "linear"}], beside=_NO_STEPS),
+    "iterations_to_skip": training([2]),
+    "on_spike": training(),
     "seed": training(7),
     "init_method_std": training(0.05, when=c.NEW_WEIGHTS),
     "embedding_init_method_std": training(0.3, when=c.NEW_WEIGHTS),
@@ -49,6 +56,10 @@ ROWS = {
     "lr_decay_style": training("linear", "constant", "inverse-square-root"),
     "lr_decay_iters": training(3, when=_SCHEDULED),
     "lr_warmup_iters": training(2),
+    "lr_decay_samples": training(24, when=_SCHEDULED, beside={"lr_decay_iters": None}),
+    "lr_warmup_samples": training(20),
+    "lr_wsd_decay_samples": training(20, when=c.WSD, beside={"lr_wsd_decay_iters": None}),
+    "lr_restart": training(when=Condition("load", lambda run: run.load)),
     "lr_warmup_fraction": training(0.4),
     "lr_warmup_init": training(5e-4, when=c.WARM_UP),
     "lr_wsd_decay_iters": training(3, when=c.WSD),

@@ -15,7 +15,8 @@ from pretrain_engine.objectives.gspo.rewards import Sample
 from pretrain_engine.pretrain import PretrainEngine
 
 _STOOD_IN_FOR = {
-    "train_iters": "Use num_rollout.",
+    **dict.fromkeys(("train_iters", "train_tokens", "train_samples", "stages"), "Use num_rollout."),
+    "step_batch_size_schedule": "Use global_batch_size.",
     "train_valid_test_datasets_provider": "Use prompts.",
     "forward_step": "Remove it: the loss is GSPO's.",
     "objective": "Remove it: the loss is GSPO's.",

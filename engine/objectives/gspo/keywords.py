@@ -22,7 +22,7 @@ _URL = re.compile(r"https?://(\[[0-9a-fA-F:.]+\]|[^\s/:@?#]+)(:\d{1,5})?(/[^\s?#
 _FOR_TEXT = """
     data_path split valid_data_path test_data_path data_cache_path dataloader_type mock_data num_workers
     reset_attention_mask reset_position_ids eod_mask_loss eval_interval eval_iters keep_best
-    max_z_loss_coeff z_loss_coeff
+    max_z_loss_coeff z_loss_coeff on_spike spike_threshold max_spike_steps iterations_to_skip
 """.split()
 
 
@@ -162,7 +162,7 @@ def for_the_class(keywords: Mapping[str, Any], r: RolloutSettings | None) -> dic
 def refused(given: Mapping[str, Any]) -> Iterator[Problem]:
     """`given` are the class's keywords by their true names."""
     for name, value in given.items():
-        if (name in _FOR_TEXT and value != KEYWORDS[name].default) or reach_of(name) is Reach.OWN_DATA:
+        if (name in _FOR_TEXT and value not in (KEYWORDS[name].default, [])) or reach_of(name) is Reach.OWN_DATA:
             yield Problem(
                 f"{name} is for training on text, and GSPO trains on its own responses to `prompts`.",
                 "Remove it.",

@@ -1,4 +1,4 @@
-"""What the engine needs of Megatron's optimizer wrappers and its schedule, beyond their public methods."""
+"""What the engine needs of Megatron's optimizer wrappers, beyond their public methods."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,13 +40,6 @@ def separate_groups(count: int) -> Iterator[None]:
 
     with patch.object(training, "get_standard_config_overrides", with_ours):
         yield
-
-
-def honour_lr_mult(scheduler: Any) -> None:
-    """Megatron's groups still have that key, and its schedule no longer reads it."""
-    get_lr = scheduler.get_lr
-    scheduler.get_lr = lambda group: get_lr(group) * group.get("lr_mult", 1.0)
-    scheduler.step(0)
 
 
 def replace_inner(part: Any, inner: torch.optim.Optimizer) -> None:

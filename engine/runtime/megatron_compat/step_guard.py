@@ -4,13 +4,18 @@ Outside FP16, Megatron either ends the run or lets the NaN into every weight. In
 keeps the step's change to the experts' bias, and lets the experts' loss scale part from the rest's.
 """
 
+import copy
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pretrain_engine.runtime.losses import on_device
+from pretrain_engine.runtime.losses import LM_LOSS, Report, on_device
 from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
+
+type Veto = Callable[[float, float | None], bool]  # from a step's loss and gradient norm: whether to leave it out
 
 
 class StepGuard:
@@ -28,23 +33,31 @@ class StepGuard:
         self._losses: list[torch.Tensor] = []
         self._losses_are_old = True
         self._norms: list[Any] = []
+        self._whole_norm: Any = None
         self._may_mend = False
+        self._veto: Veto | None = None
+        self._loss_sums: list[torch.Tensor] = []  # of the logged loss, with their token counts
+        self.has_vetoed = False
         for name in ("step", "prepare_grads", "get_grad_norm", "step_with_ready_grads"):
             setattr(optimizer, name, getattr(self, f"_{name}"))
 
-    def begin(self) -> None:
+    def begin(self, veto: Veto | None) -> None:
         """Call it before each step."""
+        self._veto = veto
+        self.has_vetoed = False
         self._before = [getattr(module, name).clone() for module, name in self._buffers]
         self._norms = []
         self._losses_are_old = True
 
-    def noting(self, loss: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
+    def noting(self, loss: torch.Tensor, tokens: torch.Tensor, report: Report) -> tuple[Any, ...]:
         """A step that a CUDA graph replays does not come here. It writes to the tensors noted at its capture."""
         if self._losses_are_old:
             self._losses = []
+            self._loss_sums = []
             self._losses_are_old = False
         self._losses.append(loss.detach().clone())
-        return loss, *rest
+        self._loss_sums.append(report[LM_LOSS].clone())
+        return loss, tokens, report
 
     def faulty_micro_batches(self) -> list[int]:
         """Those of the last step whose loss on this rank is not finite."""
@@ -63,7 +76,12 @@ class StepGuard:
 
     @torch.no_grad()
     def _step(self) -> Any:
+        scales = [scaler.state_dict() for scaler in self._scalers] if self._veto else []
+        scales = copy.deepcopy(scales)
         outcome = self._megatrons("step")
+        if self.has_vetoed:  # the step leaves no trace, as if its batch had been passed over
+            for scaler, before in zip(self._scalers, scales, strict=True):
+                scaler.load_state_dict(before)
         if not outcome[0]:
             for (module, name), before in zip(self._buffers, self._before, strict=True):
                 getattr(module, name).copy_(before)
@@ -83,6 +101,7 @@ class StepGuard:
     def _get_grad_norm(self) -> Any:
         norm = self._megatrons("get_grad_norm")
         self._norms.append(norm)
+        self._whole_norm = norm
         return norm
 
     def _step_with_ready_grads(self) -> Any:
@@ -97,4 +116,18 @@ class StepGuard:
         values = torch.cat([on_device(value, device).float().reshape(-1) for value in watched])
         faults = values.isfinite().logical_not().sum()
         dist.all_reduce(faults)
-        return not faults.item() and self._megatrons("step_with_ready_grads")
+        if faults.item():
+            return False
+        self.has_vetoed = self._veto is not None and self._veto(*self._loss_and_norm(device))
+        return not self.has_vetoed and self._megatrons("step_with_ready_grads")
+
+    def _loss_and_norm(self, device: Any) -> tuple[float, float | None]:
+        """The same numbers on every rank. Ranks that hold the same tokens add to the sum and to the count alike."""
+        totals = torch.zeros(3, dtype=torch.float64, device=device)
+        if self._loss_sums:
+            totals[:2] = torch.stack(self._loss_sums).double().sum(0)
+        if self._whole_norm is not None:
+            totals[2] = on_device(self._whole_norm, device).reshape(())
+        dist.all_reduce(totals)
+        loss_sum, tokens, norms = totals.tolist()
+        return loss_sum / tokens if tokens else math.nan, norms / dist.get_world_size() or None

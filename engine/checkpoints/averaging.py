@@ -1,0 +1,166 @@
+"""`average`: a checkpoint with the mean weights of several, made one matrix at a time and without a model."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+
+from pretrain_engine.checkpoints import checksums, evidence
+from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
+from pretrain_engine.checkpoints.tensors import Matrices
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
+from pretrain_engine.models import facts as model_facts
+from pretrain_engine.models.keywords import complete, differing
+from pretrain_engine.runtime import files
+
+_FORMAT_FILE = "metadata.json"  # by which Megatron knows the format
+_OR_LEAVE_OUT = "Average checkpoints of one model."
+
+
+def write_average(checkpoints: list[Path], output: Path) -> None:
+    """`checkpoints` are `iter_*` folders. The one of the latest step gives all but the weights."""
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise ConfigError(Problem(f"{output} is not an empty folder.", "Choose another --output."))
+    reason = files.why_unwritable(output)
+    if reason:
+        raise ConfigError(Problem(f"--output {output} cannot be written: {reason}.", "Choose another folder."))
+    described = {folder: CheckpointMetadata.read(folder) for folder in checkpoints}
+    latest = max(reversed(checkpoints), key=lambda folder: described[folder].iteration)
+    raise_if_any(each for other in described for each in _other_model(other, latest, described))
+    weights = {folder: Matrices(folder) for folder in described}
+    shapes = _shapes(weights, latest, described[latest].model.get("vocab_size"))
+
+    output = output.resolve()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".incomplete") as aside:
+            staged = Path(aside, "average")
+            planner = _Means([weights[folder] for folder in checkpoints], weights[latest], shapes)
+            _write_tensors(planner, staged)
+            shutil.copyfile(latest / _FORMAT_FILE, staged / _FORMAT_FILE)
+            for path in (latest / TOKENIZER_FOLDER).rglob("*"):
+                if path.is_file():
+                    copy = staged / path.relative_to(latest)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)
+            _description(described[latest], checkpoints).write(staged)
+            checksums.write(staged, {})
+            for path in staged.rglob("*"):
+                files.sync(path)
+            files.publish(staged, output)
+    except OSError as error:
+        cause = f"{output} could not be written ({error.strerror})."
+        raise ConfigError(Problem(cause, "Make room, or choose another folder.")) from error
+
+
+def _other_model(folder: Path, latest: Path, described: dict[Path, CheckpointMetadata]) -> Iterator[Problem]:
+    one = described[folder]
+    other = described[latest]
+    if _tokenizer_of(one) != _tokenizer_of(other):
+        yield Problem(f"{folder} and {latest} were trained with different tokenizers.", _OR_LEAVE_OUT)
+        return
+    models = [complete(model_facts.for_the_built_in_provider(each)) for each in (one, other)]
+    names = [name for name in differing(*models) if name != "max_position_embeddings"]  # a table shows in its shape
+    differences = [f"{name} is {models[0][name]!r} and {models[1][name]!r}" for name in names]
+    if model_facts.beyond_keywords(one.model) != model_facts.beyond_keywords(other.model):
+        differences.append("their model providers built different modules")
+    if differences:
+        yield Problem(f"{folder} and {latest} are different architectures: {', '.join(differences)}.", _OR_LEAVE_OUT)
+
+
+def _tokenizer_of(saved: CheckpointMetadata) -> Any:
+    if saved.tokenizer:
+        return saved.tokenizer["fingerprint"]
+    return saved.keywords["tokenizer_type"], saved.tokenizer_files
+
+
+def _shapes(weights: dict[Path, Matrices], latest: Path, vocab_size: int | None) -> dict[str, tuple[int, ...]]:
+    """The vocabulary's padding follows the layout, so the mean has the rows that all have."""
+    shapes = {key: tuple(entry.size) for key, entry in weights[latest].entries.items()}
+    for folder, matrices in weights.items():
+        unshared = sorted(shapes.keys() ^ matrices.entries.keys())
+        if unshared:
+            raise ConfigError(Problem(f"Only one of {folder} and {latest} has {unshared[0]}.", _OR_LEAVE_OUT))
+        for key, entry in matrices.entries.items():
+            ours = shapes[key]
+            theirs = tuple(entry.size)
+            has_token_rows = "word_embeddings" in key or "output_layer" in key
+            if has_token_rows and ours[1:] == theirs[1:] and min(ours[0], theirs[0]) >= (vocab_size or 0):
+                shapes[key] = min(ours, theirs)
+            elif ours != theirs:
+                raise ConfigError(Problem(f"{key} is {theirs} in {folder}, but {ours} in {latest}.", _OR_LEAVE_OUT))
+    return shapes
+
+
+def _description(latest: CheckpointMetadata, checkpoints: list[Path]) -> CheckpointMetadata:
+    """It belongs to no run, so none prunes it. The evidence was of other weights."""
+    return replace(
+        latest,
+        loss=None,
+        keywords=latest.keywords | {"no_save_optim": True},
+        model={name: fact for name, fact in latest.model.items() if name != evidence.KEY},
+        counters=latest.counters | {"mean_of": [str(folder.absolute()) for folder in checkpoints]},
+        run_id=None,
+        format_version=CheckpointMetadata.format_version,
+    )
+
+
+class _Means(dcp.DefaultSavePlanner):
+    """Works out each matrix when torch's writer asks for it. A stack of layers or experts is never whole in memory."""
+
+    def __init__(self, inputs: list[Matrices], latest: Matrices, shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._inputs = inputs
+        self._latest = latest
+        self._shapes = shapes
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for key, shape in self._shapes.items():
+            dtypes = {matrices.entries[key].properties.dtype for matrices in self._inputs}
+            dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+            stacked, matrix = shape[:-2], shape[-2:]
+            for index in product(*map(range, stacked)):
+                offsets = torch.Size([*index, *[0] * len(matrix)])
+                chunk = dcp.ChunkStorageMetadata(offsets, torch.Size([*[1] * len(index), *matrix]))
+                data = TensorWriteData(chunk, TensorProperties(dtype=dtype), torch.Size(shape))
+                items.append(dcp.WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        assert write_item.tensor_data
+        key = write_item.index.fqn
+        chunk = write_item.tensor_data.chunk
+        index = tuple(chunk.offsets[:-2])
+        dtype = write_item.tensor_data.properties.dtype
+        if not dtype.is_floating_point:  # a count or a table of a user's module has no mean
+            return self._latest.read(key, index).reshape(chunk.sizes)
+        total = torch.zeros(chunk.sizes[-2:], dtype=torch.float64)
+        for matrices in self._inputs:
+            total += matrices.read(key, index)[tuple(map(slice, total.shape))]
+        return total.div_(len(self._inputs)).to(dtype).reshape(chunk.sizes)
+
+
+def _write_tensors(planner: _Means, folder: Path) -> None:
+    """torch's writer holds the last matrix of every key until its file is closed, so each key gets a file."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    planner.set_up_planner({}, is_coordinator=True)
+    writer.set_up_storage_writer(True)
+    whole = writer.prepare_local_plan(planner.create_local_plan())
+    by_key: dict[str, list[dcp.WriteItem]] = {}
+    for item in whole.items:
+        by_key.setdefault(item.index.fqn, []).append(item)
+    plans, stored = planner.create_global_plan([dcp.SavePlan(items) for items in by_key.values()])
+    try:
+        results = [writer.write_data(plan, planner).wait() for plan in writer.prepare_global_plan(plans)]
+    except RuntimeError as error:  # all that `torch.save` says of a full disk is "unexpected pos"
+        raise files.os_error_behind(error) or error from None
+    writer.finish(stored, results)

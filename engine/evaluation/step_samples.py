@@ -1,0 +1,160 @@
+"""`samples`: what a step trained on, or will, from a run's save folder and its data alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import chdir, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from pretrain_engine.checkpoints import folders
+from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
+from pretrain_engine.checkpoints.retention import Ledger
+from pretrain_engine.config import data_paths
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
+from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.run_text import RunText
+from pretrain_engine.data.samples import TrainingSamples
+from pretrain_engine.data.sources import close_files, open_mock_sources, open_source, open_sources
+from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
+from pretrain_engine.training.data_order import BlendPeriod, DataOrder
+
+
+@dataclass(frozen=True)
+class StepSample:
+    source: str
+    start: int  # its first token's place in the source, or its row
+    tokens: list[int]
+    text: str
+
+
+def samples_of(save: Path, step: int) -> list[StepSample]:
+    """`save` is a run's save folder, or one of its checkpoints."""
+    order = _order_with(save, step)
+    checkpoint = folders.find(save)
+    saved = CheckpointMetadata.read(checkpoint) if checkpoint else None
+    reading = order.reading or _reading_of(saved)
+    periods = order.periods_leading_to(step)
+    if not (periods[0].position or {}).get("sources") or "rollouts" in (periods[0].position or {}):
+        cause = f"Step {step} of {save} trains on the run's own dataset, which only its own code can read."
+        raise ConfigError(Problem(cause, "Print the batch in your forward step."))
+    copy = str(checkpoint.absolute() / TOKENIZER_FOLDER) if checkpoint and saved and saved.tokenizer else None
+    positions = order.positions_of(step)
+    try:
+        dataset = _dataset(periods, reading, copy)
+        dataset.length = positions.stop
+        with _as_the_run_saw_it(periods[-1]):
+            name = copy or reading["text"]["source"]
+            tokenizer = load_tokenizer(name) if copy or reading["text"]["fingerprint"] else None
+            return [_sample(dataset, position, tokenizer) for position in positions]
+    finally:
+        close_files()
+
+
+def _orders_in(save: Path) -> Iterator[DataOrder]:
+    """The latest first. Only checkpoints of earlier releases may know steps that a later one does not."""
+    if folders.is_checkpoint(save):
+        yield DataOrder.of(CheckpointMetadata.read(save))
+        return
+    noted = Ledger.open(save, 0).data_order if save.is_dir() else None
+    if noted:
+        yield DataOrder.from_json(noted)
+    for folder in folders.by_iteration(save).values():
+        with suppress(ConfigError):
+            yield DataOrder.of(CheckpointMetadata.read(folder))
+
+
+def _order_with(save: Path, step: int) -> DataOrder:
+    known_from = None
+    for order in _orders_in(save):
+        if known_from is None and step > order.steps:
+            raise ConfigError(Problem(f"The run in {save} has {order.steps} steps.", "Give --step one of them."))
+        if order.knows(step):
+            return order
+        known_from = min(known_from or order.steps, order.periods[0].iteration + 1)
+    if known_from is None:
+        cause = f"{save} holds no run that trains on datasets."
+        raise ConfigError(Problem(cause, "Give a run's `save` folder, or one of its iter_* folders."))
+    cause = f"An earlier release trained step {step} on another blend or batch size, and kept no record of that."
+    raise ConfigError(Problem(cause, f"Give a step from {known_from} on, or a checkpoint of that time."))
+
+
+def _reading_of(saved: CheckpointMetadata | None) -> dict[str, Any]:
+    """For a checkpoint of an earlier release."""
+    assert saved
+    keywords = saved.keywords
+    identity = saved.tokenizer or {}
+    size = identity.get("vocab_size") or saved.model.get("vocab_size")
+    text = {
+        "tokenizer_type": keywords["tokenizer_type"],
+        "given": str(keywords["tokenizer_model"]),
+        "source": str(keywords["tokenizer_model"]),
+        "fingerprint": identity.get("fingerprint"),
+        "cache": keywords.get("data_cache_path"),
+        "trims": saved.data.get("trims_text", False),
+    }
+    eod = identity["eod"] if identity else keywords.get("null_tokenizer_eod_id", (size or 1) - 1)
+    return {"text": text, "vocab_size": size, "eod": eod, "mock_is_split": keywords["eval_iters"] > 0}
+
+
+def _as_the_run_saw_it(period: BlendPeriod) -> Any:
+    """Its working folder, unless the data has moved away from there, as when the whole project has."""
+    if os.path.isdir(period.folder):
+        with chdir(period.folder):
+            blend = data_paths.weighted_prefixes(period.keywords["data_path"]) if period.keywords["data_path"] else []
+            if not any(any(data_paths.missing_source("", name)) for name, _ in blend):
+                return chdir(period.folder)
+    return chdir(os.getcwd())
+
+
+def _dataset(periods: list[BlendPeriod], reading: dict[str, Any], tokenizer_copy: str | None) -> TrainingSamples:
+    """That of the last period, whose sources go on from those before."""
+    position = periods[0].position
+    assert position
+    dataset = _opened(periods[0], reading, tokenizer_copy)
+    raise_if_any(_changed_sources(dataset, position))
+    dataset.continue_from(position, periods[0].samples)
+    for before, period in pairwise(periods):
+        position = dataset.position_after(period.samples)
+        dataset = _opened(period, reading, tokenizer_copy)
+        dataset.continue_from(position, period.samples, before.keywords["seq_length"])
+    return dataset
+
+
+def _opened(period: BlendPeriod, reading: dict[str, Any], tokenizer_copy: str | None) -> TrainingSamples:
+    keywords = period.keywords
+    length = keywords["seq_length"]
+    with _as_the_run_saw_it(period):
+        if keywords["mock_data"] or not keywords["data_path"]:
+            tokenizer = SimpleNamespace(vocab_size=reading["vocab_size"], eod=reading["eod"])
+            sources = open_mock_sources(tokenizer, length, is_split=reading["mock_is_split"])
+        else:
+            given = reading["text"]["given"]
+            source = given if Path(given).expanduser().exists() else tokenizer_copy or given
+            text = RunText(**reading["text"] | {"source": source, "trust_remote_code": False})  # it runs no code
+            blend = data_paths.weighted_prefixes(keywords["data_path"])
+            sources = open_sources(
+                blend, keywords["split"], {}, {}, length, partial(open_source, prepared=text.prepared)
+            )
+        return TrainingSamples(sources.train, length, keywords["seed"], 0, DocumentRules())
+
+
+def _changed_sources(dataset: TrainingSamples, position: dict[str, Any]) -> Iterator[Problem]:
+    keys = {order.key for order in dataset.orders}
+    for source in position["sources"]:
+        if source["key"] not in keys:
+            yield Problem(f"{source['name']} no longer holds what the run trained on.", "Put the old data back.")
+
+
+def _sample(dataset: TrainingSamples, position: int, tokenizer: Tokenizer | None) -> StepSample:
+    token_range, start = dataset.locate(position)
+    sample = dataset[position]
+    ids = [*sample["tokens"].tolist(), int(sample["labels"][-1])]
+    if tokenizer:
+        text = tokenizer.backend.decode(ids, clean_up_tokenization_spaces=False)
+    else:
+        text = " ".join(map(str, ids))
+    return StepSample(token_range.stream.name, start, ids, text)

@@ -1,0 +1,192 @@
+"""Watches each step for a spike, and decides what `on_spike` makes of it.
+
+All ranks see the same numbers and keep the same state, so they decide alike without a word between them.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.stages import CONTEXT
+from pretrain_engine.runtime.ranks import SharedTrainingError
+from pretrain_engine.runtime.trainer import Step
+from pretrain_engine.training.batch_source import BatchSource
+from pretrain_engine.training.metrics import Record
+from pretrain_engine.training.position import Position
+from pretrain_engine.training.report import Report
+from pretrain_engine.training.spike_rule import FEWEST_STEPS, LEVEL_STEPS, Alarm, RecentSteps
+
+KEY = "spikes"  # among a checkpoint's counters
+_CALM_STEPS = 16  # in a row, after which a spike is over
+_MOST_WARNINGS = 30  # for one spike. Then its level is taken to be the new usual one
+_MOST_ROLLBACKS = 5  # for one spike, spread evenly over `max_spike_steps`
+_LONGEST_LOOKBACK = 2**_MOST_ROLLBACKS  # a spike's rollbacks also leave out the 2, 4, 8, 16 and 32 steps before it
+_MOVE_THE_LEVEL = ("data_path", "split", "seed", "lr", *CONTEXT)
+
+
+@dataclass
+class _Spike:
+    """One that is not yet over."""
+
+    first: int
+    last: int
+    earliest: int  # the first step that a rollback may leave out, so that enough recent steps remain
+    steps: int = 0  # that raised an alarm
+    rollbacks: int = 0
+
+
+class SpikeGuard:
+    def __init__(
+        self,
+        s: Settings,
+        data: BatchSource,
+        report: Report,
+        saved: CheckpointMetadata | None,
+        rollback: Mapping[str, Any] | None,
+    ) -> None:
+        """`rollback` is what `decisions` gave when the run was sent back to this checkpoint."""
+        self._settings = s
+        self._data = data
+        self._report = report
+        self._asked_skips = set(s.iterations_to_skip or ())
+        state = dict(saved.counters.get(KEY, {})) if saved else {}
+        now = s.as_keywords()
+        if saved and any(saved.keywords.get(name) != now.get(name) for name in _MOVE_THE_LEVEL):
+            state = {"skipped": [step for step in state.get("skipped", ()) if step <= saved.iteration]}
+        state |= rollback or {}
+        self._recent = RecentSteps(s.spike_threshold, state.get("losses", ()), state.get("norms", ()))
+        self._regime = state.get("regime")  # the stage and the batch size of the recent steps
+        self._spike = _Spike(**state["spike"]) if state.get("spike") else None
+        self.skipped: list[int] = sorted(state.get("skipped", ()))  # after a rollback, steps still to come too
+        self._records: list[Record] = list(state.get("records", ()))  # written when the run passes their steps
+        self._is_armed = False
+        self._alarm: Alarm | None = None  # of the present step
+
+    def state(self) -> dict[str, Any]:
+        recent = {"losses": list(self._recent.losses), "norms": list(self._recent.norms), "regime": self._regime}
+        return recent | self.decisions()
+
+    def decisions(self) -> dict[str, Any]:
+        """The part of the state that outlasts a rollback."""
+        spike = asdict(self._spike) if self._spike else None
+        return {"spike": spike, "skipped": list(self.skipped), "records": list(self._records)}
+
+    def passes_over(self, iteration: int) -> bool:
+        place = bisect_right(self.skipped, iteration)
+        return iteration in self._asked_skips or self.skipped[place - 1 : place] == [iteration]
+
+    def before_step(
+        self, iteration: int, batch_size: int, *, is_warming_up: bool
+    ) -> Callable[[float, float | None], bool] | None:
+        """Returns what must be asked, with the loss and the gradient norm, whether to leave out the step's update."""
+        regime = [self._settings.stage.number, batch_size]
+        if regime != self._regime:
+            self._regime = regime
+            self._recent.clear()
+        if self._spike and iteration > self._spike.last + _CALM_STEPS:
+            self._spike = None
+        is_settled = not is_warming_up and len(self._recent.losses) >= FEWEST_STEPS
+        self._is_armed = self._data.has_steady_losses and (is_settled or self._spike is not None)
+        self._alarm = None
+        return self._is_a_spike if self._is_armed and self._settings.on_spike != "warn" else None
+
+    def _is_a_spike(self, loss: float, grad_norm: float | None) -> bool:
+        self._alarm = self._recent.alarm_at(loss, grad_norm)
+        return self._alarm is not None
+
+    def as_logged(self, step: Step) -> Step:
+        """Under "rollback", all of a spike's steps look alike, whether they were tried or passed over."""
+        if step.is_vetoed and self._settings.on_spike == "rollback":
+            return replace(step, loss=math.nan, grad_norm=None, others={}, is_passed_over=True)
+        return step
+
+    def after_passing_over(self, iteration: int) -> None:
+        for record in self._records:
+            if record["iteration"] == iteration:
+                self._report.record(record)
+
+    def after_step(self, at: Position, step: Step) -> int | None:
+        """If the run must go back, returns the first step to leave out. Every rank must call it."""
+        action = self._settings.on_spike
+        if step.skipped and not step.is_vetoed:
+            return None
+        if action == "warn" and self._is_armed:
+            self._is_a_spike(step.loss, step.grad_norm)
+        if not self._alarm:
+            self._recent.add(step.loss, step.grad_norm)
+            return None
+
+        goes_on = self._spike is not None and self._spike.last == at.iteration - 1
+        spike = self._counted(at.iteration)
+        record = self._record(at, step, self._alarm)
+        if action == "warn":
+            self._report.record(record)
+            if spike.steps >= _MOST_WARNINGS:
+                self._recent.clear()
+                self._spike = None
+            return None
+        self.skipped = sorted({*self.skipped, at.iteration})
+        if spike.steps >= self._settings.max_spike_steps:
+            raise SharedTrainingError(self._why_it_ends(spike, record))
+        steps_a_rollback = math.ceil(self._settings.max_spike_steps / _MOST_ROLLBACKS)
+        if action == "rollback" and (spike.steps - 1) % steps_a_rollback == 0:
+            self._records.append(record)
+            self._report.log(f"Step {at.iteration} is a spike: {self._alarm}.")
+            spike.rollbacks += 1
+            return max(spike.earliest, spike.first - min(2**spike.rollbacks, _LONGEST_LOOKBACK))
+        if action == "rollback" and goes_on:
+            self._report.log(f"Step {at.iteration} is left out too: {self._alarm}.")
+            return None
+        record["action"] = "skip"
+        self._report.record(record)
+        if action == "rollback":  # a further one would take it out of the metrics
+            self._records.append(record)
+        return None
+
+    def _counted(self, iteration: int) -> _Spike:
+        if not self._spike:
+            spare_steps = len(self._recent.losses) - LEVEL_STEPS
+            earliest = max(iteration - spare_steps, self._settings.timeline.past.began.iteration + 1)
+            self._spike = _Spike(iteration, iteration, earliest)
+        self._spike.last = max(self._spike.last, iteration)
+        self._spike.steps += 1
+        return self._spike
+
+    def _record(self, at: Position, step: Step, alarm: Alarm) -> Record:
+        return {
+            "kind": "spike",
+            "iteration": at.iteration,
+            "action": self._settings.on_spike,
+            "cause": str(alarm),
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "sources": self._data.sources_of(range(at.samples - step.batch_size, at.samples)),
+        }
+
+    def leave_out_from(self, first: int) -> None:
+        """Up to the present spike."""
+        assert self._spike
+        self.skipped = sorted({*self.skipped, *range(first, self._spike.first)})
+
+    def earliest_return(self, iteration: int) -> int | None:
+        """The step to which a rollback after that one may have to go back, or before."""
+        if self._settings.on_spike != "rollback" or iteration >= self._settings.train_iters:
+            return None
+        first = min(self._spike.first, iteration + 1) if self._spike else iteration + 1
+        return max(first - _LONGEST_LOOKBACK - 1, self._settings.stage.start.iteration)
+
+    def _why_it_ends(self, spike: _Spike, record: Record) -> str:
+        tried = "Leaving out its steps has"
+        if spike.rollbacks:
+            tried = f"{spike.rollbacks} rollback{'s have' if spike.rollbacks > 1 else ' has'}"
+        return (
+            f"The run stops at step {record['iteration']}. {tried} brought no progress past the spike of step "
+            f"{spike.first}: after {spike.steps} steps, {record['cause']}. Look at those steps with "
+            "`pretrain-engine samples`. If the data is bad for longer, raise max_spike_steps. If it is sound, branch "
+            f"with `load` from a checkpoint well before step {spike.first}, with a lower lr. If this level is the "
+            "new usual one, go on with on_spike='warn'."
+        )
