@@ -67,6 +67,7 @@ def command(monkeypatch, capfd):
     from pretrain_engine.cli.app import main
 
     def call(*arguments):
+        capfd.readouterr()
         monkeypatch.setattr(sys, "argv", ["pretrain-engine", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit_:
             main()

@@ -68,6 +68,9 @@ def _decays(log_decay: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor
     """What reaches each token of a chunk: from each earlier token of it, and from the state at its start."""
     so_far = log_decay.cumsum(-2)
     between = so_far - so_far.mT
+    with torch.no_grad():  # a difference of two large sums would show their rounding, so that is put back
+        rounding = (log_decay.double().cumsum(-2) - so_far).float()
+        between.add_(rounding).sub_(rounding.mT)
     is_cut = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=so_far.device).triu(1) | (between < _NEGLIGIBLE)
     is_cut_from_start = so_far < _NEGLIGIBLE
     if documents is not None:

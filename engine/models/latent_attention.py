@@ -26,7 +26,7 @@ from pretrain_engine.models.part import (
 
 _SIZES = {"q_lora_rank": 24, "kv_lora_rank": 8, "qk_head_dim": 12, "qk_pos_emb_head_dim": 8, "v_head_dim": 16}
 _ROWS = {name: model(value, when=c.LATENT, range=value_types.Count) for name, value in _SIZES.items()} | {
-    "multi_latent_attention": model(True, beside={"num_query_groups": None, "qk_head_dim": 8, "v_head_dim": 8}),
+    "multi_latent_attention": model(True, beside={"num_query_groups": 4, "qk_head_dim": 8, "v_head_dim": 8}),
     "rope_type": model("rope", when=c.LATENT, beside={"rotary_scaling_factor": 4.0}),
     "latent_layernorm_epsilon": model(0.1, when=(c.LATENT, c.setting("qk_layernorm", True))),
 }

@@ -96,9 +96,15 @@ def _as_its_command_runs() -> Iterator[None]:
 def _manager_for(names: list[str]) -> Any:
     """Listing the harness's own thousands of tasks takes seconds, so that is done only where a name needs it."""
     files = [Path(name).expanduser() for name in names if is_a_task_file(name)]
-    groups = [file for file in files if file.is_file() and re.search(rb"^group\s*:", file.read_bytes(), re.MULTILINE)]
+    groups = list(filter(_group_in, files))
     needs_names = bool(groups) or len(files) < len(names)
     return TaskManager(include_path=[file.parent for file in groups], include_defaults=needs_names)
+
+
+def _group_in(file: Path) -> str | None:
+    """The name of the group of tasks that the file defines, if it does."""
+    found = file.is_file() and re.search(rb"""^group\s*:\s*["']?([^\s"'#]+)""", file.read_bytes(), re.MULTILINE)
+    return found[1].decode(errors="replace") if found else None
 
 
 def _load(name: str, manager: Any) -> Any:
@@ -107,6 +113,7 @@ def _load(name: str, manager: Any) -> Any:
         spec = str(Path(name).expanduser().absolute())
         if not Path(spec).is_file():
             raise ConfigError(missing_task_file(name))
+        spec = _group_in(Path(spec)) or spec  # the harness loads a group only by its name
     elif name not in manager.all_tasks:
         nearest = get_close_matches(name.lower(), manager.all_tasks, 3)
         fix = "`lm-eval ls tasks` lists them. For your own, give its .yaml file."

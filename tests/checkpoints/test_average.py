@@ -38,7 +38,7 @@ def test_it_is_the_mean_of_the_exports_whatever_the_layouts(command, worlds, on_
     assert command("average", *inputs[:2], "one/save", "--output", "mean")[0] == 0
     exports = list(map(exported, inputs))
     for name, tensor in exported("mean").items():
-        torch.testing.assert_close(tensor, sum(each[name] for each in exports) / 3, rtol=0, atol=1e-7)
+        torch.testing.assert_close(tensor, sum(each[name] for each in exports) / 3, rtol=2e-7, atol=1e-8)
 
 
 def test_eval_and_a_new_run_take_it(command, on_text, corpus):

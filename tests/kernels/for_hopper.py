@@ -57,7 +57,7 @@ CALLS = {
     "rope": (bf16(TOKENS, 2, 8, 768)[..., :128], FACTORS, FACTORS.clone()),  # a strided view, as keys are
     "swiglu": (bf16(TOKENS, 2 * 1408, requires_grad=True), torch.ones(TOKENS, requires_grad=True)),
     "tops_and_totals": (LOGITS,),
-    "slopes_into": (bf16(TOKENS, 32000), LOGITS, by_token(), by_token(), by_token(torch.long), by_token()),
+    "logit_grads_into": (bf16(TOKENS, 32000), LOGITS, by_token(), by_token(), by_token(torch.long), by_token()),
     "in_fp8_both_ways": (bf16(TOKENS, 4096), torch.float8_e5m2),
 }
 

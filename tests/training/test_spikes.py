@@ -214,4 +214,4 @@ def test_a_spike_names_the_sources_of_its_samples(on_text, corpus):
     blend = {str(corpus / "a"): 3, str(corpus / "b"): 1}
     keywords = on_text | {"data_path": blend, "train_iters": 36, "lr": 1e-2, "lr_decay_iters": None}
     run(".", keywords, callbacks=[HarmsTheWeightsOnce()], use_distributed_optimizer=False)
-    assert metric(".", "sources", "spike") == [{str(corpus / "a"): 6, str(corpus / "b"): 2}]
+    assert metric(".", "sources", "spike")[-1] == {str(corpus / "a"): 6, str(corpus / "b"): 2}

@@ -15,7 +15,8 @@ WORDS = "the a cat dog bird river sees follows hears under".split()
 KINDS = {
     "choice": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "answer"}
     | {"num_fewshot": 1, "fewshot_split": "test", "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}]},
-    "last_word": {"output_type": "loglikelihood", "doc_to_target": " {{choices[0].split()[0]}}"}
+    "last_word": {"output_type": "loglikelihood", "doc_to_text": "{{text}} bi"}
+    | {"doc_to_target": "{{'rd' if answer else 'rt'}}"}
     | {"metric_list": [{"metric": "perplexity"}, {"metric": "acc"}]},
     "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{text}} {{text}}"}
     | {"metric_list": [{"metric": "bits_per_byte"}]},
@@ -47,10 +48,17 @@ def folder(tmp_path_factory):
 def keywords(on_text, folder):
     """Some texts are longer than the context, and that is longer than the samples."""
     tasks = [write_task(folder, name, **fields) for name, fields in KINDS.items()]
-    return on_text | {"eval_tasks": tasks, "max_position_embeddings": 37, "train_iters": 8, "lr": 1e-2, "num_layers": 4}
+    return on_text | {
+        "eval_tasks": tasks,
+        "max_position_embeddings": 37,
+        "train_iters": 20,
+        "lr": 1e-2,
+        "lr_decay_iters": 40,
+        "num_layers": 4,
+    }
 
 
-def scores(folder, step=8):
+def scores(folder, step=20):
     found = [each for each in records(Path(folder, "logs"), "task") if each["iteration"] == step]
     heads = ("kind", "iteration", "task", "consumed_tokens")
     return {f"{each['task']} {name}": each[name] for each in found for name in each if name not in heads}
@@ -63,7 +71,8 @@ def of_the_harness(checkpoint, tasks):
     export(Path(checkpoint), Path("model"))
     manager = TaskManager(include_defaults=False)
     options = {"device": "cpu", "bootstrap_iters": 0, "task_manager": manager, "batch_size": 8}
-    results = simple_evaluate("hf", "pretrained=model", tasks, **options)["results"]
+    # Its cache of logits gives a wrong score where two windows have the same input and differ in what they predict.
+    results = simple_evaluate("hf", "pretrained=model,logits_cache=False", tasks, **options)["results"]
     return {
         f"{task} {key.removesuffix(',none')}": value
         for task, entries in results.items()
@@ -77,12 +86,12 @@ def train_on(folder, keywords):
 
 
 def test_the_scores_are_the_harnesss_and_the_training_is_unchanged(keywords):
-    keywords = keywords | {"hidden_dropout": 0.1, "eval_interval": 4}
+    keywords = keywords | {"hidden_dropout": 0.1, "eval_interval": 10}
     run(".", keywords)
-    assert scores(".") == pytest.approx(of_the_harness("save/iter_0000008", keywords["eval_tasks"]), rel=1e-5)
+    assert scores(".") == pytest.approx(of_the_harness("save/iter_0000020", keywords["eval_tasks"]), rel=1e-5)
     assert len(scores(".")) == 5
     assert 0 < scores(".")["last_word acc"] < 1
-    assert scores(".", 4).keys() == scores(".").keys()
+    assert scores(".", 10).keys() == scores(".").keys()
     run("without", keywords, eval_tasks=None)
     assert metric(".") == metric("without")
     seconds = [records(Path(each, "logs"), "summary")[0]["validation_seconds"] for each in (".", "without")]
@@ -101,7 +110,7 @@ def test_the_scores_are_the_harnesss_and_the_training_is_unchanged(keywords):
 )
 def test_on_any_layout(worlds, keywords, processes, layout):
     worlds(processes).run(train_on, ".", keywords | layout)
-    assert scores(".") == pytest.approx(of_the_harness("save/iter_0000008", keywords["eval_tasks"]), rel=1e-5)
+    assert scores(".") == pytest.approx(of_the_harness("save/iter_0000020", keywords["eval_tasks"]), rel=1e-5)
 
 
 def test_tasks_that_cannot_be_scored_are_named_together_at_the_start(keywords, folder):
@@ -130,6 +139,6 @@ def test_names_and_groups_are_the_harnesss(keywords, folder):
 
 def test_a_task_that_fails_later_costs_only_its_own_score(keywords, folder):
     too_long = write_task(folder, "too_long", **KINDS["last_word"] | {"doc_to_target": " {{text}} {{text}}"})
-    assert run(".", keywords, eval_tasks=[too_long, keywords["eval_tasks"][2]]).iteration == 8
+    assert run(".", keywords, eval_tasks=[too_long, keywords["eval_tasks"][2]]).iteration == 20
     assert list(scores(".")) == ["rolling bits_per_byte"]
     assert "gets no score: an answer has" in Path("logs/train.log").read_text()
