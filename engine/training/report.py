@@ -192,11 +192,12 @@ def scores_line(record: Record) -> str:
     name = record["dataset"]
     parts = [kind if name == kind else f"{kind} {name}", f"loss {record['loss']:.4f}"]
     parts.append(f"perplexity {record['perplexity']:.2f}")
-    if record["bits_per_byte"] is not None:
-        parts.append(f"bits per byte {record['bits_per_byte']:.4f}")
     if record["accuracy"] is not None:
         parts.append(f"accuracy {record['accuracy']:.1%}")
-    return "  ".join([*parts, f"{record['tokens']:,} tokens"])
+    parts.append(f"{record['tokens']:,} tokens")
+    if record["bits_per_byte"] is not None:
+        parts.append(f"{record['bits_per_byte']:.4f} bits per byte")
+    return "  ".join(parts)
 
 
 def _task_line(record: Record) -> str:

@@ -46,7 +46,7 @@ def ids_of(samples):
 @pytest.fixture
 def staged(on_text, corpus):
     anneal = {"iters": 2, "data_path": {str(corpus / "a"): 1, str(corpus / "b.jsonl"): 3}}
-    stages = [{"iters": 4, "step_batch_size_schedule": "0:4 128:8"}, anneal, {"iters": 4, "seq_length": 64}]
+    stages = [{"iters": 4, "step_batch_size_schedule": "0:4 128:8"}, anneal, {"iters": 4, "seq_length": 96}]
     return on_text | {"train_iters": None, "stages": stages, "lr_decay_iters": None}
 
 
