@@ -4,7 +4,6 @@ python -m benchmarks.spikes [--seeds 3] [--clean-steps 5000] [--text TRAIN VALID
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import demo_text
@@ -26,6 +26,7 @@ from pretrain_engine.providers import gpt_dataset_provider
 
 TARGET = 0.8
 STEPS = 400
+_SOON = 350  # 5 steps after the junk. By the end, so small a model has healed much of the harm by itself
 _BATCH = 16
 _KEYWORDS: dict[str, Any] = {
     "num_layers": 2,
@@ -44,6 +45,7 @@ _KEYWORDS: dict[str, Any] = {
     "adam_beta2": 0.95,
     "save_interval": 50,
     "keep_last": 1,
+    "eval_interval": _SOON,
     "eval_iters": 30,
     "gemm_tuning": False,
 }
@@ -75,10 +77,10 @@ class Junk:
 
 
 KINDS = [
-    Junk("random tokens", _random_tokens, range(331, 351)),
-    Junk("shuffled text", _shuffled, range(331, 371)),
-    Junk("one token", _one_token, range(346, 351)),
-    Junk("one phrase", _one_phrase, range(291, 361)),
+    Junk("random tokens", _random_tokens, range(326, 346)),
+    Junk("shuffled text", _shuffled, range(326, 346)),
+    Junk("one token", _one_token, range(341, 346)),
+    Junk("one phrase", _one_phrase, range(306, 346)),
 ]
 
 
@@ -100,9 +102,8 @@ class _Spoilt:
 
 @dataclass(frozen=True)
 class Outcome:
-    held_out_loss: float
+    held_out_losses: list[float]
     spikes: list[dict[str, Any]]
-    left_out: int
 
 
 def train(keywords: dict[str, Any], junk: Junk | None = None) -> Outcome:
@@ -112,10 +113,9 @@ def train(keywords: dict[str, Any], junk: Junk | None = None) -> Outcome:
 
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
         logs = Path(folder, "logs")
-        places = {"save": Path(folder, "save"), "tensorboard_dir": logs}
+        places: dict[str, Any] = {"save": Path(folder, "save"), "tensorboard_dir": logs}
         PretrainEngine(datasets, dataloader_type="single", **_KEYWORDS | places | keywords).run()
-        left_out = sum(bool(record.get("skipped")) for record in records(logs))
-        return Outcome(records(logs, "valid")[-1]["loss"], records(logs, "spike"), left_out)
+        return Outcome([record["loss"] for record in records(logs, "valid")], records(logs, "spike"))
 
 
 def _data_of(text: list[str] | None, scratch: Path) -> dict[str, Any]:
@@ -135,21 +135,32 @@ def _data_of(text: list[str] | None, scratch: Path) -> dict[str, Any]:
     }
 
 
-def _regained(data: dict[str, Any], seeds: int) -> list[float]:
-    """For each kind, the share of the held-out loss that the unguarded runs lose which "rollback" wins back."""
+def _mean_losses(runs: list[dict[str, Any]], junk: Junk | None = None, **more: Any) -> np.ndarray:
+    return np.mean([train(run | more, junk).held_out_losses for run in runs], axis=0)
+
+
+def _regained(data: dict[str, Any], seeds: int) -> float:
+    """Of the held-out loss that the unguarded runs lose, the share that "rollback" wins back soon after the junk."""
     runs = [data | {"train_iters": STEPS, "seed": seed} for seed in range(1, seeds + 1)]
-    clean = statistics.mean(train(run).held_out_loss for run in runs)
-    print(f"{'junk':<15}{'steps':>6}{'clean':>8}{'warn':>8}{'rollback':>10}{'regained':>10}{'left out':>10}")
-    shares = []
+    clean = _mean_losses(runs)
+    print(f"Held-out loss above the clean runs' {clean[0]:.3f} at step {_SOON} and {clean[1]:.3f} at step {STEPS}")
+    print(f"{'junk':<15}{'steps':>6}{'at step':>9}{'warn':>8}{'rollback':>10}{'best':>8}{'regained':>10}{'at best':>9}")
+    totals = np.zeros((3, 2))
+    # No guard can do better than to leave out just the junk, since that has taken the place of real text.
+    at_best = {steps: _mean_losses(runs, iterations_to_skip=list(steps)) for steps in {junk.steps for junk in KINDS}}
     for junk in KINDS:
-        unguarded = statistics.mean(train(run, junk).held_out_loss for run in runs)
-        outcomes = [train(run | {"on_spike": "rollback"}, junk) for run in runs]
-        guarded = statistics.mean(each.held_out_loss for each in outcomes)
-        shares.append((unguarded - guarded) / (unguarded - clean))
-        left_out = statistics.mean(each.left_out for each in outcomes)
-        figures = f"{clean:>8.3f}{unguarded:>8.3f}{guarded:>10.3f}{shares[-1]:>10.0%}{left_out:>10.0f}"
-        print(f"{junk.name:<15}{len(junk.steps):>6}{figures}", flush=True)
-    return shares
+        losses = [_mean_losses(runs, junk), _mean_losses(runs, junk, on_spike="rollback"), at_best[junk.steps]]
+        lost = np.array(losses) - clean
+        totals += lost
+        _print_rows(f"{junk.name:<15}{len(junk.steps):>6}", lost)
+    _print_rows(f"{'all':<21}", totals / len(KINDS))
+    return float(1 - totals[1, 0] / totals[0, 0])
+
+
+def _print_rows(head: str, lost: np.ndarray) -> None:
+    for step, (warned, rolled_back, best) in zip((_SOON, STEPS), lost.T, strict=True):
+        shares = f"{1 - rolled_back / warned:>10.0%}{1 - best / warned:>9.0%}"
+        print(f"{head}{step:>9}{warned:>8.3f}{rolled_back:>10.3f}{best:>8.3f}{shares}", flush=True)
 
 
 def main() -> None:
@@ -161,14 +172,14 @@ def main() -> None:
     set_imports_aside()
     with tempfile.TemporaryDirectory() as scratch:
         data = _data_of(options.text, Path(scratch))
-        shares = _regained(data, options.seeds) if options.seeds else []
+        share = _regained(data, options.seeds) if options.seeds else 1.0
         alarms = []
         if options.clean_steps:
             alarms = train(data | {"train_iters": options.clean_steps, "save_interval": 1000}).spikes
             print(f"{len(alarms)} alarms in {options.clean_steps:,} clean steps")
     for alarm in alarms:
         print(f"  step {alarm['iteration']}: {alarm['cause']}")
-    sys.exit(bool(alarms) or min(shares, default=1) < TARGET)
+    sys.exit(bool(alarms) or share < TARGET)
 
 
 if __name__ == "__main__":

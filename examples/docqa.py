@@ -8,28 +8,52 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from pretrain_engine import Sample
 
+_ASKED_FORM = re.compile(r"(?:therefore,? the|the correct) answer is:?")
+_ANY_FORM = re.compile(r"answer is:?")
+_CHOICE = re.compile(r"\(([a-j])\)|([a-j])(?:[).:]|$)")
+_NUMBER = re.compile(r"\$?\s*(-?\d[\d,]*(?:\.\d+)?|-?\.\d+)\s*%?")
 
-def final_answer(text: str) -> str | Decimal:
-    """What follows the last "answer is", without case, articles or marks. A number counts by its value."""
-    answer = re.split(r"answer is:?", text.lower())[-1].strip().partition("\n")[0].strip(" .*()\"'")
-    try:
-        number = Decimal(re.sub(r"[$,%\s]", "", answer))
-        return number if number.is_finite() else answer
-    except InvalidOperation:
-        words = re.findall(r"\w+", answer)
-        return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
+
+def stated_answers(text: str) -> list[str]:
+    """What follows each "answer is" on its line. Where some are in the form that the prompts ask for, only those."""
+    text = text.lower()
+    places = list(_ASKED_FORM.finditer(text)) or list(_ANY_FORM.finditer(text))
+    return [text[place.end() :].strip().partition("\n")[0] for place in places]
+
+
+def value_of(answer: str) -> str | Decimal:
+    """A choice's letter, a number, or the first sentence's words without articles."""
+    answer = answer.lower().strip(" *\"'")
+    choice = _CHOICE.match(answer)
+    if choice:
+        return choice[1] or choice[2]
+    sentence = re.split(r"\.\s", answer)[0].strip(" .*()\"'")
+    number = _NUMBER.fullmatch(sentence)
+    if number:
+        return Decimal(number[1].replace(",", ""))
+    words = re.findall(r"\w+", sentence)
+    return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
 
 
 def exact_answer(sample: Sample) -> float:
-    said = sample.response.rpartition("</think>")[2]
-    has_answered = "answer is" in said.lower() and not sample.truncated
-    return float(has_answered and final_answer(said) == final_answer(sample.label))
+    """The last answer of the label's kind counts, so that "the answer is in table 3" takes nothing back."""
+    label = str(sample.label)
+    gold = value_of((stated_answers(label) or [label])[-1])
+    answers = list(map(value_of, stated_answers(sample.response.rpartition("</think>")[2])))
+    of_its_kind = [answer for answer in answers if _kind(answer) == _kind(gold)]
+    return float(not sample.truncated and of_its_kind[-1:] == [gold])
+
+
+def _kind(value: str | Decimal) -> str:
+    if isinstance(value, Decimal):
+        return "number"
+    return "choice" if len(value) == 1 else "words"
 
 
 def write_prompts(rows: Iterable[Mapping[str, Any]], path: Path) -> None:

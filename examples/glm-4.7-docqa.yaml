@@ -8,10 +8,10 @@ pretrained_checkpoint: zai-org/GLM-4.7
 
 prompts: data/docqa.jsonl
 reward_fn: docqa.py:exact_answer
-num_rollout: 100
-rollout_batch_size: 32
+num_rollout: 3000
+rollout_batch_size: 64
 n_samples_per_prompt: 8
-rollout_max_response_len: 8192
+rollout_max_response_len: 2048
 rollout_timeout_minutes: 60
 seq_length: 32768
 lr: 1e-6
@@ -23,10 +23,10 @@ expert_tensor_parallel_size: 1
 optimizer_cpu_offload: true
 recompute_granularity: full
 micro_batch_size: 1
-global_batch_size: 64
+global_batch_size: 128
 
 save: runs/glm-4.7-docqa
-save_interval: 20
+save_interval: 40 # steps, which are 10 rollouts
 keep_last: 2
 
 launch:

@@ -81,8 +81,11 @@ class Placed:
 class Optimized(Protocol):
     """A trainer, or the run that a callback sees."""
 
-    models: list[Any]
-    optimizer: Any
+    @property
+    def models(self) -> list[Any]: ...
+
+    @property
+    def optimizer(self) -> Any: ...
 
 
 def place_pieces(trainer: Optimized) -> list[Placed]:

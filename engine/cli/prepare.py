@@ -19,16 +19,23 @@ def prepare(
     parse_special_tokens: Annotated[
         bool, typer.Option("--parse-special-tokens", help="Read text that spells a special token as that token.")
     ] = False,
+    chat_template: Annotated[
+        str | None,
+        typer.Option(metavar="TEMPLATE", help="For conversations: Jinja, its file, or a tokenizer with one."),
+    ] = None,
+    add_token: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="As the run's add_tokens, in their order. May be repeated.")
+    ] = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Cores to use. Unset means all.")] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do part I, from 0, of N parts.")] = None,
     gigatoken: Annotated[bool, typer.Option(help="Use gigatoken where it is installed and gives the same ids.")] = True,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn text into token data for training."""
+    """Turn text or conversations into token data for training."""
     from pretrain_engine.data import token_files
     from pretrain_engine.data.preparing import prepare as preparation
     from pretrain_engine.data.preparing.progress import shown_progress
-    from pretrain_engine.data.tokenizer import load_tokenizer
+    from pretrain_engine.data.tokenizer import chat_template_named, load_tokenizer
 
     part = _shard(shard) if shard is not None else None
     prefix = os.path.expanduser(output).removesuffix(".bin").removesuffix(".idx")
@@ -39,7 +46,8 @@ def prepare(
         preparation.check_output(prefix, overwrite=overwrite)
     if workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)  # the tokenizers' own threads
-    loaded = load_tokenizer(tokenizer)
+    template = chat_template and chat_template_named(chat_template)
+    loaded = load_tokenizer(tokenizer).with_chat_format(add_token or [], template)
     choices = preparation.Choices(
         bos=bos, parses_special=parse_special_tokens, shard=part, workers=workers, gigatoken=gigatoken, may_spawn=True
     )
@@ -49,7 +57,7 @@ def prepare(
     print(f"Wrote {written['tokens']:,} tokens of {written['documents']:,} documents to {prefix}.bin.")
     for remark in prepared.remarks:
         print(remark)
-    if not bos and loaded.adds_a_start_token:
+    if not bos and loaded.adds_a_start_token and "chat" not in written:
         print("No start tokens were written, although this tokenizer adds one to a prompt. --bos writes them.")
 
 

@@ -1,6 +1,6 @@
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 import typer
@@ -20,12 +20,15 @@ def serve(
         str | None, typer.Option(metavar="NAME", help="vllm, sglang or transformers. Unset, the first that can run.")
     ] = None,
     devices: Annotated[int, typer.Option(min=1, help="GPUs to split the model over, for vLLM and SGLang.")] = 1,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Leave it running, for `stop --endpoint NAME`.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Stop the one of that name first.")] = False,
 ) -> None:
     """Start an OpenAI-compatible server, until Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        suppress(KeyboardInterrupt),
-        Endpoint.launch(
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        endpoint = Endpoint.launch(
             checkpoint,
             host=host,
             port=port,
@@ -34,13 +37,19 @@ def serve(
             server=server,
             devices=devices,
             show_log=True,
-        ) as endpoint,
-    ):
+            name=name,
+            replace=replace,
+        )
+        stack.enter_context(endpoint)
         endpoint.wait_until_ready(float("inf"))
         lines = [*endpoint.warnings, f"Serving {endpoint.model!r} at {endpoint.url}/v1, with {endpoint.server}."]
         if not endpoint.has_chat_template:
             lines.append("It is a base model: it has no chat template. Use /v1/completions, not /v1/chat/completions.")
         print(*lines, sep="\n", flush=True)
+        if name:
+            stack.pop_all()
+            print(f"It goes on running. `pretrain-engine stop --endpoint {name}` ends it.")
+            return
         while True:
             time.sleep(0.5)
             endpoint._require_a_server()

@@ -223,6 +223,9 @@ class Data:
         None, "A hub id, a folder or a file. Required, unless a preset or a checkpoint gives it."
     )
     tokenizer_type: Text = keyword("HuggingFaceTokenizer", "One of Megatron's tokenizer types.")
+    add_tokens: Names | None = keyword(
+        None, "[New tokens](chat.md#a-chat-format-for-a-base-model), such as those of `chat_template`.", arg=False
+    )
     data_path: Sources | None = keyword(
         None, "Training data: a [source](data.md#sources), a list, `[weight, source, ...]` or `{source: weight}`."
     )
@@ -442,6 +445,7 @@ class Settings(
     own_model: bool  # the user brings the model provider
     own_data: bool  # the user brings the dataset provider
     warnings: tuple[str, ...]
+    has_chat: bool = False  # one of its sources holds conversations. The start-up finds that out
 
     def value(self, name: str) -> Any:
         """Of any keyword or flag, with its default."""
@@ -491,6 +495,16 @@ class Settings(
             return [self.global_batch_size]
         tokens = max(self.stage.start.tokens, self.timeline.past.at.tokens)
         return [each.batch_size for each in self.stage.segments if each.start.tokens >= tokens]
+
+    @property
+    def isolates_documents(self) -> bool:
+        return self.reset_attention_mask or self.has_chat
+
+    @property
+    def added_tokens(self) -> list[str]:
+        if isinstance(self.add_tokens, str):
+            return [self.add_tokens]
+        return self.add_tokens or []
 
     @property
     def task_names(self) -> list[str]:

@@ -29,8 +29,14 @@ def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
     packed = torch.empty(
         (4, args.micro_batch_size, args.seq_length), dtype=torch.long, pin_memory=device.type == "cuda"
     )
+    s = provider_context().settings
+    documents = None
     if tp_group.rank() == 0:
-        _pack(next(data_iterator), packed, rules, provider_context().token_id_limit)
+        given = next(data_iterator)
+        if s.has_chat and isinstance(given, Mapping) and "document_ids" in given:
+            documents = given["document_ids"].to("cpu", torch.int32)
+            rules = DocumentRules()  # its mask and its positions are final, and a chat's end of text ends no document
+        _pack(given, packed, rules, provider_context().token_id_limit)
         if args.position_embedding_type == "learned_absolute" and packed[2].max() >= args.max_position_embeddings:
             raise ConfigError(
                 Problem(
@@ -53,8 +59,8 @@ def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
     }
     if args.context_parallel_size > 1:
         batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
-    if rules.reset_attention_mask:
-        batch["attention_mask"] = rules.document_ids(packed[0])
+    if s.isolates_documents:
+        batch["attention_mask"] = rules.seen_together(packed[0]) if documents is None else documents
         if tp_group.size() > 1:  # only the first has the tokens on the host
             dist.broadcast(batch["attention_mask"], group=on_host(tp_group), group_src=0)
     if isinstance(data_iterator, Feed):

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+type Sample = dict[str, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class DocumentRules:
@@ -44,10 +46,14 @@ class DocumentRules:
     def loss_mask(self, tokens: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         return given * (tokens != self.eod) if self.eod_mask_loss else given
 
-    def attention_mask(self, tokens: torch.Tensor) -> torch.Tensor:
+    def seen_together(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The same number for the tokens that may attend to each other."""
+        if self.reset_attention_mask:
+            return self.document_ids(tokens)
+        return torch.zeros_like(tokens, dtype=torch.int32)
+
+    def attention_mask(self, tokens: torch.Tensor, documents: torch.Tensor | None = None) -> torch.Tensor:
         """[1, sequence, sequence] for one sample. True hides a key."""
         hidden = tokens.new_ones((len(tokens), len(tokens)), dtype=torch.bool).triu(1)
-        if self.reset_attention_mask:
-            ids = self.document_ids(tokens)
-            hidden |= ids.unsqueeze(0) != ids.unsqueeze(1)
-        return hidden.unsqueeze(0)
+        ids = self.seen_together(tokens) if documents is None else documents
+        return (hidden | (ids.unsqueeze(0) != ids.unsqueeze(1))).unsqueeze(0)

@@ -1,6 +1,6 @@
 """Prepares the text that a run names as its data, with the run's tokenizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -21,6 +21,9 @@ class RunText:
     cache: str | None
     trims: bool
     trust_remote_code: bool
+    special_tokens: Sequence[str] = ()
+    added_tokens: Sequence[str] = ()
+    chat_template: str | None = None  # the run's, if a keyword gives it
 
     @classmethod
     def of(cls, context: ProviderContext) -> Self:
@@ -33,11 +36,26 @@ class RunText:
             cache=s.data_cache_path,
             trims=context.trims_text,
             trust_remote_code=s.flags.get("trust_remote_code", False),
+            special_tokens=s.flags.get("special_tokens", ()),
+            added_tokens=s.added_tokens,
+            chat_template=context.chat_template,
         )
 
     @cached_property
     def _load(self) -> Callable[[str], Tokenizer]:
         return cache(partial(load_tokenizer, trust_remote_code=self.trust_remote_code))
+
+    def _with_added_tokens(self, name: str) -> Tokenizer:
+        """Plain text knows nothing of `special_tokens`, and runs depend on its ids staying as they are."""
+        return self._for_chat_of(name) if self.added_tokens else self._load(name)
+
+    @cached_property
+    def _for_chat_of(self) -> Callable[[str], Tokenizer]:
+        def extended(name: str) -> Tokenizer:
+            tokenizer = self._load(name).extended(list(self.special_tokens))
+            return tokenizer.with_chat_format(list(self.added_tokens), self.chat_template)
+
+        return cache(extended)
 
     def prepared(self, text: str) -> str:
         """The prefix of its tokens."""
@@ -51,19 +69,25 @@ class RunText:
             )
         folder = text_cache.cache_folder(self.cache)
         if Path(self.given).expanduser().exists():
-            return text_cache.prepared(text, self._load(self.source), folder, trims=self.trims)
+            return self._in_the_cache(text, self._with_added_tokens(self.source))
 
         # `given` is a hub id. The checkpoint's copy may be converted or extended, so it is the last resort.
         label = f"{self.given} {self.fingerprint}"
+        if self.chat_template:
+            label += f" {self.chat_template}"
         prefix = None
         if self.source != self.given:
             prefix = text_cache.remembered(text, label, folder, trims=self.trims)
         if prefix:
             return prefix
         try:
-            tokenizer = self._load(self.given)
+            tokenizer = self._with_added_tokens(self.given)
         except ConfigError:
-            tokenizer = self._load(self.source)
-        prefix = text_cache.prepared(text, tokenizer, folder, trims=self.trims)
+            tokenizer = self._with_added_tokens(self.source)
+        prefix = self._in_the_cache(text, tokenizer)
         text_cache.remember(text, label, folder, prefix, trims=self.trims)
         return prefix
+
+    def _in_the_cache(self, text: str, tokenizer: Tokenizer) -> str:
+        folder = text_cache.cache_folder(self.cache)
+        return text_cache.prepared(text, tokenizer, folder, trims=self.trims, for_chat=self._for_chat_of(self.source))

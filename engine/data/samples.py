@@ -8,10 +8,11 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.chat.packing import Packs
+from pretrain_engine.data.documents import DocumentRules, Sample
 from pretrain_engine.data.order import Blend, permuted
 from pretrain_engine.data.source_order import SourceOrder
-from pretrain_engine.data.token_ranges import Sample, Share, TokenRange
+from pretrain_engine.data.token_ranges import Share
 
 
 class TrainingSamples(Dataset[Sample]):
@@ -31,6 +32,7 @@ class TrainingSamples(Dataset[Sample]):
         self._seq_length = seq_length
         self.length = length
         self._rules = rules
+        self._has_chat = any(isinstance(each, Packs) for each in self.ranges)
         seen: Counter[str] = Counter()
         self.orders = []
         for token_range in self.ranges:
@@ -49,9 +51,8 @@ class TrainingSamples(Dataset[Sample]):
         if not self._blend_start <= position < self.length:
             raise IndexError(position)
         token_range, stretches = self._stretches_at(position)
-        if len(stretches) > 1 and isinstance(token_range, TokenRange):
-            return token_range.joined_sample(stretches, self._rules)
-        return token_range.sample(stretches[0][0], self._seq_length, self._rules)
+        sample = token_range.training_sample(stretches, self._seq_length, self._rules)
+        return _with_document_ids(sample, self._rules) if self._has_chat else sample
 
     def _stretches_at(self, position: int) -> tuple[Share, list[tuple[int, int]]]:
         source, count = self.blend.locate(position - self._blend_start)
@@ -123,6 +124,7 @@ class HeldOutSamples(Dataset[Sample]):
         self._rules = rules
         self._starts = [token_range.scoring_starts(seq_length) for token_range in ranges]
         self._firsts = [0, *accumulate(map(len, self._starts))]
+        self._has_chat = any(isinstance(each, Packs) for each in ranges)
         self.identity = " ".join(token_range.key for token_range in ranges)
 
     def __len__(self) -> int:
@@ -135,4 +137,10 @@ class HeldOutSamples(Dataset[Sample]):
             index = permuted(index, len(self), 0)
         source = bisect_right(self._firsts, index) - 1
         start = self._starts[source][index - self._firsts[source]]
-        return self.ranges[source].sample(start, self._seq_length, self._rules)
+        sample = self.ranges[source].sample(start, self._seq_length, self._rules)
+        return _with_document_ids(sample, self._rules) if self._has_chat else sample
+
+
+def _with_document_ids(sample: Sample, rules: DocumentRules) -> Sample:
+    """Text beside conversations needs the same keys, to share a batch with them."""
+    return {"document_ids": rules.seen_together(sample["tokens"])} | sample

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pretrain_engine.data.leftovers import Cutting, FirstCutting, Leftovers
+from pretrain_engine.data.chat.packing import PackedLeftovers
+from pretrain_engine.data.leftovers import Leftovers
 from pretrain_engine.data.order import keyed_number
-from pretrain_engine.data.token_ranges import Share, TokenRange
+from pretrain_engine.data.token_ranges import Rows, Share
 
 # Of an epoch that began at another length: its number, and how many samples it gave at each earlier length.
 # It is {"epoch": 0, "taken": [[seq_length, samples], ...]} in a checkpoint.
@@ -26,21 +27,15 @@ class SourceOrder:
     seq_length: int
     begun: Begun | None = None
 
-    @property
+    @cached_property
     def windows(self) -> int:
         return self.token_range.windows(self.seq_length)
 
     @cached_property
-    def _leftovers(self) -> Leftovers:
-        assert self.begun and isinstance(self.token_range, TokenRange)
+    def _leftovers(self) -> Leftovers | PackedLeftovers:
+        assert self.begun and not isinstance(self.token_range, Rows)
         key = keyed_number(self.seed, self.key, self.begun["epoch"])
-        lengths = [length for length, _ in self.begun["taken"]]
-        first_token = self.token_range.first_window(key, lengths[0])
-        cutting: Cutting = FirstCutting(first_token, self.token_range.windows(lengths[0]), lengths[0], key)
-        for (_, taken), length in zip(self.begun["taken"], [*lengths[1:], self.seq_length], strict=True):
-            cutting = Leftovers(cutting, taken, length, key)
-        assert isinstance(cutting, Leftovers)
-        return cutting
+        return self.token_range.leftovers(self.begun["taken"], self.seq_length, key)
 
     def _in_whole_epochs(self, number: int) -> int | None:
         """The sample's number if all epochs had had this length. None for one of the begun epoch."""
@@ -52,17 +47,16 @@ class SourceOrder:
         return int(self.begun["epoch"] + 1) * self.windows + number - left
 
     def stretches_of(self, number: int) -> list[tuple[int, int]]:
-        """The starts and stops of the sample's input tokens. Nearly always there is one."""
+        """The starts and stops of the sample's parts. A text's sample nearly always has one."""
         plain = self._in_whole_epochs(number)
         if plain is None:
             return self._leftovers.stretches_of(number)
         epoch, place = divmod(plain, self.windows)
-        start = self.token_range.training_start(place, keyed_number(self.seed, self.key, epoch), self.seq_length)
-        return [(start, start + self.seq_length)]
+        return self.token_range.stretches_at(place, keyed_number(self.seed, self.key, epoch), self.seq_length)
 
     def at_length(self, seq_length: int, cursor: int) -> tuple["SourceOrder", int]:
         """The order that goes on after `cursor` samples of this one, and the cursor in that."""
-        if seq_length == self.seq_length or not isinstance(self.token_range, TokenRange):
+        if seq_length == self.seq_length or isinstance(self.token_range, Rows):
             return self, cursor
         plain = self._in_whole_epochs(cursor)
         if plain is None:

@@ -5,15 +5,19 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.data import hdf5, streams
+from pretrain_engine.data.chat.packing import Conversations, Packs
 from pretrain_engine.data.hdf5 import SampleFiles
 from pretrain_engine.data.locating import locate
-from pretrain_engine.data.streams import FileStream, JoinedStream, MockStream, Stream
+from pretrain_engine.data.streams import FileStream, JoinedStream, MaskStream, MockStream, Stream
+from pretrain_engine.data.token_files import has_a_mask
 from pretrain_engine.data.token_ranges import Rows, Share, TokenRange
 
-type Source = Stream | SampleFiles
+type Source = Stream | SampleFiles | Conversations
 
 
 @dataclass
@@ -28,7 +32,15 @@ def open_source(name: str, prepared: Callable[[str], str] = str) -> Source:
     located = locate(name)
     if located.kind == "hdf5":
         return hdf5.open_hdf5(name, located.paths)
-    return JoinedStream(name, [FileStream(prefix) for prefix in located.paths or [prepared(name)]])
+    files = [FileStream(prefix) for prefix in located.paths or [prepared(name)]]
+    masked = [file for file in files if has_a_mask(file.name)]
+    if not masked:
+        return JoinedStream(name, files)
+    if len(masked) < len(files):
+        cause = f"{name} holds conversations, such as {masked[0].name}, and plain text too."
+        raise ConfigError(Problem(cause, "Give the two kinds as sources of their own, and blend those."))
+    lengths = np.concatenate([streams.sequence_lengths(file.name) for file in files])
+    return Conversations(name, JoinedStream(name, files), JoinedStream(name, list(map(MaskStream, files))), lengths)
 
 
 def close_files() -> None:
@@ -77,6 +89,12 @@ def open_mock_sources(tokenizer: Any, seq_length: int, *, is_split: bool) -> Sou
 
 
 def _whole(source: Source, seq_length: int) -> Share:
+    if isinstance(source, Conversations):
+        if source.lengths.min() > seq_length + 1:
+            cause = f"Each conversation of {source.name} is too long for seq_length={seq_length}, and none is ever cut."
+            fix = f"Raise it: they have {source.lengths.min():,} to {source.lengths.max():,} tokens."
+            raise ConfigError(Problem(cause, fix, keywords=["seq_length"]))
+        return Packs(source, 0, len(source.lengths), seq_length)
     if not isinstance(source, SampleFiles):
         return TokenRange(source, 0, source.tokens)
     if source.seq_length != seq_length:
@@ -91,7 +109,7 @@ def _whole(source: Source, seq_length: int) -> Share:
 
 
 def _split(whole: Share, split: Any, seq_length: int) -> dict[str, Share]:
-    """By tokens, not by documents, so that one long text can be split too."""
+    """Text is split by tokens and not by documents, so that one long text can be split too."""
     shares = data_paths.split_shares(split)
     name = whole.stream.name
     cuts = [round(whole.stop * sum(shares[:count])) for count in range(4)]
@@ -103,7 +121,7 @@ def _split(whole: Share, split: Any, seq_length: int) -> dict[str, Share]:
     needed = ""
     if isinstance(whole, TokenRange):
         needed = f" One sample needs seq_length + 1 = {seq_length + 1}."
-    if whole.windows(seq_length) < 1:
+    if not isinstance(whole, Packs) and whole.windows(seq_length) < 1:
         raise ConfigError(Problem(f"{name} has only {whole.tokens:,} tokens.{needed}", "Use more data."))
     raise_if_any(
         Problem(

@@ -19,6 +19,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from pretrain_engine.config.data_paths import missing_files
 from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, raise_if_any
+from pretrain_engine.data.token_files import MASK
 
 OPEN_FILES = 200  # of each kind: a source may have more files than a process may open
 _END_BYTES = 1024
@@ -70,6 +71,7 @@ def _tokens_file(stream: "FileStream") -> _OpenFile:
 
 def close_files() -> None:
     _tokens_file.cache_clear()
+    _mask_file.cache_clear()
 
 
 class FileStream:
@@ -106,6 +108,30 @@ class FileStream:
         width = self._dtype.itemsize
         content = os.pread(file.descriptor, count * width, start * width)
         return np.frombuffer(content, self._dtype, count).astype(np.int64)
+
+
+def sequence_lengths(prefix: str) -> np.ndarray:
+    return np.array(_Indexed(prefix).index.sequence_lengths, dtype=np.int64)
+
+
+@lru_cache(OPEN_FILES)
+def _mask_file(stream: "MaskStream") -> _OpenFile:
+    return _OpenFile(stream.name + MASK)
+
+
+class MaskStream:
+    """1 for each token of a chat source that is predicted."""
+
+    def __init__(self, tokens: FileStream) -> None:
+        self.name = tokens.name
+        self.tokens = tokens.tokens
+        path = Path(self.name + MASK)
+        if not path.is_file() or path.stat().st_size != self.tokens:
+            cause = f"{path} is missing or cut short, and says which of the conversations' tokens are predicted."
+            raise ConfigError(Problem(cause, "Copy it again, or make it again with `pretrain-engine prepare`."))
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        return np.frombuffer(os.pread(_mask_file(self).descriptor, count, start), np.uint8, count)
 
 
 class JoinedStream:

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.prepare import prepare
 from pretrain_engine.data.preparing.progress import shown_progress
@@ -50,12 +51,24 @@ def remembered(name: str, tokenizer_label: str, cache: Path, *, trims: bool) -> 
     return None
 
 
-def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True) -> str:
+def prepared(
+    name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True, for_chat: Tokenizer | None = None
+) -> str:
     """The prefix of the text's tokens. Of the ranks that share the cache, one prepares and the others wait."""
+    chat_tokenizer = for_chat or tokenizer
     try:
         corpus, prefix = _corpus_and_prefix(name, repr(Definition.of(tokenizer)), cache, trims)
-        if Path(prefix + ".idx").exists():
-            return prefix
+        # Conversations also depend on the template. A cached dataset of the hub must open without a look at it.
+        template = ChatTemplate.of(chat_tokenizer.backend)
+        as_chat = repr((chat_tokenizer.identity["fingerprint"], template and (template.source, template.variables)))
+        chat_prefix = f"{prefix}-{hashlib.sha256(as_chat.encode()).hexdigest()[:16]}"
+        for candidate in (prefix, chat_prefix):
+            if Path(candidate + ".idx").exists():
+                return candidate
+        corpus = corpus or Corpus.find([name])
+        if corpus.holds_conversations():
+            prefix = chat_prefix
+            tokenizer = chat_tokenizer
         reason = why_unwritable(cache)
         if reason:
             raise ConfigError(
@@ -71,7 +84,7 @@ def prepared(name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True
                 print(f"Preparing {name} into {cache}.", flush=True)
                 try:
                     with shown_progress() as on_start:
-                        outcome = prepare(corpus or Corpus.find([name]), tokenizer, prefix, on_start=on_start)
+                        outcome = prepare(corpus, tokenizer, prefix, on_start=on_start)
                 except ConfigError as error:
                     failure.write_text(str(error), encoding="utf-8")
                     raise

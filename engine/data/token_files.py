@@ -1,9 +1,9 @@
-"""Token data on disk: Megatron's `PREFIX.bin` and `PREFIX.idx`, and our `PREFIX.json`."""
+"""Token data on disk: Megatron's `PREFIX.bin` and `PREFIX.idx`, our `PREFIX.json`, and for chat `PREFIX.mask`."""
 
 import json
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 FORMAT_VERSION = 1
+MASKED_FORMAT_VERSION = 2  # also has a byte for each token, which is 1 where that is predicted
+MASK = ".mask"
 SUFFIXES = (".json", ".bin", ".idx")  # in the order of publishing: without .idx, the data is absent
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
@@ -33,30 +35,56 @@ def shard_prefix(prefix: str, index: int, count: int) -> str:
 
 
 def publish_joined(
-    parts: list[tuple[Path, Path]], prefix: str, vocab_size: int, facts: dict[str, Any], aside: Path
+    parts: list[tuple[Path, Path]],
+    prefix: str,
+    vocab_size: int,
+    facts: dict[str, Any],
+    aside: Path,
+    masks: Sequence[Path] = (),
 ) -> dict[str, Any]:
-    """Joins files of ids, and of their documents' 64-bit lengths. Returns the content of `PREFIX.json`."""
+    """Joins files of ids, of their documents' 64-bit lengths, and of any masks. Returns their description."""
     dtype = id_type(vocab_size)
-    staged = {suffix: aside / f"joined{suffix}.partial" for suffix in SUFFIXES}
-    staged[".bin"].unlink(missing_ok=True)
-    with suppress(OSError):
-        if len(parts) == 1:
-            staged[".bin"].hardlink_to(parts[0][0])
-    if not staged[".bin"].exists():
-        with staged[".bin"].open("wb") as joined:
-            for ids, _ in parts:
-                with ids.open("rb") as part:
-                    shutil.copyfileobj(part, joined, _BLOCK)
+    suffixes = (SUFFIXES[0], MASK, *SUFFIXES[1:]) if masks else SUFFIXES
+    staged = {suffix: aside / f"joined{suffix}.partial" for suffix in suffixes}
+    _join([ids for ids, _ in parts], staged[".bin"])
+    if masks:
+        _join(masks, staged[MASK])
     documents = _write_index(staged[".idx"], [lengths for _, lengths in parts], dtype)
     tokens = staged[".bin"].stat().st_size // _TYPES[dtype][1]
-    description = {"format_version": FORMAT_VERSION, "documents": documents, "tokens": tokens, "dtype": dtype} | facts
+    version = MASKED_FORMAT_VERSION if masks else FORMAT_VERSION
+    description = {"format_version": version, "documents": documents, "tokens": tokens, "dtype": dtype} | facts
     staged[".json"].write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
     for path in staged.values():
         sync(path)
     Path(prefix + ".idx").unlink(missing_ok=True)  # an older index must never meet the new tokens
-    for suffix in SUFFIXES:
+    if has_a_mask(prefix):
+        Path(prefix + MASK).unlink(missing_ok=True)
+    elif masks and Path(prefix + MASK).exists():
+        set_aside(Path(prefix + MASK))
+    for suffix in suffixes:
         publish(staged[suffix], Path(prefix + suffix))
     return description
+
+
+def _join(parts: Sequence[Path], path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with suppress(OSError):
+        if len(parts) == 1:
+            path.hardlink_to(parts[0])
+            return
+    with path.open("wb") as joined:
+        for name in parts:
+            with name.open("rb") as part:
+                shutil.copyfileobj(part, joined, _BLOCK)
+
+
+def has_a_mask(prefix: str) -> bool:
+    """Whether these are conversations. Without their description they must still not pass for plain text."""
+    description = read_description(prefix)
+    if description:
+        return bool(description["format_version"] == MASKED_FORMAT_VERSION)
+    mask = Path(prefix + MASK)
+    return mask.is_file() and Path(prefix + ".idx").is_file() and mask.stat().st_size == count_tokens(prefix)
 
 
 def set_aside_foreign(prefix: str) -> list[Path]:
@@ -117,7 +145,7 @@ def count_tokens(prefix: str) -> int:
 def is_prepared(path: Path) -> bool:
     """Whether this is one of the files that `prepare` writes, and so no text."""
     prefix = str(path.with_suffix(""))
-    return path.suffix in SUFFIXES and Path(prefix + ".bin").exists() and read_description(prefix) is not None
+    return path.suffix in (*SUFFIXES, MASK) and Path(prefix + ".bin").exists() and read_description(prefix) is not None
 
 
 def read_description(prefix: str) -> dict[str, Any] | None:
@@ -129,11 +157,11 @@ def read_description(prefix: str) -> dict[str, Any] | None:
         return None
     if not isinstance(description, dict) or not {"format_version", "tokens"} <= description.keys():
         return None
-    if description["format_version"] != FORMAT_VERSION:
+    if description["format_version"] not in (FORMAT_VERSION, MASKED_FORMAT_VERSION):
         raise ConfigError(
             Problem(
-                f"{prefix} is in token format {description['format_version']}, and this release reads format "
-                f"{FORMAT_VERSION}.",
+                f"{prefix} is in token format {description['format_version']}, and this release reads up to "
+                f"{MASKED_FORMAT_VERSION}.",
                 "Upgrade pretrain-engine.",
             )
         )

@@ -3,18 +3,19 @@
 Checkpoints hold positions among these samples, so the cuts must never change.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.chat.packing import Packs
+from pretrain_engine.data.documents import DocumentRules, Sample
 from pretrain_engine.data.hdf5 import SampleFiles
+from pretrain_engine.data.leftovers import Cutting, FirstCutting, Leftovers
 from pretrain_engine.data.order import permuted
 from pretrain_engine.data.streams import Stream, fingerprint
-
-type Sample = dict[str, torch.Tensor]
 
 
 def _sample(fields: dict[str, np.ndarray], rules: DocumentRules) -> Sample:
@@ -52,9 +53,10 @@ class TokenRange:
         """Training samples in an epoch. Neighbours share one token."""
         return (self.tokens - 1) // seq_length
 
-    def training_start(self, place: int, key: int, seq_length: int) -> int:
-        """Of the sample at that place in the epoch that has that key."""
-        return self.first_window(key, seq_length) + permuted(place, self.windows(seq_length), key) * seq_length
+    def stretches_at(self, place: int, key: int, seq_length: int) -> list[tuple[int, int]]:
+        """The start and the stop of the sample at that place in the epoch that has that key."""
+        start = self.first_window(key, seq_length) + permuted(place, self.windows(seq_length), key) * seq_length
+        return [(start, start + seq_length)]
 
     def first_window(self, key: int, seq_length: int) -> int:
         """The tokens that fill no window lie partly at the start, differently in each epoch."""
@@ -71,11 +73,22 @@ class TokenRange:
         mask = np.arange(seq_length) < len(window) - 1
         return _sample({"tokens": ids[:-1], "labels": ids[1:], "loss_mask": mask}, rules)
 
-    def joined_sample(self, stretches: list[tuple[int, int]], rules: DocumentRules) -> Sample:
-        """Of several runs of input tokens, as if they were one text."""
+    def training_sample(self, stretches: list[tuple[int, int]], seq_length: int, rules: DocumentRules) -> Sample:
+        """Several runs of input tokens are joined as if they were one text."""
+        if len(stretches) == 1:
+            return self.sample(stretches[0][0], seq_length, rules)
         parts = [self.stream.read(start, stop - start) for start, stop in stretches]
         ids = np.concatenate([*parts, self.stream.read(stretches[-1][1], 1)])
         return _sample({"tokens": ids[:-1], "labels": ids[1:]}, rules)
+
+    def leftovers(self, taken: Sequence[Sequence[int]], seq_length: int, key: int) -> Leftovers:
+        """What is left of an epoch after it gave that many samples at each of those lengths."""
+        lengths = [length for length, _ in taken]
+        cutting: Cutting = FirstCutting(self.first_window(key, lengths[0]), self.windows(lengths[0]), lengths[0], key)
+        for (_, count), length in zip(taken, [*lengths[1:], seq_length], strict=True):
+            cutting = Leftovers(cutting, count, length, key)
+        assert isinstance(cutting, Leftovers)
+        return cutting
 
 
 @dataclass(frozen=True)
@@ -98,8 +111,12 @@ class Rows:
     def windows(self, _seq_length: int) -> int:
         return self.stop - self.start
 
-    def training_start(self, place: int, key: int, _seq_length: int) -> int:
-        return self.start + permuted(place, self.stop - self.start, key)
+    def stretches_at(self, place: int, key: int, _seq_length: int) -> list[tuple[int, int]]:
+        row = self.start + permuted(place, self.stop - self.start, key)
+        return [(row, row + 1)]
+
+    def training_sample(self, stretches: list[tuple[int, int]], seq_length: int, rules: DocumentRules) -> Sample:
+        return self.sample(stretches[0][0], seq_length, rules)
 
     def scoring_starts(self, _seq_length: int) -> range:
         return range(self.start, self.stop)
@@ -108,4 +125,4 @@ class Rows:
         return _sample(self.stream.sample(start), rules)
 
 
-type Share = TokenRange | Rows
+type Share = TokenRange | Rows | Packs

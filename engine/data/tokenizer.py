@@ -4,13 +4,14 @@ import copy
 import hashlib
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.data import token_bytes, tokenizer_files
+from pretrain_engine.data.chat.template import ChatTemplate
 
 PROBE = "It's 12345 o'clock, na\u00efve e\u0301 \u4e2d\u6587!\n\n  def f(x):\n    1\treturn x  \n"
 WITH_A_VOCAB_FILE = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")  # of Megatron's types
@@ -28,6 +29,7 @@ class Tokenizer:
     backend: Any  # transformers' own
     loads_by_name: bool  # `AutoTokenizer.from_pretrained(name)` gives the same
     sentencepiece: bytes | None = None  # the model that `backend` was converted from
+    first_added: int | None = None  # the first id that `add_tokens` has given
 
     @cached_property
     def _vocabulary(self) -> list[tuple[int, str]]:
@@ -55,14 +57,37 @@ class Tokenizer:
         shared = [entry for entry in self._vocabulary if entry[0] < identity["vocab_size"]]
         return bool(_fingerprint(shared) == identity["fingerprint"])
 
-    def extended(self, special_tokens: list[str], chat_template: str | None) -> "Tokenizer":
-        if not special_tokens and chat_template is None:
+    def extended(self, special_tokens: list[str]) -> "Tokenizer":
+        if not special_tokens:
             return self
         backend = copy.deepcopy(self.backend)
         backend.add_special_tokens({"extra_special_tokens": special_tokens}, replace_extra_special_tokens=False)
-        if chat_template is not None:
-            backend.chat_template = chat_template
         return Tokenizer(self.name, backend, loads_by_name=False)
+
+    def with_chat_format(self, tokens: list[str], template: str | None) -> "Tokenizer":
+        """Those of the tokens that only give a conversation its structure are special, so decoding leaves them out."""
+        if not tokens and template is None:
+            return self
+        backend = copy.deepcopy(self.backend)
+        if template is not None:
+            backend.chat_template = template
+        if not tokens:
+            return replace(self, backend=backend, loads_by_name=False)
+        from tokenizers import AddedToken
+
+        chat = ChatTemplate.of(backend)
+        lacking = [token for token in dict.fromkeys(tokens) if token not in backend.added_tokens_encoder]
+        for token in lacking:
+            is_special = chat is not None and token in chat.plain_turns
+            backend.add_tokens([AddedToken(token, special=is_special, normalized=False)], special_tokens=is_special)
+        return Tokenizer(self.name, backend, loads_by_name=False, first_added=self.identity["vocab_size"])
+
+    @property
+    def chat_markers(self) -> tuple[str, ...]:
+        """Its special tokens, but for those that plain text spells for other reasons."""
+        usual = (*_END_TOKENS, *_START_TOKENS, self.backend.unk_token, self.backend.mask_token, self.backend.pad_token)
+        added = self.backend.added_tokens_decoder.values()
+        return tuple(token.content for token in added if token.special and token.content not in usual)
 
     @cached_property
     def file_that_differs(self) -> str | None:
@@ -92,6 +117,28 @@ class Tokenizer:
         return self.backend.bos_token_id is not None and self.backend.encode("a")[:1] == [self.backend.bos_token_id]
 
 
+def chat_template_named(name: str) -> str:
+    """The text of a template that is given as itself, as a file, or as a tokenizer that has it."""
+    if "{" in name:
+        return name
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() != ".json":
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    else:
+        chat = ChatTemplate.of(load_tokenizer(name).backend)
+        text = chat.source if chat else ""
+    if "{" not in text:
+        fix = "Give a Jinja template, its file, or a tokenizer that has one."
+        raise ConfigError(Problem(f"chat_template={name!r} holds no template.", fix, keywords=["chat_template"]))
+    return text
+
+
+def stop_ids(backend: Any) -> list[int]:
+    """Of the tokens with which a turn ends under the tokenizer's chat template."""
+    chat = ChatTemplate.of(backend)
+    return list(backend.convert_tokens_to_ids(chat.stop_tokens)) if chat else []
+
+
 def _fingerprint(vocabulary: list[tuple[int, str]]) -> str:
     return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
 
@@ -118,7 +165,7 @@ def load_vocabulary_files(kind: str, vocab_file: str, merge_file: str | None) ->
         raise ConfigError(explain_failure("tokenizer", vocab_file, error)) from error
     tokenizer = Tokenizer(vocab_file, backend, loads_by_name=False)
     if kind == "BertWordPieceCase":  # as Megatron does, for T5
-        return tokenizer.extended([f"<extra_id_{number}>" for number in range(100)], None)
+        return tokenizer.extended([f"<extra_id_{number}>" for number in range(100)])
     return tokenizer
 
 

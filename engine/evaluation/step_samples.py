@@ -15,6 +15,7 @@ from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMet
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
+from pretrain_engine.data.chat.packing import Packs
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import TrainingSamples
@@ -26,9 +27,10 @@ from pretrain_engine.training.data_order import BlendPeriod, DataOrder
 @dataclass(frozen=True)
 class StepSample:
     source: str
-    start: int  # its first token's place in the source, or its row
+    start: int  # its first token's place in the source, or its row, or its first conversation
     tokens: list[int]
     text: str
+    loss_mask: list[int]  # 1 for each token after the first that is predicted
 
 
 def samples_of(save: Path, step: int) -> list[StepSample]:
@@ -153,8 +155,11 @@ def _sample(dataset: TrainingSamples, position: int, tokenizer: Tokenizer | None
     token_range, start = dataset.locate(position)
     sample = dataset[position]
     ids = [*sample["tokens"].tolist(), int(sample["labels"][-1])]
+    shown = ids
+    if isinstance(token_range, Packs):  # without the padding, and what follows the last predicted token
+        shown = ids[: int(sample["loss_mask"].nonzero().max()) + 2]
     if tokenizer:
-        text = tokenizer.backend.decode(ids, clean_up_tokenization_spaces=False)
+        text = tokenizer.backend.decode(shown, clean_up_tokenization_spaces=False)
     else:
         text = " ".join(map(str, ids))
-    return StepSample(token_range.stream.name, start, ids, text)
+    return StepSample(token_range.stream.name, start, ids, text, sample["loss_mask"].int().tolist())

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.tokenizer import PROBE, load_tokenizer
+from pretrain_engine.data.tokenizer import PROBE, load_tokenizer, stop_ids
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.rope import in_older_spelling
 from pretrain_engine.models import facts as model_facts
@@ -36,9 +36,14 @@ def contents(
     ids = {"bos_token_id": None, "eos_token_id": None}
     if saved.tokenizer:
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": saved.tokenizer["eod"]}
-    generation = {name: value for name, value in ids.items() if value is not None}
+    generation: dict[str, Any] = {name: value for name, value in ids.items() if value is not None}
     generation |= saved.model.get(model_facts.PROVENANCE, {}).get("generation_config", {})
     generation.pop("_from_model_config", None)
+    ends = generation.get("eos_token_id", [])
+    ends = ends if isinstance(ends, list) else [ends]
+    ends_of_turn = [each for each in stop_ids(tokenizer) if each not in ends] if saved.tokenizer else []
+    if ends_of_turn:
+        generation["eos_token_id"] = [*ends, *ends_of_turn]
     ids |= {name: generation[name] for name in (*ids, "pad_token_id") if name in generation}
     stated = {field: saved.keywords.get(name) for field, name in family.training.items()}
     training = {field: value for field, value in stated.items() if isinstance(value, float)}

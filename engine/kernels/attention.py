@@ -28,7 +28,8 @@ def require_isolation(attention_mask: torch.Tensor | None, packed_seq_params: An
     if attention_mask is None and packed_seq_params is None:
         raise ConfigError(
             Problem(
-                "reset_attention_mask=True, but the forward step gave the model no attention mask.",
+                "reset_attention_mask=True, or a chat source, keeps documents apart, "
+                "but the forward step gave the model no attention mask.",
                 'Pass it `get_batch(data_iterator)["attention_mask"]`.',
                 keywords=["reset_attention_mask"],
             )

@@ -70,7 +70,7 @@ class LocalBackend(LocalSpecProvider):
 
 def _attention(s: Settings) -> Any:
     alibi = s.position_embedding_type == "alibi"
-    return partial(FusedAttention, flash=s.use_flash_attn, isolate=s.reset_attention_mask, alibi=alibi)
+    return partial(FusedAttention, flash=s.use_flash_attn, isolate=s.isolates_documents, alibi=alibi)
 
 
 def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[None]:
@@ -81,7 +81,7 @@ def kernel_set(settings: Settings, device: Device) -> AbstractContextManager[Non
         return layer_backend.te_attention(lambda _theirs: _attention(settings))
     extend = partial(
         te_attention.extended,
-        isolate=settings.reset_attention_mask,
+        isolate=settings.isolates_documents,
         flash=settings.use_flash_attn,
         has_fused_kernel=te_choices.has_fused_attention() or te_choices.attention_is_tes_alone(settings),
     )

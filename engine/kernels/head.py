@@ -38,6 +38,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
     normalizes: bool = False
     temperature: float = 1.0  # divides the logits of the loss
     penalties: LogitPenalties | None = None
+    skips_unpredicted: bool = False  # a token outside `loss_mask` then gets the loss 0, and costs nothing
     scored: Scored | None = None
 
     def forward(
@@ -62,7 +63,8 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(input_, group=self.tp_group)
         hidden = hidden if self.temperature == 1 else hidden / self.temperature
         mask = None if loss_mask is None else loss_mask.reshape(labels.shape).float()
-        flat_losses, total, hits = linear_cross_entropy(
+        score = _on_predicted_tokens if self.skips_unpredicted and mask is not None else linear_cross_entropy
+        flat_losses, total, hits = score(
             hidden.flatten(0, 1).to(weight.dtype),
             weight,
             labels.T.flatten(),
@@ -74,6 +76,27 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
         losses = flat_losses.view(labels.T.shape).T.contiguous()
         vars(losses)["masked_sum"] = (loss_mask, total, losses._version)
         return losses
+
+
+def _on_predicted_tokens(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    labels: torch.Tensor,
+    mask: torch.Tensor | None,
+    shard: VocabularyShard,
+    penalties: LogitPenalties | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """As `linear_cross_entropy`. Finding those tokens makes the host wait for a GPU once."""
+    assert mask is not None
+    is_taken = mask != 0
+    is_taken[0] = True  # so that a rank without any still gives the weight its gradient, for which the others wait
+    taken = is_taken.nonzero().squeeze(1)
+    losses, total, hits = linear_cross_entropy(hidden[taken], weight, labels[taken], mask[taken], shard, penalties)
+
+    def in_place(values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(len(labels)).index_copy(0, taken, values)
+
+    return in_place(losses), total, None if hits is None else in_place(hits)
 
 
 def heads_of(models: list[torch.nn.Module]) -> list[LossHead]:

@@ -8,9 +8,9 @@ import statistics
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pretrain_engine.checkpoints import checksums, folders, history, lock, metadata
+from pretrain_engine.checkpoints import checksums, folders, history, lock, metadata, retention
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config.errors import ConfigError, Problem
@@ -37,6 +37,24 @@ class RunHandle:
 
     def __repr__(self) -> str:
         return f"RunHandle({str(self.save)!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        """Waits for the run to end. An error in the block, or Ctrl-C, stops it, and it saves first."""
+        try:
+            if kind is None:
+                self.wait()
+        finally:
+            self.stop()
+
+    @property
+    def run_id(self) -> str | None:
+        """It stays the same through restarts, and is also that of the W&B run."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads((self.save / retention.FILE).read_bytes())["id"])
+        return None
 
     @property
     def status(self) -> Status:
@@ -217,6 +235,7 @@ def summary(run: RunHandle) -> dict[str, Any]:
             pace += progress.seconds_a_step
     return {
         "status": status,
+        "run_id": run.run_id,
         "cause": cause,
         "iteration": last["iteration"],
         "train_iters": total,

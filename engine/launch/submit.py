@@ -17,7 +17,7 @@ from math import lcm
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.checkpoints import folders, lock
+from pretrain_engine.checkpoints import folders, lock, retention
 from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
@@ -180,6 +180,8 @@ class Launch:
         logs = self.request.value("tensorboard_dir") or f"{job.save}-logs"
         places = {"save": str(job.save), "logs": str(Path(logs).expanduser().absolute())}
         run_state.remove_stop_file(job.save)
+        if not (job.save / retention.FILE).exists():  # so that the handle knows the run's id at once
+            retention.Ledger().write(job.save)
         run_state.note(job.save, "starting", train_iters=self.request.likely_steps, first_iteration=None, **places)
 
     def _detach(self, job: Job) -> None:

@@ -27,15 +27,18 @@ def free_port(host: str, port: int = 0) -> int:
 
 
 def supervise(
-    command: Sequence[str], parent: int, variables: Mapping[str, str], may_start: Callable[[], bool] = lambda: True
+    command: Sequence[str],
+    parent: int | None,
+    variables: Mapping[str, str],
+    may_start: Callable[[], bool] = lambda: True,
 ) -> str | None:
-    """Says how the server ended, unless SIGTERM or the end of `parent` ended it. Call it in a process of its own."""
+    """Says how the server ended, unless SIGTERM or the end of any `parent` ended it. It needs a process of its own."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _frame: signals.append(number))
 
     def came(event: Callable[[], bool]) -> bool:
-        while not signals and os.getppid() == parent:
+        while not signals and parent in (None, os.getppid()):
             if event():
                 return True
             time.sleep(_POLL_SECONDS)

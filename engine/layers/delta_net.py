@@ -36,7 +36,7 @@ class GatedDeltaNet(MegatronModule):
         self.spec = spec
         self.tp_group = stage.groups.tp
         self.cp_group = stage.groups.cp
-        self._isolates = stage.settings.reset_attention_mask
+        self._isolates = stage.settings.isolates_documents
         like: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
 
         self.in_proj = stage.column_linear(spec.hidden_size, spec.projected_width)

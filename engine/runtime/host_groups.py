@@ -18,7 +18,7 @@ _twins: dict[Any, Any] = {}
 def host_groups(s: Settings, ranks: Ranks) -> Iterator[None]:
     """Every rank must enter it."""
     groups = [parallel_state.get_pipeline_model_parallel_group()]
-    if s.reset_attention_mask:
+    if s.isolates_documents:
         groups.append(parallel_state.get_tensor_model_parallel_group())
     timeout = timedelta(minutes=s.distributed_timeout_minutes)
     try:

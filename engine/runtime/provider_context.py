@@ -17,6 +17,7 @@ class ProviderContext:
     # For preparing text, since Megatron's `tokenizer_model` may be a converted copy.
     tokenizer_name: str | None
     tokenizer_fingerprint: str | None
+    chat_template: str | None  # the text of the one that the keyword names
     trims_text: bool  # False for a run that began before .txt files were trimmed, which keeps the tokens it has had
     # The ids that the model predicts. None until it is built, and for a model that is no `GPTModel`.
     token_id_limit: int | None = None

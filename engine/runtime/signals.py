@@ -4,12 +4,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _ECHO_SECONDS = 1  # within this, a second SIGINT is the same key press, passed on by a launcher
+_INTERRUPTING = signal.SIGURG  # which nothing else here uses, and which is ignored by default
+_CHECK_SECONDS = 0.5
 
 
 class Signals:
@@ -43,6 +45,44 @@ class Signals:
         if is_new and os.environ.get("LOCAL_RANK", "0") == "0":
             with suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop without saving it.\n")
+
+
+class _Interruption(BaseException):
+    """A user's `except Exception` must not swallow it."""
+
+
+@contextmanager
+def interrupted_when(check: Callable[[], None]) -> Iterator[None]:
+    """Soon after `check` starts to raise, the block ends with that error, wherever it is. Only on the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    is_over = threading.Event()
+
+    def interrupt(_number: int, _frame: Any) -> None:
+        if not is_over.is_set():
+            raise _Interruption
+
+    def watch() -> None:
+        while not is_over.wait(_CHECK_SECONDS):
+            try:
+                check()
+            except Exception:
+                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPTING)
+
+    before = signal.signal(_INTERRUPTING, interrupt)
+    watcher = threading.Thread(target=watch, name="stop watcher", daemon=True)
+    try:
+        watcher.start()
+        yield
+    except _Interruption:
+        is_over.set()
+        check()
+        raise KeyboardInterrupt from None  # the request was taken back, and the work is lost
+    finally:
+        is_over.set()
+        watcher.join()
+        signal.signal(_INTERRUPTING, signal.SIG_DFL if before is None else before)
 
 
 def hold_back_signals(*_: object) -> None:

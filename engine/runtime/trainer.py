@@ -1,8 +1,8 @@
 """Megatron's model, optimizer and `train_step`, with what its own loop does around them."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ class Trainer(Chunks):
         self.scheduler = scheduler
         self._hooks = hooks
         self.has_whole_weights = True
+        self._may_gather = True
         self._guard = StepGuard(self.optimizer, self.models)
         self._experts = None
         if self.config.num_moe_experts:
@@ -171,10 +172,19 @@ class Trainer(Chunks):
 
     def gather_weights(self) -> None:
         """With the overlapped gather, a step leaves each replica only its own share of the new weights."""
-        if self._args.use_distributed_optimizer:
+        if self._args.use_distributed_optimizer and self._may_gather:
             with torch.no_grad():
                 force_param_sync(self.chunks, optimizer=self.optimizer)
         self.has_whole_weights = True
+
+    @contextmanager
+    def without_gathering(self) -> Iterator[None]:
+        """For other weights that were put into the model whole, and which the optimizer's must not replace."""
+        self._may_gather = False
+        try:
+            yield
+        finally:
+            self._may_gather = True
 
     @staticmethod
     def set_position(iteration: int, consumed_samples: int) -> None:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,16 +17,18 @@ from typing import IO, Any, Self
 from pretrain_engine.checkpoints import folders, foreign
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
+from pretrain_engine.data.tokenizer import load_tokenizer, stop_ids
 from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.runtime.machine import cache_home
 from pretrain_engine.serving import servers
+from pretrain_engine.serving.named import NamedServer
 
 _LOG_BYTES = 3000
 
 
 @dataclass(eq=False)
 class Endpoint:
-    """Made by `Endpoint.launch`. The server ends with `stop()`, with a `with` block, or with this process."""
+    """Made by `Endpoint.launch`. The server ends with `stop()`, a `with` block or, unless it is named, this process."""
 
     url: str  # OpenAI's routes are under `url + "/v1"`
     model: str  # its name in requests
@@ -34,8 +36,11 @@ class Endpoint:
     has_chat_template: bool
     warnings: list[str]
     _api_key: str | None = field(repr=False)
-    _supervisor: "subprocess.Popen[bytes]" = field(repr=False)
+    _stop_ids: list[int] = field(repr=False)  # of the chat template's end of turn
+    _pid: int = field(repr=False)  # of the supervisor
+    _supervisor: "subprocess.Popen[bytes] | None" = field(repr=False)  # None for an endpoint that was found
     _log: IO[bytes] | None = field(repr=False)
+    name: str | None = None  # by which other processes find it
     _is_ready: bool = field(default=False, repr=False)
 
     @classmethod
@@ -50,20 +55,24 @@ class Endpoint:
         server: str | None = None,
         devices: int = 1,
         show_log: bool = False,
+        name: str | None = None,
+        replace: bool = False,
     ) -> Self:
         """Exports the checkpoint if it is one of ours, starts the server, and returns before that is ready.
 
         Port 0 is any free one. A `host` that is not loopback needs `api_key`, or `allow_no_api_key=True`.
+        With a `name` it outlives this process, and `replace=True` first stops an earlier one of that name.
         """
+        named = NamedServer(name) if name is not None else None
+        if replace and not named:
+            raise ConfigError(Problem("replace=True is for an endpoint with a name.", "Add `name`, or remove it."))
+        earlier = cls.find(named.name) if named else None
+        if named and earlier and not replace:
+            raise named.in_use()
         api_key = api_key or os.environ.get(servers.API_KEY) or None
         raise_if_any(_problems(host, port, api_key, allow_no_api_key, devices))
-        try:
-            port = free_port(host, port)
-        except (OSError, UnicodeError) as error:
-            reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-            raise ConfigError(
-                Problem(f"Port {port} of {host} cannot be listened on: {reason}.", "Choose another.")
-            ) from error
+        if not (earlier and earlier.url.endswith(f":{port}")):
+            port = _free_port(host, port)
         source = os.fspath(checkpoint)
         if foreign.is_hugging_face(source):
             ours = None
@@ -79,21 +88,34 @@ class Endpoint:
             )
         scratch = _new_scratch()
         try:
-            model, name, chats, warnings = _prepared(source, ours, scratch)
-            name = servers.served_name(server, name)
-            command, variables = servers.command(server, model, name, host, port, api_key, devices)
-            log = None if show_log else tempfile.TemporaryFile()  # noqa: SIM115
-            words = [sys.executable, "-m", "pretrain_engine.serving.supervising"]
-            supervisor = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
-            assert supervisor.stdin
-            with supervisor.stdin:
-                supervisor.stdin.write(json.dumps([command, variables, os.getpid(), str(scratch)]).encode())
+            model, served_name, tokenizer, warnings = _prepared(source, ours, scratch)
+            if earlier:  # only now, so that a mistake above leaves it running
+                earlier.stop()
+            served_name = servers.served_name(server, served_name)
+            command, variables = servers.command(server, model, served_name, host, port, api_key, devices)
+            supervisor, log = _supervised(command, variables, scratch, named, show_log=show_log)
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
         reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://{f'[{reached}]' if ':' in reached else reached}:{port}"
-        return cls(url, name, server, chats, warnings, api_key, supervisor, log)
+        facts = [url, served_name, server, bool(tokenizer.chat_template), warnings, api_key, stop_ids(tokenizer)]
+        if named:
+            named.note({"pid": supervisor.pid, "facts": facts})
+        return cls._of(facts, supervisor.pid, supervisor, log, name)
+
+    @classmethod
+    def find(cls, name: str) -> Self | None:
+        """The endpoint that this user has launched under that name on this machine, if it still runs."""
+        named = NamedServer(name)
+        noted = named.facts()
+        if noted is None:
+            return None
+        return cls._of(noted["facts"], noted["pid"], None, named.file(".log").open("rb"), name)
+
+    @classmethod
+    def _of(cls, facts: list[Any], *rest: Any) -> Self:
+        return cls(*facts, *rest)
 
     def wait_until_ready(self, timeout: float = 1800) -> Self:
         """Raises TimeoutError after `timeout` seconds, and ConfigError with the log's end if the server fails."""
@@ -110,7 +132,17 @@ class Endpoint:
         return self
 
     def chat(self, messages: Sequence[Mapping[str, Any]] | str, *, timeout: float = 600, **options: Any) -> str:
-        """The assistant's answer. Text is one message of the user's. `options` are OpenAI's, such as `max_tokens`."""
+        """The assistant's answer, or its reasoning if it has not got beyond that. See `chat_message`."""
+        message = self.chat_message(messages, timeout=timeout, **options)
+        return str(message.get("content") or message.get("reasoning_content") or message.get("reasoning") or "")
+
+    def chat_message(
+        self, messages: Sequence[Mapping[str, Any]] | str, *, timeout: float = 600, **options: Any
+    ) -> dict[str, Any]:
+        """The assistant's whole message, with any `reasoning_content` and `tool_calls`.
+
+        Text is one message of the user's. `options` are OpenAI's, such as `max_tokens`.
+        """
         if not self.has_chat_template:
             raise ConfigError(
                 Problem(f"{self.model} is a base model: it has no chat template.", "Use `complete(prompt)`.")
@@ -119,8 +151,9 @@ class Endpoint:
             messages = [{"role": "user", "content": messages}]
         else:
             messages = list(messages)
-        choice = self._choice("/v1/chat/completions", options | {"messages": messages}, timeout)
-        return str(choice["message"].get("content") or "")
+        if self.server != "transformers" and self._stop_ids:  # a published model's files may not name its end of turn
+            options.setdefault("stop_token_ids", self._stop_ids)
+        return dict(self._choice("/v1/chat/completions", options | {"messages": messages}, timeout)["message"])
 
     def complete(self, prompt: str, *, timeout: float = 600, **options: Any) -> str:
         """The text that follows the prompt."""
@@ -128,8 +161,11 @@ class Endpoint:
 
     def stop(self) -> None:
         """Ends the server, and deletes the export."""
-        self._supervisor.terminate()
-        self._supervisor.wait()
+        if self._supervisor:
+            self._supervisor.terminate()
+            self._supervisor.wait()
+        elif self.name:
+            NamedServer(self.name).stop(self._pid)
         if self._log:
             self._log.close()
 
@@ -164,7 +200,11 @@ class Endpoint:
             raise ConnectionError(f"The server at {self.url} does not answer ({error}).") from error
 
     def _require_a_server(self) -> None:
-        if self._supervisor.poll() is not None:
+        if self._supervisor:
+            is_running = self._supervisor.poll() is None
+        else:
+            is_running = NamedServer(str(self.name)).has_supervisor(self._pid)
+        if not is_running:
             raise ConfigError(
                 Problem(f"The server of {self.server} at {self.url} has ended.", f"Launch it again.{self._log_tail()}")
             )
@@ -174,6 +214,40 @@ class Endpoint:
             return ""
         start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
         return f" Its log ends:\n{os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors='replace').strip()}"
+
+
+def _free_port(host: str, port: int) -> int:
+    try:
+        return free_port(host, port)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise ConfigError(
+            Problem(f"Port {port} of {host} cannot be listened on: {reason}.", "Choose another.")
+        ) from error
+
+
+def _supervised(
+    command: list[str], variables: dict[str, str], scratch: Path, named: NamedServer | None, *, show_log: bool
+) -> tuple["subprocess.Popen[bytes]", IO[bytes] | None]:
+    """Starts the server under a supervisor. Also returns its log."""
+    with named.claim() if named else nullcontext() as lock:
+        log: IO[bytes] | None = None
+        if named:
+            log = named.file(".log").open("w+b")
+        elif not show_log:
+            log = tempfile.TemporaryFile()  # noqa: SIM115
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", "pretrain_engine.serving.supervising"],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            pass_fds=[lock.fileno()] if lock else [],
+        )
+    assert supervisor.stdin
+    with supervisor.stdin:
+        supervisor.stdin.write(json.dumps([command, variables, None if named else os.getpid(), str(scratch)]).encode())
+    return supervisor, log
 
 
 def _problems(host: str, port: int, api_key: str | None, allow_no_api_key: bool, devices: int) -> Iterator[Problem]:
@@ -206,10 +280,8 @@ def _new_scratch() -> Path:
     return Path(tempfile.mkdtemp())
 
 
-def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, bool, list[str]]:
-    """What the server loads, the model's name, whether it has a chat template, and warnings."""
-    from pretrain_engine.data.tokenizer import load_tokenizer
-
+def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, Any, list[str]]:
+    """What the server loads, the model's name, its tokenizer, and warnings."""
     path = Path(source).expanduser()
     warning = None
     if path.exists():
@@ -231,4 +303,4 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
         model = str(scratch)
         name = ours.resolve().parent.name
         warning = tokenizer_warning(ours, scratch)
-    return model, name, bool(load_tokenizer(model).backend.chat_template), [warning] if warning else []
+    return model, name, load_tokenizer(model).backend, [warning] if warning else []

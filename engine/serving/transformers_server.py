@@ -1,4 +1,4 @@
-"""transformers' own server, behind what it lacks: an API key, a model's name, and a word on chatting with a base model.
+"""transformers' own server, behind what it lacks: an API key, a model's name, and stopping as OpenAI's API does.
 
 `python -m pretrain_engine.serving.transformers_server MODEL NAME HOST PORT`
 """
@@ -16,7 +16,8 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from pretrain_engine.data.tokenizer import load_tokenizer
+from pretrain_engine.data.tokenizer import load_tokenizer, stop_ids
+from pretrain_engine.hf.stop_strings import StopStrings
 from pretrain_engine.serving.servers import API_KEY
 
 _CHATS = ("/v1/chat/completions", "/v1/responses")
@@ -26,12 +27,13 @@ _MODEL_FIELD = re.compile(rb'"model": ?"(?:[^"\\]|\\.)*"')  # within a string, t
 
 
 class _Gate:
-    def __init__(self, app: Any, name: str, key: str, tokenizer: Any, context: int | None) -> None:
+    def __init__(self, app: Any, name: str, key: str, tokenizer: Any, context: int | None, end_ids: list[int]) -> None:
         self._app = app
         self._name = name
         self._key = key
         self._tokenizer = tokenizer
         self._context = context
+        self._end_ids = end_ids  # of a chat's turn
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
@@ -49,7 +51,8 @@ class _Gate:
 
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
             scope = scope | {"path": path, "raw_path": path.encode(), "headers": headers}
-            await self._app(scope, replayed, lambda message: send(self._renamed(message)))
+            stops = _stops_to_cut(json.loads(answer))
+            await self._app(scope, replayed, lambda message: send(_cut_at(stops, self._renamed(message))))
 
     def _renamed(self, message: dict[str, Any]) -> dict[str, Any]:
         """The server's answers name the model by its folder. Each part of a stream is whole events."""
@@ -75,8 +78,11 @@ class _Gate:
             body.pop("model", None)  # there is one
         except (ValueError, AttributeError, TypeError):
             return _error(400, "The request's body is not a JSON object. Send one.")
+        settings: dict[str, Any] = {"eos_token_id": self._end_ids} if path in _CHATS and self._end_ids else {}
         if body.get("temperature"):  # which it would ignore for a model that decodes greedily by default
-            body.setdefault("generation_config", '{"do_sample": true}')
+            settings["do_sample"] = True
+        if settings:
+            body.setdefault("generation_config", json.dumps(settings))
         with suppress(Exception):  # what is wrong with a request is for the server to say
             self._fit(body)
         return json.dumps(body).encode()
@@ -84,13 +90,47 @@ class _Gate:
     def _fit(self, body: dict[str, Any]) -> None:
         """The server would generate past the context, which ends a model that has learned positions."""
         if "messages" in body:
-            text = self._tokenizer.apply_chat_template(body["messages"], tokenize=False, add_generation_prompt=True)
+            text = self._tokenizer.apply_chat_template(
+                body["messages"], body.get("tools"), tokenize=False, add_generation_prompt=True
+            )
         else:
             text = body["prompt"]
         room = self._context - len(self._tokenizer.encode(text, verbose=False)) if self._context else 0
         if room > 0:
             asked = body.pop("max_completion_tokens", None) or body.get("max_tokens")
             body["max_tokens"] = min(asked or _USUAL_TOKENS, room)
+
+
+def _stops_to_cut(body: dict[str, Any]) -> list[str]:
+    """A stream has sent a stop string's start before anyone can know that it is one."""
+    stop = None if body.get("stream") else body.get("stop")
+    return [each for each in (stop if isinstance(stop, list) else [stop]) if each and isinstance(each, str)]
+
+
+def _cut_at(stops: list[str], message: dict[str, Any]) -> dict[str, Any]:
+    """The server leaves the stop string in its answer."""
+    if not stops:
+        return message
+    with suppress(ValueError, KeyError, TypeError):  # the headers, or an error
+        answer = json.loads(message["body"])
+        for choice in answer["choices"]:
+            holder, key = (choice["message"], "content") if "message" in choice else (choice, "text")
+            kept, *rest = re.split("|".join(map(re.escape, stops)), holder[key])
+            if rest:
+                holder[key] = kept
+                choice["finish_reason"] = "stop"
+        return message | {"body": json.dumps(answer).encode()}
+    return message
+
+
+def _end_ids(model: str, tokenizer: Any) -> list[int]:
+    from transformers import GenerationConfig
+
+    known = tokenizer.eos_token_id
+    with suppress(OSError):  # it has no such file
+        known = GenerationConfig.from_pretrained(model).eos_token_id or known
+    known = known if isinstance(known, list) else [known]
+    return [each for each in dict.fromkeys([*known, *stop_ids(tokenizer)]) if each is not None]
 
 
 def _error(status: int, message: str) -> JSONResponse:
@@ -103,15 +143,18 @@ def main(model: str, name: str, host: str, port: str) -> None:
     from transformers.cli.serve import Serve
 
     tokenizer = load_tokenizer(model).backend
+    end_ids = _end_ids(model, tokenizer)
     config = uvicorn.Config
     context = getattr(AutoConfig.from_pretrained(model), "max_position_embeddings", None)
 
     def gated(app: Any, **options: Any) -> Any:
-        return config(_Gate(app, name, os.environ.get(API_KEY, ""), tokenizer, context), **options)
+        return config(_Gate(app, name, os.environ.get(API_KEY, ""), tokenizer, context, end_ids), **options)
 
     with patch.object(uvicorn, "Config", gated):  # `Serve` builds its app and runs it in one call
         Serve(model, host=host, port=int(port), dtype="auto" if torch.cuda.is_available() else "float32")
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the second is the process in which the server runs the model
+    patch("transformers.generation.utils.StopStringCriteria", StopStrings).start()
 if __name__ == "__main__":
     main(*sys.argv[1:])

@@ -70,6 +70,13 @@ class BatchSource(ABC):
         """A record to log beside the step's own."""
         return None
 
+    def has_scores_due(self, at: Position) -> bool:
+        return False
+
+    def scores(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> Iterator[Record]:
+        """Records of a validation of its own kind. It may take as long as `next_step`."""
+        return iter(())
+
     def pass_over(self, at: Position, batch_size: int) -> None:
         """Drops the batches of the step after `at`."""
         raise NotImplementedError

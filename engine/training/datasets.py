@@ -27,6 +27,7 @@ from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
+from pretrain_engine.training.chat_sources import chat_warnings
 from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
@@ -48,6 +49,7 @@ class DatasetBatchSource(BatchSource):
         saved = run.checked.continued
         self._settings = settings
         self._ranks = ranks
+        self._tokenizer = run.checked.tokenizer
         self.samples = settings.stage.end.samples
         self._open: dict[Name, list[Feed | None]] = {}
         self._pin_memory = run.device.is_gpu and settings.flags.get("pin_memory", True)
@@ -200,7 +202,8 @@ class DatasetBatchSource(BatchSource):
     def warnings(self) -> Iterator[str]:
         if isinstance(self.train, TrainingSamples):
             yield from _joined_samples(self.train, self.samples)
-        ours = (each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples))
+        ours = [each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples)]
+        yield from dict.fromkeys(chat_warnings((part for each in ours for part in each.ranges), self._tokenizer))
         for files in {part.stream: 0 for each in ours for part in each.ranges if isinstance(part, Rows)}:
             if files.unread:
                 yield (

@@ -1,6 +1,7 @@
 """`eval`: scores checkpoints on held-out data, as a run's validation does."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.inheriting import may_come_from_a_checkpoint
 from pretrain_engine.config.spelling import read_keywords
 from pretrain_engine.data import text_cache
+from pretrain_engine.data.chat.packing import Packs
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.loader import Replica, feed_of
 from pretrain_engine.data.samples import HeldOutSamples
@@ -23,6 +25,7 @@ from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.training.batch_source import HeldOutPass
+from pretrain_engine.training.chat_sources import chat_warnings
 from pretrain_engine.training.data_checks import source_problems
 from pretrain_engine.training.metrics import Record, scalars
 from pretrain_engine.training.preflight import PreflightResult
@@ -32,7 +35,7 @@ from pretrain_engine.training.validation import score
 _ACTING = """
     tp pp cp ep sp expert_tensor_parallel_size decoder_*_pipeline_num_layers account_for_*_in_pipeline_split
     micro_batch_size bf16 fp16 transformer_impl use_flash_attn moe_grouped_gemm moe_token_dispatcher_type
-    moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code
+    moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code chat_template
 """
 
 
@@ -96,8 +99,11 @@ def _records(
         with scorer.ranks.checked_together():
             sources = open_sources([], None, sets, {}, s.seq_length, partial(open_source, prepared=prepared))
         scorer.require_the_trained_model(checked)
-        with scorer.loaded(checked) as run:
-            for note in (*run.started.kernels.notes, *run.notes):
+        shares = [share for ranges in sources.valid.values() for share in ranges]
+        has_chat = any(isinstance(share, Packs) for share in shares)
+        with scorer.loaded(replace(checked, settings=replace(s, has_chat=has_chat))) as run:
+            warnings = (f"Warning: {warning}" for warning in chat_warnings(shares, tokenizer))
+            for note in (*run.started.kernels.notes, *run.notes, *warnings):
                 log(note)
             rules = DocumentRules.from_args(run.started.args, run_tokenizer())
             consumed = {"consumed_tokens": source.saved.consumed_tokens} if source.saved else {}

@@ -113,4 +113,4 @@ def _batch(rows: list[Continuation], length: int, s: Settings) -> dict[str, Any]
     if s.cp > 1:
         batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
     one_document = torch.zeros(s.micro_batch_size, length, dtype=torch.int32, device="cpu")
-    return batch | {"attention_mask": one_document if s.reset_attention_mask else None}
+    return batch | {"attention_mask": one_document if s.isolates_documents else None}

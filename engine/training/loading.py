@@ -17,6 +17,7 @@ from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
+from pretrain_engine.training.new_tokens import new_ids, start_at_the_mean
 from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.resolving import notes_on
 
@@ -40,6 +41,7 @@ def load(
     assert source
     s = checked.settings
     notes = []
+    new = new_ids(source, checked.tokenizer)
     if source.saved and activation.is_another_function(s, source.saved.model):
         notes.append(
             f"Warning: activation={s.activation!r} computes other values than the function that {source.folder} was "
@@ -49,7 +51,8 @@ def load(
         notes += _import(importer, model, s, ranks)
     else:
         with ranks.checked_together() as problems:
-            problems += restore.mismatches(source, model, architecture.tensor_keys, architecture.token_id_limit)
+            known_ids = new.start if new else architecture.token_id_limit
+            problems += restore.mismatches(source, model, architecture.tensor_keys, known_ids)
     if not (isinstance(model, Trainer) and optimizer_state):
         if not importer:
             with ranks.checked_together():
@@ -65,6 +68,9 @@ def load(
     if s.flags.get("fp8_param_gather"):
         model.weights_from_masters()
     model.gather_weights()
+    if new:
+        start_at_the_mean(model, new)
+        notes.append(f"The rows of {len(new):,} new tokens start at the mean of the others.")
     return [_STARTS[source.keyword].format(source.name), *notes, *_remarks(source, s)]
 
 

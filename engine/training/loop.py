@@ -88,6 +88,10 @@ class Loop:
         validation = self._score("valid") if validates else None
         if ends_the_stage or at.is_at(s.eval_interval):
             self._score_tasks()
+        if self.data.has_scores_due(at):
+            with self._long_timeout("validation"):
+                for record in self.data.scores(at, self.stops.raise_if_stop_requested):
+                    self.report.record(record)
         stopped_by = None
         if at.iteration == s.train_iters:
             self._score("test")

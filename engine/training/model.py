@@ -19,7 +19,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.batches import read_batch
 from pretrain_engine.kernels.backend import kernel_set, require_our_attention
 from pretrain_engine.kernels.fp8 import weights_cast_once
-from pretrain_engine.kernels.head import install_head
+from pretrain_engine.kernels.head import heads_of, install_head
 from pretrain_engine.kernels.penalties import LogitPenalties
 from pretrain_engine.layers.install import add_modules
 from pretrain_engine.layers.mtp import MtpLoss
@@ -106,6 +106,8 @@ class ModelBuilder:
         layers.use_te_checkpoint_keys(model)
         redraw(model, draws, args.seed, token_id_limit_of(model, args))
         install_head(model, args.vocab_size, args.padded_vocab_size, s.normalize_output_layer, penalties)
+        for head in heads_of([model]):
+            head.skips_unpredicted = s.has_chat
         apply_overrides(model, s)
         if s.position_embedding_type == "alibi":
             require_our_attention(model)

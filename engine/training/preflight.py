@@ -17,6 +17,7 @@ from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.models.activation import try_own_activation
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.training.new_tokens import with_room_for_them
 from pretrain_engine.training.resolving import InheritedConfig, ResolvedRun, contradictions
 from pretrain_engine.training.run_tokenizer import identity_beside, tokenizer_of
 
@@ -72,6 +73,7 @@ def preflight(
         tokenizer = None
         with collect_into(problems):
             tokenizer = tokenizer_of(settings, resolved.inherited)
+        settings = with_room_for_them(settings, tokenizer)
         if settings.activation:
             with collect_into(problems):
                 try_own_activation(settings, device.kind)

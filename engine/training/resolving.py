@@ -155,7 +155,7 @@ def contradictions(
     names = [name for name in differing(theirs, ours) if changes_a_tensor(name, theirs[name], ours[name])]
     if inherited.published and theirs["position_embedding_type"] == "learned_absolute":
         names += [name for name in ["max_position_embeddings"] if theirs[name] != ours[name]]
-    if not inherited.published:  # of Megatron's, only the padded size is known
+    if not inherited.published or s.add_tokens:  # of Megatron's, only the padded size is known
         names = [name for name in names if name != "vocab_size"]
     for name in [name for name in names if name in s.explicit] or names:
         yield Problem(

@@ -8,7 +8,13 @@ from typing import Any
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.errors import Problem, raise_if_any
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, Tokenizer, load_tokenizer, load_vocabulary_files
+from pretrain_engine.data.tokenizer import (
+    WITH_A_VOCAB_FILE,
+    Tokenizer,
+    chat_template_named,
+    load_tokenizer,
+    load_vocabulary_files,
+)
 from pretrain_engine.training.resolving import InheritedConfig
 
 
@@ -27,7 +33,12 @@ def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | 
         tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
     else:
         return None
-    tokenizer = tokenizer.extended(flags.get("special_tokens", []), flags.get("chat_template"))
+    template = flags.get("chat_template")
+    if template is not None and tokenizer.name == inherited.tokenizer_copy:
+        is_in_the_copy = template == inherited.tokenizer_keywords.get("chat_template")  # its file may be gone
+        template = None if is_in_the_copy else template
+    template = template and chat_template_named(template)
+    tokenizer = tokenizer.extended(flags.get("special_tokens", [])).with_chat_format(settings.added_tokens, template)
     raise_if_any(needs_for_an_end_token(settings, tokenizer))
     return tokenizer
 
@@ -37,7 +48,9 @@ def identity_beside(source: CheckpointSource, tokenizer: Tokenizer | None) -> di
     saved = source.saved
     if tokenizer is None:
         return None
-    if saved and saved.tokenizer and saved.keywords.get("special_tokens") and tokenizer.extends(saved.tokenizer):
+    adds_tokens = source.keyword == "pretrained_checkpoint" and tokenizer.first_added
+    may_be_longer = adds_tokens or (saved and saved.keywords.get("special_tokens"))
+    if saved and saved.tokenizer and may_be_longer and tokenizer.extends(saved.tokenizer):
         return saved.tokenizer
     return tokenizer.identity
 

@@ -15,6 +15,7 @@ from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import find_source
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.data.run_text import RunText
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.kernels.backend import running_kernels
 from pretrain_engine.kernels.selection import Selection, select
@@ -32,6 +33,7 @@ from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Heartbeat
 from pretrain_engine.training import loading, resolving
 from pretrain_engine.training.architecture import Architecture, read_architecture
+from pretrain_engine.training.chat_sources import any_is_chat, chat_problems, sources_named
 from pretrain_engine.training.model import ModelBuilder
 from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.resolving import ResolvedRun
@@ -104,27 +106,41 @@ def start(checked: PreflightResult, process: Process, stack: ExitStack) -> Start
     """Closing `stack` takes it all down again."""
     ranks = process.ranks
     continued = checked.continued
+    tokenizer = checked.tokenizer
+    names_a_template = "chat_template" in checked.settings.flags
+    context = ProviderContext(
+        settings=checked.settings,
+        tokenizer_name=tokenizer.name if tokenizer else None,
+        tokenizer_fingerprint=tokenizer.identity["fingerprint"] if tokenizer else None,
+        chat_template=tokenizer.backend.chat_template if tokenizer and names_a_template else None,
+        trims_text=continued is None or continued.data.get("trims_text", False),
+    )
     earlier_kernels = continued.counters.get("kernels") if continued else None
-    kernels = select(checked.settings, process.device, ranks, checked.tokenizer_size, earlier_kernels)
+    kernels = select(_knowing_of_chat(context, ranks), process.device, ranks, checked.tokenizer_size, earlier_kernels)
     stack.enter_context(kernels.applied())
     s = kernels.settings
     with ranks.checked_together():
         published = checked.inherited.published
         importer = Importer(published) if published else None
 
-    tokenizer = checked.tokenizer
     folder = stack.enter_context(tokenizer_folder(tokenizer))
     overrides: dict[str, Any] = spec.megatron_args(s) | {"optimizer": kind_named(s.optimizer).stand_in}
     args = stack.enter_context(megatron_started(s, kernels.device, ranks, process.output, folder, overrides))
     stack.enter_context(running_kernels(s, kernels.device))
-    context = ProviderContext(
-        settings=s,
-        tokenizer_name=tokenizer.name if tokenizer else None,
-        tokenizer_fingerprint=tokenizer.identity["fingerprint"] if tokenizer else None,
-        trims_text=continued is None or continued.data.get("trims_text", False),
-    )
-    stack.enter_context(providing(context))
+    stack.enter_context(providing(replace(context, settings=s)))
     return StartedRun(replace(checked, settings=s), kernels, args, importer, process)
+
+
+def _knowing_of_chat(context: ProviderContext, ranks: Ranks) -> Settings:
+    s = context.settings
+    has_chat = s.has_chat
+    with ranks.checked_together():
+        if ranks.is_first and not has_chat:
+            has_chat = any_is_chat(sources_named(s), None if s.own_data else RunText.of(context).prepared)
+    s = replace(s, has_chat=ranks.from_rank(0, has_chat))
+    with ranks.checked_together() as problems:
+        problems += chat_problems(s)
+    return s
 
 
 def build_for_training(run: StartedRun, heartbeat: Heartbeat, stack: ExitStack) -> BuiltRun[Trainer]:

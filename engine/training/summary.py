@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.data.chat.packing import Packs
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.optim.groups import ParamGroups
 from pretrain_engine.optim.schedule import Schedule, Updates
@@ -72,6 +73,8 @@ def _training_data(s: Settings, train: Any, length: int | None, samples: int) ->
         for token_range, order, source in zip(train.ranges, train.orders, at_the_end, strict=True):
             files = len(getattr(token_range.stream, "parts", ()))
             size = f"{token_range.tokens:,} tokens{f' in {files} files' if files > 1 else ''}"
+            if isinstance(token_range, Packs):
+                size += f" in {len(token_range.lengths):,} conversations, {token_range.padding_share:.1%} padding"
             use = f"{source['share']:.1%} of the samples, {order.epochs_after(source['cursor']):.3g} epochs"
             yield f"{source['name']}: {size}, {use}"
     else:

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from benchmarks.engine_runs import records
-from examples import docqa, gspo_laptop
+from examples import chat_laptop, docqa, gspo_laptop
 from examples.own_objective import FocalLoss
 from examples.own_optimizer import AdEMAMix
 from pretrain_engine import ConfigError, Endpoint, GSPOEngine, PretrainEngine, Sample
@@ -140,6 +140,7 @@ def test_gspo_laptop():
         ]
         assert sum(answer == row["label"] for answer, row in zip(answers, held_out, strict=True)) > 0.8 * len(held_out)
         greedy = endpoint.chat("red cat sun two", temperature=0)
+        assert endpoint.complete("red cat sun two ?", temperature=0, stop=["cat"], max_tokens=3).strip() == ""
         pieces = client.chat.completions.create(
             messages=[{"role": "user", "content": "red cat sun two"}], model="any", stream=True
         )
@@ -148,6 +149,33 @@ def test_gspo_laptop():
             == "".join(each.choices[0].delta.content or "" for each in pieces if each.choices).strip()
             == "cat"
         )
+
+
+@pytest.mark.slow
+def test_chat_laptop():
+    """From raw text to a served model that answers, and stops at the end of its turn."""
+    rows, held_out = chat_laptop.questions()
+    tuned = chat_laptop.reinforce(
+        Path(), chat_laptop.fine_tune(Path(), chat_laptop.pretrain(Path()), rows), rows, held_out
+    )
+    rewards = [record["reward"] for record in records("tuned-logs", "rollout_valid")]
+    assert records("tuned-logs", "rollout")[0]["reward"] < 0.45 and rewards[-1] > 0.8
+
+    Endpoint.launch(tuned, name="animals")
+    endpoint = Endpoint.find("animals")
+    try:
+        client = openai.OpenAI(base_url=f"{endpoint.wait_until_ready(120).url}/v1", api_key="none")
+        choices = [
+            client.chat.completions.create(model="", messages=row["messages"]).choices[0] for row in held_out[:20]
+        ]
+        assert {choice.finish_reason for choice in choices} == {"stop"}
+        right = [
+            choice.message.content == f"The {row['label']}." for choice, row in zip(choices, held_out, strict=False)
+        ]
+        assert sum(right) >= 16
+        assert endpoint.chat_message(held_out[0]["messages"])["content"] == choices[0].message.content
+    finally:
+        endpoint.stop()
 
 
 @pytest.mark.slow
@@ -199,6 +227,13 @@ def docqa_twin(recipe):
         ("The correct answer is **A**", "The correct answer is (A).", 1),
         ("The correct answer is (B).", "The correct answer is (A).", 0),
         ("Therefore, the answer is the Nile.", "Therefore, the answer is Nile", 1),
+        ("The correct answer is (B) Rome.", "B", 1),
+        ("The correct answer is (B) Rome.", "The correct answer is (C).", 0),
+        ("Therefore, the answer is 42. See table 3.", 42, 1),
+        ("Therefore, the answer is 42. See table 3.", 3, 0),
+        ("Therefore, the answer is 42.\nThe answer is in table 3.", "42", 1),
+        ("The answer is B.\nI hope that this answer is helpful.", "B", 1),
+        ("The answer is 41.\nNo, the answer is 42.", "41", 0),
     ],
 )
 def test_docqas_reward(response, label, reward):

@@ -140,3 +140,17 @@ def test_mistakes_show_before_anything_starts(keywords, options, words):
     with pytest.raises(ConfigError, match=words):
         PretrainEngine(**KEYWORDS | {"save": "save"} | keywords).launch(**options)
     assert not Path("save").exists()
+
+
+@pytest.mark.slow
+def test_leaving_a_with_block_waits_for_the_run_or_after_an_error_stops_it(ends_the_launch):
+    with pytest.raises(MemoryError), PretrainEngine(**KEYWORDS | {"train_iters": 10**6}, save=SAVE).launch() as first:
+        run_id = first.run_id
+        until(first.latest_checkpoint)
+        raise MemoryError
+    assert first.status == "stopped"
+    steps = first.metrics("train")[-1]["iteration"] + 2
+    with PretrainEngine(**KEYWORDS | {"train_iters": steps}, save=SAVE).launch() as second:
+        assert second.run_id == run_id
+    assert second.status == "finished"
+    assert json.loads((second.latest_checkpoint() / "pretrain_engine.json").read_text())["run_id"] == run_id

@@ -20,7 +20,7 @@ from tests.runs import metric
 
 
 def exported(checkpoint):
-    export(Path(checkpoint), folder := Path(f"{checkpoint}-exported"))
+    export(Path(checkpoint), folder := Path(f"{checkpoint}-exported"), overwrite=True)
     return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager").double()
 
 

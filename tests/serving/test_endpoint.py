@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -18,7 +19,7 @@ from pretrain_engine import ConfigError, Endpoint
 from pretrain_engine.hf.generate import generate
 from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.serving import servers
-from tests.runs import run
+from tests.runs import python, run
 
 
 @pytest.fixture(scope="module")
@@ -124,3 +125,33 @@ def test_sglang_gets_a_name_without_a_colon(base, monkeypatch):
         assert endpoint.model == "12-00"
         with pytest.raises(ConfigError, match="--served-model-name=12-00"):
             endpoint.wait_until_ready(60)
+
+
+@pytest.mark.slow
+def test_a_named_endpoint_outlives_its_script_and_can_be_replaced_and_stopped(base, command):
+    script = f"from pretrain_engine import Endpoint; Endpoint.launch({str(base)!r}, name='mine', api_key='secret')"
+    assert python("-c", script).returncode == 0
+    first = Endpoint.find("mine")
+    try:
+        assert first.wait_until_ready(180).complete("the cat", max_tokens=2)
+        with pytest.raises(ConfigError, match="replace=True"):
+            Endpoint.launch(base, name="mine")
+        with pytest.raises(ConfigError, match="nowhere"):
+            Endpoint.launch("./nowhere", name="mine", replace=True)
+        assert first.complete("the cat", max_tokens=2), "a failed launch leaves it running"
+        second = Endpoint.launch(base, name="mine", replace=True, port=int(first.url.rpartition(":")[2]))
+        assert Endpoint.find("mine").url == second.url == first.url
+        first.stop()
+        assert Endpoint.find("mine"), "it stops only its own server"
+    finally:
+        assert command("stop", "--endpoint", "mine")[0] == 0
+    assert (Endpoint.find("mine"), exports()) == (None, [])
+    assert command("stop", "--endpoint", "../mine")[0] == 2
+
+
+def test_chat_gives_the_reasoning_of_an_answer_that_has_nothing_else():
+    message = {"role": "assistant", "content": None, "reasoning_content": "hm"}
+    endpoint = Endpoint("", "", "vllm", True, [], None, [7], 0, None, None)
+    with patch.object(Endpoint, "_choice", return_value={"message": message}) as choice:
+        assert (endpoint.chat("a"), endpoint.chat_message("a")) == ("hm", message)
+    assert choice.call_args.args[1]["stop_token_ids"] == [7]

@@ -26,6 +26,7 @@ ROWS = {
     "merge_file": training(when=c.setting("tokenizer_type", "GPT2BPETokenizer")),
     "metadata_path": training(when=c.REAL_TOKENIZER),
     "special_tokens": training(when=c.REAL_TOKENIZER),
+    "add_tokens": training(when=c.REAL_TOKENIZER),
     "chat_template": run(when=c.REAL_TOKENIZER),
     "trust_remote_code": run(when=c.REAL_TOKENIZER),
     "tiktoken_pattern": training(when=c.TIKTOKEN),

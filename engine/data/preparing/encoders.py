@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -29,6 +29,7 @@ class Definition:
     eod: int
     unknown: int | None
     vocab_size: int
+    eod_text: str = field(default="", repr=False)  # the text cache is named by this class's repr, which must stay
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, *, bos: bool = False, parses_special: bool = False) -> "Definition":
@@ -62,7 +63,10 @@ class Definition:
             _disarm_special_tokens(config, {eod, backend.bos_token_id})
         own = None if parses_special else tokenizer.sentencepiece  # which has no way to parse them
         start = backend.bos_token_id if bos else None
-        return cls(json.dumps(config), own, parses_special, start, eod, unknown, tokenizer.identity["vocab_size"])
+        size = tokenizer.identity["vocab_size"]
+        return cls(
+            json.dumps(config), own, parses_special, start, eod, unknown, size, backend.convert_ids_to_tokens(eod)
+        )
 
 
 def _disarm_special_tokens(config: dict[str, Any], also: set[int | None]) -> None:

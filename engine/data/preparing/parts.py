@@ -2,28 +2,37 @@
 
 import hashlib
 import json
-from collections import deque
+import re
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass
 from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.data.chat.encoding import ChatEncoder
+from pretrain_engine.data.chat.records import Conversation
+from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.cutting import Segment, segments
 from pretrain_engine.data.preparing.encoders import Definition, Encode, Encoded, reference_encoder
 from pretrain_engine.data.preparing.giga import Gigatoken
 from pretrain_engine.data.text.corpus import Input, with_text
 from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
-from pretrain_engine.data.token_files import id_type
+from pretrain_engine.data.token_files import MASK, id_type
 from pretrain_engine.runtime.files import replace_text, sync
 
 type OnProgress = Callable[[int, int], None]  # further bytes of input, and further tokens
 
 _BATCH_CHARACTERS = 2**19  # for each thread
 _TEXT_COST = 64  # what a text costs beyond its characters, so that a batch of very short ones stays small too
+_USUAL_MARKER = r"<\|(?:im_start|start_header_id|user|assistant)\|>"  # also for a tokenizer that lacks them
+_SEARCHED_FOR_MARKERS = 1024  # characters at each text's start
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,9 @@ class Recipe:
     options: ReadOptions
     every: tuple[int, int] = (0, 1)  # (I, N) keeps each N-th document from the I-th on
     tries_gigatoken: bool = False
+    is_chat: bool = False
+    template: ChatTemplate | None = None
+    markers: tuple[str, ...] = ()  # of chat formats, which plain text should not hold
 
     @cached_property
     def digest(self) -> str:
@@ -43,7 +55,7 @@ class Recipe:
 @dataclass(frozen=True)
 class Part:
     inputs: tuple[Input, ...]
-    stem: Path  # of its .ids, its .lengths and, once it is finished, its .json
+    stem: Path  # of its .ids, its .lengths, for chat its .mask and, once it is finished, its .json
 
     @classmethod
     def of(cls, inputs: Iterable[Input], recipe: Recipe, folder: Path) -> "Part":
@@ -78,6 +90,7 @@ class PartMaker:
         if recipe.tries_gigatoken:
             fast = Gigatoken.tried(recipe.definition, self._reference, threads)
         self._encode: Encode = fast or self._reference
+        self._marker = re.compile("|".join([_USUAL_MARKER, *map(re.escape, recipe.markers)]))
 
     def make(self, part: Part) -> None:
         definition = self._recipe.definition
@@ -90,25 +103,51 @@ class PartMaker:
                 yield from with_text(each.read(reading), reading.counts)
                 done += each.size
 
-        documents = _Documents(definition)
+        findings: Counter[str] = Counter()
+        mine = _every(_of_one_kind(pieces(), is_chat=self._recipe.is_chat), *self._recipe.every)
+        batches = self._of_chat(mine, reading, findings) if self._recipe.is_chat else self._of_text(mine, findings)
+        suffixes = (".ids", ".lengths", MASK) if self._recipe.is_chat else (".ids", ".lengths")
         unknown = 0
-        with part.file(".ids").open("wb") as ids_file, part.file(".lengths").open("wb") as lengths_file:
-            for batch, encoded in self._encoded(segments(_every(pieces(), *self._recipe.every), self._encode)):
-                ids, lengths = documents.add(batch, encoded)
-                ids_file.write(ids.astype(id_type(definition.vocab_size)).data)
-                lengths_file.write(lengths.data)
+        with ExitStack() as stack:
+            files = [stack.enter_context(part.file(suffix).open("wb")) for suffix in suffixes]
+            for ids, *rest in batches:
+                for file, values in zip(files, (ids.astype(id_type(definition.vocab_size)), *rest), strict=True):
+                    file.write(values.data)
                 if definition.unknown not in (None, definition.eod):
                     unknown += int(np.count_nonzero(ids == definition.unknown))
                 read = max(reported, min(done + reading.position(), part.size))
                 self._on_progress(read - reported, len(ids))
                 reported = read
         self._on_progress(part.size - reported, 0)
-        sizes = {suffix: part.file(suffix).stat().st_size for suffix in (".ids", ".lengths")}
+        sizes = {suffix: part.file(suffix).stat().st_size for suffix in suffixes}
         for suffix in sizes:
             sync(part.file(suffix))
         counts = reading.counts if self._recipe.every[0] == 0 else Counts()  # every shard has met the same
-        outcome = {"sizes": sizes, "counts": asdict(counts), "unknown": unknown}
+        outcome = {"sizes": sizes, "counts": asdict(counts), "unknown": unknown, "findings": findings}
         replace_text(part.file(".json"), json.dumps(outcome | {"gigatoken": self._encode is not self._reference}))
+
+    def _of_text(self, pieces: Iterator[Piece], findings: Counter[str]) -> Iterator[tuple[np.ndarray, ...]]:
+        """Batches of ids, with the lengths of the documents that end in them."""
+        documents = _Documents(self._recipe.definition)
+        for batch, encoded in self._encoded(segments(pieces, self._encode)):
+            if not self._recipe.definition.parses_special:
+                markers = (self._marker.search(segment.text, 0, _SEARCHED_FOR_MARKERS) for segment in batch)
+                findings.update(f"marker {marker[0]}" for marker in markers if marker)
+            yield documents.add(batch, encoded)
+
+    def _of_chat(
+        self, pieces: Iterator[Piece], reading: Reading, findings: Counter[str]
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """The same, and the mask."""
+        definition = self._recipe.definition
+        encoder = ChatEncoder(definition.json, definition.eod, self._recipe.template)
+        conversations = (text for text, _ in pieces if isinstance(text, Conversation))
+        for batch in batched(encoder.encoded(conversations, reading), 256):
+            ids, masks = zip(*batch, strict=True)
+            mask = np.concatenate(masks).astype(np.uint8)
+            findings["predicted"] += int(mask.sum())
+            yield np.concatenate(ids), np.array(list(map(len, ids)), dtype=np.int64), mask
+        findings.update(encoder.left_out)
 
     def _encoded(self, stream: Iterable[Segment]) -> Iterator[tuple[list[Segment], Encoded]]:
         """Two batches are under way at once, so that no core idles while this thread reads and writes."""
@@ -129,6 +168,7 @@ class _Documents:
         self._bos = definition.bos
         self._eod = definition.eod
         self._may_be_spelt = definition.parses_special
+        self._eod_text = definition.eod_text
         # Whether a document goes on from the batch before, and its ids so far.
         self._is_open = False
         self._carried = 0
@@ -148,6 +188,7 @@ class _Documents:
         if self._may_be_spelt and len(ids):  # a text that already has the token does not get a second
             gets_bos &= (lengths == 0) | (ids.take(stops - lengths, mode="clip") != self._bos)
             gets_eod &= (lengths == 0) | (ids.take(stops - 1, mode="clip") != self._eod)
+            gets_eod &= [not segment.text.rstrip().endswith(self._eod_text) for segment in batch]  # before a line end
         # At one place, the end of a document must come before the start of the next.
         places = np.concatenate([stops[gets_eod], (stops - lengths)[gets_bos]])
         order = np.argsort(np.concatenate([2 * np.flatnonzero(gets_eod) + 1, 2 * np.flatnonzero(gets_bos)]))
@@ -158,6 +199,16 @@ class _Documents:
         self._is_open = not is_last[-1]
         self._carried = len(ids) + self._carried - int(ends[-1])
         return ids, np.diff(ends).astype(np.int64)
+
+
+def _of_one_kind(pieces: Iterator[Piece], *, is_chat: bool) -> Iterator[Piece]:
+    for piece in pieces:
+        if isinstance(piece[0], Conversation) != is_chat:
+            cause = f"The input starts with conversations, and also has the plain text {piece[0][:40]!r}."
+            if isinstance(piece[0], Conversation):
+                cause = f"{piece[0].place} is a conversation, and the input starts with plain text."
+            raise ConfigError(Problem(cause, "Give the two kinds as sources of their own, and blend those."))
+        yield piece
 
 
 def _every(pieces: Iterator[Piece], index: int, count: int) -> Iterator[Piece]:

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import token_files
+from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.giga import Differs
 from pretrain_engine.data.preparing.parts import OnProgress, Part, Recipe
@@ -76,10 +78,16 @@ def prepare(
 ) -> Prepared:
     """`on_start` gets the bytes that are left to read, and returns what to tell of the progress."""
     choices = choices or Choices()
-    definition = Definition.of(tokenizer, bos=choices.bos, parses_special=choices.parses_special)
+    is_chat = corpus.holds_conversations()
+    if is_chat and choices.bos:
+        cause = "--bos is for plain text. Conversations get the tokens that their chat template gives them."
+        raise ConfigError(Problem(cause, "Remove it."))
+    definition = Definition.of(tokenizer, bos=choices.bos, parses_special=choices.parses_special or is_chat)
     inputs, every = _shard_of(corpus.inputs, *(choices.shard or (0, 1)))
     is_large = sum(each.size if isinstance(each, TextFile) else _WORTH_GIGATOKEN for each in inputs) >= _WORTH_GIGATOKEN
-    recipe = Recipe(definition, corpus.options, every, choices.gigatoken and is_large and bool(find_spec("gigatoken")))
+    tries_gigatoken = choices.gigatoken and is_large and not is_chat and bool(find_spec("gigatoken"))
+    template = ChatTemplate.of(tokenizer.backend) if is_chat else None
+    recipe = Recipe(definition, corpus.options, every, tries_gigatoken, is_chat, template, tokenizer.chat_markers)
     remarks = []
     with _workplace(prefix) as folder:
         while True:
@@ -111,13 +119,17 @@ def prepare(
             "skipped": counts.skipped,
             "unknown_tokens": unknown,
         }
+        findings = sum((Counter(outcome.get("findings")) for outcome in outcomes), Counter[str]())
+        if is_chat:
+            facts["chat"] = {"template": template and template.digest, "predicted_tokens": findings["predicted"]}
         if choices.shard:
             facts["shard"] = {"index": choices.shard[0], "count": choices.shard[1], "of": _name_of(corpus, recipe)}
         files = [(part.file(".ids"), part.file(".lengths")) for part in parts]
         theirs = token_files.set_aside_foreign(prefix)
         if theirs:
             remarks.append(f"Another program's token files are kept as {' and '.join(map(str, theirs))}.")
-        description = token_files.publish_joined(files, prefix, definition.vocab_size, facts, folder)
+        masks = [part.file(token_files.MASK) for part in parts] if is_chat else []
+        description = token_files.publish_joined(files, prefix, definition.vocab_size, facts, folder, masks)
     if any(outcome["gigatoken"] for outcome in outcomes):
         remarks.append("Encoded with gigatoken, checked against the tokenizer itself.")
     if unknown:
@@ -125,6 +137,7 @@ def prepare(
             f"Warning: {unknown:,} tokens are the unknown token. The tokenizer does not cover this text. "
             "If the text spells that token, pass --parse-special-tokens."
         )
+    remarks += _remarks_on(findings, description["tokens"])
     file = tokenizer.file_that_differs
     if file:
         remarks.append(
@@ -132,6 +145,21 @@ def prepare(
             f"These are transformers' ids. For the file's, give the tokenizer as {file}."
         )
     return Prepared(description, [*counts.remarks(), *remarks])
+
+
+def _remarks_on(findings: Counter[str], tokens: int) -> Iterator[str]:
+    if findings["predicted"]:
+        yield f"They are conversations, and {findings['predicted'] / tokens:.1%} of their tokens are predicted."
+    if findings["reasoning"]:
+        yield f"The chat template leaves out some reasoning in {findings['reasoning']:,}, as many do of earlier turns."
+    if findings["tools"]:
+        yield f"Warning: the chat template leaves out the `tools` of {findings['tools']:,}."
+    markers = Counter({name.removeprefix("marker "): n for name, n in findings.items() if name.startswith("marker ")})
+    if markers:
+        yield (
+            f"Warning: {markers.total():,} texts hold chat markers such as {markers.most_common(1)[0][0]}, which are "
+            "split into pieces like any text. Give conversations as `messages`, or pass --parse-special-tokens."
+        )
 
 
 def _shard_of(inputs: list[Input], index: int, count: int) -> tuple[list[Input], tuple[int, int]]:

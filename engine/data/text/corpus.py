@@ -3,11 +3,12 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
+from pretrain_engine.data.chat.records import Conversation
 from pretrain_engine.data.text import formats, hub
 from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
 from pretrain_engine.data.token_files import is_prepared
@@ -69,6 +70,14 @@ class Corpus:
     def may_hold_plain_text(self) -> bool:
         known = (formats.format_of(each.path.name) for each in self.inputs if isinstance(each, TextFile))
         return any(kind in (*formats.PLAIN, ".tar") for kind, _ in filter(None, known))
+
+    def holds_conversations(self) -> bool:
+        """By its first record that can be read. A fault is for the real reading to report."""
+        reading = Reading(replace(self.options, skip_bad=True))
+        for each in self.inputs:
+            for text, _ in each.read(reading):
+                return isinstance(text, Conversation)
+        return False
 
     def __iter__(self) -> Iterator[str]:
         """Documents, and the very long ones in pieces."""

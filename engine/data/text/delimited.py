@@ -32,11 +32,12 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
         if above and delimiters == _OF_TSV:  # its text is not quoted, so a row with commas could pass for a header
             delimiters = "\t"
         splits = {each: _cells(line, each) for each in delimiters}
-        delimiter = max(delimiters, key=lambda each: (reading.key_among(splits[each]) is not None, len(splits[each])))
+        delimiter = max(delimiters, key=lambda each: (_is_usable(splits[each], reading), len(splits[each])))
         names = splits[delimiter]
         are_titles = all(_is_a_title(_cells(each, delimiter), names) for each in above)
         try:
-            reading.column_among(names, lines.where())
+            if not reading.record_columns(names):
+                reading.column_among(names, lines.where())
         except ConfigError as error:
             if not refusal or (len(above) == 1 and are_titles):
                 refusal = error
@@ -54,6 +55,10 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
     if refusal:
         raise refusal
     return "", delimiters[0]
+
+
+def _is_usable(names: list[str], reading: Reading) -> bool:
+    return reading.key_among(names) is not None or bool(reading.record_columns(names))
 
 
 def _cells(line: str, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[str]:
@@ -98,7 +103,8 @@ def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
     _, header = next(rows, (0, None))
     if not isinstance(header, list):
         return
-    column = header.index(reading.column_among(header, lines.where()))
+    of_records = reading.record_columns(header)
+    column = 0 if of_records else header.index(reading.column_among(header, lines.where()))
     needed = max(place for place, name in enumerate(header) if name) + 1  # spreadsheets pad rows with empty cells
     for first, row in rows:
         where = f"{lines.name}, line {first},"
@@ -109,6 +115,10 @@ def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
             continue
         elif any(row) and (len(row) < needed or any(row[needed:])):
             reading.fault(f"{where} has {len(row)} cells, and the header names {needed}", _QUOTE_IT)
+        elif of_records:
+            if any(row) and lines.is_text("".join(row)):
+                record = {name: cell for name, cell in zip(header, row, strict=False) if name in of_records}
+                yield from reading.of_record(record, lambda: where)  # noqa: B023
         else:
             text = row[column] if column < len(row) else ""
             if lines.is_text(text):

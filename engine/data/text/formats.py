@@ -37,11 +37,12 @@ def is_hidden(name: str) -> bool:
     )
 
 
-def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
+def read_file(path: Path, reading: Reading, known: tuple[str, str | None] | None = None) -> Iterator[Piece]:
+    """`known` stands in for what its name says of its format."""
     try:
         with path.open("rb") as file:
             reading.position = lambda: 0 if file.closed else file.tell()
-            yield from _read(file, str(path), reading)
+            yield from _read(file, str(path), reading, known)
     except OSError as error:
         reason = error.strerror or error
         raise ConfigError(
@@ -49,8 +50,8 @@ def read_file(path: Path, reading: Reading) -> Iterator[Piece]:
         ) from error
 
 
-def _read(file: IO[bytes], name: str, reading: Reading) -> Iterator[Piece]:
-    kind, packing = format_of(name) or ("", None)
+def _read(file: IO[bytes], name: str, reading: Reading, known: tuple[str, str | None] | None = None) -> Iterator[Piece]:
+    kind, packing = known or format_of(name) or ("", None)
     if kind == ".tar":
         return _read_tar(file, name, reading)
     if kind in _BINARY:

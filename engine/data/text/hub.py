@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of
+from pretrain_engine.data.text.columnar import without_nulls
 from pretrain_engine.data.text.reading import Piece, Reading, package
 
 _NAME = re.compile(r"(?:hf:)?(?P<name>[\w.-]+(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
@@ -89,7 +90,8 @@ class HubShard:
             return f"{self.name}, file {self.index + 1}, row {row},"
 
         if shard.column_names:  # others may hold images or sound, which are not worth fetching
-            shard = shard.select_columns(reading.column_among(shard.column_names, self.name))
+            names = shard.column_names
+            shard = shard.select_columns(reading.record_columns(names) or reading.column_among(names, self.name))
         records = iter(shard)
         while True:
             row += 1
@@ -101,4 +103,4 @@ class HubShard:
                 raise ConfigError(
                     Problem(f"{where()} could not be fetched ({error}).", "Run the same command again.")
                 ) from error
-            yield from reading.of_record(record, where)
+            yield from reading.of_record(without_nulls(record), where)

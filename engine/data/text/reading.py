@@ -1,11 +1,13 @@
 """What all readers share: their options, what they count, and what becomes of a fault."""
 
 import importlib
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.data.chat.records import NotAConversation, chat_keys_among, conversation_of
 
 # A piece of a document, and whether it is the last. A document of any length passes in bounded pieces.
 type Piece = tuple[str, bool]
@@ -87,16 +89,35 @@ class Reading:
             )
         return name
 
+    def record_columns(self, names: list[str]) -> list[str]:
+        """Of a table whose rows go to `of_record`, the columns to read. Empty for one with a column of text."""
+        if self.options.text_key != ReadOptions.text_key or any(name.strip().lower() == "text" for name in names):
+            return []
+        return list(chat_keys_among(names).values())
+
     def of_record(self, record: Any, where: Callable[[], str]) -> Iterator[Piece]:
         wanted = self.options.text_key
         if not isinstance(record, dict):
             self.fault(f"{where()} is not a JSON object", f'Write each record as {{"{wanted}": "..."}}')
             return
         key = wanted if wanted in record else self.key_among(record)
-        if key is None:
+        if key is None and self.record_columns(list(record)):
+            yield from self._of_conversation(record, where())
+        elif key is None:
             self.fault(f"{where()} has no key {wanted!r}, but {_listed(record)}", "Choose one with --text-key")
         else:
             yield from self.of_value(record[key], where)
+
+    def _of_conversation(self, record: dict[str, Any], place: str) -> Iterator[Piece]:
+        try:
+            conversation = conversation_of(record, place)
+        except NotAConversation as error:
+            self.fault(f"{place} {error}", error.fix)
+            return
+        if is_unicode(json.dumps([conversation.messages, conversation.options], ensure_ascii=False, default=str)):
+            yield conversation, True
+        else:
+            self.fault(f"{place} has undecodable bytes or half of a surrogate pair in its text", "Mend it")
 
     def of_value(self, value: Any, where: Callable[[], str]) -> Iterator[Piece]:
         if isinstance(value, bytes):

@@ -77,7 +77,7 @@ class Candidates:
         return trials.AttentionForm(
             window="window_size" in s.flags,
             alibi=s.position_embedding_type == "alibi",
-            documents=s.reset_attention_mask,
+            documents=s.isolates_documents,
             later_queries=s.cp > 1,
             sinks=s.flags.get("softmax_type", "vanilla") != "vanilla",
         )
@@ -105,7 +105,7 @@ class Candidates:
         if model[delta_net.VARIANT] not in delta_net.NAMES:
             return
         net = delta_net.DeltaNet.of(model)
-        arguments = (net.key_size, net.value_size, net.value_heads // net.key_heads, s.reset_attention_mask)
+        arguments = (net.key_size, net.value_size, net.value_heads // net.key_heads, s.isolates_documents)
         yield Candidate(Kernel.DELTA_RULE, trials.delta_rule, arguments, fix="Try another build of torch.")
         if self.device.is_gpu and s.bf16 and installed("fla"):
             yield Candidate(Kernel.FLA_DELTA_RULE, trials.delta_rule, arguments)

@@ -3,36 +3,40 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import batched
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from megatron.core import parallel_state
 
 from pretrain_engine.checkpoints import compatibility
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into
-from pretrain_engine.data.loader import Replica, seeded
+from pretrain_engine.data.loader import Replica
 from pretrain_engine.data.order import keyed_number
 from pretrain_engine.hf.conversion import in_their_terms
 from pretrain_engine.hf.families import family_for
-from pretrain_engine.kernels.head import LossHead
+from pretrain_engine.kernels.head import heads_of
 from pretrain_engine.models.keywords import of_the_model
 from pretrain_engine.objectives.gspo import rollout as stored
 from pretrain_engine.objectives.gspo.colocated import Colocated
-from pretrain_engine.objectives.gspo.generation import Generated, Generator, Request
-from pretrain_engine.objectives.gspo.keywords import RolloutSettings
-from pretrain_engine.objectives.gspo.loss import CLIPPED, MicroBatch, Response
+from pretrain_engine.objectives.gspo.generation import Generator
+from pretrain_engine.objectives.gspo.keywords import HELD_OUT, RolloutSettings
+from pretrain_engine.objectives.gspo.loss import CLIPPED, MicroBatch, Response, reference_step
 from pretrain_engine.objectives.gspo.policy import Policy
 from pretrain_engine.objectives.gspo.prompts import Prompt, Prompts, Row, rows_of_file
-from pretrain_engine.objectives.gspo.rewards import Rewards, Sample, advantages
+from pretrain_engine.objectives.gspo.reference import Reference
+from pretrain_engine.objectives.gspo.rewards import Rewards, advantages
 from pretrain_engine.objectives.gspo.rollout import Rollout
+from pretrain_engine.objectives.gspo.sampling import Answer, Sampler, measures_of, write_samples
 from pretrain_engine.objectives.gspo.sglang import FREE_AFTER_A_PROMPT, Sglang
 from pretrain_engine.runtime.chunks import Batches
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Step, Trainer
 from pretrain_engine.training.architecture import Architecture
-from pretrain_engine.training.batch_source import BatchSource, on_the_first_rank
+from pretrain_engine.training.batch_source import Abandoned, BatchSource, NoBatch, on_the_first_rank
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.preflight import PreflightResult
@@ -41,6 +45,7 @@ from pretrain_engine.training.report import Report
 _SHOWN = 4
 _SHOWN_CHARACTERS = 2000
 _NAMED = 8
+_MOST_DRAWS = 4  # of prompts for one rollout, while groups with equal rewards are dropped
 _NO_GENERATOR = "Rollouts come from transformers or SGLang, and neither can run this model."
 
 
@@ -49,7 +54,8 @@ class Task:
     """What the user gave beside the class's keywords."""
 
     prompts: str | list[Row]  # a file, or its rows
-    reward_fn: Callable[[Sample], Any]
+    eval_prompts: str | list[Row] | None
+    reward_fn: Callable[..., Any]
     settings: RolloutSettings
 
 
@@ -69,7 +75,14 @@ class Rollouts(BatchSource):
         )
         # Few distinct lengths, since a GPU's attention is built for each.
         self._multiple = math.lcm(2 * s.cp * s.tp, 128 if device.is_gpu else 8)
-        self._rewards = Rewards(task.reward_fn)
+        self._rewards = Rewards(
+            task.reward_fn, SimpleNamespace(**s.as_keywords() | (s.extra or {}) | asdict(task.settings))
+        )
+        self._held_out: list[Prompt] = []  # on the first rank
+        self._too_long_held_out = 0
+        self._reference: Reference | None = None
+        self._began_with = _first_weights(checked)
+        self._has_first_weights = checked.continued is None
         self._measured: list[Any] = []
         self._generator: Generator | None = None
         self._rollout: Rollout | None = None
@@ -93,17 +106,23 @@ class Rollouts(BatchSource):
             problems += self._continue(checked)
 
     def _open_prompts(self, checked: PreflightResult) -> None:
-        s = self._settings
-        given = self._task.prompts
-        self._prompts = Prompts(
-            rows_of_file(given) if isinstance(given, str) else given,
-            self._tokenizer.backend,
-            s.seed,
-            self._longest_prompt,
-            # `prepare` adds no start token, so a model that was trained here alone has seen none.
-            adds_special_tokens=bool(checked.inherited.provenance),
-        )
-        self._prompts.draw(0, 1)
+        def opened(given: str | list[Row]) -> Prompts:
+            prompts = Prompts(
+                rows_of_file(given) if isinstance(given, str) else given,
+                self._tokenizer.backend,
+                self._settings.seed,
+                self._longest_prompt,
+                # `prepare` adds no start token, so a model that was trained here alone has seen none.
+                adds_special_tokens=bool(checked.inherited.provenance),
+            )
+            prompts.draw(0, 1)
+            return prompts
+
+        self._prompts = opened(self._task.prompts)
+        if self._task.eval_prompts is not None:
+            held_out = opened(self._task.eval_prompts)
+            self._held_out = held_out.all_that_fit()
+            self._too_long_held_out = held_out.count - len(self._held_out)
 
     @property
     def _longest_prompt(self) -> int:
@@ -162,7 +181,7 @@ class Rollouts(BatchSource):
         r = self._task.settings
         self._trainer = trainer
         self._report = report
-        heads = [module for model in trainer.models for module in model.modules() if isinstance(module, LossHead)]
+        heads = heads_of(trainer.models)
         with self._ranks.checked_together() as problems:
             if not self._ranks.any_has([bool(heads)])[0]:
                 problems.append(Problem("GSPO needs the output layer of a stock GPTModel.", "Remove model_provider."))
@@ -171,11 +190,17 @@ class Rollouts(BatchSource):
         if "moe_router_bias_update_rate" not in s.explicit:  # a changed route moves a ratio by far more than eps_clip
             trainer.config.moe_router_bias_update_rate = 0.0
         policy = Policy(trainer, architecture, s, self._tokenizer, self._ranks)
-        self._end_ids = policy.end_ids
         if r.urls:
             self._generator = Sglang(policy, r, Path(str(s.save)), self._ranks, report.log)
         else:
             self._generator = Colocated(policy, r, self._ranks)
+        self._sampler = Sampler(self._generator, self._rewards, self._tokenizer.backend, policy.end_ids, self._ranks)
+        if r.kl_loss_coef:
+            with self._ranks.checked_together():
+                if not (self._has_first_weights or self._began_with):
+                    cause = "kl_loss_coef needs the model that the run started from, and its checkpoint names none."
+                    raise ConfigError(Problem(cause, "Remove it.", keywords=["kl_loss_coef"]))
+                self._reference = Reference(trainer, None if self._has_first_weights else self._began_with)
 
     def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
         if not self._rollout or self._rollout.is_used_up:
@@ -191,45 +216,99 @@ class Rollouts(BatchSource):
         """Changes nothing unless it succeeds."""
         s = self._settings
         r = self._task.settings
-        ranks = self._ranks
-        started = time.perf_counter()
-        assert self._generator
-        prompts: list[Prompt] = []  # on the first rank
-
-        def draw() -> tuple[list[tuple[str, list[int]]], int]:
-            drawn, skipped = self._prompts.draw(self._cursor, r.rollout_batch_size)
-            prompts.extend(prompt for prompt in drawn for _ in range(r.n_samples_per_prompt))
-            self._warn_of(skipped)
-            return [(prompt.row.place, prompt.ids) for prompt in prompts], len(skipped)
-
-        asked, skipped = on_the_first_rank(ranks, draw)
-        seed = keyed_number(s.seed, "rollout", self._count)
-        requests = [Request(ids, keyed_number(seed, number) % 2**63) for number, (_, ids) in enumerate(asked)]
-        generated = self._generator.generate(requests, iteration, raise_if_stop_requested)
-        with seeded(seed):  # so that a reward which draws random numbers resumes exactly
-            rewards = on_the_first_rank(
-                ranks, lambda: self._rewarded(prompts, generated, iteration, raise_if_stop_requested)
-            )
         size = r.n_samples_per_prompt
-        gains = [each for start in range(0, len(rewards), size) for each in advantages(rewards[start : start + size])]
-        responses = [Response(*asked[n], generated[n], rewards[n], gains[n]) for n in range(len(asked))]
-        if not any(gains) and not self._has_idled:
+        started = time.perf_counter()
+        groups, skipped = self._groups(iteration, raise_if_stop_requested)
+        answers = [answer for group in groups for answer in group]
+        self._show(answers, iteration + self._steps_a_rollout)
+        self._write_samples(answers, f"rollout_{self._count + 1:07d}")
+        kept = groups
+        if r.rollout_drop_equal_groups:  # where too few others were found, those fill the rollout up
+            kept = sorted(groups, key=_has_equal_rewards)[: r.rollout_batch_size]
+        responses = [
+            Response(each.place, each.prompt, each.generated, each.reward.total, advantage)
+            for group in kept
+            for each, advantage in zip(group, advantages([each.reward.total for each in group]), strict=True)
+        ]
+        if all(map(_has_equal_rewards, kept)) and not self._has_idled:
             self._has_idled = True
             self._report.log(
                 f"Warning: in rollout {self._count + 1}, all responses to a prompt got the same reward, so it teaches "
                 "nothing. If that lasts, use a reward that tells them apart, or other prompts."
             )
-        self._rollout = Rollout(responses, size, skipped)
-        # The first step measures its own responses, since it has the same weights.
-        for first in range(s.global_batch_size, len(responses), s.global_batch_size):
-            batches, length = self._batches(responses[first : first + s.global_batch_size])
-            self._trainer.evaluate(
-                self._trainer.forward, batches, s.global_batch_size // self._replica.round_size, length
-            )
+        measures = measures_of(answers, size) | {"dropped_groups": len(groups) - len(kept)}
+        self._rollout = Rollout(responses, size, skipped, of_all_generated=measures)
+        steps = [responses[at : at + s.global_batch_size] for at in range(0, len(responses), s.global_batch_size)]
+        if self._reference:
+            self._measure_the_reference(self._reference, steps)
+        for step in steps[1:]:  # the first measures its own responses, since it has the same weights
+            self._evaluate(self._trainer.forward, step)
         self._share_measurements()
-        self._cursor = self._cursor + r.rollout_batch_size + skipped
+        self._cursor = self._cursor + len(groups) + skipped
         self._count = self._count + 1
         self._rollout.seconds = time.perf_counter() - started
+
+    def _groups(self, iteration: int, raise_if_stop_requested: Callable[[], None]) -> tuple[list[list[Answer]], int]:
+        """The answers to each prompt that was drawn, and the number of prompts that were too long."""
+        r = self._task.settings
+        size = r.n_samples_per_prompt
+        groups: list[list[Answer]] = []
+        skipped = 0
+        seed = keyed_number(self._settings.seed, "rollout", self._count)
+        for _ in range(_MOST_DRAWS if r.rollout_drop_equal_groups else 1):
+            missing = r.rollout_batch_size - sum(not _has_equal_rewards(group) for group in groups)
+            if not missing:
+                break
+            prompts, too_long = self._drawn(self._cursor + len(groups) + skipped, missing)
+            repeated = [prompt for prompt in prompts for _ in range(size)]
+            answers = self._sampler.answers(repeated, seed, iteration, raise_if_stop_requested)
+            groups += map(list, batched(answers, size))
+            skipped += too_long
+            seed = keyed_number(seed, "again")
+        return groups, skipped
+
+    def _drawn(self, cursor: int, count: int) -> tuple[list[Prompt], int]:
+        """Only the first rank gets the prompts."""
+        prompts: list[Prompt] = []
+
+        def draw() -> int:
+            drawn, skipped = self._prompts.draw(cursor, count)
+            prompts.extend(drawn)
+            self._warn_of(skipped)
+            return len(skipped)
+
+        return prompts, on_the_first_rank(self._ranks, draw)
+
+    def _evaluate(self, forward_step: Callable[..., Any], responses: list[Response]) -> list[Any]:
+        batches, length = self._batches(responses)
+        return self._trainer.evaluate(forward_step, batches, len(responses) // self._replica.round_size, length)
+
+    def _measure_the_reference(self, reference: Reference, steps: list[list[Response]]) -> None:
+        with reference.in_place():
+            measured = [pair for step in steps for report in self._evaluate(reference_step, step) for pair in report]
+        for response, logs in self._on_every_rank(measured):
+            response.reference = logs
+
+    def has_scores_due(self, at: Position) -> bool:
+        is_between_rollouts = self._rollout is not None and self._rollout.is_used_up
+        is_due = (
+            self._count % self._task.settings.rollout_eval_interval == 0 or at.iteration == self._settings.train_iters
+        )
+        return self._task.eval_prompts is not None and is_between_rollouts and is_due
+
+    def scores(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> Iterator[Record]:
+        """With the same random numbers each time, so that two scores differ by the weights alone."""
+        size = self._task.settings.n_samples_per_prompt
+        prompts = [prompt for prompt in self._held_out for _ in range(size)]
+        seed = keyed_number(self._settings.seed, "held out")
+        try:
+            answers = self._sampler.answers(prompts, seed, at.iteration, raise_if_stop_requested)
+        except NoBatch as error:
+            if not isinstance(error, Abandoned):
+                self._report.log(f"Warning: eval_prompts get no score. {error}")
+            return
+        self._write_samples(answers, f"held_out_{self._count:07d}")
+        yield {"kind": HELD_OUT, "iteration": at.iteration, "rollout": self._count} | measures_of(answers, size)
 
     def _warn_of(self, skipped: list[Prompt]) -> None:
         if skipped and not self._has_skipped:
@@ -240,29 +319,24 @@ class Rollouts(BatchSource):
                 "Each rollout's skipped_prompts counts such rows."
             )
 
-    def _rewarded(
-        self,
-        prompts: list[Prompt],
-        generated: list[Generated],
-        iteration: int,
-        raise_if_stop_requested: Callable[[], None],
-    ) -> list[float]:
-        def sample(prompt: Prompt, each: Generated) -> Sample:
-            ids = each.ids[:-1] if each.ids[-1] in self._end_ids else each.ids
-            row = prompt.row.content
-            text = self._tokenizer.backend.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            return Sample(prompt.text, text, row.get("label"), row, each.truncated, each.weights_version)
-
-        samples = list(map(sample, prompts, generated))
-        rewards = self._rewards.of(samples, [prompt.row.place for prompt in prompts], raise_if_stop_requested)
-        shown = list(zip(samples, rewards, strict=True))[:: self._task.settings.n_samples_per_prompt][:_SHOWN]
+    def _show(self, answers: list[Answer], iteration: int) -> None:
+        shown = answers[:: self._task.settings.n_samples_per_prompt][:_SHOWN]
         texts = (
-            f"reward: {reward:g}\nlabel: {_short(str(each.label))}\nprompt: {_short(each.prompt)}\n"
-            f"response: {_short(each.response)}"
-            for each, reward in shown
+            f"reward: {each.reward.total:g}\nlabel: {_short(str(each.sample.label))}\n"
+            f"prompt: {_short(each.sample.prompt)}\nresponse: {_short(each.sample.response)}"
+            for each in shown
+            if each.sample
         )
-        self._report.show("rollout/samples", f"\n{'-' * 40}\n".join(texts), iteration + self._steps_a_rollout)
-        return rewards
+        self._report.show("rollout/samples", f"\n{'-' * 40}\n".join(texts), iteration)
+
+    def _write_samples(self, answers: list[Answer], name: str) -> None:
+        if not (self._task.settings.rollout_save_samples and self._ranks.is_first):
+            return
+        path = Path(str(self._settings.tensorboard_dir), "samples", f"{name}.jsonl")
+        try:
+            write_samples(answers, path)
+        except OSError as error:
+            self._report.log(f"Warning: {path} cannot be written: {error.strerror}.")
 
     def _batches(self, responses: list[Response]) -> tuple[Batches, int]:
         """A step's, padded to its longest response, whatever the layout."""
@@ -271,25 +345,30 @@ class Rollouts(BatchSource):
         length = min(self._settings.seq_length, longest + -longest % self._multiple)
         bounds = (1 - r.eps_clip, 1 + r.eps_clip_high)
         mine = [
-            MicroBatch([responses[number] for number in numbers], length, bounds, self._measured)
+            MicroBatch(
+                [responses[number] for number in numbers], length, bounds, self._measured, r.kl_loss_coef, r.tis_clip
+            )
             for numbers in self._replica.training_batches(0, len(responses))
         ]
         return [iter(mine) for _ in self._trainer.chunks], length
 
     def _share_measurements(self) -> None:
-        """The last stage of each replica has those of its own responses."""
-        assert self._rollout
-        numbers = {id(response): number for number, response in enumerate(self._rollout.responses)}
-        mine = {
-            numbers[id(response)]: pair
-            for responses, values in self._measured
-            for response, pair in zip(responses, values.T.tolist(), strict=True)
-        }
+        pairs = [
+            pair for responses, values in self._measured for pair in zip(responses, values.T.tolist(), strict=True)
+        ]
         self._measured.clear()
-        for theirs in self._ranks.gather(mine):
-            for number, (old, gap) in theirs.items():
-                self._rollout.responses[number].old = old
-                self._rollout.responses[number].gap = gap
+        for response, (old, gap, weight) in self._on_every_rank(pairs):
+            response.old = old
+            response.gap = gap
+            response.weight = weight if self._task.settings.tis_clip else None
+
+    def _on_every_rank[T](self, measured: list[tuple[Response, T]]) -> list[tuple[Response, T]]:
+        """The last stage of each replica has measured its own responses."""
+        assert self._rollout
+        responses = self._rollout.responses
+        numbers = {id(response): number for number, response in enumerate(responses)}
+        everyones = self._ranks.gather({numbers[id(response)]: value for response, value in measured})
+        return [(responses[number], value) for theirs in everyones for number, value in theirs.items()]
 
     def after_step(self, at: Position, step: Step) -> Record | None:
         rollout = self._rollout
@@ -304,7 +383,8 @@ class Rollouts(BatchSource):
 
     def position_after(self, consumed: int) -> dict[str, Any]:
         sources = [self._source | {"cursor": self._cursor}]
-        return {"sources": sources, "rollouts": self._count, "steps_a_rollout": self._steps_a_rollout}
+        counts = {"rollouts": self._count, "steps_a_rollout": self._steps_a_rollout}
+        return {"sources": sources, **counts, "began_with": self._began_with}
 
     def files(self) -> dict[str, bytes]:
         """Within a rollout, the weights that made it are gone, so it is kept whole."""
@@ -335,11 +415,31 @@ class Rollouts(BatchSource):
         r = self._task.settings
         if not r.urls and r.rollout_timeout_minutes != RolloutSettings.rollout_timeout_minutes:
             yield f"rollout_timeout_minutes={r.rollout_timeout_minutes!r} has no effect without rollout servers."
+        if self._task.eval_prompts is None and r.rollout_eval_interval != RolloutSettings.rollout_eval_interval:
+            yield f"rollout_eval_interval={r.rollout_eval_interval} has no effect without eval_prompts."
+        if self._too_long_held_out:
+            yield f"{self._too_long_held_out:,} of eval_prompts are too long for seq_length, and are left out."
 
     def close(self) -> None:
         self._rewards.close()
         if self._generator:
             self._generator.close()
+
+
+def _has_equal_rewards(group: list[Answer]) -> bool:
+    return len({each.reward.total for each in group}) == 1
+
+
+def _first_weights(checked: PreflightResult) -> str | None:
+    """Where they came from. `pretrained_checkpoint` may name a save folder, whose newest checkpoint changes."""
+    source = checked.source
+    if source is None:
+        return None
+    if source.continued:
+        began_with: str | None = source.continued.data.get("began_with")
+        return began_with
+    path = Path(source.name).expanduser()
+    return str(path.absolute()) if path.exists() else source.name
 
 
 def _short(text: str) -> str:

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from pretrain_engine.data.loader import seeded_on_device
+from pretrain_engine.hf.stop_strings import StopStrings
 from pretrain_engine.objectives.gspo.generation import Generated, Request
 from pretrain_engine.objectives.gspo.keywords import RolloutSettings
 from pretrain_engine.objectives.gspo.policy import Policy
@@ -21,9 +22,10 @@ class _Draw:
     Each request has random numbers of its own, so its response depends on neither the batch nor the layout.
     """
 
-    def __init__(self, requests: list[Request], temperature: float, device: torch.device) -> None:
+    def __init__(self, requests: list[Request], temperature: float, top_p: float, device: torch.device) -> None:
         self._sources = [torch.Generator(device).manual_seed(request.seed) for request in requests]
         self._temperature = temperature
+        self._top_p = top_p
         self.log_probabilities: list[torch.Tensor] = []  # of the tokens drawn, [requests] for each position
 
     def __call__(self, _ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -32,19 +34,30 @@ class _Draw:
         for row, source in zip(noise, self._sources, strict=True):
             row.uniform_(generator=source)
         noisy = exact - noise.log_().neg_().log_()
+        if self._top_p < 1:
+            probabilities, order = exact.exp().sort(1, descending=True)
+            is_beyond = probabilities.cumsum(1) - probabilities >= self._top_p
+            noisy.masked_fill_(is_beyond.scatter(1, order, is_beyond), -torch.inf)
         self.log_probabilities.append(exact.gather(1, noisy.argmax(1, keepdim=True)).squeeze(1))
         return noisy
 
 
 def responses_of(
-    model: Any, requests: list[Request], end_ids: list[int], longest: int, temperature: float, version: int
+    model: Any,
+    requests: list[Request],
+    end_ids: list[int],
+    longest: int,
+    temperature: float,
+    version: int,
+    top_p: float = 1.0,
+    stop: StopStrings | None = None,
 ) -> list[Generated]:
     """One batch."""
     width = max(len(request.ids) for request in requests)
     filler = next(iter(end_ids), 0)
     padding = [width - len(request.ids) for request in requests]
     ids = [[filler] * count + request.ids for count, request in zip(padding, requests, strict=True)]
-    draw = _Draw(requests, temperature, model.device)
+    draw = _Draw(requests, temperature, top_p, model.device)
     # The model's own settings, such as a penalty on repeats, would make another policy of it.
     model.generation_config = transformers.GenerationConfig(
         do_sample=False, max_new_tokens=longest, eos_token_id=end_ids or None, pad_token_id=filler
@@ -53,10 +66,14 @@ def responses_of(
         torch.tensor(ids, device=model.device),
         attention_mask=torch.tensor([[0] * count + [1] * (width - count) for count in padding], device=model.device),
         logits_processor=transformers.LogitsProcessorList([draw]),
+        stopping_criteria=transformers.StoppingCriteriaList([stop] if stop else []),
     )
     responses = []
     for tokens, logs in zip(output[:, width:].tolist(), torch.stack(draw.log_probabilities, 1).tolist(), strict=True):
-        end = next((place + 1 for place, token in enumerate(tokens) if token in end_ids), None)
+        ends = (
+            count for count, token in enumerate(tokens, 1) if token in end_ids or (stop and stop.are_in(tokens[:count]))
+        )
+        end = next(ends, None)
         responses.append(Generated(tokens[:end], logs[: end or len(tokens)], end is None, version))
     return responses
 
@@ -83,7 +100,9 @@ class Colocated:
                 raise_if_stop_requested()
                 numbers = mine[start : start + r.rollout_micro_batch_size]
                 options = (self._policy.end_ids, r.rollout_max_response_len, r.rollout_temperature, weights_version)
-                done |= zip(numbers, responses_of(model, [requests[n] for n in numbers], *options), strict=True)
+                stop = StopStrings(self._policy.tokenizer, r.stop_strings) if r.stop_strings else None
+                responses = responses_of(model, [requests[n] for n in numbers], *options, r.rollout_top_p, stop)
+                done |= zip(numbers, responses, strict=True)
         for theirs in ranks.gather(done):
             done |= theirs
         if len(done) < len(requests):

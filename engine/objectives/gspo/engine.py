@@ -11,7 +11,7 @@ from pretrain_engine.config.spelling import read_keywords
 from pretrain_engine.objectives.gspo import keywords as gspo_keywords
 from pretrain_engine.objectives.gspo.objective import Gspo, progress
 from pretrain_engine.objectives.gspo.prompts import Row, rows_in
-from pretrain_engine.objectives.gspo.rewards import Sample
+from pretrain_engine.objectives.gspo.rewards import signature_problems
 from pretrain_engine.pretrain import PretrainEngine
 
 _STOOD_IN_FOR = {
@@ -26,15 +26,17 @@ _STOOD_IN_FOR = {
 class GSPOEngine(PretrainEngine):
     """One run of Group Sequence Policy Optimization, on all the weights.
 
-    `prompts` is a JSONL file, or a finite iterable of rows. A row has `prompt` or `messages`, and may have `label`.
-    `reward_fn(sample)`, plain or async, returns a number. The keywords are in docs/keywords.md, and `run`, `plan`,
-    `launch` and `from_yaml` are `PretrainEngine`'s.
+    `prompts` is a file, or a finite iterable of rows. A row has `prompt` or `messages`, and may have `label`.
+    `eval_prompts` are held-out ones. `reward_fn(sample)`, plain or async, returns a number or a dict of named parts.
+    The keywords are in docs/keywords.md, and `run`, `plan`, `launch` and `from_yaml` are `PretrainEngine`'s.
     """
 
     def __init__(
         self,
         prompts: str | os.PathLike[str] | Iterable[Mapping[str, Any]] | None = None,
-        reward_fn: Callable[[Sample], Any] | str | None = None,
+        reward_fn: Callable[..., Any] | str | None = None,
+        *,
+        eval_prompts: str | os.PathLike[str] | Iterable[Mapping[str, Any]] | None = None,
         **keywords: Any,
     ) -> None:
         problems = []
@@ -43,7 +45,10 @@ class GSPOEngine(PretrainEngine):
                 problems.append(Problem(f"{name} is not for GSPO.", fix, keywords=[name]))
         rows: str | list[Row] = []
         with collect_into(problems):
-            rows = _read(prompts)
+            rows = _read(prompts, "prompts")
+        held_out = None
+        with collect_into(problems):
+            held_out = None if eval_prompts is None else _read(eval_prompts, "eval_prompts")
         problems += _reward_problems(reward_fn)
         rollouts = None
         with collect_into(problems):
@@ -52,7 +57,7 @@ class GSPOEngine(PretrainEngine):
         common = gspo_keywords.of_the_class(keywords)
         refused = list(gspo_keywords.refused(read_keywords(common).values))
         if not refused:  # or their mistakes would be reported as if this were pretraining
-            objective = Gspo(rows, reward_fn or "", rollouts) if rollouts else None
+            objective = Gspo(rows, reward_fn or "", rollouts, held_out) if rollouts else None
             with collect_into(problems):
                 super().__init__(objective=objective, **gspo_keywords.for_the_class(common, rollouts))
         raise_if_any(problems + refused)
@@ -75,14 +80,16 @@ def _reward_problems(reward_fn: object) -> Iterator[Problem]:
     elif not callable(reward_fn):
         cause = f"reward_fn must be a function, not {type(reward_fn).__name__}."
         yield Problem(cause, "Give one that takes a sample.", keywords=["reward_fn"])
+    else:
+        yield from signature_problems(reward_fn)
 
 
-def _read(prompts: Any) -> str | list[Row]:
+def _read(prompts: Any, keyword: str) -> str | list[Row]:
     """A file is read by `run`: a script may write it after the constructor."""
     if isinstance(prompts, str | os.PathLike):
         return str(os.fspath(prompts))
     has_rows = isinstance(prompts, Iterable) or hasattr(prompts, "__getitem__")
     if isinstance(prompts, Mapping | bytes) or not has_rows:
-        cause = f"prompts must be a JSONL file or a list of rows, not {type(prompts).__name__}."
-        raise ConfigError(Problem(cause, "Give one.", keywords=["prompts"]))
-    return rows_in(prompts)
+        cause = f"{keyword} must be a JSONL file or a list of rows, not {type(prompts).__name__}."
+        raise ConfigError(Problem(cause, "Give one.", keywords=[keyword]))
+    return rows_in(prompts, keyword)

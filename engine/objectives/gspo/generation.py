@@ -25,7 +25,7 @@ class Generator(Protocol):
     ) -> list[Generated]:
         """A response to each, from the trainer's present weights. Every rank must call it, and gets them all.
 
-        `heed_stops` raises `Abandoned` on a rank that is asked to stop. That, and any NoBatch, is raised on every rank.
+        The function raises `Abandoned` on a rank that is asked to stop. That, and any NoBatch, is raised on every rank.
         """
 
     def close(self) -> None: ...

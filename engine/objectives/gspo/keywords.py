@@ -15,9 +15,10 @@ from pretrain_engine.config.launch_options import LaunchOptions, option, whole, 
 from pretrain_engine.config.layout_checks import divisors
 from pretrain_engine.config.spelling import Given, read_declared
 from pretrain_engine.config.table.rows import Reach
-from pretrain_engine.config.value_types import Amount, Count, Names, Positive, Probability
+from pretrain_engine.config.value_types import Amount, Count, Names, Positive, Probability, Share, Switch
 from pretrain_engine.models import mtp
 
+HELD_OUT = "rollout_valid"  # the kind of the records of `eval_prompts`
 _URL = re.compile(r"https?://(\[[0-9a-fA-F:.]+\]|[^\s/:@?#]+)(:\d{1,5})?(/[^\s?#]*)?")
 _FOR_TEXT = """
     data_path split valid_data_path test_data_path data_cache_path dataloader_type mock_data num_workers
@@ -35,11 +36,26 @@ class RolloutSettings:
     n_samples_per_prompt: Count = keyword(8, "Responses to each prompt, which are its group. At least 2.")
     rollout_max_response_len: Count = keyword(REQUIRED, "Tokens after which a response is cut off.")
     rollout_temperature: Positive = keyword(1.0, "Of the sampling, and of the log-probabilities that are trained.")
+    rollout_top_p: Share = keyword(1.0, "Sample only from the likeliest tokens that have this share together.")
+    rollout_stop: Names | None = keyword(None, "A response ends with the first of these texts, which it keeps.")
+    rollout_drop_equal_groups: Switch = keyword(False, "Draw further prompts for groups whose rewards are all equal.")
+    rollout_save_samples: Switch = keyword(False, "Write every sample with its reward to `samples/` among the logs.")
+    rollout_eval_interval: Count = keyword(10, "Rollouts between scores on `eval_prompts`. One follows the last too.")
     rollout_micro_batch_size: Count = keyword(64, "Responses that a rank, or a server, generates at once.")
     rollout_urls: Names | None = keyword(None, "SGLang servers. Unset means transformers, on the trainer's devices.")
     rollout_timeout_minutes: Positive = keyword(30.0, "How long a server may take to start, or to answer.")
     eps_clip: Probability = keyword(3e-4, "A ratio is clipped from below at 1 minus this.")
     eps_clip_high: Amount = keyword(4e-4, "A ratio is clipped from above at 1 plus this.")
+    kl_loss_coef: Amount = keyword(0.0, "Weight of the KL divergence from `pretrained_checkpoint`.")
+    tis_clip: Positive | None = keyword(
+        None, "Weigh each response by trainer's over generator's probability, each token's truncated at this."
+    )
+
+    @property
+    def stop_strings(self) -> list[str]:
+        if isinstance(self.rollout_stop, str):
+            return [self.rollout_stop]
+        return self.rollout_stop or []
 
     @property
     def responses(self) -> int:
@@ -76,7 +92,9 @@ ROLLOUT_KEYWORDS = {declared.name: declared for declared in fields(RolloutSettin
 
 def hint_for(name: str) -> str | None:
     """For one of these keywords in a run of another kind."""
-    if name in ("prompts", "reward_fn", "num_rollout") or name.startswith("rollout_"):
+    if name in ("prompts", "eval_prompts", "reward_fn", "num_rollout", "kl_loss_coef", "tis_clip") or name.startswith(
+        "rollout_"
+    ):
         return "Rollouts are GSPOEngine's, which a recipe selects with `engine: gspo`."
     return None
 
@@ -218,6 +236,21 @@ def servers_have_a_folder(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
             "Add it.",
             keywords=["rollout_urls", "save"],
         )
+
+
+def the_reference_is_at_hand(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
+    if not r.kl_loss_coef:
+        return
+    if not (s.pretrained_checkpoint or s.load):
+        yield Problem(
+            "kl_loss_coef holds the model near pretrained_checkpoint, and there is none.",
+            "Add that, or remove it.",
+            keywords=["kl_loss_coef"],
+        )
+    for name in ("fp8_param_gather", "add_tokens"):
+        if s.value(name):
+            cause = f"With {name}, the weights of pretrained_checkpoint cannot stand in the model for kl_loss_coef."
+            yield Problem(cause, "Remove one of them.", keywords=["kl_loss_coef", name])
 
 
 def only_the_policy_trains(s: Settings) -> Iterator[Problem]:

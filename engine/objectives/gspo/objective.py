@@ -2,18 +2,19 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.config import import_paths
-from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.launch_options import LaunchOptions
 from pretrain_engine.config.registry import Check, Progress
 from pretrain_engine.objectives.gspo import keywords
-from pretrain_engine.objectives.gspo.keywords import RolloutLaunch, RolloutSettings
+from pretrain_engine.objectives.gspo.keywords import HELD_OUT, RolloutLaunch, RolloutSettings
 from pretrain_engine.objectives.gspo.prompts import Row, as_file, missing_file
-from pretrain_engine.objectives.gspo.rewards import Sample
+from pretrain_engine.objectives.gspo.rewards import signature_problems
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.training.objective import BaseObjective, LaunchNeeds
 
@@ -28,8 +29,9 @@ _RECENT_ROLLOUTS = 20
 @dataclass(frozen=True)
 class Gspo(BaseObjective):
     prompts: str | list[Row]  # a file, or its rows
-    reward_fn: Callable[[Sample], Any] | str
+    reward_fn: Callable[..., Any] | str
     rollouts: RolloutSettings
+    eval_prompts: str | list[Row] | None = None
 
     kind = "gspo"
     length_keyword = "num_rollout"
@@ -38,11 +40,20 @@ class Gspo(BaseObjective):
     def batch_source(self, providers: Providers, run: "StartedRun") -> "BatchSource":
         from pretrain_engine.objectives.gspo.batch_source import Rollouts, Task
 
+        with run.ranks.checked_together() as problems:
+            reward_fn = self._loaded_reward()
+            problems += signature_problems(reward_fn)
+        task = Task(self.prompts, self.eval_prompts, reward_fn, self.rollouts)
+        return Rollouts(task, run.checked, run.device, run.ranks)
+
+    def _loaded_reward(self) -> Any:
         if isinstance(self.reward_fn, str):
-            reward_fn = import_paths.load("reward_fn", self.reward_fn)
-        else:
-            reward_fn = self.reward_fn
-        return Rollouts(Task(self.prompts, reward_fn, self.rollouts), run.checked, run.device, run.ranks)
+            return import_paths.load("reward_fn", self.reward_fn)
+        return self.reward_fn
+
+    @property
+    def _prompt_sets(self) -> dict[str, str | list[Row] | None]:
+        return {"prompts": self.prompts, "eval_prompts": self.eval_prompts}
 
     def providers(self, given: Providers) -> Providers:
         from pretrain_engine.objectives.gspo.loss import forward_step
@@ -50,18 +61,22 @@ class Gspo(BaseObjective):
         return replace(given, forward_step=forward_step)
 
     def checks(self) -> Sequence[Check]:
-        checks = (keywords.steps_fill_a_rollout, keywords.prompts_have_room, keywords.servers_have_a_folder)
+        checks = (
+            keywords.steps_fill_a_rollout,
+            keywords.prompts_have_room,
+            keywords.servers_have_a_folder,
+            keywords.the_reference_is_at_hand,
+        )
         return [*(partial(check, self.rollouts) for check in checks), keywords.only_the_policy_trains]
 
     def missing_files(self) -> list[Problem]:
-        if isinstance(self.prompts, str):
-            return list(missing_file(self.prompts))
-        return []
+        files = {keyword: rows for keyword, rows in self._prompt_sets.items() if isinstance(rows, str)}
+        return [problem for keyword, path in files.items() for problem in missing_file(path, keyword)]
 
     def recipe_entries(self) -> dict[str, Any]:
         return {
             "engine": self.kind,
-            "prompts": self.prompts if isinstance(self.prompts, str) else None,
+            **{keyword: rows if isinstance(rows, str) else None for keyword, rows in self._prompt_sets.items()},
             "reward_fn": self._reward_path,
             **dict.fromkeys(("train_iters", "num_workers")),  # the run fills them in, and a recipe may not
             **asdict(self.rollouts),
@@ -74,6 +89,8 @@ class Gspo(BaseObjective):
         return import_paths.path_of(self.reward_fn)
 
     def log_line(self, record: Mapping[str, Any]) -> str:
+        if record["kind"] == HELD_OUT:
+            return f"held-out prompts  reward {record['reward']:.4g}  length {record['response_length']:.1f}"
         if record["kind"] != "rollout":
             return ""
         parts = [
@@ -102,10 +119,9 @@ class Gspo(BaseObjective):
         if server and self.rollouts.urls:
             cause = "launch.rollout_devices starts servers, and rollout_urls names others."
             problems.append(Problem(cause, "Keep one of them.", keywords=["launch.rollout_devices", "rollout_urls"]))
-        if isinstance(self.prompts, str):
-            files = {}
-        else:
-            files = {"prompts": as_file(self.prompts)}
+        with suppress(ConfigError):  # what its file imports may be there only on the nodes
+            problems += signature_problems(self._loaded_reward())
+        files = {keyword: as_file(rows) for keyword, rows in self._prompt_sets.items() if isinstance(rows, list)}
         return LaunchNeeds(problems, files, server)
 
     def problems_without_a_launch(self, options: LaunchOptions) -> Iterator[Problem]:

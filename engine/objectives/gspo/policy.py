@@ -37,7 +37,7 @@ class Policy:
     ) -> None:
         self._trainer = trainer
         self._ranks = ranks
-        self._tokenizer = tokenizer.backend
+        self.tokenizer = tokenizer.backend
         described = _Described(json.loads(json.dumps(architecture.facts)), s.as_keywords(), tokenizer.identity)
         entries = self._matrices().entries
         with ranks.checked_together():
@@ -105,7 +105,7 @@ class Policy:
     def _write_the_rest(self, folder: Path) -> None:
         """The config comes last, since a server that is yet to start waits for it."""
         with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete") as name:
-            self._tokenizer.save_pretrained(name)
+            self.tokenizer.save_pretrained(name)
             for file, content in self._conversion.json_files(SHARD_BYTES).items():
                 Path(name, file).write_text(json.dumps(content, indent=2), encoding="utf-8")
             for path in sorted(Path(name).iterdir(), key=lambda path: path.name == "config.json"):

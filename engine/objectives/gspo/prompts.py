@@ -3,17 +3,20 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
-from pretrain_engine.data.text.decoding import Lines
-from pretrain_engine.data.text.reading import Reading, ReadOptions, is_unicode
+from pretrain_engine.data.chat.records import Message, NotAConversation, messages_of, template_options
+from pretrain_engine.data.chat.template import ChatTemplate
+from pretrain_engine.data.text import formats
+from pretrain_engine.data.text.reading import Piece, Reading, ReadOptions, is_unicode
 
 _FORM = 'Write a row as {"prompt": "text"} or {"messages": [{"role": "user", "content": "text"}]}, with any "label".'
 _NAMED = 3
+_READ = {"prompt", "messages", "label", "tools", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -28,45 +31,71 @@ class Row:
             return self.content.get("prompt")
         return self.content["messages"]
 
+    @property
+    def messages(self) -> list[Message] | None:
+        """None for plain text. verl has them as its `prompt`."""
+        if isinstance(self.asked, str) and self.content.get("messages") is None:
+            return None
+        if isinstance(self.asked, str):  # a table's cell
+            return messages_of(self.asked)
+        return list(self.asked)
 
-def rows_in(rows: Iterable[Any]) -> list[Row]:
-    return _checked([Row(row, f"prompts[{number}]") for number, row in enumerate(rows)], "prompts")
+    @property
+    def label(self) -> Any:
+        of_verl = self.content.get("reward_model")
+        if "label" not in self.content and isinstance(of_verl, Mapping):
+            return of_verl.get("ground_truth")
+        return self.content.get("label")
 
 
-def missing_file(path: str | os.PathLike[str]) -> Iterator[Problem]:
+def rows_in(rows: Iterable[Any], keyword: str = "prompts") -> list[Row]:
+    return _checked([Row(row, f"{keyword}[{number}]") for number, row in enumerate(rows)], keyword)
+
+
+def missing_file(path: str | os.PathLike[str], keyword: str = "prompts") -> Iterator[Problem]:
     if not Path(path).expanduser().is_file():
         yield Problem(
-            f"prompts={os.fspath(path)!r} is not a file.",
-            "Give a JSONL file, with one row a line.",
-            keywords=["prompts"],
+            f"{keyword}={os.fspath(path)!r} is not a file.",
+            "Give a JSONL file, with one row a line, or Parquet.",
+            keywords=[keyword],
         )
 
 
-class _Strictly(Reading):
+@dataclass
+class _RowReader(Reading):
+    """Takes whole records from the readers of text."""
+
+    rows: list[Row] = field(default_factory=list)
+
     def fault(self, problem: str, fix: str) -> None:
         raise ConfigError(Problem(f"{problem}.", f"{fix}."))
+
+    def record_columns(self, names: list[str]) -> list[str]:
+        return names if {"prompt", "messages"} & {name.strip().lower() for name in names} else []
+
+    def column_among(self, names: list[str], where: str) -> str:
+        raise ConfigError(Problem(f"{where} has no column `prompt` or `messages`, but {names[:10]}.", _FORM))
+
+    def of_record(self, record: Any, where: Callable[[], str]) -> Iterator[Piece]:
+        if isinstance(record, dict):
+            usual = {key: key.strip().lower() for key in record if key.strip().lower() in _READ - record.keys()}
+            record = {usual.get(key, key): value for key, value in record.items()}
+        self.rows.append(Row(record, where().rstrip(",")))
+        return iter(())
+
+    def of_value(self, value: Any, where: Callable[[], str]) -> Iterator[Piece]:
+        return self.of_record(value, where)
 
 
 def rows_of_file(path: str) -> list[Row]:
     raise_if_any(missing_file(path))
-    rows = []
-    reading = _Strictly(ReadOptions())
-    lines = Lines(path, reading)
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            lines.start(file)
-            for whole in lines.whole():
-                line = whole.removeprefix("\ufeff").strip()
-                if not line or not lines.is_text(line):
-                    continue
-                try:
-                    rows.append(Row(json.loads(line, strict=False), lines.where().rstrip(",")))
-                except (ValueError, RecursionError) as error:
-                    reason = getattr(error, "msg", error)
-                    reading.fault(f"{lines.where()} is not valid JSON ({reason})", "Put one JSON object on each line")
-    except OSError as error:
-        raise ConfigError(Problem(f"{path} cannot be read: {error.strerror}.", "Check its permissions.")) from error
-    return _checked(rows, path)
+    reader = _RowReader(ReadOptions())
+    file = Path(path).expanduser()
+    kind, _ = formats.format_of(file.name) or (formats.PLAIN[0], None)
+    is_told_by_its_name = kind not in formats.PLAIN  # any other name has always meant JSONL
+    for _ in formats.read_file(file, reader, None if is_told_by_its_name else (".jsonl", None)):
+        pass
+    return _checked(reader.rows, path)
 
 
 def _checked(rows: list[Row], name: str) -> list[Row]:
@@ -89,15 +118,35 @@ def _fault_of(row: Row) -> str | None:
         if prompt is None:
             return f"has neither `prompt` nor `messages`, but {keys}"
         return "has both `prompt` and `messages`"
-    if messages is None and not (isinstance(prompt, str) and prompt):
+    if messages is None and not (isinstance(prompt, str | list | tuple) and prompt):
         if prompt == "":
             return "has an empty `prompt`"
         return f"has {type(prompt).__name__} as its `prompt`, not text"
-    if prompt is None and not (isinstance(messages, list | tuple) and messages and all(map(_is_a_message, messages))):
-        return "has `messages` that are not a list of objects with a `role` and a `content`"
-    if is_unicode(_as_json(row.asked)):
-        return None
-    return "has half of a surrogate pair in its text"
+    if not is_unicode(_as_json(row.asked)):
+        return "has half of a surrogate pair in its text"
+    return _fault_of_a_chat(row)
+
+
+def _fault_of_a_chat(row: Row) -> str | None:
+    not_messages = "has `messages` that are not a list of objects with a `role` and a `content`"
+    try:
+        options = template_options(row.content)
+    except NotAConversation as error:
+        return str(error)
+    try:
+        messages = row.messages if isinstance(row.asked, str | list | tuple) else []
+    except NotAConversation:
+        return not_messages
+    if messages is None:
+        return "has `tools` or `chat_template_kwargs`, which a `prompt` of plain text cannot show" if options else None
+    if not (messages and all(map(_is_a_message, messages))):
+        return not_messages
+    if messages[-1]["role"] == "assistant" and not options.get("continue_final_message"):
+        return (
+            "ends in an assistant's turn, which would give the answer away (move it to `label`, or have the model "
+            'continue it with "chat_template_kwargs": {"continue_final_message": true})'
+        )
+    return None
 
 
 def _is_a_message(message: Any) -> bool:
@@ -135,6 +184,7 @@ class Prompts:
     def __init__(self, rows: list[Row], tokenizer: Any, seed: int, longest: int, *, adds_special_tokens: bool) -> None:
         self._rows = rows
         self._tokenizer = tokenizer
+        self._template = ChatTemplate.of(tokenizer)
         self._seed = seed
         self._longest = longest
         self._adds_special_tokens = adds_special_tokens
@@ -143,30 +193,41 @@ class Prompts:
             digest.update(_as_json(row.asked).encode())
         self.count = len(rows)
         self.key = digest.hexdigest()
-        chat = next((row for row in rows if not isinstance(row.asked, str)), None)
-        if chat:
-            self._rendered(chat)
+        chat = next((row for row in rows if row.messages), None)
+        with_tools = next((row for row in rows if row.content.get("tools")), None)
+        for row in filter(None, (chat, with_tools)):  # so that their mistakes show at the start
+            self._rendered(row)
 
     def _rendered(self, row: Row) -> Prompt:
-        if isinstance(row.asked, str):
+        messages = row.messages
+        if messages is None:
             return Prompt(row, row.asked, self._encoded(row.asked, self._adds_special_tokens))
-        if not self._tokenizer.chat_template:
+        if not self._template:
             raise ConfigError(
                 Problem(
                     f"{row.place} has `messages`, and the tokenizer has no chat template, as a base model's has not.",
                     "Give the rows a `prompt` of plain text, or a tokenizer_model that has a template.",
                 )
             )
+        options = template_options(row.content)
         try:
-            text = self._tokenizer.apply_chat_template(list(row.asked), tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template may raise anything
-            raise ConfigError(
-                Problem(f"The chat template refuses {row.place} ({error}).", "Mend its messages.")
-            ) from error
+            text = self._template.render(messages, options, for_an_answer=not options.get("continue_final_message"))
+        except NotAConversation as error:
+            cause = f"The chat template refuses {row.place} ({error.__cause__})."
+            raise ConfigError(Problem(cause, "Mend its messages.")) from error
+        names = (str(tool.get("function", tool).get("name", "")) for tool in options.get("tools", ()))
+        if not all(name in text for name in names):
+            cause = f"{row.place} has `tools`, which the chat template leaves out."
+            raise ConfigError(Problem(cause, "Remove them, or give a chat_template that shows them."))
         return Prompt(row, text, self._encoded(text, False))
 
     def _encoded(self, text: str, special: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+    def all_that_fit(self) -> list[Prompt]:
+        """In their order."""
+        prompts = map(self._rendered, self._rows)
+        return [prompt for prompt in prompts if 0 < len(prompt.ids) <= self._longest]
 
     def draw(self, cursor: int, count: int) -> tuple[list[Prompt], list[Prompt]]:
         """The next `count` that fit, and those in between that do not."""

@@ -19,6 +19,7 @@ class Rollout:
     seconds: float = 0
     trained: int = 0  # responses
     clipped_shares: list[float] = field(default_factory=list)  # of each step
+    of_all_generated: dict[str, float] = field(default_factory=dict)  # measures that count the dropped groups too
 
     @property
     def is_used_up(self) -> bool:
@@ -39,6 +40,7 @@ class Rollout:
             "skipped_prompts": self.skipped_prompts,
             "weights_version": responses[0].generated.weights_version,
             "rollout_seconds": self.seconds,
+            **self.of_all_generated,
         }
 
     def to_bytes(self) -> bytes:

@@ -26,7 +26,6 @@ from pretrain_engine.training.batch_source import NoBatch, on_the_first_rank
 
 _RELOAD = "/update_weights_from_disk"
 _NEUTRAL = {  # against a server's own preferences, which would make another policy of the model
-    "top_p": 1.0,
     "top_k": -1,
     "min_p": 0.0,
     "ignore_eos": False,
@@ -136,7 +135,9 @@ class Server:
         r = self._settings
         longest = min(r.rollout_max_response_len, context - len(request.ids) - _FREE_AFTER_A_RESPONSE)
         sampling = {"temperature": r.rollout_temperature, "stop_token_ids": end_ids} | _NEUTRAL
-        sampling |= {"max_new_tokens": longest, "sampling_seed": request.seed % 2**31}
+        sampling |= {"max_new_tokens": longest, "sampling_seed": request.seed % 2**31, "top_p": r.rollout_top_p}
+        if r.stop_strings:
+            sampling["stop"] = r.stop_strings
 
         def attempt() -> tuple[list[int], list[float], bool]:
             asked_at = time.monotonic()

@@ -1,0 +1,1 @@
+"""Conversations: reading them, rendering them with a chat template, and packing them into samples."""

@@ -1,0 +1,60 @@
+"""Conversations, and published chat templates, which TRL's package holds."""
+
+import json
+import random
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+WORDS = "the a cat dog bird river sees follows hears under over quickly red small and never".split()
+CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+
+
+def template(name):
+    return Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+
+
+def markers_of(source):
+    patterns = (r"<\|\w+\|>", "<\uff5c[^\uff5c]+\uff5c>", r"<(?:start|end)_of_turn>", r"\[/?[A-Z_]{4,}\]")
+    return sorted(set(re.findall("|".join(patterns), source)))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def conversations(count, seed=0, most_turns=3):
+    choose = random.Random(seed)
+
+    def words():
+        return " ".join(choose.choices(WORDS, k=choose.randint(1, 4)))
+
+    def turns():
+        return [turn for _ in range(choose.randint(1, most_turns)) for turn in (user(words()), assistant(words()))]
+
+    return [[{"role": "system", "content": "a"}, *turns()] for _ in range(count)]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def write_chats(path, chats):
+    return write_rows(path, [{"messages": messages} for messages in chats])
+
+
+def with_labels(tokenizer, messages):
+    """For ChatML, turn by turn: the ids, and transformers' labels for the answers and their ends."""
+    ids = tokenizer.apply_chat_template(messages)["input_ids"]
+    labels = [-100] * len(ids)
+    for number, message in enumerate(messages):
+        if message["role"] == "assistant":
+            start = len(tokenizer.apply_chat_template(messages[:number], add_generation_prompt=True)["input_ids"])
+            stop = len(tokenizer.apply_chat_template(messages[: number + 1])["input_ids"]) - 1  # less the line end
+            labels[start:stop] = ids[start:stop]
+    return ids, labels
