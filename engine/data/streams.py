@@ -111,7 +111,8 @@ class FileStream:
 
 
 def sequence_lengths(prefix: str) -> np.ndarray:
-    return np.array(_Indexed(prefix).index.sequence_lengths, dtype=np.int64)
+    dataset = _Indexed(prefix)  # which unmaps its index when it goes, so it must outlive the copying
+    return np.array(dataset.index.sequence_lengths, dtype=np.int64)
 
 
 @lru_cache(OPEN_FILES)

@@ -111,10 +111,13 @@ class ChatTemplate:
         return self._added.findall(text.partition(_ANSWER["content"])[2].partition(_QUESTION["content"])[0])[:1]
 
     @cached_property
+    def _end_of_the_last_turn(self) -> list[str]:
+        return self._first_token_after_the_answer(self._probe(_QUESTION, _ANSWER))
+
+    @cached_property
     def stop_tokens(self) -> list[str]:
         """With which the model hands the word over. Some formats have none, and go on to the next role's token."""
-        tokens = self._first_token_after_the_answer(self._probe(_QUESTION, _ANSWER))
-        tokens = tokens or self._first_token_after_the_answer(self.plain_turns)
+        tokens = list(self._end_of_the_last_turn or self._first_token_after_the_answer(self.plain_turns))
         after_a_call = self._added.findall(self._probe_of_a_call({"probe": 1}).partition("probe_function")[2])
         if after_a_call and after_a_call[-1] in self.special_tokens and not set(after_a_call) & set(tokens):
             tokens.append(after_a_call[-1])
@@ -218,6 +221,8 @@ class ChatTemplate:
 
     def _end_of_turn(self, text: str, start: int, limit: int) -> int:
         """After the last such token, since the assistant may have spelt one itself."""
+        if limit == len(text) and not self._end_of_the_last_turn:
+            return limit
         turn = text[start:limit]
         ends = [start + turn.rfind(token) + len(token) for token in self._ends_of_turn if token in turn]
         if ends:
