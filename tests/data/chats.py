@@ -46,15 +46,3 @@ def write_rows(path, rows):
 
 def write_chats(path, chats):
     return write_rows(path, [{"messages": messages} for messages in chats])
-
-
-def with_labels(tokenizer, messages):
-    """For ChatML, turn by turn: the ids, and transformers' labels for the answers and their ends."""
-    ids = tokenizer.apply_chat_template(messages)["input_ids"]
-    labels = [-100] * len(ids)
-    for number, message in enumerate(messages):
-        if message["role"] == "assistant":
-            start = len(tokenizer.apply_chat_template(messages[:number], add_generation_prompt=True)["input_ids"])
-            stop = len(tokenizer.apply_chat_template(messages[: number + 1])["input_ids"]) - 1  # less the line end
-            labels[start:stop] = ids[start:stop]
-    return ids, labels

@@ -1,0 +1,153 @@
+"""Times fine-tuning against TRL's SFTTrainer, interleaved: `python -m benchmarks.fine_tuning`.
+
+Every step of every contender trains on the same conversations, so all predict the same tokens. Run it on an otherwise
+idle machine.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from math import ceil
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from benchmarks import chats
+from benchmarks.step_time import as_in_a_long_run
+from benchmarks.turns import Contender, Turn
+from pretrain_engine import PretrainEngine
+from pretrain_engine.data.chat.packing import Packing
+from pretrain_engine.runtime.trainer import Trainer
+
+TARGET = 1.3
+_LENGTH = 1024
+_STEPS = 10_000  # more than any contender gets turns for
+_PACKED = {"packing": True, "per_device_train_batch_size": 1}
+_TRL: dict[str, dict[str, Any]] = {  # all without recomputation, which TRL has on by default
+    "TRL packed": _PACKED,
+    "TRL packed, compiled": _PACKED | {"torch_compile": True},
+    "TRL one at a time": {"per_device_train_batch_size": 1},
+    "TRL by length, 4": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
+}
+
+
+def _a_steps_conversations(tokenizer: Any, samples: int) -> list[chats.Chat]:
+    """Those of a few samples from across a larger set, so that they have a large set's padding."""
+    pool = chats.made_up(500)
+    lengths = np.array([len(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in pool])
+    packing = Packing(np.arange(len(pool)), lengths, _LENGTH)
+    chosen = (packing.count * (2 * number + 1) // (2 * samples) for number in range(samples))
+    return [pool[number] for sample in chosen for number in packing.conversations_of(sample)]
+
+
+def _train_the_engine(data: Path, samples: int, before_step: Callable[[], None]) -> None:
+    step = Trainer.step
+
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        before_step()
+        return step(*args, **kwargs)
+
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as in a script, and are not spawned
+    engine = PretrainEngine(
+        pretrained_checkpoint=chats.MODEL,
+        data_path=data,
+        data_cache_path=data.parent,
+        tensorboard_dir=data.parent / "logs",
+        seq_length=_LENGTH,
+        micro_batch_size=1,
+        global_batch_size=samples,
+        train_iters=_STEPS,
+        lr=2e-5,
+        min_lr=0,
+        bf16=torch.cuda.is_available(),
+        **as_in_a_long_run(),
+    )
+    with patch.object(Trainer, "step", announced):
+        engine.run()
+
+
+def _train_trl(name: str, rows: list[dict[str, Any]], folder: Path, before_step: Callable[[], None]) -> None:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    class Announcing(TrainerCallback):
+        def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
+            before_step()
+
+    settings = _TRL[name]
+    config = SFTConfig(
+        output_dir=str(folder / "trl"),
+        max_length=_LENGTH,
+        gradient_accumulation_steps=ceil(len(rows) / settings["per_device_train_batch_size"]),  # a step is an epoch
+        num_train_epochs=_STEPS,
+        gradient_checkpointing=False,
+        bf16=torch.cuda.is_available(),
+        optim="adamw_torch_fused",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **settings,
+    )
+    model = AutoModelForCausalLM.from_pretrained(chats.MODEL, dtype=torch.float32)
+    SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), callbacks=[Announcing()]).train()
+
+
+def _measure(trainings: dict[str, Any], rounds: int) -> dict[str, list[Turn]]:
+    turns: dict[str, list[Any]] = {name: [] for name in trainings}
+    with ExitStack() as stack:
+        contenders = {}
+        for name, training in trainings.items():  # one after another, since the engine times its GEMMs as it starts
+            contenders[name] = stack.enter_context(closing(Contender(training, __spec__.name)))
+            contenders[name].take_turn(0, 1)
+        for number in range(rounds):
+            for name in list(trainings)[:: -1 if number % 2 else 1]:
+                turns[name].append(contenders[name].take_turn(0, 1))
+                print(f"round {number + 1}, {name}: {turns[name][-1]}", file=sys.stderr)
+    return turns
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--samples", type=int, default=3, help=f"of {_LENGTH} tokens in a step")
+    parser.add_argument("--peers", nargs="+", choices=_TRL, default=list(_TRL))
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(chats.MODEL)
+    conversations = _a_steps_conversations(tokenizer, options.samples)
+    labelled = [chats.with_labels(tokenizer, chat) for chat in conversations]
+    rows = [{"input_ids": ids, "labels": labels} for ids, labels in labelled]
+    tokens = sum(len(ids) for ids, _ in labelled)
+    predicted = sum(label >= 0 for _, labels in labelled for label in labels)
+    with tempfile.TemporaryDirectory() as folder:
+        data = chats.write(conversations, Path(folder, "chats.jsonl"))
+        trainings = {"engine": partial(_train_the_engine, data, options.samples)}
+        trainings |= {name: partial(_train_trl, name, rows, Path(folder)) for name in options.peers}
+        turns = _measure(trainings, options.rounds)
+
+    print(f"A step has {len(rows)} conversations of {tokens:,} tokens, of which {predicted:,} are predicted.")
+    print(f"{'':<24}{'predicted tokens/s':>18}{'engine ahead':>14}{'peak memory':>14}")
+    leads = []
+    for name, each in turns.items():
+        if not (all(each) and all(turns["engine"])):
+            print(f"{name:<24}{'failed':>18}")
+            continue
+        lead = median(theirs.step_seconds / ours.step_seconds for ours, theirs in zip(turns["engine"], each, strict=True))
+        speed = predicted / median(turn.step_seconds for turn in each)
+        print(f"{name:<24}{speed:>18,.1f}{lead:>13.2f}x{each[-1].peak_bytes / 2**30:>10.2f} GiB")
+        if name != "engine":
+            leads.append(lead)
+    print(f"The target is {TARGET}x TRL's best.")
+    sys.exit(min(leads, default=0) < TARGET)
+
+
+if __name__ == "__main__":
+    main()
