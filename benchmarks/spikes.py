@@ -175,7 +175,7 @@ def main() -> None:
         share = _regained(data, options.seeds) if options.seeds else 1.0
         alarms = []
         if options.clean_steps:
-            alarms = train(data | {"train_iters": options.clean_steps, "save_interval": 1000}).spikes
+            alarms = train(data | {"train_iters": options.clean_steps, "save_interval": 1000, "seed": 1}).spikes
             print(f"{len(alarms)} alarms in {options.clean_steps:,} clean steps")
     for alarm in alarms:
         print(f"  step {alarm['iteration']}: {alarm['cause']}")

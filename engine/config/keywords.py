@@ -351,7 +351,7 @@ class Spikes:
     on_spike: Literal["warn", "skip", "rollback"] = keyword(
         "warn", "What to do about a [spike](spikes.md) in the loss or the gradient norm.", arg=False
     )
-    spike_threshold: Positive = keyword(6.0, "A spike lies this many deviations from the recent steps.", arg=False)
+    spike_threshold: Positive = keyword(8.0, "A spike lies this many deviations from the recent steps.", arg=False)
     max_spike_steps: Count = keyword(
         150, "Stop with an error once one spike has had this many steps left out.", arg=False
     )

@@ -14,7 +14,8 @@ LEVEL_STEPS = 8  # the last ones, which say where a falling loss stands now
 _LEAST_RISE = 0.05  # of the loss
 _LEAST_FALL = 0.2
 _LEAST_CHANGE = 0.1  # in nats, for a loss near 0
-_LEAST_NORM_FACTOR = 3.0
+_LEAST_NORM_FACTOR = 4.0  # in two steps running
+_LEAST_LONE_NORM_FACTOR = 20.0  # sound text has single batches, such as a table of numbers, at 15 times the usual norm
 _DEVIATION_OF_A_MEDIAN_CHANGE = 1.048  # 1 / (0.6745 * sqrt(2)), for normal noise
 
 
@@ -64,7 +65,9 @@ class RecentSteps:
             return None
         logarithms = [math.log(norm) for norm in self.norms]
         level = max(median(logarithms[-LEVEL_STEPS:]), median(logarithms))
-        margin = max(self._threshold * _deviation(logarithms), math.log(_LEAST_NORM_FACTOR))
+        is_alone = logarithms[-1] - level <= math.log(_LEAST_NORM_FACTOR)
+        least_factor = _LEAST_LONE_NORM_FACTOR if is_alone else _LEAST_NORM_FACTOR
+        margin = max(self._threshold * _deviation(logarithms), math.log(least_factor))
         return Alarm("grad_norm", grad_norm, math.exp(level)) if math.log(grad_norm) - level > margin else None
 
 

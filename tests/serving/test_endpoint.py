@@ -133,12 +133,12 @@ def test_a_named_endpoint_outlives_its_script_and_can_be_replaced_and_stopped(ba
     assert python("-c", script).returncode == 0
     first = Endpoint.find("mine")
     try:
-        assert first.wait_until_ready(180).complete("the cat", max_tokens=2)
+        answer = first.wait_until_ready(180).complete("the cat", max_tokens=2)
         with pytest.raises(ConfigError, match="replace=True"):
             Endpoint.launch(base, name="mine")
         with pytest.raises(ConfigError, match="nowhere"):
             Endpoint.launch("./nowhere", name="mine", replace=True)
-        assert first.complete("the cat", max_tokens=2), "a failed launch leaves it running"
+        assert first.complete("the cat", max_tokens=2) == answer, "a failed launch leaves it running"
         second = Endpoint.launch(base, name="mine", replace=True, port=int(first.url.rpartition(":")[2]))
         assert Endpoint.find("mine").url == second.url == first.url
         first.stop()

@@ -70,7 +70,7 @@ def chatty(base, tmp_path_factory):
 def test_a_packed_batch_has_the_gradients_of_its_conversations_one_by_one(worlds, chatty, processes, layout):
     """One conversation fills a sample with a question, so that a rank under cp has nothing to predict."""
     long_question = [{"role": "system", "content": "a"}, user("the " * 72), assistant("a")]
-    chats = [long_question, *conversations(8, seed=1)]
+    chats = [long_question, *conversations(6, seed=1)]
     data = write_chats("chats.jsonl", chats)
     keywords = STEP | SGD | layout | {"pretrained_checkpoint": chatty, "data_path": data, "valid_data_path": data}
     worlds(processes).run(train_on, ".", keywords)

@@ -56,10 +56,12 @@ def noisy(level, spread, count=100):
 
 def test_the_rule_has_the_margins_that_the_manual_states():
     steady = recent(noisy(3.0, 0.1))
-    assert [bool(steady.alarm_at(loss, 1.0)) for loss in (3.45, 3.9, 2.55, 2.1)] == [False, True, False, True]
+    assert [bool(steady.alarm_at(loss, 1.0)) for loss in (3.6, 4.1, 2.4, 1.9)] == [False, True, False, True]
     smooth = recent(noisy(3.0, 1e-4))
     assert [bool(smooth.alarm_at(loss, 1.0)) for loss in (3.14, 3.16, 2.41, 2.39)] == [False, True, False, True]
-    assert [bool(smooth.alarm_at(3.0, norm)) for norm in (2.9, 3.1, 0.01)] == [False, True, False]
+    assert [bool(smooth.alarm_at(3.0, norm)) for norm in (19, 21, 0.01)] == [False, True, False]
+    smooth.add(3.0, 4.1)
+    assert [bool(smooth.alarm_at(3.0, norm)) for norm in (3.9, 4.1)] == [False, True]
 
 
 def test_a_falling_loss_is_no_spike_and_one_that_creeps_up_is():
