@@ -140,7 +140,9 @@ def main() -> None:
         if not (all(each) and all(turns["engine"])):
             print(f"{name:<24}{'failed':>18}")
             continue
-        lead = median(theirs.step_seconds / ours.step_seconds for ours, theirs in zip(turns["engine"], each, strict=True))
+        lead = median(
+            theirs.step_seconds / ours.step_seconds for ours, theirs in zip(turns["engine"], each, strict=True)
+        )
         speed = predicted / median(turn.step_seconds for turn in each)
         print(f"{name:<24}{speed:>18,.1f}{lead:>13.2f}x{each[-1].peak_bytes / 2**30:>10.2f} GiB")
         if name != "engine":

@@ -1,4 +1,4 @@
-"""From raw text to a served chat model, offline, in about two minutes: `python examples/chat_laptop.py [FOLDER]`.
+"""From raw text to a served chat model, offline, in about a minute: `python examples/chat_laptop.py [FOLDER]`.
 
 A tiny model is pretrained on sentences. Fine-tuning gives it a chat format, and teaches it to answer a list of four
 words with any of them. GSPO then rewards it for naming the animal, which nothing else has taught it.
@@ -54,6 +54,7 @@ def pretrain(folder: Path) -> Path:
         data_path=text,
         micro_batch_size=32,
         global_batch_size=32,
+        init_method_std=0.08,  # so narrow a model learns to copy a word much sooner than from 0.02
         train_iters=100,
         lr=3e-3,
         lr_decay_iters=None,

@@ -56,10 +56,13 @@ def find_source(request: Request, ranks: "Ranks", own: Path | None = None) -> Ch
     """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all.
 
     `own` is the folder of the run's own checkpoints, if that is not `save`.
+    `began_with` is the one that this job took at first from another run, which may have saved newer ones since.
     """
     mine: tuple[Keyword, list[Path]] | None = None
     with ranks.checked_together():
         mine = _candidates(request, own)
+        if mine and mine[0] != "save" and mine[1] and began_with:
+            mine = mine[0], [began_with]
     with ranks.checked_together() as problems:
         first = ranks.from_rank(0, mine)
         if mine != first:

@@ -136,7 +136,9 @@ def steps_of(
     segments, end = _walk(start, length.unit, goal, sizes, seq_length)
     recorded = past.stages[number] if number < len(past.stages) else None
     if recorded and recorded["end"] and tuple(recorded["length"]) == length:
-        return segments, Mark(*recorded["end"])
+        recorded_start = Mark(*past.stages[number - 1]["end"]) if number else Mark()
+        if start == recorded_start:  # a branch may divide the earlier steps otherwise
+            return segments, Mark(*recorded["end"])
     at = past.at
     has_been_left = at.in_unit(length.unit) >= goal and end.iteration < at.iteration
     if at.iteration <= start.iteration or has_been_left:

@@ -90,6 +90,12 @@ class Trainer(Chunks):
         if self._args.overlap_param_gather and self._args.align_param_gather:
             config.param_sync_func = of_each_chunk("start_param_sync")
 
+    def scale_router_losses(self, predicted_share: float) -> None:
+        """Megatron sums them over all positions, and then divides by the number of those that are predicted."""
+        scale = torch.full((1,), predicted_share, device=torch.cuda.current_device())
+        for chunk in self.chunks:
+            get_model_config(chunk).moe_grad_scale_func = lambda: self.optimizer.scale_loss(scale)
+
     def _guarded_forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
         output, loss_func = self.forward(batches, model, **options)
         return output, lambda output: self._guard.noting(*loss_func(output))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from statistics import fmean
+from typing import Any
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem
@@ -9,6 +11,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.chat.packing import Packs
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.locating import locate
+from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.token_files import has_a_mask, read_description
 from pretrain_engine.data.token_ranges import Share
@@ -42,6 +45,14 @@ def chat_problems(s: Settings) -> Iterator[Problem]:
     if s.has_chat and s.cuda_graphs:
         cause = "A CUDA graph would keep one batch's conversations for all, and the data has a chat source."
         yield Problem(cause, "Remove cuda_graph_impl.", keywords=["cuda_graph_impl"])
+
+
+def predicted_share(train: Any) -> float:
+    """Of the positions of a blend's samples."""
+    if not isinstance(train, TrainingSamples):
+        return 1.0
+    shares = (each.predicted_share if isinstance(each, Packs) else 1.0 for each in train.ranges)
+    return fmean(list(shares), train.blend.shares)
 
 
 def chat_warnings(shares: Iterable[Share], tokenizer: Tokenizer | None) -> Iterator[str]:

@@ -27,7 +27,7 @@ from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
-from pretrain_engine.training.chat_sources import chat_warnings
+from pretrain_engine.training.chat_sources import chat_warnings, predicted_share
 from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
@@ -236,6 +236,8 @@ class DatasetBatchSource(BatchSource):
             train = sets.get(TRAIN)
             if isinstance(train, TrainingSamples):
                 train.length = self.samples  # a provider that wraps ours may have asked for another number
+        if self._settings.has_chat and trainer.config.num_moe_experts:
+            trainer.scale_router_losses(self._ranks.from_rank(self._holder, predicted_share(self.train)))
         self._feeds(TRAIN, partial(self._replica.training_batches, at.samples, self.samples))
 
     def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:

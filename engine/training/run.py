@@ -96,7 +96,9 @@ def _checked(run: OngoingRun) -> PreflightResult:
     ranks = process.ranks
     save = places.save_folder(run.job.request.value("save"))
     places.lock_an_existing_folder(save, ranks, run.lock)
-    resolved = startup.resolve(run.job.request, ranks, run.checkpoints)
+    resolved = startup.resolve(run.job.request, ranks, run.checkpoints, run.began_with)
+    if resolved.source and resolved.source.keyword != "save":
+        run.began_with = resolved.source.folder
     logs = run.logs = run.logs or ranks.from_rank(0, places.log_folder(resolved.settings, save))
     first_checks: list[FurtherCheck] = [
         # For a run that resumes, a log folder that fails is only a warning.
@@ -118,8 +120,9 @@ def _checked(run: OngoingRun) -> PreflightResult:
         s = replace(s, warnings=(*s.warnings, *run.lock.warnings))
     else:
         s = replace(s, warnings=())
-        if checked.resumed:  # those two are about the checkpoint that the job started from
-            s = replace(s, no_load_optim=None, no_load_rng=None)
+    # Those two are about the checkpoint that the job started from, or in a branch with stages about that of `load`.
+    if checked.resumed and (not run.is_first_start or (s.stages and s.load)):
+        s = replace(s, no_load_optim=None, no_load_rng=None)
     return replace(checked, settings=replace(s, save=str(save) if save else None, tensorboard_dir=str(logs)))
 
 

@@ -1,5 +1,6 @@
 """The run's tokenizer: the one that the keywords name, or the checkpoint's copy of it."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +37,8 @@ def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | 
     template = flags.get("chat_template")
     if template is not None and tokenizer.name == inherited.tokenizer_copy:
         is_in_the_copy = template == inherited.tokenizer_keywords.get("chat_template")  # its file may be gone
-        template = None if is_in_the_copy else template
+        may_be_edited = not settings.timeline.past.is_own and os.path.isfile(os.path.expanduser(template))
+        template = None if is_in_the_copy and not may_be_edited else template
     template = template and chat_template_named(template)
     tokenizer = tokenizer.extended(flags.get("special_tokens", [])).with_chat_format(settings.added_tokens, template)
     raise_if_any(needs_for_an_end_token(settings, tokenizer))

@@ -89,8 +89,11 @@ class SpikeGuard:
             self._recent.clear()
         if self._spike and iteration > self._spike.last + _CALM_STEPS:
             self._spike = None
+        if self._spike and self._spike.first <= self._settings.stage.start.iteration:
+            self._spike = None  # or its next rollback would undo a stage that is over
         is_settled = not is_warming_up and len(self._recent.losses) >= FEWEST_STEPS
-        self._is_armed = self._data.has_steady_losses and (is_settled or self._spike is not None)
+        is_in_a_spike = self._spike is not None and iteration >= self._spike.first
+        self._is_armed = self._data.has_steady_losses and (is_settled or is_in_a_spike)
         self._alarm = None
         return self._is_a_spike if self._is_armed and self._settings.on_spike != "warn" else None
 

@@ -96,9 +96,11 @@ def joined(
             yield Process(providers, device, ranks, output)
 
 
-def resolve(request: Request, ranks: Ranks, own_checkpoints: Path | None = None) -> ResolvedRun:
+def resolve(
+    request: Request, ranks: Ranks, own_checkpoints: Path | None = None, began_with: Path | None = None
+) -> ResolvedRun:
     with ranks.checked_together():
-        resolved = resolving.resolve(request, lambda: find_source(request, ranks, own_checkpoints))
+        resolved = resolving.resolve(request, lambda: find_source(request, ranks, own_checkpoints, began_with))
     return resolved
 
 

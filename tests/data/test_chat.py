@@ -110,6 +110,27 @@ def test_a_tool_call_is_predicted_and_the_tools_answer_is_not(chatting, name):
     assert ("Rome" in call, "sunny" in call + last, "warm" in last) == (True, False, True)
 
 
+def test_a_last_call_in_glms_format_ends_in_the_tools_token(chatting):
+    _, (call,) = predicted(chatting("glm4moe"), {"messages": [user("a"), assistant("", tool_calls=[CALL])]})
+    assert call.endswith("</tool_call><|observation|>")
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "words"),
+    [
+        ("deepseek_r1_distill", assistant("<think>long</think>the cat"), "the reasoning of the last answer in 1"),
+        ("llama3_1", assistant("let me see", tool_calls=[CALL]), "words beside a tool call in 1"),
+    ],
+)
+def test_what_a_template_drops_is_counted(chatting, name, turn, words):
+    assert words in str(tokens_and_mask(chatting(name), write_chats("chats.jsonl", [[user("a"), turn]]))[2])
+
+
+def test_json_that_is_no_conversation_stays_text(chatting):
+    answer = '[{"role": "clerk", "content": "a"}]'
+    assert predicted(chatting("qwen2_5"), {"prompt": "a", "completion": answer})[1] == [f"{answer}<|im_end|>"]
+
+
 def test_turns_that_open_or_follow_each_other_or_weigh_nothing(chatting):
     messages = [assistant("hello"), user("a"), assistant("one"), assistant("two"), user("b"), assistant("no", weight=0)]
     _, answers = predicted(chatting("qwen2_5"), {"messages": messages})
@@ -138,8 +159,10 @@ def test_every_form_and_format_gives_the_same(chatting):
         )
     with open("cells.tsv", "w", newline="") as file:
         csv.writer(file, delimiter="\t").writerows([["messages"], *([json.dumps(chat)] for chat in chats)])
+    with open("lists.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "completion"], *([json.dumps([turn]) for turn in c] for c in chats)])
     for file in (
-        *("array.json", "table.parquet", "pairs.csv", "cells.tsv"),
+        *("array.json", "table.parquet", "pairs.csv", "cells.tsv", "lists.csv"),
         write_rows("parts.jsonl", parts),
         write_rows("text.jsonl", [{"prompt": pairs[0][0], "completion": "red"}, {"prompt": "a", "completion": 42}]),
         write_rows("lists.jsonl", [{"prompt": chat[:1], "completion": chat[1:]} for chat in chats]),
@@ -152,8 +175,10 @@ def test_without_a_template_a_completion_follows_its_prompt(corpus):
     assert predicted(tokenizer, {"prompt": "the cat", "completion": " sees"})[1] == [" sees<|endoftext|>"]
     with pytest.raises(ConfigError, match="has no chat template"):
         predicted(tokenizer, {"messages": [user("a"), assistant("b")]})
-    with pytest.raises(ConfigError, match="add_tokens"):
-        predicted(tokenizer.with_chat_format([], template("smollm2")), {"messages": [user("a"), assistant("b")]})
+    for tokens in ([], ["<|im_start|>"]):
+        lacking = load_tokenizer(str(corpus / "tokenizer")).with_chat_format(tokens, template("smollm2"))
+        with pytest.raises(ConfigError, match="add_tokens"):
+            predicted(lacking, {"messages": [user("a"), assistant("b")]})
 
 
 @pytest.mark.parametrize(

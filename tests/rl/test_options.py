@@ -1,5 +1,6 @@
 """What users of slime and verl bring along, and GSPO's further options."""
 
+import csv
 import json
 import os
 import signal
@@ -17,7 +18,7 @@ from pretrain_engine import ConfigError, GSPOEngine
 from pretrain_engine.data.tokenizer import load_tokenizer
 from pretrain_engine.objectives.gspo import colocated
 from pretrain_engine.objectives.gspo.generation import Generated
-from pretrain_engine.objectives.gspo.prompts import Prompt, Row
+from pretrain_engine.objectives.gspo.prompts import Prompt, Row, rows_of_file
 from pretrain_engine.objectives.gspo.sampling import Sampler
 from tests.data.chats import CHATML_TOKENS, assistant, template, user
 from tests.data.test_chat import TOOLS
@@ -208,3 +209,10 @@ def test_they_are_the_same_on_any_layout_and_from_a_published_model(worlds, corp
         worlds(2).run(with_another_generator, "two", given | layout, exit_interval=interval)
     for key in ("loss", "kl", "grad_norm"):
         assert metric("two", key) == pytest.approx(metric("one", key), rel=2e-3, abs=1e-5)
+
+
+def test_a_csv_may_have_messages_in_a_cell_and_empty_cells():
+    chat = [{"role": "user", "content": "a"}]
+    with open("rows.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "messages"], ["a", ""], ["", json.dumps(chat)], [json.dumps(chat), ""]])
+    assert [row.messages for row in rows_of_file("rows.csv")] == [None, chat, chat]

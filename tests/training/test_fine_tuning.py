@@ -152,3 +152,26 @@ def test_the_head_computes_logits_only_for_what_is_predicted(chatty, monkeypatch
     run(".", STEP, pretrained_checkpoint=chatty, data_path=write_chats("chats.jsonl", conversations(9)))
     assert len(rows) == 4
     assert all(mask[1:].all() and len(mask) < 96 for mask in rows)
+
+
+def test_the_balancing_loss_weighs_the_same_however_little_is_predicted(on_text):
+    keywords = on_text | FORMAT | STEP | SGD | {"num_experts": 4, "max_position_embeddings": 192}
+
+    def router(weight, coefficient):
+        chat = [user("the cat sees"), assistant("a dog " * 6, weight=weight), user("red"), assistant("a")]
+        data = write_chats(f"{weight}.jsonl", [chat])
+        done = run(f"{weight}-{coefficient}", keywords, data_path=data, moe_aux_loss_coeff=coefficient)
+        return next(each for key, each in stored(done.checkpoint).items() if key.endswith("router.weight"))
+
+    much, little = (router(weight, 1.0) - router(weight, 0.0) for weight in (1, 0))
+    assert much.norm() > 0.01
+    torch.testing.assert_close(little, much, rtol=1e-3, atol=1e-5)
+
+
+def test_a_new_run_reads_its_template_file_again(base):
+    keywords = FROZEN | {"chat_template": "format.jinja", "add_tokens": CHATML_TOKENS}
+    keywords["data_path"] = write_chats("chats.jsonl", conversations(9))
+    for folder, source, text in (("first", base, ""), ("second", "first/save", "{# edited #}")):
+        Path("format.jinja").write_text(text + FORMAT["chat_template"])
+        checkpoint = run(folder, keywords, pretrained_checkpoint=source).checkpoint
+    assert AutoTokenizer.from_pretrained(checkpoint / "tokenizer").chat_template.startswith("{# edited #}")

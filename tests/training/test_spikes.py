@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def assert_same_end(folder, other):
 
 
 def recent(losses, norms=None):
-    return RecentSteps(6.0, losses, norms or [1.0] * len(losses))
+    return RecentSteps(8.0, losses, norms or [1.0] * len(losses))
 
 
 def noisy(level, spread, count=100):
@@ -69,6 +70,30 @@ def test_a_falling_loss_is_no_spike_and_one_that_creeps_up_is():
     assert not any(recent(falling[:step]).alarm_at(falling[step], 1.0) for step in range(16, 100))
     creeping = noisy(3.0, 0.02) + [3 + 0.02 * step for step in range(30)]
     assert any(recent(creeping[:step]).alarm_at(creeping[step], 1.0) for step in range(100, 115))
+
+
+def test_the_replay_of_a_warm_up_raises_no_alarm():
+    run(".", with_junk(48), on_spike="rollback", lr_warmup_iters=30, lr=6e-2, save_interval=100)
+    assert left_out() == [46, 47, 48]
+
+
+def test_a_spike_ends_with_its_stage():
+    stages = [{"iters": 30}, {"iters": 14}]
+    run(".", with_junk(27, 28, 29, 30, 40), on_spike="rollback", max_spike_steps=20, train_iters=None, stages=stages)
+    assert Path("logs/train.log").read_text().count("Rolling back") == 1
+
+
+def test_a_branch_rolls_back_to_where_it_began_although_its_parent_has_gone_on():
+    run("parent", with_junk(), train_iters=5)
+    run("ahead", with_junk(), train_iters=32)
+
+    class Parent(Callback):
+        def on_step_end(self, *_):
+            shutil.copytree("ahead/save/iter_0000032", "parent/save/iter_0000032", dirs_exist_ok=True)
+
+    keywords = {"load": "parent/save", "on_spike": "rollback", "save_interval": 100, "callbacks": [Parent()]}
+    run(".", with_junk(28), train_iters=36, **keywords)
+    assert (metric(".", "iteration"), left_out()) == (list(range(6, 37)), [26, 27, 28])
 
 
 def test_a_warning_changes_no_training_and_outlasts_a_resume():

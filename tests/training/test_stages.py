@@ -199,3 +199,12 @@ def test_a_restarted_schedule_counts_from_the_branch_also_after_a_resume():
     run(".", MOCK | branch, train_iters=9, exit_interval=5)
     run(".", MOCK | branch, train_iters=9)
     assert metric(".", "lr") == pytest.approx([3e-3 * share for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
+
+
+def test_a_branch_may_divide_the_earlier_steps_otherwise_and_resumes_with_its_own_optimizer():
+    run("parent", MOCK, stages=[{"iters": 2}, {"iters": 2}])
+    branch = MOCK | {"load": "parent/save", "no_load_optim": True, "stages": [{"iters": 4}, {"iters": 2}, {"iters": 3}]}
+    assert run("whole", branch).iteration == 9
+    run(".", branch, exit_interval=6)
+    run(".", branch)
+    assert metric(".") == metric("whole")

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.chat.records import Conversation, NotAConversation, reasoning_of
+from pretrain_engine.data.chat.records import Conversation, NotAConversation, answer_of, reasoning_of
 from pretrain_engine.data.chat.template import ChatTemplate, Rendered
 from pretrain_engine.data.text.reading import Reading
 
@@ -49,8 +49,10 @@ class ChatEncoder:
             except NotAConversation as error:
                 reading.fault(f"{conversation.place} {error}", error.fix)
                 continue
-            thoughts = (reasoning_of(message).strip() for message in conversation.messages)
-            self.left_out["reasoning"] += any(each not in rendered.text for each in thoughts)
+            turns = [message for message in conversation.messages if message["role"] == "assistant"]
+            self.left_out["reasoning"] += any(reasoning_of(turn) not in rendered.text for turn in turns[:-1])
+            self.left_out["last reasoning"] += reasoning_of(turns[-1]) not in rendered.text
+            self.left_out["words"] += any(answer_of(turn) not in rendered.text for turn in turns)
             names = (str(tool.get("function", tool).get("name", "")) for tool in conversation.options.get("tools", ()))
             self.left_out["tools"] += any(name not in rendered.text for name in names)
             yield conversation, rendered

@@ -16,6 +16,8 @@ from pretrain_engine.data.documents import DocumentRules, Sample
 from pretrain_engine.data.order import permuted
 from pretrain_engine.data.streams import JoinedStream, fingerprint
 
+_SAMPLES_FOR_A_SHARE = 256
+
 
 class Conversations:
     """Token files that have masks."""
@@ -96,6 +98,15 @@ class Packs:
     def padding_share(self) -> float:
         room = self.seq_length + 1
         return 1 - int(self.lengths[self.lengths <= room].sum()) / (self._packing.count * room)
+
+    @property
+    def predicted_share(self) -> float:
+        """Of the samples' positions. A few samples from all over stand for the rest, so that start-up reads little."""
+        source = self.stream
+        samples = range(0, self._packing.count, max(1, self._packing.count // _SAMPLES_FOR_A_SHARE))
+        numbers = (number for sample in samples for number in self._packing.conversations_of(sample))
+        masks = (source.masks.read(int(source.starts[number]), int(source.lengths[number])) for number in numbers)
+        return sum(int(mask.sum()) for mask in masks) / (len(samples) * self.seq_length)
 
     @cached_property
     def key(self) -> str:

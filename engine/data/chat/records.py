@@ -52,6 +52,7 @@ def chat_keys_among(keys: Iterable[str]) -> dict[str, str]:
 
 def conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
     fields = {name: record[key] for name, key in chat_keys_among(record).items() if record[key] not in (None, "")}
+    fields |= {name: messages_if_spelt(fields[name]) for name in fields.keys() & {"prompt", "completion"}}
     whole = fields.get("messages", fields.get("conversations"))
     if whole is not None:
         unpredicted = []
@@ -166,7 +167,28 @@ def _is_predicted(message: Message) -> bool:
 
 
 def reasoning_of(message: Message) -> str:
-    return next((str(message[key]) for key in ("reasoning_content", "reasoning", "thinking") if message.get(key)), "")
+    """It has a key of its own, or stands in the content."""
+    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    keys = ("reasoning_content", "reasoning", "thinking")
+    return next((str(message[key]) for key in keys if message.get(key)), str(inline)).strip()
+
+
+def answer_of(message: Message) -> str:
+    return str(message["content"].rpartition("</think>")[2].strip())
+
+
+def messages_if_spelt(cell: Any) -> Any:
+    """A table's cell holds messages as JSON. Any other text stays text, also JSON that a model is to write."""
+    turns = _from_json(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else None
+    if isinstance(turns, list) and turns and all(map(_is_a_turn, turns)):
+        return turns
+    return cell
+
+
+def _is_a_turn(turn: Any) -> bool:
+    if not isinstance(turn, dict) or not turn.keys() & {"content", "value", "tool_calls"}:
+        return False
+    return str(turn.get("role", turn.get("from"))).strip().lower() in _ROLES
 
 
 def _from_json(value: Any) -> Any:

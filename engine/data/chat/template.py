@@ -16,7 +16,7 @@ from functools import cached_property
 from itertools import count, groupby, takewhile
 from typing import Any, NamedTuple, Self
 
-from pretrain_engine.data.chat.records import Conversation, Message, NotAConversation, with_parsed_arguments
+from pretrain_engine.data.chat.records import Conversation, Message, NotAConversation, answer_of, with_parsed_arguments
 
 # Code points that Unicode keeps for a program's own use.
 _OPEN = "\ufdd1"
@@ -89,9 +89,9 @@ class ChatTemplate:
             return str(render_jinja_template([list(messages)], chat_template=self.source, **self.variables)[0][0])
         return ""
 
-    def _probe_of_a_call(self, arguments: Any) -> str:
+    def _probe_of_a_call(self, arguments: Any, *later: Message) -> str:
         call = {"id": "call00001", "type": "function", "function": {"name": "probe_function", "arguments": arguments}}
-        return self._probe(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]})
+        return self._probe(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, *later)
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
@@ -115,9 +115,22 @@ class ChatTemplate:
         return self._first_token_after_the_answer(self._probe(_QUESTION, _ANSWER))
 
     @cached_property
+    def _next_roles(self) -> list[str]:
+        """The user's token and then any of a tool's, if they follow the assistant's words at once."""
+        of_the_user = self._added.match(self.plain_turns.partition(_ANSWER["content"])[2].lstrip())
+        if not of_the_user:
+            return []
+        answered = self._probe_of_a_call({"probe": 1}, _QUESTION | {"role": "tool"})
+        between = answered.rpartition("probe_function")[2].partition(_QUESTION["content"])[0]
+        of_a_tool = [each for each in self._added.findall(between) if each in self.special_tokens]
+        return list(dict.fromkeys([of_the_user[0], *of_a_tool[:1]]))
+
+    @cached_property
     def stop_tokens(self) -> list[str]:
         """With which the model hands the word over. Some formats have none, and go on to the next role's token."""
-        tokens = list(self._end_of_the_last_turn or self._first_token_after_the_answer(self.plain_turns))
+        if not self._end_of_the_last_turn:
+            return self._next_roles
+        tokens = list(self._end_of_the_last_turn)
         after_a_call = self._added.findall(self._probe_of_a_call({"probe": 1}).partition("probe_function")[2])
         if after_a_call and after_a_call[-1] in self.special_tokens and not set(after_a_call) & set(tokens):
             tokens.append(after_a_call[-1])
@@ -144,7 +157,7 @@ class ChatTemplate:
                     predicted.append(span)
         if predicted[-1][1] == len(text) and not text.endswith(tuple(self._ends_of_turn)):
             # In a format such as GLM's the next role's token ends a turn, and without it the model would never stop.
-            text += self.stop_tokens[0]
+            text += self.stop_tokens[-1 if messages[-1].get("tool_calls") else 0]
             predicted[-1] = (predicted[-1][0], len(text))
         return Rendered(text, predicted)
 
@@ -255,9 +268,8 @@ def _marked(message: Message, number: int) -> Message:
 
 
 def _require_what_was_said(message: Message, turn: str) -> None:
-    """A template may drop the reasoning of a turn, but never its answer or its calls."""
-    answer = message["content"].rpartition("</think>")[2].strip()
-    if answer not in turn and not message.get("tool_calls"):
+    """A template may drop a turn's reasoning and its words beside a call, but never its answer or its calls."""
+    if answer_of(message) not in turn and not message.get("tool_calls"):
         raise NotAConversation(
             "has an assistant's answer that the chat template changes or leaves out", _OTHER_TEMPLATE
         )

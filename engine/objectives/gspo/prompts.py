@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
-from pretrain_engine.data.chat.records import Message, NotAConversation, messages_of, template_options
+from pretrain_engine.data.chat.records import (
+    Message,
+    NotAConversation,
+    messages_if_spelt,
+    messages_of,
+    template_options,
+)
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.text import formats
 from pretrain_engine.data.text.reading import Piece, Reading, ReadOptions, is_unicode
@@ -66,6 +72,7 @@ class _RowReader(Reading):
     """Takes whole records from the readers of text."""
 
     rows: list[Row] = field(default_factory=list)
+    has_only_text: bool = False  # as the cells of a CSV
 
     def fault(self, problem: str, fix: str) -> None:
         raise ConfigError(Problem(f"{problem}.", f"{fix}."))
@@ -80,6 +87,8 @@ class _RowReader(Reading):
         if isinstance(record, dict):
             usual = {key: key.strip().lower() for key in record if key.strip().lower() in _READ - record.keys()}
             record = {usual.get(key, key): value for key, value in record.items()}
+        if self.has_only_text:
+            record |= {key: messages_if_spelt(record[key]) or None for key in record.keys() & {"prompt", "messages"}}
         self.rows.append(Row(record, where().rstrip(",")))
         return iter(())
 
@@ -89,9 +98,9 @@ class _RowReader(Reading):
 
 def rows_of_file(path: str) -> list[Row]:
     raise_if_any(missing_file(path))
-    reader = _RowReader(ReadOptions())
     file = Path(path).expanduser()
     kind, _ = formats.format_of(file.name) or (formats.PLAIN[0], None)
+    reader = _RowReader(ReadOptions(), has_only_text=kind in (".csv", ".tsv"))
     is_told_by_its_name = kind not in formats.PLAIN  # any other name has always meant JSONL
     for _ in formats.read_file(file, reader, None if is_told_by_its_name else (".jsonl", None)):
         pass
