@@ -52,7 +52,9 @@ class CheckpointSource:
         return Past(at, began, is_own, saved.counters.get("stages", ()))
 
 
-def find_source(request: Request, ranks: "Ranks", own: Path | None = None) -> CheckpointSource | None:
+def find_source(
+    request: Request, ranks: "Ranks", own: Path | None = None, began_with: Path | None = None
+) -> CheckpointSource | None:
     """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all.
 
     `own` is the folder of the run's own checkpoints, if that is not `save`.

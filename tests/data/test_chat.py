@@ -118,7 +118,7 @@ def test_a_last_call_in_glms_format_ends_in_the_tools_token(chatting):
 @pytest.mark.parametrize(
     ("name", "turn", "words"),
     [
-        ("deepseek_r1_distill", assistant("<think>long</think>the cat"), "the reasoning of the last answer in 1"),
+        ("deepseek_r1_distill", assistant("<think>long</think>the cat"), "the last answer's reasoning in 1"),
         ("llama3_1", assistant("let me see", tool_calls=[CALL]), "words beside a tool call in 1"),
     ],
 )

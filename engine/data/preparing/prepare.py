@@ -154,11 +154,11 @@ def _remarks_on(findings: Counter[str], tokens: int) -> Iterator[str]:
         yield f"The chat template leaves out some reasoning in {findings['reasoning']:,}, as many do of earlier turns."
     if findings["last reasoning"]:
         yield (
-            f"Warning: the chat template leaves out the reasoning of the last answer in {findings['last reasoning']:,}. "
+            f"Warning: the chat template leaves out the last answer's reasoning in {findings['last reasoning']:,}. "
             "To train on it, use another template, or the key that this one reads."
         )
     if findings["words"]:
-        yield f"Warning: the chat template leaves out the assistant's words beside a tool call in {findings['words']:,}."
+        yield f"Warning: the chat template leaves out the words beside a tool call in {findings['words']:,}."
     if findings["tools"]:
         yield f"Warning: the chat template leaves out the `tools` of {findings['tools']:,}."
     markers = Counter({name.removeprefix("marker "): n for name, n in findings.items() if name.startswith("marker ")})
