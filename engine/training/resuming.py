@@ -74,6 +74,8 @@ def take_over(
             warnings.append(f"{folder} is damaged: {damage}. It is {fate}.")
         if save:
             iteration = own.saved.iteration if own and own.saved else 0
+            if source and not (own or is_first_start):  # a branch has rolled back to its start
+                iteration = source.past.at.iteration
             folders.clear_staging(save)
             if own:
                 folders.point_trackers_at(save, iteration)
