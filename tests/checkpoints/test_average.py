@@ -31,6 +31,7 @@ def exported(checkpoint):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_it_is_the_mean_of_the_exports_whatever_the_layouts(command, worlds, on_text, model, layout):
     run("one", on_text | model, save_interval=2)
     worlds(2).run(train_on, "two", on_text | model | layout | {"seed": 7})

@@ -1,6 +1,6 @@
 """Files that a release wrote stay usable. The folders here are never made again.
 
-Each holds a checkpoint of step 3 of 12 on tp=2, and the later losses of the unbroken run. The first also
+Each `format_*` holds a checkpoint of step 3 of 12 on tp=2, and the later losses of the unbroken run. The first also
 holds the token data. The runs pass an epoch's end in both sources, so they hold the order of samples too.
 """
 
@@ -9,8 +9,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pretrain_engine.data.documents import DocumentRules
+from pretrain_engine.data.sources import open_sources
 from pretrain_engine.hf.export import export
 from tests.runs import metric, run
 
@@ -26,3 +28,13 @@ def test_a_released_run_goes_on_and_exports(name):
     assert metric(".") == pytest.approx(json.loads(Path("later_losses.json").read_text()), rel=1e-4)
     export(checkpoint, Path("model"))
     assert AutoModelForCausalLM.from_pretrained("model").config.vocab_size == 270
+
+
+def test_released_conversations_keep_their_masks_and_their_packing():
+    """`tokens_2` holds three prompts with their completions, in the checkpoints' tokenizer."""
+    folder = Path(__file__).parent
+    tokenizer = AutoTokenizer.from_pretrained(folder / "format_2/save/iter_0000003/tokenizer")
+    ((packs, _),) = open_sources([(str(folder / "tokens_2/chats"), None)], None, {}, {}, 40).train
+    samples = [packs.sample(number, 40, DocumentRules()) for number in range(packs.windows(40))]
+    predicted = [tokenizer.decode(sample["labels"][sample["loss_mask"] > 0]) for sample in samples]
+    assert predicted == [" is small and red<|endoftext|> sees a bird<|endoftext|>", " follows<|endoftext|>"]

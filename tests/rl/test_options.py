@@ -201,6 +201,7 @@ def test_the_kl_term_and_the_importance_weight_are_their_formulas(corpus, base):
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}, {"cp": 2}], ids=str)
+@pytest.mark.slow
 def test_they_are_the_same_on_any_layout_and_from_a_published_model(worlds, corpus, base, layout):
     exported(base)
     given = keywords(corpus, kl_loss_coef=0.7, tis_clip=1.2, lr=1e-2, pretrained_checkpoint=f"{base}-exported")

@@ -72,11 +72,13 @@ def test_a_falling_loss_is_no_spike_and_one_that_creeps_up_is():
     assert any(recent(creeping[:step]).alarm_at(creeping[step], 1.0) for step in range(100, 115))
 
 
+@pytest.mark.slow
 def test_the_replay_of_a_warm_up_raises_no_alarm():
     run(".", with_junk(48), on_spike="rollback", lr_warmup_iters=30, lr=6e-2, save_interval=100)
     assert left_out() == [46, 47, 48]
 
 
+@pytest.mark.slow
 def test_a_spike_ends_with_its_stage():
     stages = [{"iters": 30}, {"iters": 14}]
     run(".", with_junk(27, 28, 29, 30, 40), on_spike="rollback", max_spike_steps=20, train_iters=None, stages=stages)
@@ -84,6 +86,7 @@ def test_a_spike_ends_with_its_stage():
 
 
 @pytest.mark.timeout(60)
+@pytest.mark.slow
 def test_a_branch_rolls_back_to_where_it_began_although_its_parent_has_gone_on():
     run("parent", with_junk(), train_iters=5)
     run("ahead", with_junk(), train_iters=32)
@@ -106,6 +109,7 @@ def test_a_warning_changes_no_training_and_outlasts_a_resume():
     assert "Its samples: 4 from your dataset's samples 136 (item 136)" in Path("logs/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_warm_up_a_new_stage_and_a_new_batch_size_raise_no_alarm():
     keywords = with_junk(*range(31, 99)) | {"train_iters": 40}
     run("plain", keywords)
@@ -166,6 +170,7 @@ class FailsOnce(Callback):
 
 
 @pytest.mark.parametrize(("step", "visit"), [(31, 1), (21, 2), (30, 2), (34, 1)])
+@pytest.mark.slow
 def test_a_run_that_dies_around_a_rollback_ends_the_same(rolled_back, step, visit):
     keywords = with_junk(*range(31, 37)) | {"on_spike": "rollback", "keep_last": 1}
     with pytest.raises(MemoryError):
@@ -175,6 +180,7 @@ def test_a_run_that_dies_around_a_rollback_ends_the_same(rolled_back, step, visi
     assert_same_end(".", rolled_back)
 
 
+@pytest.mark.slow
 def test_without_an_earlier_checkpoint_it_goes_back_to_the_start(rolled_back):
     run(".", with_junk(*range(31, 37)), on_spike="rollback", save_interval=30, callbacks=[AddsAFile()])
     assert (metric("."), spikes()) == (metric(rolled_back), spikes(rolled_back))
@@ -196,6 +202,7 @@ class HarmsTheWeightsOnce(Callback):
                 run.models[0].output_layer.weight.neg_()
 
 
+@pytest.mark.slow
 def test_harmed_weights_are_mended():
     run(".", with_junk(), on_spike="rollback", callbacks=[HarmsTheWeightsOnce()], use_distributed_optimizer=False)
     assert (spikes(), left_out()) == ([(36, "rollback")], [34, 35, 36])
@@ -203,6 +210,7 @@ def test_harmed_weights_are_mended():
 
 
 @pytest.mark.parametrize(("action", "words"), [("rollback", "5 rollbacks have"), ("skip", "Leaving out its steps has")])
+@pytest.mark.slow
 def test_a_spike_without_an_end_ends_the_run_and_a_higher_limit_gets_past_it(action, words):
     keywords = with_junk(*range(31, 45)) | {"on_spike": action}
     message = failure(".", keywords, max_spike_steps=10)
@@ -216,6 +224,7 @@ def train_on(folder, keywords):
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"pp": 2}, {"cp": 2}], ids=str)
+@pytest.mark.slow
 def test_all_ranks_roll_back_together(worlds, layout):
     keywords = with_junk(25, 26) | {"hidden_dropout": 0, "train_iters": 30}
     assert worlds(2).run(train_on, ".", keywords | layout | {"on_spike": "rollback"}) == [30, 30]
@@ -231,6 +240,7 @@ def external(counts):
     return iter(rows[get_args().consumed_train_samples :].split(2)), None, None
 
 
+@pytest.mark.slow
 def test_an_external_iterator_is_moved_past_a_skipped_step():
     keywords = with_junk() | {"train_iters": 4, "iterations_to_skip": [2, 3]}
     run("indexed", keywords)
@@ -238,6 +248,7 @@ def test_an_external_iterator_is_moved_past_a_skipped_step():
     assert metric(".") == metric("indexed")
 
 
+@pytest.mark.slow
 def test_a_spike_names_the_sources_of_its_samples(on_text, corpus):
     blend = {str(corpus / "a"): 3, str(corpus / "b"): 1}
     keywords = on_text | {"data_path": blend, "train_iters": 36, "lr": 1e-2, "lr_decay_iters": None}

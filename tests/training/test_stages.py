@@ -73,6 +73,7 @@ def test_each_stages_last_checkpoint_is_kept_and_exports_with_its_own_context(un
         assert (config["max_position_embeddings"], config["rope_parameters"]["rope_theta"]) == (context, base)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_every_step_ends_the_same(unbroken, staged):
     stops = [run(".", staged, exit_interval=1).stopped_by for _ in range(10)]
     assert stops == ["exit_interval"] * 9 + [None]
@@ -88,6 +89,7 @@ def test_the_curves_by_tokens_have_each_step_once(unbroken):
     assert [each.step for each in events.Scalars("tokens/valid/loss")] == [384, 768, 1152]
 
 
+@pytest.mark.slow
 def test_its_config_repeats_it_also_without_save(unbroken):
     unset = dict.fromkeys(("save", "keep_last"))
     result = PretrainEngine.from_yaml(unbroken / "logs/config.yaml", tensorboard_dir="logs", **unset).run()
@@ -142,6 +144,7 @@ def on_layout(folder, keywords):
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}, {"micro_batch_size": 1}], ids=str)
+@pytest.mark.slow
 def test_the_layout_does_not_change_it(worlds, staged, layout):
     keywords = staged | {"hidden_dropout": 0}
     run("one", keywords)

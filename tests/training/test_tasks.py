@@ -102,12 +102,13 @@ def test_the_scores_are_the_harnesss_and_the_training_is_unchanged(keywords):
     ("processes", "layout"),
     [
         (4, {"tp": 2, "pp": 2}),
-        pytest.param(4, {"cp": 2, "reset_attention_mask": True}, marks=pytest.mark.slow),
-        pytest.param(2, {"pp": 2, "virtual_pipeline_model_parallel_size": 2}, marks=pytest.mark.slow),
-        pytest.param(2, {"num_experts": 4, "ep": 2}, marks=pytest.mark.slow),
+        (4, {"cp": 2, "reset_attention_mask": True}),
+        (2, {"pp": 2, "virtual_pipeline_model_parallel_size": 2}),
+        (2, {"num_experts": 4, "ep": 2}),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_on_any_layout(worlds, keywords, processes, layout):
     worlds(processes).run(train_on, ".", keywords | layout)
     assert scores(".") == pytest.approx(of_the_harness("save/iter_0000020", keywords["eval_tasks"]), rel=1e-5)
@@ -137,6 +138,7 @@ def test_names_and_groups_are_the_harnesss(keywords, folder):
     assert found["both acc"] == pytest.approx((found["choice acc"] + found["last_word acc"]) / 2)
 
 
+@pytest.mark.slow
 def test_a_task_that_fails_later_costs_only_its_own_score(keywords, folder):
     too_long = write_task(folder, "too_long", **KINDS["last_word"] | {"doc_to_target": " {{text}} {{text}}"})
     assert run(".", keywords, eval_tasks=[too_long, keywords["eval_tasks"][2]]).iteration == 20
