@@ -152,7 +152,7 @@ def test_a_misspelt_required_keyword_is_one_mistake():
         ({"num_experts": 4, "ep": 3}, "Use ep=1, 2 or 4"),
         ({"log_energy": True}, "log_energy is a Megatron flag that this engine does not carry out"),
         ({"optimizer_cuda_graph": True}, "does not carry out"),
-        ({"train_samples": 100}, "Count in steps"),
+        ({"train_samples": 100}, "each set the run's length"),
         ({"pp": 2, "decoder_first_pipeline_num_layers": 400}, "Give every stage a layer"),
         ({"pp": 2, "num_layers_per_virtual_pipeline_stage": 37}, "num_layers_per_virtual_pipeline_stage=37"),
         ({"num_experts": 8, "moe_router_num_groups": 7, "moe_router_group_topk": 2}, "which divide num_experts"),

@@ -134,6 +134,9 @@ def both(observe, name, value, more=None, **options):
     changed = observe(beside | {name: value}, **options)
     if name.startswith("account_for_"):  # the layers split evenly only with one of the two
         beside["decoder_first_pipeline_num_layers"] = 2 if "embedding" in name else 1
+    for required in ("train_iters", "global_batch_size"):  # the keyword may have stood in its place
+        if beside.get(required, ...) is None:
+            del beside[required]
     return observe(beside, **options), changed
 
 

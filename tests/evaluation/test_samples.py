@@ -73,6 +73,7 @@ def test_transformers_loss_on_them_is_the_steps_loss(shown, staged):
         assert samples[0]["text"] == AutoTokenizer.from_pretrained(str(step)).decode(ids[0])
 
 
+@pytest.mark.slow
 def test_blends_batches_and_seeds_that_changed_at_resumes_and_branches(shown, on_text, corpus, monkeypatch):
     watching = Watching()
     for name in ("a.bin", "a.idx"):

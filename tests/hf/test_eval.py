@@ -5,6 +5,7 @@ import shutil
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def transformers_record(model, prefix, length):
     loss = F.cross_entropy(logits, ids[1:])
     scores = {"loss": loss, "perplexity": loss.exp(), "accuracy": (logits.argmax(1) == ids[1:]).double().mean()}
     head = {"kind": "valid", "iteration": 0, "dataset": Path(prefix).name, "tokens": len(ids) - 1}
-    return close_to(head | {name: value.item() for name, value in scores.items()})
+    return close_to(head | {name: value.item() for name, value in scores.items()}) | {"bits_per_byte": ANY}
 
 
 def scored(capsys, checkpoint, *data, **options):

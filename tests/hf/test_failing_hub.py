@@ -34,6 +34,7 @@ def forget_the_downloads():
     ("start", "more"),
     [("tokenizer_model", {}), ("tokenizer_model", {"special_tokens": ["<new>"]}), ("pretrained_checkpoint", {})],
 )
+@pytest.mark.slow
 def test_a_resume_asks_nothing_of_the_hub(hub, corpus, start, more):
     steps = {name: SHAPE[name] for name in ("seq_length", "micro_batch_size", "global_batch_size", "train_iters")}
     keywords = (SHAPE if start == "tokenizer_model" else steps) | {start: Hub.NAME, "data_path": corpus / "a.jsonl"}

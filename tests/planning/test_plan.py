@@ -116,6 +116,7 @@ def test_a_plan_is_within_a_quarter_of_nvidias_run_and_shows_a_range(keywords, d
     assert "fitted to published runs" in plan.assumptions
 
 
+@pytest.mark.slow
 def test_a_listed_layout_with_uneven_stages_trains(worlds):
     keywords = NO_TOKENIZER | {"num_layers": 3, "train_iters": 1}
     listed = [each["keywords"] for each in PretrainEngine(**keywords).plan(2).layouts]

@@ -124,7 +124,7 @@ def test_only_finite_numbers_are_rewards(value):
     from pretrain_engine.objectives.gspo.rewards import Rewards, Sample
 
     with pytest.raises(TrainingError, match=r"returned .* for here.*finite number"):
-        Rewards(lambda _: value).of([Sample("", "", None, {}, False, 0)], ["here"], lambda: None)
+        Rewards(lambda _: value, None).of([Sample("", "", None, {}, False, 0)], ["here"], lambda: None)
 
 
 MISTAKES = [
@@ -139,11 +139,11 @@ MISTAKES = [
     ({"rollout_urls": "http://localhost:30000"}, "needs `save`"),
     ({"data_path": "text"}, "data_path is for training on text"),
     ({"hidden_dropout": 0.1}, "would move GSPO's ratios"),
-    ({"rollout_top_p": 0.9}, "rollout_top_p is not a keyword"),
+    ({"rollout_top_k": 9}, "rollout_top_k is not a keyword"),
     ({"rollout_devices": 1}, "recipe's `launch`"),
     ({"prompts": []}, "has no rows"),
     ({"prompts": ["text"]}, "prompts[0] is str"),
-    ({"prompts": [{"prompt": [{"role": "user"}]}]}, "has list as its `prompt`"),
+    ({"prompts": [{"prompt": {"role": "user"}}]}, "has dict as its `prompt`"),
     ({"prompts": [{"question": "a"}]}, "but ['question']"),
     ({"prompts": [{"messages": ["a"]}]}, "a `role` and a `content`"),
     ({"reward_fn": 1}, "must be a function"),

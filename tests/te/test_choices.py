@@ -26,6 +26,7 @@ def attentions_in_turn(variants):
     return kernels
 
 
+@pytest.mark.slow
 def test_each_run_of_a_process_gets_its_own_attention_and_the_users_variables_win(te_worlds):
     variants = [
         ({}, {}),
@@ -50,6 +51,7 @@ def twice_with_user_buffers():
     return initialize.call_count, base._ub_communicators
 
 
+@pytest.mark.slow
 def test_user_buffers_end_with_their_run(te_worlds):
     assert te_worlds(2).run(twice_with_user_buffers) == [(2, None)] * 2
 

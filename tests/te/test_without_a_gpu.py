@@ -38,6 +38,7 @@ def train_and_export():
     return refusal("own", NO_TOKENIZER, model_provider=with_tes_layers)
 
 
+@pytest.mark.slow
 def test_a_te_that_imports_is_left_unused():
     world = World(1, stand_in.install_without_a_gpu)
     try:

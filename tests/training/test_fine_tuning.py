@@ -126,6 +126,7 @@ def test_a_blend_of_chat_and_text_resumes_exactly_through_stages(base, corpus, c
     assert 0 < sum(chat["loss_mask"]) < sum(text["loss_mask"]) == 128
 
 
+@pytest.mark.slow
 def test_prepared_chats_serve_a_run_and_eval(chatty, base, corpus, command):
     chats = conversations(9)
     Path("format.jinja").write_text(FORMAT["chat_template"])
@@ -155,6 +156,7 @@ def test_the_head_computes_logits_only_for_what_is_predicted(chatty, monkeypatch
     assert all(mask[1:].all() and len(mask) < 96 for mask in rows)
 
 
+@pytest.mark.slow
 def test_the_balancing_loss_weighs_the_same_however_little_is_predicted(on_text):
     keywords = on_text | FORMAT | STEP | SGD | {"num_experts": 4, "max_position_embeddings": 192}
 

@@ -100,6 +100,7 @@ def test_a_branch_rolls_back_to_where_it_began_although_its_parent_has_gone_on()
     assert (metric(".", "iteration"), left_out()) == (list(range(6, 37)), [26, 27, 28])
 
 
+@pytest.mark.slow
 def test_a_warning_changes_no_training_and_outlasts_a_resume():
     run("blind", with_junk(35), spike_threshold=1e9)
     run(".", with_junk(35), exit_interval=34)
@@ -123,6 +124,7 @@ def test_the_warm_up_a_new_stage_and_a_new_batch_size_raise_no_alarm():
 @pytest.mark.parametrize(
     "more", [{}, {"fp16": True, "initial_loss_scale": 2.0**-8, "loss_scale_window": 5, "num_experts": 2}], ids=str
 )
+@pytest.mark.slow
 def test_a_skipped_spike_leaves_no_trace(more):
     run(".", with_junk(35, 36, 42) | more, on_spike="skip")
     assert spikes() == [(35, "skip"), (36, "skip"), (42, "skip")]

@@ -98,6 +98,7 @@ def test_its_config_repeats_it_also_without_save(unbroken):
     assert not list(Path().rglob("iter_*"))
 
 
+@pytest.mark.slow
 def test_stages_may_be_appended_but_those_that_are_over_stay(unbroken, staged, common):
     first, second, third = staged["stages"]
     run(".", common | RAMP, global_batch_size=None, train_iters=4)  # a run without stages is a first stage
@@ -204,6 +205,7 @@ def test_a_restarted_schedule_counts_from_the_branch_also_after_a_resume():
     assert metric(".", "lr") == pytest.approx([3e-3 * share for share in (0, 0.5, 1, 0.75, 0.5, 0.25)])
 
 
+@pytest.mark.slow
 def test_a_branch_may_divide_the_earlier_steps_otherwise_and_resumes_with_its_own_optimizer():
     run("parent", MOCK, stages=[{"iters": 2}, {"iters": 2}])
     branch = MOCK | {"load": "parent/save", "no_load_optim": True, "stages": [{"iters": 4}, {"iters": 2}, {"iters": 3}]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaForCausalLM
 
 from benchmarks.engine_runs import records, stored
 from pretrain_engine.hf.export import export
@@ -24,8 +24,11 @@ def test_validation_is_transformers_loss_on_every_token(on_text, corpus):
         with torch.no_grad():
             logits = torch.cat([model(window[None]).logits[0] for window in ids[:-1].split(16)])
         loss = F.cross_entropy(logits, ids[1:]).item()
+        text = AutoTokenizer.from_pretrained("model").decode(ids[1:], skip_special_tokens=True)
         assert record == {
             "kind": "valid",
+            "consumed_tokens": 10 * 8 * 16,
+            "bits_per_byte": pytest.approx(loss * (len(ids) - 1) / math.log(2) / len(text.encode()), rel=1e-5),
             "iteration": 10,
             "dataset": name,
             "loss": pytest.approx(loss, rel=1e-5),
