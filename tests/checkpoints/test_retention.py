@@ -31,7 +31,7 @@ def test_keep_last_deletes_only_what_this_run_wrote_and_only_once_the_next_is_th
 
 def scoring(*losses):
     """Validation gives these losses in turn."""
-    scores = ({"loss": loss, "perplexity": 1, "accuracy": None, "tokens": 9} for loss in losses)
+    scores = ({"loss": loss, "perplexity": 1, "bits_per_byte": None, "accuracy": None, "tokens": 9} for loss in losses)
     return patch.object(judging, "score", lambda *_: next(scores))
 
 
