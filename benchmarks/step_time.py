@@ -144,7 +144,9 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
     samples = engine_runs.random_samples(keywords)
     module = import_module(CONTENDERS[contender].module)
     if contender.startswith("engine"):
-        with patch.object(module.Trainer, "step", announced(module.Trainer.step)):
+        from pretrain_engine.runtime.trainer import Trainer
+
+        with patch.object(Trainer, "step", announced(Trainer.step)):
             engine_runs.train(keywords | as_in_a_long_run(), samples)
     elif contender.startswith("stock Megatron"):
         with patch.object(module.training, "train_step", announced(module.training.train_step)):

@@ -214,7 +214,8 @@ def test_harmed_weights_are_mended():
 @pytest.mark.parametrize(("action", "words"), [("rollback", "5 rollbacks have"), ("skip", "Leaving out its steps has")])
 @pytest.mark.slow
 def test_a_spike_without_an_end_ends_the_run_and_a_higher_limit_gets_past_it(action, words):
-    keywords = with_junk(*range(31, 45)) | {"on_spike": action}
+    # The last rollbacks keep only the first steps, whose steep fall widens the margin.
+    keywords = with_junk(*range(31, 45)) | {"on_spike": action, "spike_threshold": 6}
     message = failure(".", keywords, max_spike_steps=10)
     assert f"stops at step 40. {words} brought no progress past the spike of step 31" in message
     assert run(".", keywords).iteration == 50
