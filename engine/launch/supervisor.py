@@ -36,6 +36,7 @@ def supervise(
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _frame: signals.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # its caller may have held that back until now
 
     def came(event: Callable[[], bool]) -> bool:
         while not signals and parent in (None, os.getppid()):

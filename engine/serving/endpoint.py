@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -226,11 +227,21 @@ def _free_port(host: str, port: int) -> int:
         ) from error
 
 
+@contextmanager
+def _sigterm_held_back() -> Iterator[None]:
+    """A new process inherits that, so that a stop during its imports does not keep it from deleting the export."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _supervised(
     command: list[str], variables: dict[str, str], scratch: Path, named: NamedServer | None, *, show_log: bool
 ) -> tuple["subprocess.Popen[bytes]", IO[bytes] | None]:
     """Starts the server under a supervisor. Also returns its log."""
-    with named.claim() if named else nullcontext() as lock:
+    with named.claim() if named else nullcontext() as lock, _sigterm_held_back():
         log: IO[bytes] | None = None
         if named:
             log = named.file(".log").open("w+b")
