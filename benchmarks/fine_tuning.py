@@ -68,6 +68,7 @@ def _train_the_engine(data: Path, samples: int, before_step: Callable[[], None])
         train_iters=_STEPS,
         lr=2e-5,
         min_lr=0,
+        watchdog_minutes=600,  # it waits within a step while a peer compiles
         bf16=torch.cuda.is_available(),
         **as_in_a_long_run(),
     )

@@ -147,7 +147,8 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
         from pretrain_engine.runtime.trainer import Trainer
 
         with patch.object(Trainer, "step", announced(Trainer.step)):
-            engine_runs.train(keywords | as_in_a_long_run(), samples)
+            # It waits within a step while a peer compiles, which can take a quarter of an hour.
+            engine_runs.train(keywords | as_in_a_long_run() | {"watchdog_minutes": 600}, samples)
     elif contender.startswith("stock Megatron"):
         with patch.object(module.training, "train_step", announced(module.training.train_step)):
             module.train(keywords, samples)
