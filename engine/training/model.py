@@ -63,11 +63,20 @@ class ModelBuilder:
                 ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties, mtp_loss)
             )
         install(optimizer, unwrap_model(chunks), s)
+
+        def further_metrics() -> dict[str, Any]:
+            metrics: dict[str, Any] = {}
+            if penalties:
+                metrics |= penalties.take()
+            if mtp_loss:
+                metrics |= mtp_loss.take()
+            return metrics
+
         hooks = StepHooks(
             read_batch=read_batch,
             on_micro_batch=on_micro_batch,
             around_step=weights_cast_once if s.te_fp8 and s.transformer_impl == "local" else nullcontext,
-            further_metrics=lambda: (penalties.take() if penalties else {}) | (mtp_loss.take() if mtp_loss else {}),
+            further_metrics=further_metrics,
         )
         return Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)
 

@@ -201,8 +201,8 @@ class ChatTemplate:
             starts = []
         header = self._header(conversation) if len(starts) < len(numbers) else ""
         for _ in numbers[len(starts) :]:
-            found = text.find(header, starts[-1] if starts else start, stop) if header else -1
-            if found < 0:
+            found = text.find(header, starts[-1] if starts else start, stop)
+            if not header or found < 0:
                 cause = "has an assistant's turn that answers nobody, for which the chat template has no opening"
                 raise NotAConversation(cause, _OTHER_TEMPLATE)
             starts.append(found + len(header))
