@@ -31,6 +31,7 @@ setup(
         "typer>=0.15",
         "rich>=13",
         "pyyaml>=6",
+        "omegaconf>=2.4",
         "packaging",
         "urllib3>=2",
     ],

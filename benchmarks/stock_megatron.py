@@ -55,6 +55,10 @@ def _forward_step(batches: Any, model: torch.nn.Module) -> Any:
 
 
 def train(keywords: dict[str, Any], samples: Sequence[torch.Tensor]) -> list[dict[str, float]]:
+    return train_with(command_line(keywords), samples)
+
+
+def train_with(flags: Sequence[str], samples: Sequence[torch.Tensor]) -> list[dict[str, float]]:
     """Trains on the samples in order, in one process. Returns each step's measurements."""
     steps = []
     train_step = training.train_step
@@ -81,7 +85,7 @@ def train(keywords: dict[str, Any], samples: Sequence[torch.Tensor]) -> list[dic
         stack.callback(training.destroy_global_state)
         stack.enter_context(patch.multiple(training, **replacements))
         stack.enter_context(patch.dict("os.environ"))
-        stack.enter_context(patch.object(sys, "argv", ["pretrain", *command_line(keywords)]))
+        stack.enter_context(patch.object(sys, "argv", ["pretrain", *flags]))
         args = parse_and_validate_args()
         config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
         set_run_config(config)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints import checksums
-from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.checkpoints.metadata import OF_MEGATRON, CheckpointMetadata
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import KEYWORDS, Settings
@@ -20,6 +20,8 @@ _OR_ELSE = {
 
 def _changed(saved: CheckpointMetadata, settings: Settings) -> dict[str, tuple[Any, Any]]:
     now = settings.as_keywords()
+    if saved.format_version == OF_MEGATRON:  # only a few are known
+        return {name: (value, now[name]) for name, value in saved.keywords.items() if value != now[name]}
     # A keyword that is newer than the checkpoint has not changed.
     before = {name: value for name, value in now.items() if name in KEYWORDS} | saved.keywords
     return {name: (before.get(name), now.get(name)) for name in before | now if before.get(name) != now.get(name)}
@@ -81,7 +83,7 @@ def data_problems(source: CheckpointSource, settings: Settings, data: dict[str, 
     """`data` is the present training data, in the form of `CheckpointMetadata.data`."""
     folder = source.folder
     saved = source.continued
-    if saved is None or settings.allow_data_change:
+    if saved is None or source.megatrons_progress or settings.allow_data_change:
         return
     fix = f"Change it back, pass allow_data_change=True, {_OR_ELSE[source.keyword]}."
     changed = _changed(saved, settings)

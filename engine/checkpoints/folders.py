@@ -36,6 +36,24 @@ def is_checkpoint(path: Path) -> bool:
     return any((path / name).is_file() for name in (metadata.FILE, checksums.FILE, ".metadata"))
 
 
+def is_megatrons(folder: Path) -> bool:
+    return any(folder.iterdir()) and not any((folder / name).exists() for name in (metadata.FILE, checksums.FILE))
+
+
+def megatrons_latest(save: Path) -> Path | None:
+    """The checkpoint that the tracker file names, if stock Megatron wrote it. A newer one may be half written."""
+    try:
+        text = (save / TRACKER).read_text().strip()
+        folder = save / text if text == "release" else folder_of(save, int(text))
+        if not is_megatrons(folder):
+            return None
+    except (OSError, ValueError):
+        return None
+    # After one of ours, it is more likely ours too, and damaged.
+    earlier = (each for each in by_iteration(save).values() if each.name < folder.name and text != "release")
+    return None if any((each / metadata.FILE).exists() for each in earlier) else folder
+
+
 def find(path: Path) -> Path | None:
     """The checkpoint that a save folder or an `iter_*` folder stands for."""
     return path if is_checkpoint(path) else newest(path)
@@ -95,7 +113,12 @@ def publish(save: Path, iteration: int) -> None:
 
 
 def point_trackers_at(save: Path, iteration: int) -> None:
-    """Stock Megatron finds the newest checkpoint by these files. The engine goes by the folders' names."""
+    """Stock Megatron finds the newest checkpoint by these files. The engine goes by the folders' names.
+
+    Those of a job that Megatron began stay as they are, so that it can go back to its own last checkpoint.
+    """
+    if megatrons_latest(save):
+        return
     state = folder_of(save, iteration) / "train_state.pt"
     if state.exists():
         files.replace_bytes(save / _STATE_TRACKER, state.read_bytes())
@@ -103,6 +126,8 @@ def point_trackers_at(save: Path, iteration: int) -> None:
 
 
 def remove_trackers(save: Path) -> None:
+    if megatrons_latest(save):
+        return
     for name in (TRACKER, _STATE_TRACKER):
         (save / name).unlink(missing_ok=True)
 

@@ -18,7 +18,7 @@ from pretrain_engine.models.keywords import of_the_model
 
 def keywords_of(folder: Path) -> dict[str, Any]:
     """Nothing where its arguments are missing, or pickled with more than plain data."""
-    stored = _arguments(folder)
+    stored = arguments_in(common_state(folder))
     flags = megatron_flags()
     # Earlier versions kept some under the name that is now only their option's.
     args = {flags[name].arg: value for name, value in stored.items() if name in flags and not flags[name].negated}
@@ -52,7 +52,12 @@ def _tokenizer(args: dict[str, Any], copies: Path) -> dict[str, Any]:
     return found
 
 
-def _arguments(folder: Path) -> dict[str, Any]:
+def arguments_in(common: dict[str, Any]) -> dict[str, Any]:
+    return dict(getattr(common.get("args"), "__dict__", {}))
+
+
+def common_state(folder: Path) -> dict[str, Any]:
+    """What Megatron keeps beside the tensors. Nothing where that is pickled with more than plain data."""
     try:
         with reading(folder), warnings.catch_warnings(action="ignore"):
             if (folder / "common.pt").exists():
@@ -64,4 +69,4 @@ def _arguments(folder: Path) -> dict[str, Any]:
                 common = next(iter(planner.state_dict.values()), [{}])[0]
     except (ConfigError, RuntimeError):
         return {}
-    return dict(getattr(common.get("args"), "__dict__", {}))
+    return dict(common)

@@ -8,6 +8,7 @@ from typing import Any
 from pretrain_engine.config.errors import ConfigError, Problem
 
 FORMAT_VERSION = 2
+OF_MEGATRON = 0  # in the place of a format, where this describes a checkpoint of stock Megatron
 FILE = "pretrain_engine.json"
 TOKENIZER_FOLDER = "tokenizer"
 

@@ -14,7 +14,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.checkpoints.spans import MASTER_KINDS, Placed, place_pieces
+from pretrain_engine.checkpoints.spans import MASTER_KINDS, Placed
 from pretrain_engine.checkpoints.tensors import StoredEntries, fill, load_entries
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
@@ -76,9 +76,8 @@ class OptimizerState:
             return saved.counters.get("optimizer_class") == self._own_class
         return bool(saved.keywords["optimizer"] == self._settings.optimizer)
 
-    def restore(self, folder: Path, saved: CheckpointMetadata, stored: StoredEntries) -> None:
+    def restore(self, folder: Path, saved: CheckpointMetadata, placed: list[Placed], stored: StoredEntries) -> None:
         """A parameter that was frozen has no state there, and starts fresh."""
-        placed = place_pieces(self._trainer)
         restored = self._restore_tensors(folder, placed, stored)
         if self._own_class:
             self._restore_rest(folder, placed, stored)

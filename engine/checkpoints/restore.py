@@ -31,10 +31,23 @@ _MOST_PADDING = 128 * 16  # rows, by Megatron's rule at tp=16
 _TE_UNPICKLES = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 # The norm before experts, as TE and we name it, and as Megatron's local spec does.
 _EXPERTS_NORM = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+_NO_MOMENTS = (
+    "The optimizer's state is not taken over: it starts fresh, with its FP32 weights from the model's. Of Megatron's, "
+    "only Adam's can be read, and that of its distributed optimizer only if it was saved with "
+    "--dist-ckpt-optim-fully-reshardable."
+)
 
 
 def _stored_as(key: str, stored: dict[str, Any]) -> str:
     return key if key in stored else key.replace(*_EXPERTS_NORM)
+
+
+def _under_stored_keys(placed: Placed, stored: dict[str, Any]) -> Placed:
+    key = _stored_as(placed.entry.key, stored)
+    if key == placed.entry.key or key not in stored:
+        return placed
+    boxes = placed.boxes and [(replace(box, key=key), part) for box, part in placed.boxes]
+    return Placed(placed.piece, replace(placed.entry, key=key), boxes)
 
 
 def mismatches(
@@ -76,21 +89,24 @@ def restore(
     stored = stored_entries(folder)
     notes = []
     takes_extra_state = saved is not None and all(
-        saved.keywords[name] == getattr(settings, name) for name in ("transformer_impl", "te_fp8")
+        saved.keywords.get(name) == getattr(settings, name) for name in ("transformer_impl", "te_fp8")
     )
     if saved and saved.keywords.get("fp8_recipe") == "delayed" and os.environ.get(_TE_UNPICKLES) != "1":
         takes_extra_state = False
         notes.append(f"FP8's delayed scales start fresh. TE loads their pickle only with {_TE_UNPICKLES}=1.")
     restore_weights(folder, trainer, takes_extra_state=takes_extra_state)
     trainer.optimizer.reload_model_params()
-    _restore_masters(folder, place_pieces(trainer), stored)
+    placed = [_under_stored_keys(each, stored) for each in place_pieces(trainer)]
+    _restore_masters(folder, placed, stored)
     if saved is None:
         return notes
 
-    if saved.keywords["no_save_optim"] or settings.no_load_optim or not optimizer_state.is_that_of(saved):
+    if source.megatrons_progress and not (saved.counters["has_moments"] or settings.no_load_optim):
+        notes.append(_NO_MOMENTS)
+    elif saved.keywords.get("no_save_optim") or settings.no_load_optim or not optimizer_state.is_that_of(saved):
         notes.append("The optimizer's state is not taken over: it starts fresh.")
     else:
-        optimizer_state.restore(folder, saved, stored)
+        optimizer_state.restore(folder, saved, placed, stored)
 
     random_state = random_streams.random_state_request()
     same_device = saved.device == ("cuda" if torch.cuda.is_available() else "cpu")
@@ -128,4 +144,4 @@ def _restore_masters(folder: Path, placed: list[Placed], stored: StoredEntries) 
         kind = next((kind for kind in MASTER_KINDS if each.is_stored(kind, stored)), None)
         if each.piece.master.dtype != each.piece.parameter.dtype or kind:
             wanted += each.shards(each.piece.master, kind)
-    fill([replace(entry, key=_stored_as(entry.key, stored)) for entry in wanted], folder)
+    fill(wanted, folder)

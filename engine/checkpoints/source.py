@@ -24,6 +24,7 @@ class CheckpointSource:
     saved: CheckpointMetadata | None  # None for another program's
     damaged: dict[Path, str]  # the newer checkpoints that were passed over, and why
     published: str | None = None  # a Hugging Face folder or a hub id
+    megatrons_progress: CheckpointMetadata | None = None  # of stock Megatron's checkpoint, for a run that goes on
 
     @property
     def name(self) -> str:
@@ -39,7 +40,7 @@ class CheckpointSource:
     @property
     def continued(self) -> CheckpointMetadata | None:
         """The checkpoint's description, if its step, optimizer and data position carry over."""
-        return None if self.keyword == "pretrained_checkpoint" else self.saved
+        return None if self.keyword == "pretrained_checkpoint" else self.saved or self.megatrons_progress
 
     @property
     def past(self) -> Past:
@@ -86,8 +87,9 @@ def find_source(
         name = request.value(keyword)
         return CheckpointSource(keyword, Path(name), None, damaged, published=name)
     for folder in candidates:
-        if keyword != "save" and _is_megatrons(folder):
-            return CheckpointSource(keyword, _usable_megatrons(folder, keyword), None, damaged)
+        is_last = folder == candidates[-1]
+        if is_last and folders.is_megatrons(folder) and (keyword != "save" or folders.megatrons_latest(folder.parent)):
+            return _of_megatron(keyword, folder, damaged)
         unreadable: list[Problem] = []
         damage = None
         with collect_into(unreadable):
@@ -115,8 +117,9 @@ def likely_source(request: Request) -> CheckpointSource | None:
     if not candidates:
         name = request.value(keyword)
         return CheckpointSource(keyword, Path(name), None, {}, published=name)
-    newest = candidates[0]
-    return CheckpointSource(keyword, newest, None if _is_megatrons(newest) else CheckpointMetadata.read(newest), {})
+    newest = next((each for each in candidates if (each / metadata.FILE).exists()), candidates[-1])
+    saved = None if folders.is_megatrons(newest) else CheckpointMetadata.read(newest)
+    return CheckpointSource(keyword, newest, saved, {})
 
 
 def likely_past(request: Request) -> Past:
@@ -142,10 +145,7 @@ def _candidates(request: Request, own_folder: Path | None = None) -> tuple[Keywo
     path = Path(name).expanduser()
     if folders.is_checkpoint(path):
         return keyword, [path]
-    found = list(folders.by_iteration(path).values())
-    tracked = _tracked(path)
-    if tracked and _is_megatrons(tracked):  # a newer one of Megatron's may be half written
-        found = [tracked]
+    found = _checkpoints_in(path)
     if found:
         return keyword, found
     if keyword == "pretrained_checkpoint" and foreign.is_hugging_face(name):
@@ -155,6 +155,18 @@ def _candidates(request: Request, own_folder: Path | None = None) -> tuple[Keywo
             Problem(f"load={name!r} is a Hugging Face model.", "Pass it as pretrained_checkpoint.", keywords=["load"])
         )
     raise foreign.refusal(name, f"{keyword}={name!r}", takes_published=keyword != "load")
+
+
+def _checkpoints_in(save: Path) -> list[Path]:
+    """The newest first. Of stock Megatron's, only the last can be a start."""
+    found = list(folders.by_iteration(save).values())
+    megatrons = folders.megatrons_latest(save)
+    if megatrons:
+        newer = found[: found.index(megatrons)] if megatrons in found else found
+        return [*newer, megatrons]
+    if found and all(map(folders.is_megatrons, found)):  # they have been copied without the tracker file
+        return found[:1]
+    return found
 
 
 def _own_checkpoints(save: Path) -> list[Path]:
@@ -172,7 +184,7 @@ def _own_checkpoints(save: Path) -> list[Path]:
         raise ConfigError(
             Problem(f"{lost} is a link to something that is not there.", "Bring that back, or remove the link.")
         )
-    found = list(folders.by_iteration(save).values())
+    found = _checkpoints_in(save)
     if not found and save / folders.TRACKER in paths:
         raise ConfigError(
             Problem(
@@ -184,29 +196,12 @@ def _own_checkpoints(save: Path) -> list[Path]:
     return found
 
 
-def _tracked(save: Path) -> Path | None:
-    try:
-        text = (save / folders.TRACKER).read_text().strip()
-        folder = save / text if text == "release" else folders.folder_of(save, int(text))
-    except (OSError, ValueError):
-        return None
-    return folder if folder.is_dir() else None
-
-
-def _is_megatrons(folder: Path) -> bool:
-    return any(folder.iterdir()) and not any((folder / name).exists() for name in (metadata.FILE, checksums.FILE))
-
-
-def _usable_megatrons(folder: Path, keyword: Keyword) -> Path:
+def _of_megatron(keyword: Keyword, folder: Path, damaged: dict[Path, str]) -> CheckpointSource:
     if not (folder / ".metadata").exists():
-        raise ConfigError(
-            Problem(f"{folder} is unfinished, or not in Megatron's torch_dist format.", "Convert it with Megatron.")
-        )
-    if keyword == "load":
-        raise ConfigError(
-            Problem(
-                f"This engine did not write {folder}, so it has no data position to go on from.",
-                "Pass it as pretrained_checkpoint to take its weights.",
-            )
-        )
-    return folder
+        fix = "If it is whole, let Megatron convert it with --ckpt-convert-format torch_dist."
+        raise ConfigError(Problem(f"{folder} is unfinished, or not in Megatron's torch_dist format.", fix))
+    if keyword == "pretrained_checkpoint" or folder.name == "release":  # which Megatron too starts from step 0
+        return CheckpointSource(keyword, folder, None, damaged)
+    from pretrain_engine.checkpoints import megatron_progress  # it imports torch
+
+    return CheckpointSource(keyword, folder, None, damaged, megatrons_progress=megatron_progress.read(folder))

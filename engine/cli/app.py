@@ -10,11 +10,13 @@ import typer
 from pretrain_engine.cli import (
     average,
     check,
+    convert,
     demo,
     eval,
     export,
     generate,
     launch,
+    megatron,
     plan,
     prepare,
     samples,
@@ -37,7 +39,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(tokenizer.tokenizer)
 app.command()(prepare.prepare)
-for command in (plan.plan, check.check, train.train, launch.launch):
+for command in (plan.plan, check.check, train.train, launch.launch, megatron.megatron, convert.convert):
     app.command(context_settings={"ignore_unknown_options": True})(command)
 app.command()(status.status)
 app.command()(stop.stop)

@@ -3,6 +3,7 @@
 Each yields its problems, so that all are reported together, in the order of `CHECKS`.
 """
 
+import re
 from collections.abc import Iterator
 
 from pretrain_engine.config import data_checks, layout_checks
@@ -14,6 +15,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.registry import Check
 from pretrain_engine.config.table.rows import Reach
+from pretrain_engine.config.unavailable import is_only_for_speed
 
 NO_FIRST_WEIGHTS = Problem(
     "perform_initialization=False leaves the weights unset, and no checkpoint gives any.",
@@ -98,7 +100,7 @@ def flags_have_a_reader(s: Settings) -> Iterator[Problem]:
 def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
     if s.transformer_impl != "local":
         return
-    needs_te = [
+    needs_te = [  # each starts with its keyword
         name
         for name, value in s.flags.items()
         if reach_of(name) is Reach.TE and value != megatron_flags()[name].default
@@ -108,7 +110,7 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
     if s.cuda_graphs == "transformer_engine":
         needs_te.append("cuda_graph_impl='transformer_engine'")
     elif s.cuda_graphs and s.num_experts:
-        needs_te.append("A CUDA graph of experts")  # ours copy their sizes from the host
+        needs_te.append("cuda_graph_impl with experts")  # ours copy their sizes from the host
     if s.attention_dropout and s.flags.get("softmax_type", "vanilla") != "vanilla":
         needs_te.append("softmax_type with attention_dropout")
     has_experts = layer_pattern(s.flags.get("moe_layer_freq", 1))
@@ -116,13 +118,21 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
     if s.flags.get("overlap_moe_expert_parallel_comm") and has_dense_layers:
         # Megatron's schedule leaves out the norm before a dense MLP, which TE has inside the next layer.
         needs_te.append("overlap_moe_expert_parallel_comm with dense layers")
+    elif s.flags.get("overlap_moe_expert_parallel_comm") and s.flags.get("multi_latent_attention") and not s.own_model:
+        needs_te.append("overlap_moe_expert_parallel_comm with latent attention")
     needs_te += [f"{name}='fp16'" for name in ("exp_avg_dtype", "exp_avg_sq_dtype") if s.flags.get(name) == "fp16"]
-    for name in needs_te:
+    for setting in needs_te:
         yield Problem(
-            f"{name} is carried out by Transformer Engine alone, and this run uses the `local` kernels.",
+            f"{setting} is carried out by Transformer Engine alone, and this run uses the `local` kernels.",
             "Remove it, or run with transformer_impl='transformer_engine' on a GPU.",
-            keywords=[name],
+            keywords=re.split("[ =]", setting)[:1],
         )
+
+
+def kernels_suffice(s: Settings) -> Iterator[Problem]:
+    for problem in kernels_carry_out_the_flags(s):
+        if not (s.skip_unavailable and is_only_for_speed(problem.keywords[0])):  # the start-up leaves that one out
+            yield problem
 
 
 CHECKS: list[Check] = [
@@ -146,5 +156,5 @@ CHECKS: list[Check] = [
     data_checks.data_path_is_well_formed,
     data_checks.held_out_data_is_well_formed,
     flags_have_a_reader,
-    kernels_carry_out_the_flags,
+    kernels_suffice,
 ]

@@ -116,6 +116,15 @@ class Architecture:
         True, "Use the [fastest fused attention](kernels.md#attention). False leaves out FlashAttention."
     )
     init_method_std: Positive = keyword(0.02, "Standard deviation of the first weights.")
+    projection_init_std: Amount | None = keyword(
+        None,
+        "That of the projections which end attention and the feed-forward layer. It may be 0. Unset means "
+        "`init_method_std` over the root of twice `num_layers`.",
+        arg=False,
+    )
+    init_cutoff_factor: Positive | None = keyword(
+        None, "Draw no first weight beyond this many standard deviations: a truncated normal.", arg=False
+    )
     attention_dropout: Probability = keyword(0.0, "Dropout on attention probabilities.")
     hidden_dropout: Probability = keyword(0.0, "Dropout on embeddings and residual branches.")
 
@@ -269,6 +278,12 @@ class Precision:
     )
     gemm_tuning: Switch = keyword(
         True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](kernels.md#tuning).", arg=False
+    )
+    skip_unavailable: Switch = keyword(
+        False,
+        "Leave out, with a warning, the settings for speed or logging that this machine lacks, and do not refuse "
+        "them. So a cluster's recipe runs on a laptop.",
+        arg=False,
     )
 
 

@@ -35,8 +35,10 @@ class Request:
         own_model: bool = False,
         own_data: bool = False,
         checks: Sequence[Check] = (),
+        is_for_this_machine: bool = True,
     ) -> None:
         self.own_model = own_model
+        self._file_checks = [missing_data] if is_for_this_machine else []
         built_in = (*registry.CHECKS, *CHECKS, *LENGTH_CHECKS, *RUN_CHECKS, *SPEED_CHECKS, *COMBINATION_CHECKS)
         self._checks = (*built_in, *checks)
         self._given = read_keywords(keywords)
@@ -109,7 +111,7 @@ class Request:
             problems += _problems_of(stages, registry.FINAL_CHECKS)
         if problems:
             # A script may still make its data, but now that there is an error anyway this saves the user a round.
-            raise ConfigError(*problems, *_problems_of(_to_come(stages), [missing_data]))
+            raise ConfigError(*problems, *_problems_of(_to_come(stages), self._file_checks))
 
 
 def _problems_of(stages: list[Merged], checks: Iterable[Check]) -> list[Problem]:

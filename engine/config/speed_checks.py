@@ -127,16 +127,23 @@ def graphs_hold_fixed_work(s: Settings) -> Iterator[Problem]:
     is_alibi = s.position_embedding_type == "alibi"
     if s.cuda_graphs == "transformer_engine" and is_alibi and (not modules or "attn" in modules):
         yield Problem(
-            f"{graphs} would give ALiBi a square mask.", "Use cuda_graph_modules without 'attn', or another kind."
+            f"{graphs} would give ALiBi a square mask.",
+            "Use cuda_graph_modules without 'attn', or another kind.",
+            keywords=["cuda_graph_impl"],
         )
     has_fixed_experts = s.flags.get("moe_pad_expert_input_to_capacity") and s.moe_token_dispatcher_type != "allgather"
     if s.num_experts and not modules and not has_fixed_experts:
         yield Problem(
             f"{graphs} needs fixed shapes, and an expert's number of tokens varies.",
             f"Use {by_module}=['attn', 'moe_router', 'moe_preprocess'], or moe_pad_expert_input_to_capacity=True.",
+            keywords=["cuda_graph_impl"],
         )
     if s.cuda_graphs == "full_iteration" and s.fp16 and "loss_scale" not in s.flags:
-        yield Problem(f"{graphs} would keep FP16's first loss scale.", "Use bf16=True, or a fixed loss_scale.")
+        yield Problem(
+            f"{graphs} would keep FP16's first loss scale.",
+            "Use bf16=True, or a fixed loss_scale.",
+            keywords=["cuda_graph_impl"],
+        )
 
 
 def intervals_are_not_negative(s: Settings) -> Iterator[Problem]:

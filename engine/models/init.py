@@ -7,6 +7,7 @@ its place in the whole tensor. So a rank computes its own shard alone, on its ow
 
 import hashlib
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +15,11 @@ import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 
 _DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+_PROJECTION = re.compile(r"\.(linear_proj|out_proj|linear_fc2)\.weight$")  # that add to the residual stream
 _CPU_BLOCK = 2**16  # numbers at once, to stay in the cache
 _GPU_BLOCK = 2**24
 
@@ -72,7 +75,7 @@ class DrawLog(TorchDispatchMode):
 
 
 @torch.no_grad()
-def redraw(model: Any, log: DrawLog, seed: int, vocab_size: int | None) -> None:
+def redraw(model: Any, log: DrawLog, s: Settings, vocab_size: int | None) -> None:
     """Draws again the parameters that the log knows. Rows of vocabulary padding become zero."""
     draws = {parameter: log.draw_of(parameter) for parameter in model.parameters()}
     for entry in tensor_entries(model):
@@ -83,7 +86,9 @@ def redraw(model: Any, log: DrawLog, seed: int, vocab_size: int | None) -> None:
         if _is_fp8(parameter):
             entry = replace(entry, data=torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device))
         for shard in shards_of(entry):
-            _fill(shard, draw, seed)
+            if draw.is_normal and s.projection_init_std is not None and _PROJECTION.search(shard.key):
+                draw = replace(draw, b=s.projection_init_std)
+            _fill(shard, draw, s.seed, s.init_cutoff_factor)
             if shard.allow_shape_mismatch and vocab_size:  # how Megatron marks a tensor whose rows are padded
                 shard.data[max(0, vocab_size - shard.global_offset[0]) :] = 0
         if _is_fp8(parameter):
@@ -99,7 +104,7 @@ def _is_fp8(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "get_high_precision_init_val")
 
 
-def _fill(shard: Any, draw: _Draw, seed: int) -> None:
+def _fill(shard: Any, draw: _Draw, seed: int, cutoff: float | None) -> None:
     lead = shard.prepend_axis_num  # the layer and the expert
     name = f"{seed}/{shard.key}/{[int(place) for place in shard.global_offset[:lead]]}"
     stream = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
@@ -117,7 +122,10 @@ def _fill(shard: Any, draw: _Draw, seed: int) -> None:
     for start in range(0, len(data), block):
         uniform = hashed_uniform(rows[start : start + block] + in_row, stream)
         if draw.is_normal:
-            values = uniform.mul_(2).sub_(1).erfinv_().mul_(draw.b * math.sqrt(2)).add_(draw.a)
+            centred = uniform.mul_(2).sub_(1)
+            if cutoff:
+                centred.mul_(math.erf(cutoff / math.sqrt(2)))  # the normal's mass within the cutoff
+            values = centred.erfinv_().mul_(draw.b * math.sqrt(2)).add_(draw.a)
         else:
             values = uniform.mul_(draw.b - draw.a).add_(draw.a)
         data[start : start + block] = values

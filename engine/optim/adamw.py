@@ -6,7 +6,7 @@ from typing import Any
 
 from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import Problem
-from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.keywords import Settings, keyword
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Condition, speed, training
 from pretrain_engine.models.spec import ModelSpec
@@ -27,6 +27,7 @@ _ROWS = {
     "adam_beta1": training(0.5, when=_ADAM, range=value_types.Probability),
     "adam_beta2": training(0.5, when=_ADAM, range=value_types.Probability),
     "adam_eps": training(1e-3, when=_ADAM, range=value_types.Positive),
+    "decoupled_weight_decay": training(False, when=(c.setting("optimizer", "adam", is_required=True), c.WEIGHT_DECAY)),
     "optimizer_cpu_offload": speed(True),
     "use_precision_aware_optimizer": speed(when=_HAS_HALF_MOMENTS),
     "exp_avg_dtype": speed("bf16", when=_HALF_MOMENTS),
@@ -37,6 +38,10 @@ _ROWS = {
 @register
 @dataclass(frozen=True, kw_only=True)
 class AdamW(OptimizerKind):
+    decoupled_weight_decay: value_types.Switch = keyword(
+        True, "False adds the decay to the gradient, as Adam's L2 penalty does.", arg=False
+    )
+
     name = "adam"
     rows = _ROWS
     reads_adam_flags = True
@@ -48,6 +53,9 @@ class AdamW(OptimizerKind):
             if s.value(name) and s.optimizer != cls.name:
                 cause = f"{name}=True is for {subject}, and optimizer={s.optimizer!r}."
                 yield Problem(cause, "Change one of them.", keywords=[name, "optimizer"])
+            elif s.value(name) and not s.value("decoupled_weight_decay"):
+                cause = f"{name}=True is for {subject}, and decoupled_weight_decay=False makes that Adam."
+                yield Problem(cause, "Remove one of them.", keywords=[name, "decoupled_weight_decay"])
         for name in (f"{moment}_dtype" for moment in _MOMENTS):
             if s.value(name) == "fp8":
                 cause = f"{name}='fp8' is not carried out: moments have 16 or 32 bits."
@@ -65,6 +73,9 @@ class AdamW(OptimizerKind):
         from pretrain_engine.kernels.piecewise_adamw import PiecewiseAdamW
 
         s = setup.settings
+        if not self.decoupled_weight_decay:
+            groups = [group | {"decoupled_weight_decay": False} for group in setup.fused_groups()]
+            return torch.optim.Adam(groups, fused=True)
         dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
         types = {moment: dtypes[s.value(f"{moment}_dtype")] for moment in _MOMENTS}
         is_fp32 = set(types.values()) == {torch.float32}

@@ -25,6 +25,7 @@ class Layout:
     @classmethod
     def of(cls, s: Settings, devices: int | None = None) -> "Layout":
         """Without `devices`, on the fewest that it needs."""
+        instances = s.flags.get("num_distributed_optimizer_instances", 1)  # each needs a replica
         expert_tp = s.flags.get("expert_tensor_parallel_size", s.tp)
         first, last = map(s.flags.get, UNEVEN_ENDS)
         counted = [bool(s.flags.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss")]
@@ -35,7 +36,7 @@ class Layout:
         if size:
             chunks = max(1, -(-s.num_layers // s.pp) // size)
         return cls(
-            devices=devices or s.pp * lcm(s.tp * s.cp, expert_tp * s.ep),
+            devices=devices or s.pp * lcm(s.tp * s.cp, s.tp * instances, expert_tp * s.ep * instances),
             tp=s.tp,
             pp=s.pp,
             cp=s.cp,

@@ -13,15 +13,29 @@ from pretrain_engine.data.locating import locate
 from pretrain_engine.data.token_files import count_tokens, read_description
 from pretrain_engine.data.tokenizer import WITH_A_VOCAB_FILE, load_tokenizer, load_vocabulary_files
 
+_USUAL_SIZES = {"GPT2BPETokenizer": 50_257, "TikTokenizer": 131_072}
+_USUAL_SIZE = 32_000
+_SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
+
 
 def vocabulary_of(s: Settings, tokenizer_copy: str | None, notes: list[str]) -> int:
     """The tokenizer itself is the last resort, since it may have to be fetched."""
     size = s.flags.get("vocab_size")
     if size:
         return int(size)
+    file = s.flags.get("vocab_file") or s.tokenizer_model
+    if s.tokenizer_type != "HuggingFaceTokenizer" and file and not Path(file).expanduser().exists():
+        size = _USUAL_SIZES.get(s.tokenizer_type, _USUAL_SIZE)  # it may lie on the cluster
+        notes.append(f"{file} is not here, so the vocabulary is taken to have {size:,} tokens.")
+        return size
     if s.flags.get("vocab_file") and s.tokenizer_type in WITH_A_VOCAB_FILE:
         tokenizer = load_vocabulary_files(s.tokenizer_type, s.flags["vocab_file"], s.flags.get("merge_file"))
         return int(tokenizer.identity["vocab_size"])
+    if file and s.tokenizer_type in _SENTENCEPIECE:
+        with suppress(ImportError, OSError, RuntimeError):
+            from sentencepiece import SentencePieceProcessor
+
+            return len(SentencePieceProcessor(model_file=str(Path(file).expanduser())))
     if s.tokenizer_type != "HuggingFaceTokenizer" or not s.tokenizer_model:
         raise ConfigError(Problem(f"A plan cannot tell the size of a {s.tokenizer_type}.", "Add vocab_size."))
     name = ("tokenizer_model" in s.inherited and tokenizer_copy) or s.tokenizer_model

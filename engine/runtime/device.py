@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.unavailable import without_unavailable
 from pretrain_engine.runtime.te_choices import beyond_the_fused_router, missing_flash_attn
 from pretrain_engine.runtime.te_import import te_has_softcapping, te_problem
 
@@ -100,6 +102,23 @@ def _has_c_compiler() -> bool:
 
 
 def with_device_defaults(settings: Settings, device: Device) -> Settings:
+    if not settings.skip_unavailable:
+        return _with_defaults(settings, device)
+    return without_unavailable(
+        settings, partial(_with_defaults, device=device), lambda s: [*device_problems(s, device), *missing_logger(s)]
+    )
+
+
+def missing_logger(settings: Settings) -> Iterator[Problem]:
+    if settings.wandb_project and not installed("wandb"):
+        yield Problem(
+            "wandb_project needs the package wandb.",
+            "Install it with `pip install wandb`, or remove the keyword.",
+            keywords=["wandb_project"],
+        )
+
+
+def _with_defaults(settings: Settings, device: Device) -> Settings:
     settings = replace(settings, bf16=device.reaches((8, 0)) if settings.bf16 is None else settings.bf16)
     has_te = device.has_te and not _has_cp_in_fp32(settings)
     usual_workers = 2 if device.is_gpu else 0

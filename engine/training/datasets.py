@@ -46,7 +46,8 @@ class DatasetBatchSource(BatchSource):
         settings = run.settings
         ranks = run.ranks
         source = run.checked.source
-        saved = run.checked.continued
+        continued = run.checked.continued
+        saved = continued if source and source.saved else None  # stock Megatron's has no position in our order
         self._settings = settings
         self._ranks = ranks
         self._tokenizer = run.checked.tokenizer
@@ -79,7 +80,7 @@ class DatasetBatchSource(BatchSource):
             train = sets.get(TRAIN)
             if saved and isinstance(train, TrainingSamples):
                 train.continue_from(saved.data, saved.consumed_samples, saved.keywords["seq_length"])
-        position = self.position_after(saved.consumed_samples if saved else 0)
+        position = self.position_after(continued.consumed_samples if continued else 0)
         self._order = DataOrder.from_here_on(saved, [settings, *run.checked.later_stages], position, _reading(settings))
 
     def _call(self, provider: Callable[..., Any]) -> list[dict[Name, Any]]:

@@ -96,6 +96,11 @@ def _import_masters(importer: Importer, trainer: Trainer) -> None:
 def _remarks(source: CheckpointSource, s: Settings) -> Iterator[str]:
     if s.value("mtp_num_layers") and not mtp.trains(s):
         yield "Its modules for multi-token prediction are carried along untrained. mtp_loss_scaling_factor trains them."
+    if source.megatrons_progress:
+        yield (
+            f"Stock Megatron wrote it, and it stays as it is. Its weights and its step {source.iteration} are taken "
+            "over. The order of its data is not, so this run may repeat samples that it has seen, and miss others."
+        )
     if source.keyword == "save" and (s.load or s.pretrained_checkpoint):
         yield f"{s.load or s.pretrained_checkpoint} is not read, since `save` holds a checkpoint."
     if source.saved and _took_yarn_for_rope(source.saved, s):

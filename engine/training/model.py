@@ -113,7 +113,7 @@ class ModelBuilder:
         _check_config(model.config, config)
 
         layers.use_te_checkpoint_keys(model)
-        redraw(model, draws, args.seed, token_id_limit_of(model, args))
+        redraw(model, draws, s, token_id_limit_of(model, args))
         install_head(model, args.vocab_size, args.padded_vocab_size, s.normalize_output_layer, penalties)
         for head in heads_of([model]):
             head.skips_unpredicted = s.has_chat

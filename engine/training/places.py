@@ -10,7 +10,7 @@ from pretrain_engine.checkpoints.lock import SaveLock, shows_here
 from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.config.errors import Problem, raise_if_any
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.runtime.device import installed
+from pretrain_engine.runtime.device import missing_logger
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import Ranks
 
@@ -55,12 +55,8 @@ def claim(save: Path | None, ranks: Ranks, lock: SaveLock, *, resumes: bool) -> 
 
 
 def logger_problems(s: Settings, ranks: Ranks) -> Iterator[Problem]:
-    if s.wandb_project and ranks.is_first and not installed("wandb"):
-        yield Problem(
-            "wandb_project needs the package wandb.",
-            "Install it with `pip install wandb`, or remove the keyword.",
-            keywords=["wandb_project"],
-        )
+    if ranks.is_first:
+        yield from missing_logger(s)
     if s.profile and max(s.profiled_ranks, default=0) >= ranks.world_size:
         yield Problem(
             f"profile_ranks={s.profile_ranks} names a rank that this job lacks.",

@@ -93,6 +93,8 @@ def inherited_config(source: CheckpointSource | None, request: Request) -> Inher
         return _of_a_published_model(source.published)
     if source.saved:
         return _of_our_checkpoint(source, source.saved, request)
+    if not request.inherits:  # it lies in `save`, and later starts will have the keywords alone too
+        return InheritedConfig()
     from pretrain_engine.checkpoints import megatron_args  # slow to import, and a plan seldom needs it
 
     return InheritedConfig(megatron_args.keywords_of(source.folder))

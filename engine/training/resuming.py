@@ -73,7 +73,7 @@ def take_over(
                 fate = f"set aside as {folders.set_aside(folder).name}"
             warnings.append(f"{folder} is damaged: {damage}. It is {fate}.")
         if save:
-            iteration = own.saved.iteration if own and own.saved else 0
+            iteration = own.past.at.iteration if own else 0
             if source and not (own or is_first_start):  # a branch has rolled back to its start
                 iteration = source.past.at.iteration
             folders.clear_staging(save)

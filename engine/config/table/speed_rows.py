@@ -116,6 +116,7 @@ ROWS = {
     "moe_router_fusion": speed(False, when=c.EXPERTS, reach=Reach.TE),
     "moe_router_padding_for_quantization": speed(when=(c.EXPERTS, c.FP8), reach=Reach.TE),
     "compile_kernels": speed(),
+    "skip_unavailable": speed(),
     "gemm_tuning": speed(when=c.LOCAL),
     "bias_dropout_fusion": speed(when=c.GPU),
     "bias_swiglu_fusion": speed(when=(c.GPU, c.setting("swiglu", True))),

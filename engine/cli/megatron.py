@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pretrain_engine.cli.convert import ReplaceRecipe, write_recipe
+from pretrain_engine.config.foreign.megatron import command_line
+from pretrain_engine.config.foreign.megatron.job import translate
+from pretrain_engine.config.foreign.translation import Translation
+from pretrain_engine.pretrain import PretrainEngine
+
+
+def megatron(
+    flags: Annotated[list[str] | None, typer.Argument(metavar="FLAG...", help="Those of pretrain_gpt.py.")] = None,
+    recipe: Annotated[
+        Path | None, typer.Option("--write-recipe", metavar="FILE", help="Write the job as a recipe, and do not train.")
+    ] = None,
+    overwrite: ReplaceRecipe = False,
+) -> None:
+    """Train as Megatron-LM's pretrain_gpt.py does with these flags. Under torchrun: -m pretrain_engine megatron."""
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    options = command_line.options_in(flags or [])
+    job = translate(options, Translation(), {}, processes=processes, is_for_this_machine=True)
+    is_first = os.environ.get("RANK", "0") == "0"
+    if recipe:
+        if is_first:
+            write_recipe(job, "Megatron-LM's flags", recipe, overwrite=overwrite)
+        return
+    engine = PretrainEngine(**job.keywords)
+    for line in job.account() if is_first else ():
+        print(line, flush=True)
+    engine.run()

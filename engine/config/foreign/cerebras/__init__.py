@@ -1,0 +1,1 @@
+"""The Cerebras Model Zoo's Trainer YAML, and its older `params.yaml`."""

@@ -1,0 +1,111 @@
+"""Megatron's flags in a YAML file: alone, or under MODEL_ARGS as in its functional tests."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pretrain_engine.config.errors import Problem
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.foreign import overrides
+from pretrain_engine.config.foreign.megatron import job as megatron
+from pretrain_engine.config.foreign.megatron import older_flags
+from pretrain_engine.config.foreign.megatron.command_line import Option, name_of
+from pretrain_engine.config.foreign.translation import PLUMBING, Translation
+from pretrain_engine.config.keywords import KEYWORDS
+
+_FLAGS = "MODEL_ARGS"
+_ENVIRONMENTS = ("ENV_VARS", "MODEL_ENV_VARS")
+_VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|([A-Za-z_]\w*))")
+
+
+def is_one(tree: dict[str, Any]) -> bool:
+    if _FLAGS in tree:
+        return isinstance(tree[_FLAGS], dict)
+    names = [name_of(key) for key in tree]
+    is_a_recipe = any(key in KEYWORDS and key not in megatron_flags() for key in tree)
+    return not is_a_recipe and 2 * sum(name in megatron_flags() for name in names) > len(names)
+
+
+def translate(tree: dict[str, Any], texts: Mapping[str, str]) -> Translation:
+    """The tree's scalars are text. An override supplies a variable, replaces a flag, or is one of our keywords."""
+    job = Translation()
+    flags = {name_of(key): (key, value) for key, value in tree.get(_FLAGS, tree).items()}
+    mentioned = {found[1] or found[3] for found in _VARIABLE.finditer(str(tree))}
+    variables = dict(os.environ)
+    ours = {}
+    for name, text in texts.items():
+        flag = name_of(name)
+        if name in mentioned or name.isupper():  # one list of variables may serve many files
+            variables[name] = text
+        elif flag in flags or flag in megatron_flags() or name.startswith("--"):
+            flags[flag] = (name, None if text in ("null", "None") else text)
+        else:
+            ours[name] = text
+    keywords = overrides.as_keywords(ours)
+
+    if _FLAGS in tree:
+        variables = variables | _environment(tree, job, variables) | {k: v for k, v in texts.items() if k in mentioned}
+    options = list(_options(flags, job, variables))
+    processes = _processes(keywords)
+    return megatron.translate(options, job, keywords, processes=processes, is_for_this_machine=False)
+
+
+def _processes(keywords: Mapping[str, Any]) -> int | None:
+    nodes, devices = (str(keywords.get(f"launch.{key}", default)) for key, default in (("nodes", 1), ("devices", "")))
+    return int(nodes) * int(devices) if nodes.isdecimal() and devices.isdecimal() else None
+
+
+def _environment(tree: dict[str, Any], job: Translation, variables: Mapping[str, str]) -> dict[str, str]:
+    environment = {}
+    for key, content in tree.items():
+        if key in _ENVIRONMENTS and isinstance(content, dict):
+            environment |= {name: _expanded(str(value or ""), job, variables) for name, value in content.items()}
+        elif key != _FLAGS and content is not None:
+            job.leave_out(key, PLUMBING)
+    job.launch["env"] = environment
+    return environment
+
+
+def _options(flags: Mapping[str, tuple[str, Any]], job: Translation, variables: Mapping[str, str]) -> Iterator[Option]:
+    for name, (key, value) in flags.items():
+        spelt = key if key.startswith("--") else f"--{key}"
+        flag = megatron_flags().get(name)
+        is_a_switch = flag.type == "bool" if flag else True
+        word = str(value).lower()
+        if value is None or (is_a_switch and word in ("false", "no", "off") and not (flag and flag.default is True)):
+            continue
+        if is_a_switch and word in ("true", "yes", "on"):
+            yield spelt, []
+            continue
+        items = [_expanded(str(each), job, variables) for each in (value if isinstance(value, list) else [value])]
+        takes_many = flag.many if flag and not older_flags.is_one(name) else True
+        if takes_many:
+            yield spelt, _words(items)
+        else:
+            yield spelt, [_unescaped(",".join(items))]
+
+
+def _words(items: list[str]) -> list[str]:
+    """A shell would have split them, as in `[a b]` or a blend in one variable."""
+    if len(items) > 1:
+        return items
+    text = " ".join(items).strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1].replace(",", " ")
+    return [word.strip("\"'") for word in text.split()]
+
+
+def _unescaped(text: str) -> str:
+    """The file's runner passed it through a shell, so a layout's `|` may have backslashes or quotes."""
+    return re.sub(r"\\+(?=[|()\[\]*])", "", text).strip("\"'")
+
+
+def _expanded(text: str, job: Translation, variables: Mapping[str, str]) -> str:
+    def content(found: re.Match[str]) -> str:
+        name = found[1] or found[3]
+        if name not in variables and found[2] is None:
+            job.lacks(Problem(f"${{{name}}} has no value.", f"Add {name}=VALUE to the command, or export it."))
+        return variables.get(name, found[2] or "1")
+
+    return _VARIABLE.sub(content, text)

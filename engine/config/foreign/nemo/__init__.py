@@ -1,0 +1,1 @@
+"""The training configs of NeMo 1 and of its launcher."""

@@ -1,0 +1,70 @@
+"""The `key=value` arguments of `convert`: each is for the job's file, or else is one of our keywords."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pretrain_engine.config.assignments import read_assignments
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.foreign import yaml_files
+from pretrain_engine.config.foreign.interpolation import leaves
+from pretrain_engine.config.keywords import KEYWORDS
+from pretrain_engine.config.spelling import read_keywords
+
+
+def split(arguments: Sequence[str]) -> dict[str, str]:
+    """Hydra's `+key=value` adds a key. Here that needs no mark."""
+    raise_if_any(
+        Problem(f"{each!r} is not of the form key=value.", "Write, for example, data_dir=/data.")
+        for each in arguments
+        if not each.partition("=")[0] or "=" not in each
+    )
+    return {name.lstrip("+"): text for name, _, text in (each.partition("=") for each in arguments)}
+
+
+def as_keywords(texts: dict[str, str]) -> dict[str, Any]:
+    """Under their true names."""
+    given = read_assignments([f"{name}={text}" for name, text in texts.items()])
+    as_they_are = {name: value for name, value in given.items() if "." in name or value is None}
+    read = read_keywords({name: value for name, value in given.items() if name not in as_they_are})
+    raise_if_any(read.problems)
+    return read.values | as_they_are
+
+
+def is_ours(name: str) -> bool:
+    return name in KEYWORDS or name in megatron_flags() or name.startswith(("launch.", "extra."))
+
+
+def applied_to(tree: dict[str, Any], texts: dict[str, str]) -> dict[str, Any]:
+    """Changes the tree, and returns the overrides that are our keywords."""
+    ours = {}
+    references = " ".join(str(value) for _, value in leaves(tree) if "${" in str(value))
+    for name, text in texts.items():
+        first = name.partition(".")[0]
+        is_referred_to = any(f"${{{first}{end}" in references for end in "}.")
+        if first in tree or is_referred_to:
+            _set(tree, name, text)
+        elif first in tree.get("training", ()):  # as NeMo's own files spell it
+            _set(tree, f"training.{name}", text)
+        elif is_ours(name):
+            ours[name] = text
+        else:
+            cause = f"{name} is neither a key of the file, nor one that it refers to, nor a keyword."
+            raise ConfigError(Problem(cause, "Check its spelling."))
+    return as_keywords(ours)
+
+
+def _set(tree: dict[str, Any], name: str, text: str) -> None:
+    is_yaml = text.startswith(("[", "{", "'", '"')) or not set(text) & set(" #:*&!|>%@`\n")
+    value = yaml_files.read(text, name) if is_yaml else text
+    node: Any = tree
+    *parents, last = name.split(".")
+    try:
+        for part in parents:
+            key = int(part) if isinstance(node, list) else part
+            if isinstance(node, dict) and node.get(key) is None:
+                node[key] = {}
+            node = node[key]
+        node[int(last) if isinstance(node, list) else last] = value
+    except (ValueError, IndexError, TypeError):
+        raise ConfigError(Problem(f"The file has no place for {name}.", "Check its spelling.")) from None
