@@ -14,7 +14,6 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.checkpoints.spans import MASTER_KINDS, Placed
 from pretrain_engine.checkpoints.tensors import StoredEntries, fill, load_entries
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
@@ -23,6 +22,7 @@ from pretrain_engine.optim.state import Rest, StateView, unshaped_tensors
 from pretrain_engine.runtime.optimizer_parts import Owned, loss_scalers, parts
 from pretrain_engine.runtime.parameter_names import parameter_names
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.spans import MASTER_KINDS, Placed
 from pretrain_engine.runtime.trainer import Trainer
 
 _STATE = "optimizer.state."
@@ -67,7 +67,8 @@ class OptimizerState:
         """torch counts them for each tensor, and TE for each group."""
         for inner in self._views:
             for holder in (*inner.param_groups, *inner.state.values()):
-                if holder.get("step") is not None:
+                is_muons = "exp_avg" in holder and "exp_avg_sq" not in holder  # which counts none
+                if holder.get("step") is not None and not is_muons:
                     return int(holder["step"])
         return 0
 

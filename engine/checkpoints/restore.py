@@ -18,13 +18,13 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 
 from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import CheckpointSource
-from pretrain_engine.checkpoints.spans import MASTER_KINDS, Placed, place_pieces
 from pretrain_engine.checkpoints.tensors import StoredEntries, fill, is_weight, load_entries, stored_entries
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime import random_streams
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.shards import sharded_state, shards_of, tensor_entries
+from pretrain_engine.runtime.spans import MASTER_KINDS, Placed, place_pieces
 from pretrain_engine.runtime.trainer import Trainer
 
 _MOST_PADDING = 128 * 16  # rows, by Megatron's rule at tp=16

@@ -10,11 +10,11 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 from megatron.core.fp8_utils import is_float8tensor
 
 from pretrain_engine.checkpoints.optimizer_state import OptimizerState
-from pretrain_engine.checkpoints.spans import MASTER, place_pieces
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime.megatron_compat.checkpoint_writing import for_torchs_writer
 from pretrain_engine.runtime.pinned_memory import host_tensor
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
+from pretrain_engine.runtime.spans import MASTER, place_pieces
 from pretrain_engine.runtime.trainer import Trainer
 
 

@@ -87,9 +87,11 @@ def find_source(
         name = request.value(keyword)
         return CheckpointSource(keyword, Path(name), None, damaged, published=name)
     for folder in candidates:
-        is_last = folder == candidates[-1]
-        if is_last and folders.is_megatrons(folder) and (keyword != "save" or folders.megatrons_latest(folder.parent)):
-            return _of_megatron(keyword, folder, damaged)
+        if folders.is_megatrons(folder) and (keyword != "save" or folders.megatrons_latest(folder.parent)):
+            if folder == candidates[-1]:
+                return _of_megatron(keyword, folder, damaged)
+            damaged[folder] = f"it is newer than the checkpoint that Megatron's {folders.TRACKER} names"
+            continue
         unreadable: list[Problem] = []
         damage = None
         with collect_into(unreadable):

@@ -46,7 +46,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     if "train_iters" in given and (given.get("lr_decay_style") == "WSD" or outlasts):
         found["lr_decay_iters"] = given["train_iters"]
 
-    if given.get("optimizer", "adam") != "adam":
+    if given.get("optimizer", "adam") not in ("adam", "muon"):
         found["use_distributed_optimizer"] = False
     if not all((found | given).get(name, True) for name in ("use_distributed_optimizer", "overlap_grad_reduce")):
         found["overlap_param_gather"] = False

@@ -11,10 +11,10 @@ from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Reach
 
 # Megatron's validation is not told of these. It would keep master weights in a form that only TE can read, and
-# refuses the last with sharded checkpoints.
-CARRIED_OUT_HERE = (
-    "use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype overlap_param_gather_with_optimizer_step"
-)
+# refuses the gather with sharded checkpoints, and QK-clip without TE.
+CARRIED_OUT_HERE = """
+    use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype overlap_param_gather_with_optimizer_step qk_clip*
+"""
 
 # What the engine does whatever it is told. Asking for exactly this is no mistake.
 FIXED = {

@@ -382,7 +382,7 @@ class Distributed:
     )
     distributed_timeout_minutes: Count = keyword(120, "How long a rank waits for the others.")
     use_distributed_optimizer: Switch = keyword(
-        True, "Shard the optimizer's state over the replicas.", chosen="True for `adam`, else False"
+        True, "Shard the optimizer's state over the replicas.", chosen="True for `adam` and `muon`, else False"
     )
     overlap_param_gather: Switch = keyword(True, "Gather updated weights during the forward pass.")
     overlap_grad_reduce: Switch = keyword(True, "Reduce gradients during the backward pass.")

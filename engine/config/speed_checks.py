@@ -52,7 +52,7 @@ def coarse_moments(values: Mapping[str, Any]) -> Iterator[str]:
 def fp8_weights_are_sharded(s: Settings) -> Iterator[Problem]:
     if s.flags.get("fp8_param_gather") and not s.use_distributed_optimizer:
         yield Problem(
-            "fp8_param_gather=True needs the distributed optimizer, which is AdamW's.",
+            "fp8_param_gather=True needs the distributed optimizer.",
             "Change one of them.",
             keywords=["fp8_param_gather"],
         )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pretrain_engine.callbacks.base import Callback, Run
-from pretrain_engine.checkpoints.spans import Placed, place_pieces
 from pretrain_engine.runtime.shards import shards_of
+from pretrain_engine.runtime.spans import Placed, place_pieces
 
 WEIGHTS = "weights"
 GRADIENTS = "gradients"

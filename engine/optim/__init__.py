@@ -3,4 +3,4 @@
 from pretrain_engine.optim import choice, groups  # noqa: F401
 
 # isort: split
-from pretrain_engine.optim import adamw, muon, sgd  # noqa: F401
+from pretrain_engine.optim import adamw, muon, qk_clip, sgd  # noqa: F401

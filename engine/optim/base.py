@@ -22,6 +22,7 @@ class Setup:
     models: list[Any]
     names: Mapping[Any, str]  # of each master's parameter, the same on every layout
     parameters: Mapping[Any, Any]  # the model's parameter of each master
+    pieces: list[Any]  # each master as an `Owned`
 
     def fused_groups(self) -> Groups:
         """For torch's AdamW in its fused form, whichever class Megatron has chosen by what happens to import."""
@@ -37,7 +38,6 @@ class OptimizerKind:
     stand_in: ClassVar[str] = "adam"  # what Megatron is told to make. It also chooses muP's rule for the rates
     reads_adam_flags: ClassVar[bool] = False
     can_be_sharded: ClassVar[bool] = False  # the distributed optimizer gives it flat slices of the parameters
-    needs_whole_matrices: ClassVar[bool] = False
 
     @classmethod
     def of(cls, s: Settings) -> Self:

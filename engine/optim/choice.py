@@ -32,24 +32,13 @@ def optimizer_is_known(s: Settings) -> Iterator[Problem]:
 def optimizer_can_be_sharded(s: Settings) -> Iterator[Problem]:
     if s.use_distributed_optimizer and not kind_named(s.optimizer).can_be_sharded:
         yield Problem(
-            "use_distributed_optimizer=True needs optimizer='adam'.",
+            "use_distributed_optimizer=True needs optimizer='adam' or 'muon'.",
             "Change one of them.",
             keywords=["use_distributed_optimizer", "optimizer"],
-        )
-
-
-def optimizer_has_whole_matrices(s: Settings) -> Iterator[Problem]:
-    splits_matrices = max(s.tp, s.flags.get("expert_tensor_parallel_size", 1)) > 1
-    if splits_matrices and kind_named(s.optimizer).needs_whole_matrices:
-        yield Problem(
-            f"optimizer={s.optimizer!r} needs whole matrices, and tensor parallelism splits them.",
-            "Use tp=1 with pp, cp or ep, or optimizer='adam'.",
-            keywords=["optimizer", "tp"],
         )
 
 
 registry.add(
     rows={"optimizer": training("sgd", "muon", "torch.optim.Adamax")},
     checks=[optimizer_is_known, optimizer_can_be_sharded],
-    layout_checks=[optimizer_has_whole_matrices],
 )

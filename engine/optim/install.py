@@ -33,9 +33,10 @@ def install(optimizer: Any, models: list[torch.nn.Module], s: Settings) -> None:
     kind = optimizer_of(s)
     names = {parameter: name for model in models for parameter, name in parameter_names(model).items()}
     for part in parts(optimizer):
-        parameters = {piece.master: piece.parameter for piece in owned_pieces(part, models)}
+        pieces = list(owned_pieces(part, models))
+        parameters = {piece.master: piece.parameter for piece in pieces}
         master_names = {master: names[parameter] for master, parameter in parameters.items()}
-        optimizers.replace_inner(part, kind.build(Setup(s, part.optimizer, models, master_names, parameters)))
+        optimizers.replace_inner(part, kind.build(Setup(s, part.optimizer, models, master_names, parameters, pieces)))
 
 
 def _schedule_the_groups(optimizer: Any, param_groups: ParamGroups) -> None:

@@ -1,38 +1,75 @@
 """Muon for the layers' matrices, and AdamW for the rest.
 
-torch's own `Muon` takes no stacks of experts, and always computes in BF16, which most CPUs do very slowly
-and which would make an FP32 run depend on its layout. The tests hold this one against it.
+torch's own `Muon` takes no stacks of experts, needs each matrix whole, and always computes in BF16, which most CPUs do
+very slowly and which would make an FP32 run depend on its layout. The tests hold this one against it.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pretrain_engine.config import value_types
+from pretrain_engine.config.errors import Problem, one_of
 from pretrain_engine.config.keywords import Settings, keyword
 from pretrain_engine.config.table import conditions
 from pretrain_engine.config.table.rows import training
 from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.optim.base import OptimizerKind, Setup, register
 
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of the Newton-Schulz iteration, as in torch's
-_ITERATIONS = 5
+FUSED = ("qkv", "gate_up", "latent")
+SPLIT_OF_EARLIER_RELEASES = ["gate_up"]
+
 _ADAMW_RMS = 0.2  # updates get AdamW's usual size, so that its rates and weight decay carry over
-_NOT_HIDDEN = ("embedding", "output_layer", "router")
-_ROWS = {"muon_momentum": training(0.5, when=conditions.setting("optimizer", "muon", is_required=True))}
+_MUON = conditions.setting("optimizer", "muon")
+_ONLY_MUON = conditions.setting("optimizer", "muon", is_required=True)
+_ROWS = {
+    "muon_momentum": training(0.5, when=_ONLY_MUON),
+    "muon_nesterov": training(False, when=_MUON),
+    "muon_scale_mode": training("unit_rms_norm", "shape_scaling", when=_MUON),
+    "muon_extra_scale_factor": training(0.5, when=_MUON),
+    "muon_coefficient_type": training("quintic", when=_MUON),
+    "muon_num_ns_steps": training(3, when=_MUON),
+    "muon_split": training("qkv", "none", when=_ONLY_MUON),
+}
 
 
 @register
 @dataclass(frozen=True, kw_only=True)
 class Muon(OptimizerKind):
     muon_momentum: value_types.Probability | None = keyword(None, "Muon's momentum. Unset means 0.95.", arg=False)
+    muon_nesterov: value_types.Switch = keyword(True, "Nesterov's form of that momentum.", arg=False)
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = keyword(
+        "spectral", "How an update's [size](optimizers.md#muon) follows its matrix's shape.", arg=False
+    )
+    muon_extra_scale_factor: value_types.Positive = keyword(_ADAMW_RMS, "A further factor on that size.", arg=False)
+    muon_coefficient_type: Literal["simple", "quintic"] = keyword(
+        "simple", "Of the Newton-Schulz steps: the same for each, or Megatron's five.", arg=False
+    )
+    muon_num_ns_steps: value_types.Count = keyword(5, "Newton-Schulz steps.", arg=False)
+    muon_split: value_types.Names | None = keyword(
+        None,
+        "The fused matrices that are orthogonalised by their parts: `qkv`, `gate_up` and `latent`, or `none`. "
+        "Unset means all.",
+        arg=False,
+    )
 
     name = "muon"
     rows = _ROWS
     reads_adam_flags = True
-    needs_whole_matrices = True
+    can_be_sharded = True
+
+    @property
+    def split(self) -> list[str]:
+        if isinstance(self.muon_split, str):
+            return [self.muon_split]
+        return list(FUSED) if self.muon_split is None else self.muon_split
+
+    @classmethod
+    def problems(cls, s: Settings) -> Iterator[Problem]:
+        given = s.value("muon_split")
+        if not set(cls(muon_split=given).split) <= {*FUSED, "none"}:
+            fix = f"Give some of {one_of(FUSED)}, or none."
+            yield Problem(f"muon_split={given!r} is not valid.", fix, keywords=["muon_split"])
 
     def state_bytes(self, s: Settings, model: ModelSpec) -> float:
         """One moment for all, and AdamW's second one for the vocabulary's tables."""
@@ -41,58 +78,17 @@ class Muon(OptimizerKind):
     def build(self, setup: Setup) -> Any:
         import torch
 
-        from pretrain_engine.optim.beside_adamw import BesideAdamW
+        from pretrain_engine.optim.hidden_matrices import hidden_matrices
+        from pretrain_engine.optim.matrix_exchange import MatrixExchange
+        from pretrain_engine.optim.muon_step import MuonBesideAdamW
+        from pretrain_engine.optim.newton_schulz import Orthogonalizer
 
+        s = setup.settings
+        dtype = torch.bfloat16 if torch.cuda.is_available() and (s.bf16 or s.fp16) else torch.float32
+        orthogonalizer = Orthogonalizer(
+            self.muon_coefficient_type, self.muon_num_ns_steps, self.muon_scale_mode, self.muon_extra_scale_factor
+        )
+        matrices, boxes = hidden_matrices(setup, self.split)
         momentum = 0.95 if self.muon_momentum is None else self.muon_momentum
-        is_16_bit_on_gpu = any(each.is_cuda and each.element_size() == 2 for each in setup.parameters.values())
-        dtype = torch.bfloat16 if is_16_bit_on_gpu else torch.float32
-        rules = {
-            master: partial(update, shape=shape, momentum=momentum, dtype=dtype) for master, shape in _matrices(setup)
-        }
-        return BesideAdamW(setup.fused_groups(), rules)
-
-
-def _matrices(setup: Setup) -> Iterator[tuple[Any, tuple[int, int, int]]]:
-    """The masters that Muon updates, each with its view as [count, rows, columns].
-
-    Each expert's is a matrix of its own, and so is each half of a gated layer's.
-    """
-    import torch
-
-    modules = [module for model in setup.models for module in model.modules()]
-    tables = {module.weight for module in modules if isinstance(module, torch.nn.Embedding)}
-    is_gated = setup.models[0].config.gated_linear_unit
-    for master, weight in setup.parameters.items():
-        name = setup.names[master]
-        is_matrix = weight.dim() == 2 or (weight.dim() == 3 and ".experts." in name)
-        is_hidden = weight not in tables and not any(word in name for word in _NOT_HIDDEN)
-        if is_matrix and is_hidden and min(weight.shape[-2:]) > 1:
-            halves = 2 if is_gated and "linear_fc1" in name else 1
-            yield master, (-1, weight.size(-2) // halves, weight.size(-1))
-
-
-def update(
-    weight: Any, state: dict[str, Any], group: dict[str, Any], *, shape: tuple[int, ...], momentum: float, dtype: Any
-) -> None:
-    if "exp_avg" not in state:
-        state["exp_avg"] = weight.new_zeros(weight.shape)
-    state["exp_avg"].lerp_(weight.grad, 1 - momentum)
-    nesterov = weight.grad.lerp(state["exp_avg"], momentum)
-    direction = orthogonalized(nesterov.view(shape).to(dtype))
-    matrices = weight.view(shape)
-    matrices.mul_(1 - group["lr"] * group["weight_decay"])
-    matrices.add_(direction, alpha=-group["lr"] * _ADAMW_RMS * math.sqrt(max(shape[1:])))
-
-
-def orthogonalized(matrices: Any) -> Any:
-    """[count, rows, columns], with all singular values brought near 1."""
-    import torch
-
-    is_tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
-    a, b, c = _COEFFICIENTS
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if is_tall else x
+        exchange = MatrixExchange(matrices, boxes, dtype)
+        return MuonBesideAdamW(setup.fused_groups(), exchange, orthogonalizer, momentum, nesterov=self.muon_nesterov)

@@ -8,13 +8,13 @@ from pretrain_engine.checkpoints import compatibility, restore
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import CheckpointSource
-from pretrain_engine.checkpoints.spans import place_pieces
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.models import activation, mtp
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
+from pretrain_engine.runtime.spans import place_pieces
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.new_tokens import new_ids, start_at_the_mean

@@ -27,6 +27,7 @@ from pretrain_engine.models import mtp
 from pretrain_engine.models.init import DrawLog, redraw
 from pretrain_engine.models.spec import apply_overrides
 from pretrain_engine.optim.install import install, mark_groups
+from pretrain_engine.optim.logit_clipping import LogitClipping
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.megatron_compat import layers, optimizers
@@ -64,18 +65,30 @@ class ModelBuilder:
             )
         install(optimizer, unwrap_model(chunks), s)
 
+        clipping = LogitClipping(optimizer, unwrap_model(chunks), s) if s.value("qk_clip") else None
+
+        @contextmanager
+        def around_step() -> Iterator[None]:
+            with (
+                weights_cast_once() if s.te_fp8 and s.transformer_impl == "local" else nullcontext(),
+                clipping.watching() if clipping else nullcontext(),
+            ):
+                yield
+
         def further_metrics() -> dict[str, Any]:
             metrics: dict[str, Any] = {}
             if penalties:
                 metrics |= penalties.take()
             if mtp_loss:
                 metrics |= mtp_loss.take()
+            if clipping:
+                metrics |= clipping.take()
             return metrics
 
         hooks = StepHooks(
             read_batch=read_batch,
             on_micro_batch=on_micro_batch,
-            around_step=weights_cast_once if s.te_fp8 and s.transformer_impl == "local" else nullcontext,
+            around_step=around_step,
             further_metrics=further_metrics,
         )
         return Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)

@@ -21,6 +21,7 @@ from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.keywords import changes_a_tensor, complete, differing, of_the_model
+from pretrain_engine.optim.muon import SPLIT_OF_EARLIER_RELEASES
 from pretrain_engine.planning.sources import vocabulary_of
 
 if TYPE_CHECKING:
@@ -118,8 +119,9 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
     provenance = saved.model.get(model_facts.PROVENANCE)
     copy = str(source.folder / TOKENIZER_FOLDER) if saved.tokenizer else None
     made_by = {name: saved.keywords.get(name) for name in ("tokenizer_model", "special_tokens", "chat_template")}
+    of_the_optimizer = _of_its_optimizer(saved) if source.continued else {}
     if not request.inherits:
-        return InheritedConfig({}, None, provenance, copy, made_by)
+        return InheritedConfig(of_the_optimizer, None, provenance, copy, made_by)
     if request.own_model:
         keywords = of_the_model(saved.keywords)
     else:
@@ -135,7 +137,13 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
         keywords = {name: value for name, value in keywords.items() if name not in CONTEXT} | saved.counters["context"]
     if copy and source.keyword != "save":
         keywords["tokenizer_model"] = copy
-    return InheritedConfig(keywords, None, provenance, copy, made_by)
+    return InheritedConfig(keywords | of_the_optimizer, None, provenance, copy, made_by)
+
+
+def _of_its_optimizer(saved: CheckpointMetadata) -> dict[str, Any]:
+    """A run that an earlier release began goes on with that release's Muon."""
+    split = saved.keywords.get("muon_split", SPLIT_OF_EARLIER_RELEASES)
+    return {"muon_split": split} if saved.keywords["optimizer"] == "muon" and split else {}
 
 
 def _require_its_activation(source: CheckpointSource, saved: CheckpointMetadata, request: Request) -> None:

@@ -42,7 +42,6 @@ def test_we_load_what_megatron_wrote(worlds, model):
     run("bare", batches | start, dataloader_type="single", train_valid_test_datasets_provider=samples, save=None)
     assert metric("bare")[0] == pytest.approx(metric(".")[0], rel=1e-5), "shape and tokenizer come from it"
     assert "but theirs/iter_0000002 has num_query_groups=2" in refusal(".", keywords | OURS | start, num_query_groups=1)
-    assert "Pass it as pretrained_checkpoint" in refusal(".", keywords | OURS, load="theirs")
     assert "has rows for" in refusal(".", keywords | OURS | start, vocab_size=4096)
 
 

@@ -37,6 +37,16 @@ def test_weights_have_megatrons_distributions_and_follow_the_seed():
     assert not torch.equal(stored(run("b", UNTRAINED, seed=2).checkpoint)["decoder.layers.mlp.linear_fc1.weight"], into)
 
 
+def test_weights_can_be_cut_off_and_projections_can_start_at_zero():
+    weights = stored(run(".", UNTRAINED, init_cutoff_factor=1.5, projection_init_std=0).checkpoint)
+    ours = weights["decoder.layers.mlp.linear_fc1.weight"]
+    torchs = torch.nn.init.trunc_normal_(torch.empty_like(ours), std=0.02, a=-0.03, b=0.03)
+    assert ours.abs().max() == pytest.approx(0.03, rel=1e-3)
+    assert ours.std() == pytest.approx(torchs.std(), rel=0.01)
+    for name in ("mlp.linear_fc2", "self_attention.linear_proj"):
+        assert not weights[f"decoder.layers.{name}.weight"].any()
+
+
 def test_weights_that_a_provider_sets_are_kept():
     def provider(pre_process, post_process):
         model = gpt_model_provider(pre_process, post_process)

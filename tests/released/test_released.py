@@ -38,3 +38,24 @@ def test_released_conversations_keep_their_masks_and_their_packing():
     samples = [packs.sample(number, 40, DocumentRules()) for number in range(packs.windows(40))]
     predicted = [tokenizer.decode(sample["labels"][sample["loss_mask"] > 0]) for sample in samples]
     assert predicted == [" is small and red<|endoftext|> sees a bird<|endoftext|>", " follows<|endoftext|>"]
+
+
+def test_a_released_run_of_muon_keeps_its_whole_qkv_matrices_through_every_resume():
+    """`muon` holds step 3 of 8. That release orthogonalised queries, keys and values together."""
+    shutil.copytree(Path(__file__).with_name("muon"), ".", dirs_exist_ok=True)
+    keywords = json.loads(Path("save/iter_0000003/pretrain_engine.json").read_text())["keywords"]
+    keywords |= {"use_distributed_optimizer": None, "overlap_param_gather": None}
+    run(
+        "changed",
+        keywords,
+        exit_interval=None,
+        load="save",
+        save=None,
+        tensorboard_dir="changed/logs",
+        muon_split="qkv",
+    )
+    run(".", keywords, exit_interval=5)
+    run(".", keywords, exit_interval=None)
+    expected = pytest.approx(json.loads(Path("later_losses.json").read_text()), rel=1e-5)
+    assert metric(".") == expected
+    assert metric("changed") != expected

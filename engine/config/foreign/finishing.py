@@ -21,6 +21,7 @@ _SWITCHES = [  # of the keywords that start so
     ("profile_", "profile"),
     ("wandb_", "wandb_project"),
     ("save_interval", "save"),
+    ("keep_", "save"),
 ]
 _WORTH_SEEING = ("lr", "seq_length", "weight_decay")  # also where they have the default
 _MAY_BE_UNAVAILABLE = """

@@ -33,6 +33,11 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
+def variables_of(tree: Any) -> set[str]:
+    """The top-level names that its values refer to."""
+    return {name.split(".")[0] for _, value in leaves(tree) for name in _REFERENCE.findall(str(value))}
+
+
 @contextmanager
 def interpolated(tree: dict[str, Any]) -> Iterator[Any]:
     """Yields OmegaConf's config, which resolves a value only when that is read."""

@@ -7,7 +7,7 @@ from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.foreign import yaml_files
-from pretrain_engine.config.foreign.interpolation import leaves
+from pretrain_engine.config.foreign.interpolation import variables_of
 from pretrain_engine.config.keywords import KEYWORDS
 from pretrain_engine.config.spelling import read_keywords
 
@@ -38,11 +38,10 @@ def is_ours(name: str) -> bool:
 def applied_to(tree: dict[str, Any], texts: dict[str, str]) -> dict[str, Any]:
     """Changes the tree, and returns the overrides that are our keywords."""
     ours = {}
-    references = " ".join(str(value) for _, value in leaves(tree) if "${" in str(value))
+    variables = variables_of(tree)
     for name, text in texts.items():
         first = name.partition(".")[0]
-        is_referred_to = any(f"${{{first}{end}" in references for end in "}.")
-        if first in tree or is_referred_to:
+        if first in tree or first in variables:
             _set(tree, name, text)
         elif first in tree.get("training", ()):  # as NeMo's own files spell it
             _set(tree, f"training.{name}", text)

@@ -7,7 +7,7 @@ from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.foreign import overrides
 from pretrain_engine.config.foreign.cerebras import data, model, optimizer, schedule
 from pretrain_engine.config.foreign.finishing import finish
-from pretrain_engine.config.foreign.interpolation import interpolated
+from pretrain_engine.config.foreign.interpolation import interpolated, variables_of
 from pretrain_engine.config.foreign.section import Section
 from pretrain_engine.config.foreign.translation import CHECKPOINTS, HARDWARE, IDLE, LOGGING, VALIDATION, Translation
 
@@ -50,6 +50,7 @@ def translate(tree: dict[str, Any], texts: dict[str, str]) -> Translation:
             root.leave_out(IDLE)  # the Trainer reads nothing else, so these are anchors or notes
         else:
             _params(root, ours)
+        root.pass_over(" ".join(variables_of(tree)))
         root.refuse_the_rest()
     finish(job, ours)
     return job

@@ -236,7 +236,7 @@ def _first_weights(model: Section) -> None:
     layers = _initializer(model, "initializer", usual)
     embedding = _initializer(model, "embedding_initializer", usual)
     projection = _initializer(
-        model, "output_layer_initializer", layers._replace(std=usual.std / depth) if is_scaled else layers
+        model, "output_layer_initializer", _Initializer(usual.std / depth, usual.cutoff) if is_scaled else layers
     )
     keywords |= {"init_method_std": layers.std, "init_cutoff_factor": layers.cutoff}
     if embedding.std != layers.std:

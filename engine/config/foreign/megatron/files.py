@@ -126,6 +126,8 @@ def _start(args: Arguments, job: Translation, *, is_for_this_machine: bool, keep
     # With both, Megatron takes `load` once that holds something. A file for another machine is at its first start.
     if may_hold_one and (not is_save or keeps_load) and (is_for_this_machine or not pretrained):
         job.keywords["pretrained_checkpoint" if is_a_fine_tune else "load"] = at_the_step(load)
+        if not (is_for_this_machine or is_a_fine_tune):
+            job.notes.append("`load` must hold a checkpoint. Remove it to start from random weights.")
         if pretrained:
             job.leave_out("--pretrained-checkpoint", IDLE)
     elif pretrained:

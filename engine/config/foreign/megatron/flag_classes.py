@@ -30,7 +30,9 @@ _REFUSED = {
     "the engine draws its first weights from a normal, the same on every replica": """
         init_method_xavier_uniform data_parallel_random_init
     """,
-    "the engine's optimizers have no such option": "lion_* muon_* qk_clip* skip_sync_grad_norm_across_mp step_lr_*",
+    "the engine's optimizers have no such option": """
+        lion_* muon_* moe_router_skip_muon skip_sync_grad_norm_across_mp step_lr_*
+    """,
     "the engine has no built-in distillation": "logits_*",
     "the built-in dataset has no fill-in-the-middle": "fim_*",
     "the engine packs conversations itself, when they are named as `data_path`": """

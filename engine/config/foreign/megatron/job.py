@@ -113,9 +113,25 @@ def _logging(args: Arguments, job: Translation) -> None:
 
 def _optimizer(args: Arguments, job: Translation) -> None:
     name = args.unread.get("optimizer", "adam")
-    if name not in ("adam", "sgd"):
+    if name in ("muon", "dist_muon"):
+        _muon(args, job)
+    elif name not in ("adam", "sgd"):
         del args.unread["optimizer"]
         job.refuse(f"--optimizer {name}", "the engine has adam, sgd and muon", "Use one of those.")
+
+
+def _muon(args: Arguments, job: Translation) -> None:
+    if args.unread["optimizer"] == "dist_muon":
+        args.unread["use_distributed_optimizer"] = True
+    args.unread["optimizer"] = "muon"
+    for name in ("momentum", "nesterov", "scale_mode", "extra_scale_factor", "coefficient_type", "num_ns_steps"):
+        job.keywords[f"muon_{name}"] = args.take(f"muon_{name}")
+    fused = {"qkv": args.take("muon_split_qkv"), "latent": args.take("muon_split_mla_qkv")}
+    job.keywords["muon_split"] = [name for name, is_split in fused.items() if is_split] or "none"
+    if args.unread.get("muon_tp_mode") == "blockwise":
+        job.notes.append("Muon orthogonalises whole matrices, and not each tensor-parallel shard by itself.")
+    if not args.take("moe_router_skip_muon") and args.unread.get("num_experts"):
+        job.notes.append("The routers get AdamW's update, as with --moe-router-skip-muon.")
 
 
 def _precision(args: Arguments, job: Translation) -> None:
@@ -125,6 +141,10 @@ def _precision(args: Arguments, job: Translation) -> None:
     recipe = args.take("fp8_recipe")
     if recipe != "tensorwise":  # the engine's own, in both kernel sets, as is the hybrid format
         args.unread["fp8_recipe"] = recipe
+    if recipe == "delayed":
+        job.notes.append(
+            "FP8's delayed scaling is Transformer Engine's. The `local` kernels scale by each tensor itself."
+        )
     if args.unread["fp8"] == "hybrid":
         del args.unread["fp8"]
     if recipe != "delayed":  # or the engine would take them for a request for that recipe
@@ -143,7 +163,8 @@ def _keyword_value(name: str, value: Any) -> Any:
 
 def _carry_over(args: Arguments, job: Translation) -> None:
     """Each flag that needs no more than its keyword's name."""
-    has_fim = args.unread.get("fim_data")
+    switches = {"fim_": args.unread.get("fim_data"), "muon_": args.unread.get("optimizer") == "muon", "lion_": False}
+    idle_prefixes = [prefix for prefix, is_on in switches.items() if not is_on]
     for arg, value in args.unread.items():
         name = _KEYWORD_OF_ARG.get(arg, arg)
         spelt = args.spelling(arg)
@@ -155,7 +176,7 @@ def _carry_over(args: Arguments, job: Translation) -> None:
             job.spellings[name] = spelt
         elif flag_classes.why_left_out(arg):
             job.leave_out(spelt, str(flag_classes.why_left_out(arg)))
-        elif is_usual or (arg.startswith("fim_") and not has_fim):
+        elif is_usual or any(arg.startswith(prefix) for prefix in idle_prefixes):
             job.leave_out(spelt, IDLE)
         else:
             job.refuse(spelt, flag_classes.why_refused(arg) or "the engine lacks it")

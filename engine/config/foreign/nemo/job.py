@@ -7,7 +7,7 @@ from typing import Any
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.foreign import overrides
 from pretrain_engine.config.foreign.finishing import finish
-from pretrain_engine.config.foreign.interpolation import interpolated
+from pretrain_engine.config.foreign.interpolation import interpolated, variables_of
 from pretrain_engine.config.foreign.nemo import launcher, model, training
 from pretrain_engine.config.foreign.section import Section
 from pretrain_engine.config.foreign.translation import CHECKPOINTS, LOGGING, PLUMBING, VALIDATION, Translation
@@ -50,6 +50,7 @@ def translate(path: Path, tree: dict[str, Any], texts: dict[str, str]) -> Transl
         model.refuse_checkpoints(top, manager)
         manager.leave_out(LOGGING)
         launcher.translate(root, top, run)
+        root.pass_over(" ".join(variables_of(tree)))
         root.refuse_the_rest()
     finish(job, ours)
     return job

@@ -10,8 +10,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch.distributed import checkpoint as dcp
 
 from benchmarks.engine_runs import stored
-from pretrain_engine.checkpoints.spans import rectangles
 from pretrain_engine.providers import gpt_model_provider
+from pretrain_engine.runtime.spans import rectangles
 from tests.runs import NO_TOKENIZER, metric, refusal, run
 
 

@@ -5,18 +5,20 @@ of the whole tensor, so each rank writes and reads its own numbers, and nothing 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 
-from pretrain_engine.checkpoints.tensors import StoredEntries
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.runtime.optimizer_parts import Owned, owned_pieces
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
+
+if TYPE_CHECKING:
+    from pretrain_engine.checkpoints.tensors import StoredEntries
 
 type Shape = tuple[int, ...]
 
@@ -52,7 +54,7 @@ class Placed:
     def state_key(self, kind: str) -> str:
         return f"optimizer.state.{kind}.{self.entry.key}"
 
-    def is_stored(self, kind: str, stored: StoredEntries) -> bool:
+    def is_stored(self, kind: str, stored: "StoredEntries") -> bool:
         key = self.state_key(kind)
         if key not in stored or not self.boxes:
             return key in stored
@@ -89,10 +91,13 @@ class Optimized(Protocol):
 
 
 def place_pieces(trainer: Optimized) -> list[Placed]:
-    entries = entries_by_tensor(trainer.models)
+    return place(owned_pieces(trainer.optimizer, trainer.models), entries_by_tensor(trainer.models))
+
+
+def place(pieces: Iterable[Owned], entries: Mapping[torch.Tensor, Any]) -> list[Placed]:
     return [
         Placed(piece, entry.without_data(), _boxes(piece, entry))
-        for piece in owned_pieces(trainer.optimizer, trainer.models)
+        for piece in pieces
         for entry in [entries[piece.parameter]]
     ]
 

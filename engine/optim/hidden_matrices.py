@@ -1,0 +1,139 @@
+"""The matrices that Muon updates, whole, and the boxes of them that this rank's optimizer holds.
+
+Both come from the model's description for checkpoints, so they are right however tp, ep and the distributed optimizer
+have cut a matrix.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.optim.base import Setup
+from pretrain_engine.runtime.parameter_names import parameter_names
+from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
+from pretrain_engine.runtime.spans import Placed, place
+
+type Triple = tuple[int, ...]  # along a stack, its rows and its columns
+
+_NOT_HIDDEN = ("embedding", "output_layer", "router")
+
+
+class Form(NamedTuple):
+    """A matrix's rows are `repeats` times those `parts`, such as each key head's queries, key and value."""
+
+    count: int  # above 1 only where a user's model keeps its experts in one tensor
+    repeats: int
+    parts: tuple[int, ...]
+    columns: int
+
+    @property
+    def shape(self) -> Triple:
+        return self.count, self.repeats * sum(self.parts), self.columns
+
+    @property
+    def work(self) -> int:
+        """Of its Newton-Schulz steps, in proportion."""
+        sides = [sorted((self.repeats * rows, self.columns)) for rows in self.parts]
+        return self.count * sum(short * short * (2 * long + short) for short, long in sides)
+
+
+@dataclass(frozen=True, order=True)
+class Matrix:
+    is_expert: bool
+    form: Form
+    key: str
+    index: tuple[int, ...]  # its layer and its expert, where the key has those axes
+
+
+@dataclass(frozen=True)
+class Box:
+    matrix: Matrix
+    corner: Triple
+    size: Triple
+    master: torch.Tensor
+    span: slice  # of the flattened master
+
+
+def hidden_matrices(setup: Setup, split: Collection[str]) -> tuple[list[Matrix], list[Box]]:
+    """All that this rank's modules hold some of, sorted, and the boxes among `setup`'s pieces."""
+    entries = entries_by_tensor(setup.models)
+    of_fused = _parts_of_fused(setup.models, split)
+    hidden = dict(_hidden_weights(setup.models))
+
+    def matrix_of(weight: torch.Tensor, shard: Any) -> Matrix:
+        lead = shard.prepend_axis_num
+        count, rows, columns = _triple(shard.global_shape[lead:], 1)
+        parts = of_fused.get(weight, (rows,))
+        if "gate_up" in split and setup.models[0].config.gated_linear_unit and "linear_fc1" in hidden[weight]:
+            parts = (rows // 2, rows // 2)
+        if rows % sum(parts):  # a user's module, which only has the same name
+            parts = (rows,)
+        form = Form(count, rows // sum(parts), parts, columns)
+        return Matrix(".experts." in hidden[weight], form, shard.key, tuple(map(int, shard.global_offset[:lead])))
+
+    matrices = {matrix_of(weight, shard) for weight in hidden for shard in shards_of(entries[weight])}
+    boxes = []
+    for placed in place([piece for piece in setup.pieces if piece.parameter in hidden], entries):
+        for shard, span in _boxes_of(placed):
+            corner = _triple(shard.global_offset[shard.prepend_axis_num :], 0)
+            matrix = matrix_of(placed.piece.parameter, shard)
+            boxes.append(Box(matrix, corner, _triple(shard.local_shape, 1), placed.piece.master, span))
+    return sorted(matrices), boxes
+
+
+def _triple(numbers: Any, filler: int) -> Triple:
+    return (filler, *map(int, numbers))[-3:]
+
+
+def _boxes_of(placed: Placed) -> list[tuple[Any, slice]]:
+    if placed.boxes is None:
+        cause = f"The model's sharded_state_dict rearranges {placed.entry.key}, so Muon cannot put it together."
+        raise ConfigError(Problem(cause, "Split it by rows only, or use optimizer='adam'.", keywords=["optimizer"]))
+    return placed.boxes
+
+
+def _hidden_weights(models: list[Any]) -> Iterator[tuple[torch.Tensor, str]]:
+    for model in models:
+        tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        for weight, name in parameter_names(model).items():
+            is_matrix = weight.dim() == 2 or (weight.dim() == 3 and ".experts." in name)
+            is_hidden = weight not in tables and not any(word in name for word in _NOT_HIDDEN)
+            if weight.requires_grad and is_matrix and is_hidden and min(weight.shape[-2:]) > 1:
+                yield weight, name
+
+
+def _parts_of_fused(models: list[Any], split: Collection[str]) -> dict[torch.Tensor, tuple[int, ...]]:
+    """The rows of each part, for one key head."""
+    found = {}
+    for module in (module for model in models for module in model.modules()):
+        for name, parts in attention_parts(module).items():
+            if ("qkv" if name in ("linear_qkv", "in_proj") else "latent") in split:
+                found[getattr(module, name).weight] = parts
+    return found
+
+
+def attention_parts(module: Any) -> dict[str, tuple[int, ...]]:
+    """For each fused projection of an attention module. Any other module has none."""
+    spec = getattr(module, "spec", None)
+    if hasattr(module, "in_proj") and hasattr(spec, "key_heads"):  # the delta net: query, key, values and their gates
+        values = spec.value_width // spec.key_heads  # type: ignore[union-attr]
+        return {"in_proj": (spec.key_size, spec.key_size, values, values)}  # type: ignore[union-attr]
+    if not hasattr(module, "core_attention"):
+        return {}
+    config = module.config
+    if hasattr(module, "linear_kv_up_proj"):
+        if spec:
+            plain, rope, value = spec.plain_size, spec.rope_size, spec.value_size
+        else:
+            plain, rope, value = config.qk_head_dim, config.qk_pos_emb_head_dim, config.v_head_dim
+        queries = "linear_q_up_proj" if hasattr(module, "linear_q_up_proj") else "linear_q_proj"
+        return {queries: (plain, rope), "linear_kv_up_proj": (plain, value)}
+    if not hasattr(module, "linear_qkv"):
+        return {}
+    size = config.kv_channels
+    queries = size * config.num_attention_heads // config.num_query_groups
+    gates = (queries,) if config.attention_output_gate else ()
+    return {"linear_qkv": (queries, *gates, size, size)}

@@ -1,0 +1,140 @@
+"""Brings each matrix together on one rank of its pipeline stage, and deals the result back to those that hold it.
+
+So the stage's ranks share the work on whole matrices, whether they are replicas or hold different shards.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from pretrain_engine.optim.hidden_matrices import Box, Form, Matrix
+
+# A rank puts about this many numbers together at once, which bounds the step's memory.
+ROUND_SIZE = 2**25
+_FIELDS = 7  # that describe a box to its matrix's owner: the matrix's number, a corner and a size
+
+
+@dataclass
+class _Round:
+    sent: list[Box] = field(default_factory=list)  # in the order of their owners
+    sent_sizes: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # by rank
+    received: list[tuple[Matrix, tuple[slice, ...]]] = field(default_factory=list)  # in the order of their holders
+    received_sizes: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+
+
+class MatrixExchange:
+    """Every rank of the stage must make it, and call `transform`. `matrices` are sorted."""
+
+    def __init__(self, matrices: Sequence[Matrix], boxes: Sequence[Box], dtype: torch.dtype) -> None:
+        self.boxes = boxes
+        self._dtype = dtype
+        self._device = torch.cuda.current_device()
+        self._group = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+        self._rounds: dict[int, _Round] = defaultdict(_Round)
+
+        places = self._dealt_out(matrices)
+        numbers = {matrix: number for number, matrix in enumerate(matrices)}
+        descriptions = []
+        counts = [0] * self._group.size()
+        for box in sorted(boxes, key=lambda box: places[box.matrix][0]):
+            owner, turn = places[box.matrix]
+            self._rounds[turn].sent.append(box)
+            self._rounds[turn].sent_sizes[owner] += math.prod(box.size)
+            descriptions += [numbers[box.matrix], *box.corner, *box.size]
+            counts[owner] += _FIELDS
+        self._note_what_comes(matrices, places, descriptions, counts)
+
+        # A round in which no rank has anything, as for the experts in the optimizer of the rest, is left out.
+        turns = self._tensor([max(self._rounds, default=0) + 1])
+        dist.all_reduce(turns, dist.ReduceOp.MAX, self._group)
+        is_used = self._tensor([turn in self._rounds for turn in range(int(turns))])
+        dist.all_reduce(is_used, dist.ReduceOp.MAX, self._group)
+        self._turns = [turn for turn, used in enumerate(is_used.tolist()) if used]
+
+    def _tensor(self, numbers: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(numbers, dtype=torch.int64, device=self._device)
+
+    def _dealt_out(self, matrices: Sequence[Matrix]) -> dict[Matrix, tuple[int, int]]:
+        """Each one's owner and round. An expert stays among the ranks that hold it, which all compute the same."""
+        mine = parallel_state.get_expert_model_parallel_rank()
+        expert_ranks = self._tensor([0] * self._group.size())
+        dist.all_gather_into_tensor(expert_ranks, self._tensor([mine]), self._group)
+        holders = {False: range(self._group.size()), True: (expert_ranks == mine).nonzero().flatten().tolist()}
+        places = {}
+        for is_expert, ranks in holders.items():
+            chosen = sorted(
+                (each for each in matrices if each.is_expert == is_expert), key=lambda each: -each.form.work
+            )
+            loads = [(0, rank, 0) for rank in ranks[: len(chosen)]]  # each rank's work so far, and its numbers
+            for matrix in chosen:
+                work, rank, held = loads[0]
+                places[matrix] = rank, held // ROUND_SIZE
+                heapq.heapreplace(loads, (work + matrix.form.work, rank, held + math.prod(matrix.form.shape)))
+        return places
+
+    def _note_what_comes(
+        self, matrices: Sequence[Matrix], places: dict[Matrix, tuple[int, int]], sent: list[int], counts: list[int]
+    ) -> None:
+        incoming = self._tensor(counts)
+        dist.all_to_all_single(incoming, self._tensor(counts), group=self._group)
+        descriptions = self._tensor([0] * int(incoming.sum()))
+        dist.all_to_all_single(descriptions, self._tensor(sent), incoming.tolist(), counts, self._group)
+        holders = torch.repeat_interleave(incoming // _FIELDS).tolist()
+        for holder, (number, *box) in zip(holders, descriptions.view(-1, _FIELDS).tolist(), strict=True):
+            matrix = matrices[number]
+            turn = self._rounds[places[matrix][1]]
+            region = tuple(slice(start, start + size) for start, size in zip(box[:3], box[3:], strict=True))
+            turn.received.append((matrix, region))
+            turn.received_sizes[holder] += math.prod(box[3:])
+
+    def transform(
+        self,
+        read: Callable[[Box, torch.Tensor], None],
+        in_place: Callable[[dict[Form, torch.Tensor]], None],
+        write: Callable[[Box, torch.Tensor], None],
+    ) -> None:
+        """`read` fills a box's flat values, `in_place` changes stacks of whole ones, and `write` gets the result."""
+        for turn in (self._rounds[number] for number in self._turns):
+            sent = torch.empty(sum(turn.sent_sizes.values()), dtype=self._dtype, device=self._device)
+            own = list(zip(turn.sent, sent.split([math.prod(box.size) for box in turn.sent]), strict=False))
+            for box, values in own:
+                read(box, values)
+            if self._group.size() == 1:
+                self._on_whole_matrices(turn, sent, in_place)
+            else:
+                to_owners, from_holders = self._by_rank(turn.sent_sizes), self._by_rank(turn.received_sizes)
+                received = sent.new_empty(sum(from_holders))
+                dist.all_to_all_single(received, sent, from_holders, to_owners, self._group)
+                self._on_whole_matrices(turn, received, in_place)
+                dist.all_to_all_single(sent, received, to_owners, from_holders, self._group)
+            for box, values in own:
+                write(box, values)
+
+    def _by_rank(self, sizes: dict[int, int]) -> list[int]:
+        listed = [0] * self._group.size()
+        for rank, size in sizes.items():
+            listed[rank] = size
+        return listed
+
+    @staticmethod
+    def _on_whole_matrices(
+        turn: _Round, received: torch.Tensor, in_place: Callable[[dict[Form, torch.Tensor]], None]
+    ) -> None:
+        by_form = defaultdict(list)
+        for matrix in sorted({matrix for matrix, _ in turn.received}):
+            by_form[matrix.form].append(matrix)
+        stacks = {form: received.new_zeros(len(each), *form.shape) for form, each in by_form.items()}
+        wholes = {matrix: whole for form in stacks for matrix, whole in zip(by_form[form], stacks[form], strict=True)}
+        regions = [wholes[matrix][region] for matrix, region in turn.received]
+        pairs = list(zip(regions, received.split([region.numel() for region in regions]), strict=False))
+        for region, values in pairs:
+            region.copy_(values.view(region.shape))
+        in_place(stacks)
+        for region, values in pairs:
+            values.view(region.shape).copy_(region)
