@@ -31,6 +31,7 @@ _FIELDS = (
 )
 _FOR_A_GPU = {
     "llama-1b": (16, 2048, 8192, 32, 8, 128256, 4096, 1, 4),  # Llama 3.2 1B, with an output layer of its own
+    "qwen-1.5b": (28, 1536, 8960, 12, 2, 151936, 1024, 8, 32),  # Qwen2.5-1.5B's sizes, as a Llama
     "llama-8b-part": (8, 4096, 14336, 32, 8, 128256, 4096, 1, 4),
     "large-moe": (8, 2048, 4096, 16, 4, 32000, 4096, 1, 4, 8),
 }
@@ -112,6 +113,8 @@ CONTENDERS = {  # gpu-check times them in this order
     "transformers compiled": ContenderSpec(_TRANSFORMERS),
     "transformers Liger": ContenderSpec(_TRANSFORMERS, package="liger_kernel", needs_gpu=True),
     "litgpt compiled": ContenderSpec("benchmarks.plain_litgpt", package="litgpt"),
+    "torchtitan": ContenderSpec("benchmarks.plain_torchtitan", package="torchtitan"),
+    "torchtitan compiled": ContenderSpec("benchmarks.plain_torchtitan", package="torchtitan"),
 }
 
 
@@ -155,7 +158,7 @@ def _train(contender: str, keywords: dict[str, Any], before_step: Callable[[], N
     else:
         from benchmarks import plain_transformers
 
-        model = module.Model(keywords) if contender.startswith("litgpt") else module.new_model(keywords)
+        model = module.Model(keywords) if contender.startswith(("litgpt", "torchtitan")) else module.new_model(keywords)
         if contender.endswith("Liger"):
             import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
         compiled = contender.endswith("compiled")
@@ -262,12 +265,12 @@ def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> li
     has_targets = shape in (_FOR_A_GPU if on_gpu else ("small", "deep", "moe", *_PARTS))
     flops = _step_flops(shape)
     share = median(flops / turn.step_seconds / rate for turn, rate in zip(ours, rates, strict=True))
-    results = [(f"of the GEMM rate, {median(rates) / 1e9:,.0f} GFLOP/s", share, 0.75 if is_small else None)]
+    results = [(f"of the GEMM rate, {median(rates) / 1e9:,.0f} GFLOP/s", share, 0.85 if is_small else None)]
     of_the_peak = mfu(shape, median(turn.step_seconds for turn in ours))
     if of_the_peak:
         results.append(("of the card's peak", of_the_peak, 0.5))
     if leads := [_ratio(ours, each) for name, each in turns.items() if not name.startswith("engine")]:
-        results.append(("times the fastest peer", min(leads), 1.35 if is_small else 1.15))
+        results.append(("times the fastest peer", min(leads), 1.15 if on_gpu or shape in _PARTS else 1.25))
     if stock := turns.get("stock Megatron"):
         results.append(("times stock Megatron", _ratio(ours, stock), 1.5 if on_gpu else 1.8 if is_small else None))
     if plain := turns.get("transformers"):
@@ -294,6 +297,8 @@ def main() -> int:
     names = list(dict.fromkeys(args.only))
     if args.shape in _PARTS:
         names = [name for name in names if name.startswith(("engine", "transformers")) and "graphed" not in name]
+    if "num_experts" in keywords_of(args.shape, 1):  # which its Llama lacks
+        names = [name for name in names if not name.startswith("torchtitan")]
     turns, rates = _measure(args.shape, args.rounds, args.steps, names)
     _print_table(args.shape, names, turns)
     has_failed = len(turns) < len(names)

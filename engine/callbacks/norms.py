@@ -38,8 +38,7 @@ class Norms(Callback):
             for piece in owned_pieces(run.optimizer, run.models)
             if piece.is_original(entries[piece.parameter])
         ]
-        names = self._ranks.gather({name for name, _ in self._masters})
-        self._names = sorted(set().union(*names))
+        self._names = sorted(self._ranks.union(name for name, _ in self._masters))
 
     @torch.no_grad()
     def on_step_end(self, run: Run, record: Mapping[str, Any]) -> None:

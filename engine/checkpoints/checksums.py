@@ -3,11 +3,15 @@
 import errno
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pretrain_engine.checkpoints import metadata
 from pretrain_engine.config.errors import ConfigError, Problem
+
+if TYPE_CHECKING:
+    from pretrain_engine.runtime.ranks import Ranks
 
 FILE = "checksums.sha256"
 
@@ -19,10 +23,11 @@ def digest(path: Path) -> str:
 
 def write(folder: Path, known: dict[str, str]) -> None:
     """Lists every file of the folder. `known` has the digests that other ranks took."""
-    unseen = next((name for name in known if not (folder / name).is_file()), None)
+    here = {str((parent / name).relative_to(folder)) for parent, _, names in folder.walk() for name in names}
+    unseen = next((name for name in known if name not in here and not (folder / name).is_file()), None)
     if unseen:
         raise FileNotFoundError(errno.ENOENT, f"rank 0 does not see another rank's {unseen}, so the disk is not shared")
-    names = sorted({*known, *(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())})
+    names = sorted({*known, *here})
     lines = (f"{known.get(name) or digest(folder / name)}  {name}\n" for name in names)
     (folder / FILE).write_text("".join(lines), encoding="utf-8")
 
@@ -38,26 +43,57 @@ def listed(folder: Path) -> dict[str, str]:
     return digests
 
 
-def damage(folder: Path, share: int = 0, shares: int = 1) -> Iterator[str]:
-    """What is wrong with one share of the files. Raises ConfigError where the folder cannot be judged."""
-    name = FILE
+def damage(folder: Path) -> Iterator[str]:
+    """What is wrong with the files. Raises ConfigError where the folder cannot be judged."""
+    digests, fault = _listing(folder)
+    if fault:
+        yield fault
+    yield from _mismatches(folder, digests.items())
+
+
+def shared_damage(folder: Path, ranks: "Ranks") -> str | None:
+    """The first of that. Every rank must call it: the first reads the list, and each checks its share of the files."""
+    digests: dict[str, str] = {}
+    fault = None
+    with ranks.checked_together():
+        if ranks.is_first:
+            digests, fault = _listing(folder)
+    share = ranks.dealt(list(digests.items()))
+    with ranks.checked_together():
+        fault = fault or next(_mismatches(folder, share), None)
+    return ranks.first(fault)
+
+
+def _listing(folder: Path) -> tuple[dict[str, str], str | None]:
+    """Each file's digest, or what is wrong with their list."""
     try:
         if not (folder / FILE).exists():
-            yield from _without_a_list(folder)
-            return
-        for name, expected in list(listed(folder).items())[share::shares]:
-            if digest(folder / name) != expected:
-                yield f"{name} does not match its checksum"
+            return {}, next(_without_a_list(folder), None)
+        return listed(folder), None
     except ConfigError:
         raise
     except ValueError:
-        yield f"{FILE} is garbled"
+        return {}, f"{FILE} is garbled"
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.EISDIR, errno.EIO):  # which say nothing of the checkpoint
-            raise ConfigError(
-                Problem(f"{folder / name} cannot be read: {error.strerror}.", "Check its permissions.")
-            ) from error
-        yield f"{name} is missing" if error.errno == errno.ENOENT else f"{name} cannot be read ({error.strerror})"
+        return {}, _unreadable(folder, FILE, error)
+
+
+def _mismatches(folder: Path, digests: Iterable[tuple[str, str]]) -> Iterator[str]:
+    for name, expected in digests:
+        try:
+            if digest(folder / name) != expected:
+                yield f"{name} does not match its checksum"
+        except ValueError:  # a name that no file can have
+            yield f"{FILE} is garbled"
+        except OSError as error:
+            yield _unreadable(folder, name, error)
+
+
+def _unreadable(folder: Path, name: str, error: OSError) -> str:
+    if error.errno not in (errno.ENOENT, errno.EISDIR, errno.EIO):  # which say nothing of the checkpoint
+        cause = f"{folder / name} cannot be read: {error.strerror}."
+        raise ConfigError(Problem(cause, "Check its permissions.")) from error
+    return f"{name} is missing" if error.errno == errno.ENOENT else f"{name} cannot be read ({error.strerror})"
 
 
 def _without_a_list(folder: Path) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Container
 from itertools import count
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def is_megatrons(folder: Path) -> bool:
-    return any(folder.iterdir()) and not any((folder / name).exists() for name in (metadata.FILE, checksums.FILE))
+    return not any((folder / name).exists() for name in (metadata.FILE, checksums.FILE)) and any(folder.iterdir())
 
 
 def megatrons_latest(save: Path) -> Path | None:
@@ -102,11 +103,12 @@ def clear_staging(save: Path) -> None:
     shutil.rmtree(staging_of(save), ignore_errors=True)
 
 
-def publish(save: Path, iteration: int) -> None:
-    """Moves the staged checkpoint into place."""
+def publish(save: Path, iteration: int, synced: Container[str] = ()) -> None:
+    """Moves the staged checkpoint into place. `synced` are files that their own ranks have put on the disk."""
     staged = folder_of(staging_of(save), iteration)
     for path in staged.rglob("*"):
-        files.sync(path)
+        if path.name not in synced:
+            files.sync(path)
     files.publish(staged, folder_of(save, iteration))
     point_trackers_at(save, iteration)
     clear_staging(save)

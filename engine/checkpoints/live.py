@@ -1,5 +1,6 @@
 """Reads whole tensors from a model in training, on any layout, as `Matrices` does from a checkpoint."""
 
+import operator
 from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -31,7 +32,7 @@ class LiveMatrices:
         self._pieces: dict[tuple[str, tuple[int, ...]], list[_Piece]] = defaultdict(list)
         self.entries: dict[str, Any] = {}
         described = [(s.key, s.dtype, s.global_shape, s.global_offset, s.local_shape) for s in self._own]
-        for owner, theirs in enumerate(ranks.gather(described)):
+        for owner, theirs in ranks.merged({ranks.rank: described} if described else {}, operator.or_).items():
             for number, (key, dtype, whole, corner, shape) in enumerate(theirs):
                 self.entries[key] = SimpleNamespace(size=tuple(whole), properties=SimpleNamespace(dtype=dtype))
                 corner = tuple(map(int, corner))

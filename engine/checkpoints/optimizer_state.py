@@ -40,7 +40,7 @@ class OptimizerState:
         if settings.optimizer not in OPTIMIZERS:
             self._names = {each: name for model in trainer.models for each, name in parameter_names(model).items()}
             mine = {type(inner).__qualname__ for inner in self._views if any(g["params"] for g in inner.param_groups)}
-            self._own_class = ", ".join(sorted(set().union(*ranks.gather(mine))))
+            self._own_class = ", ".join(sorted(ranks.union(mine)))
 
     def tensor_entries(self, placed: Placed) -> Iterator[Any]:
         piece = placed.piece

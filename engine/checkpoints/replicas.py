@@ -1,6 +1,5 @@
 """Compares the weights that several ranks hold. A checkpoint keeps one rank's, and would hide a difference."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,8 +74,7 @@ class Replicas:
             if isinstance(entry.data, torch.nn.Parameter) or entry.key.endswith("router.expert_bias")
         ]
         own = {_place(entry): entry.data for entry in entries}
-        holders = Counter(place for theirs in ranks.gather(list(own)) for place in theirs)
-        self._places = sorted(place for place, count in holders.items() if count > 1)
+        self._places = sorted(place for place, (_, count) in ranks.finders(own).items() if count > 1)
         self._own = {number: own[place] for number, place in enumerate(self._places) if place in own}
 
     @property

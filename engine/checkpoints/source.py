@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pretrain_engine.checkpoints import checksums, folders, foreign, metadata
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from pretrain_engine.config.errors import ConfigError, Problem, collect_into
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.timeline import Mark, Past
 
@@ -92,13 +92,7 @@ def find_source(
                 return _of_megatron(keyword, folder, damaged)
             damaged[folder] = f"it is newer than the checkpoint that Megatron's {folders.TRACKER} names"
             continue
-        unreadable: list[Problem] = []
-        damage = None
-        with collect_into(unreadable):
-            damage = next(checksums.damage(folder, ranks.rank, ranks.world_size), None)
-        with ranks.checked_together() as problems:
-            problems += unreadable
-        damage = next(filter(None, ranks.gather(damage)), None)
+        damage = checksums.shared_damage(folder, ranks)
         if not damage:
             return CheckpointSource(keyword, folder, CheckpointMetadata.read(folder), damaged)
         damaged[folder] = damage

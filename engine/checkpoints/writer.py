@@ -1,8 +1,10 @@
 """Turns every rank's snapshot into one published checkpoint. It may run beside the training."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,17 @@ from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
 
 
 class _Files(dcp.FileSystemWriter):
+    """It syncs each file that it writes."""
+
+    names: frozenset[str] = frozenset()  # of this rank's. The folder has every rank's, so none lists it
+
     def write_data(self, plan: Any, planner: Any) -> Any:
         try:
-            return super().write_data(plan, planner)
+            written = super().write_data(plan, planner)
         except RuntimeError as error:  # all that `torch.save` says of a full disk is "unexpected pos"
             raise os_error_behind(error) or error from None
+        self.names = frozenset(result.storage_data.relative_path for result in written.wait())
+        return written
 
 
 def write(
@@ -35,10 +43,9 @@ def write(
     """Every rank must call it, and rank 0's `small_files` count. A failure is the same on all."""
     iteration = metadata.iteration
     staged = folders.folder_of(folders.staging_of(save), iteration)
-    everyones = ranks.gather((snapshot.poisoned, snapshot.counters))
-    counters = max((theirs for _, theirs in everyones), key=_completeness)
+    counters = ranks.merged_on_the_first(snapshot.counters, partial(max, key=_completeness))
     try:
-        poisoned = next((key for key, _ in everyones if key), None)
+        poisoned = ranks.first(snapshot.poisoned)
         if poisoned:
             raise SharedTrainingError(
                 f"Step {iteration} is not saved, because {poisoned} holds NaN or infinity. Earlier checkpoints are "
@@ -55,14 +62,14 @@ def write(
             planner = GapTolerantPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
             files = _Files(staged, per_thread_copy_ahead=0)  # above 0, this thread would start CUDA on GPU 0
             dcp.save(snapshot.entries, storage_writer=files, planner=planner, process_group=ranks.group)
-            digests = {path.name: checksums.digest(path) for path in staged.glob(f"__{ranks.rank}_*")}
-        digests = {name: digest for theirs in ranks.gather(digests) for name, digest in theirs.items()}
+            digests = {name: checksums.digest(staged / name) for name in files.names}
+        digests = ranks.merged_on_the_first(digests, operator.or_)
         with _failing_alike(ranks, save, iteration):
             if ranks.is_first:
                 replace(metadata, counters=metadata.counters | counters).write(staged)
                 checksums.write(staged, digests)
                 before_publishing()
-                folders.publish(save, iteration)
+                folders.publish(save, iteration, synced=digests)
     except SharedTrainingError:
         if ranks.is_first:
             folders.clear_staging(save)
@@ -87,7 +94,7 @@ def _failing_alike(ranks: Ranks, save: Path, iteration: int) -> Iterator[None]:
         if not isinstance(cause, OSError):
             raise RuntimeError(f"The checkpoint of step {iteration} failed: {error}") from None
         reason = cause.strerror or str(cause)
-    reason = next(filter(None, ranks.gather(reason)), None)
+    reason = ranks.first(reason)
     if reason:
         raise SharedTrainingError(not_written(f"The checkpoint of step {iteration}", save, reason))
 

@@ -1,4 +1,4 @@
-"""What a run takes from its checkpoint and its preset: all that the user's keywords neither give nor contradict."""
+"""What a run takes from its checkpoint and its presets: all that the user's keywords neither give nor contradict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from pretrain_engine.config.flag_checks import lacks_its_switch
 from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.presets import PRESETS
 from pretrain_engine.config.table import is_model_keyword
+from pretrain_engine.config.training_presets import fast_architecture, fast_defaults
 
 TOKENIZER_KEYWORDS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
 _ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu", "geglu", "activation")
@@ -24,6 +25,11 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
             found = preset.architecture(dict(given)) | found
         elif not found.keys() & TOKENIZER_KEYWORDS:
             found["tokenizer_model"] = preset.tokenizer
+    if given.get("training_preset"):
+        if "num_layers" not in found:
+            found |= fast_architecture(given)
+        found = fast_defaults(given, given.get("hidden_size") or found.get("hidden_size", 1)) | found
+    if preset:
         found = preset.defaults(dict(given)) | found
 
     was_scaled = found.get("use_rope_scaling")

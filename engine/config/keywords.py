@@ -169,6 +169,9 @@ class Batches:
 class Optimizer:
     """Optimizer"""
 
+    training_preset: Literal["fast"] | None = keyword(
+        None, "A [named way to train](optimizers.md#the-fast-preset). Keywords override it.", arg=False
+    )
     optimizer: Function = keyword(
         "adam", "`adam` is AdamW. Also `sgd`, `muon`, or [your own](optimizers.md#your-own-optimizer).", arg=False
     )

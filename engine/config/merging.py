@@ -17,6 +17,7 @@ from pretrain_engine.config.spelling import Given
 from pretrain_engine.config.stages import CONTEXT, RUN_LENGTHS, StageRequest
 from pretrain_engine.config.table import is_model_keyword
 from pretrain_engine.config.timeline import Past, Timeline, title_of
+from pretrain_engine.config.training_presets import fast_defaults
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,8 @@ class Merger:
             unusable |= {name for name in KEYWORDS if may_come_from_a_checkpoint(name) and name not in given}
         if is_open and "preset" in given:
             unusable |= {"lr", "min_lr", "lr_decay_iters"} - given.keys()
+        if is_open and "training_preset" in given:
+            unusable |= (fast_defaults({}, 1).keys() & KEYWORDS.keys()) - given.keys()
         if batch_sizes.NAME in named and not lengths.sizes_of(given):
             unusable |= {"global_batch_size"} - given.keys()
         if not has_a_timeline and "train_iters" not in given and named & {*RUN_LENGTHS, "stages"}:

@@ -7,7 +7,7 @@ from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flag_checks import lacks_its_switch
 from pretrain_engine.config.keywords import KEYWORDS, Settings
 from pretrain_engine.config.table import TABLE
-from pretrain_engine.config.table.rows import Effect
+from pretrain_engine.config.table.rows import Effect, default_of
 
 # Of the layout, these only choose when or how ranks exchange what they would exchange anyway.
 _EXCHANGES = ("overlap", "tp_comm_", "cp_comm_type", "hierarchical_", "delay_wgrad", "distribute_saved", "sharp")
@@ -58,5 +58,5 @@ def _only_follows(name: str, skipped: str, s: Settings) -> bool:
 def _without(s: Settings, name: str) -> Settings:
     s = replace(s, explicit=s.explicit - {name})
     if name in KEYWORDS:
-        return replace(s, **{name: KEYWORDS[name].default})
+        return replace(s, **{name: default_of(name)})
     return replace(s, flags={each: value for each, value in s.flags.items() if each != name})

@@ -68,7 +68,7 @@ def select(
         if kernel in saved.get("rejected", ()) and not candidate.fix:
             fault: Fault | None = Fault("the run has done without since an earlier check")
         else:
-            fault = _worst_of(ranks.gather(fault_of(candidate, sizes, gemms, passed)))
+            fault = _worst_of(fault_of(candidate, sizes, gemms, passed), ranks)
         if fault is None:
             passed.add(kernel)
             kernels.append(kernel)
@@ -103,12 +103,12 @@ def select(
     return Selection(s, device, gemms, compiles, kernels, rejected, notes)
 
 
-def _worst_of(faults: list[Fault | None]) -> Fault | None:
+def _worst_of(own: Fault | None, ranks: Ranks) -> Fault | None:
     """Of each rank's."""
-    found = {rank: fault for rank, fault in enumerate(faults) if fault}
+    found = ranks.finders([own] if own else [])
     if not found:
         return None
-    rank = max(found, key=lambda rank: found[rank].has_broken_the_gpu)
-    if len(found) == len(faults):
-        return found[rank]
-    return replace(found[rank], reason=f"on rank {rank} {found[rank].reason}")
+    worst = max(found, key=lambda fault: fault.has_broken_the_gpu)
+    if sum(count for _, count in found.values()) == ranks.world_size:
+        return worst
+    return replace(worst, reason=f"on rank {found[worst][0]} {worst.reason}")

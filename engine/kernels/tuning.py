@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ _WORTH_TIMING = 2**28  # multiply-adds in a layer's widest product
 _LARGEST_TRIAL = 2**31
 _TRIALS = 5
 _MARGIN = 0.95  # another method must take this share of the usual one's time, or less
+_BUSY_SHARE = 0.1  # of a timing, for which its threads wait on a machine that is busy
+_CACHE_VERSION = 2  # earlier entries may be from such a machine
 _ROLES = tuple(gemm.KERNEL_OF_ROLE)
 _GPU_LIBRARIES = ("cublas", "cublaslt")
 
@@ -93,7 +96,7 @@ def _preferring(blas: str | None) -> Iterator[None]:
 
 def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, str]:
     folder = cache_home() / "gemms"
-    name = hashlib.sha256(json.dumps([torch.__version__, _ROLES, *key]).encode()).hexdigest()[:32]
+    name = hashlib.sha256(json.dumps([_CACHE_VERSION, torch.__version__, _ROLES, *key]).encode()).hexdigest()[:32]
     path = folder / f"{name}.json"
     found = None
     with suppress(OSError):  # a read-only home costs only the time
@@ -101,9 +104,22 @@ def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, 
         with FileLock(path.with_suffix(".lock")):
             with suppress(FileNotFoundError, ValueError, TypeError):
                 return dict(json.loads(path.read_bytes()))
+            started = time.perf_counter()
+            waited = _seconds_without_a_core()
             found = measure()
-            replace_text(path, json.dumps(found))
+            share = (_seconds_without_a_core() - waited) / (time.perf_counter() - started) / torch.get_num_threads()
+            if share < _BUSY_SHARE:  # else the choice serves this run alone
+                replace_text(path, json.dumps(found))
     return found or measure()
+
+
+def _seconds_without_a_core() -> float:
+    """How long this process's threads were ready to run while others had the cores. Only Linux tells."""
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # it has just ended
+            nanoseconds += int(thread.read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 def _fastest(methods: list[str], trial: Callable[[str], object]) -> str:

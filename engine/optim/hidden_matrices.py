@@ -24,20 +24,20 @@ _NOT_HIDDEN = ("embedding", "output_layer", "router")
 class Form(NamedTuple):
     """A matrix's rows are `repeats` times those `parts`, such as each key head's queries, key and value."""
 
-    count: int  # above 1 only where a user's model keeps its experts in one tensor
+    stacked: int  # above 1 only where a user's model keeps its experts in one tensor
     repeats: int
     parts: tuple[int, ...]
     columns: int
 
     @property
     def shape(self) -> Triple:
-        return self.count, self.repeats * sum(self.parts), self.columns
+        return self.stacked, self.repeats * sum(self.parts), self.columns
 
     @property
     def work(self) -> int:
         """Of its Newton-Schulz steps, in proportion."""
         sides = [sorted((self.repeats * rows, self.columns)) for rows in self.parts]
-        return self.count * sum(short * short * (2 * long + short) for short, long in sides)
+        return self.stacked * sum(short * short * (2 * long + short) for short, long in sides)
 
 
 @dataclass(frozen=True, order=True)

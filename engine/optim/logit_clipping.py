@@ -35,7 +35,7 @@ class LogitClipping:
         self._largest = torch.zeros(len(self._layers), s.num_attention_heads, device=torch.cuda.current_device())
         self._is_watching = False
         self._is_reduced = False
-        self._projections = {}  # each parameter's layer, and its projection's name there
+        self._projections: dict[Any, tuple[int, str]] = {}  # each parameter's layer, and its projection's name there
         for number, layer in enumerate(self._layers):
             if not attention_parts(layer):
                 cause = f"qk_clip=True cannot tell the queries and keys of {type(layer).__name__}."

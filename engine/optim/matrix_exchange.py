@@ -15,17 +15,18 @@ from megatron.core import parallel_state
 
 from pretrain_engine.optim.hidden_matrices import Box, Form, Matrix
 
-# A rank puts about this many numbers together at once, which bounds the step's memory.
-ROUND_SIZE = 2**25
+# A rank puts about this many numbers together at once, which bounds the step's memory. A CPU's stay in its cache.
+_GPU_ROUND = 2**25
+CPU_ROUND = 2**20
 _FIELDS = 7  # that describe a box to its matrix's owner: the matrix's number, a corner and a size
 
 
 @dataclass
 class _Round:
+    sent_sizes: list[int]  # by rank
+    received_sizes: list[int]
     sent: list[Box] = field(default_factory=list)  # in the order of their owners
-    sent_sizes: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # by rank
     received: list[tuple[Matrix, tuple[slice, ...]]] = field(default_factory=list)  # in the order of their holders
-    received_sizes: dict[int, int] = field(default_factory=lambda: defaultdict(int))
 
 
 class MatrixExchange:
@@ -36,7 +37,8 @@ class MatrixExchange:
         self._dtype = dtype
         self._device = torch.cuda.current_device()
         self._group = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-        self._rounds: dict[int, _Round] = defaultdict(_Round)
+        size = self._group.size()
+        self._rounds: dict[int, _Round] = defaultdict(lambda: _Round([0] * size, [0] * size))
 
         places = self._dealt_out(matrices)
         numbers = {matrix: number for number, matrix in enumerate(matrices)}
@@ -55,7 +57,7 @@ class MatrixExchange:
         dist.all_reduce(turns, dist.ReduceOp.MAX, self._group)
         is_used = self._tensor([turn in self._rounds for turn in range(int(turns))])
         dist.all_reduce(is_used, dist.ReduceOp.MAX, self._group)
-        self._turns = [turn for turn, used in enumerate(is_used.tolist()) if used]
+        self._turns = [self._rounds[turn] for turn, used in enumerate(is_used.tolist()) if used]
 
     def _tensor(self, numbers: Sequence[int]) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.int64, device=self._device)
@@ -74,7 +76,7 @@ class MatrixExchange:
             loads = [(0, rank, 0) for rank in ranks[: len(chosen)]]  # each rank's work so far, and its numbers
             for matrix in chosen:
                 work, rank, held = loads[0]
-                places[matrix] = rank, held // ROUND_SIZE
+                places[matrix] = rank, held // (_GPU_ROUND if expert_ranks.is_cuda else CPU_ROUND)
                 heapq.heapreplace(loads, (work + matrix.form.work, rank, held + math.prod(matrix.form.shape)))
         return places
 
@@ -100,27 +102,20 @@ class MatrixExchange:
         write: Callable[[Box, torch.Tensor], None],
     ) -> None:
         """`read` fills a box's flat values, `in_place` changes stacks of whole ones, and `write` gets the result."""
-        for turn in (self._rounds[number] for number in self._turns):
-            sent = torch.empty(sum(turn.sent_sizes.values()), dtype=self._dtype, device=self._device)
+        for turn in self._turns:
+            sent = torch.empty(sum(turn.sent_sizes), dtype=self._dtype, device=self._device)
             own = list(zip(turn.sent, sent.split([math.prod(box.size) for box in turn.sent]), strict=False))
             for box, values in own:
                 read(box, values)
             if self._group.size() == 1:
                 self._on_whole_matrices(turn, sent, in_place)
             else:
-                to_owners, from_holders = self._by_rank(turn.sent_sizes), self._by_rank(turn.received_sizes)
-                received = sent.new_empty(sum(from_holders))
-                dist.all_to_all_single(received, sent, from_holders, to_owners, self._group)
+                received = sent.new_empty(sum(turn.received_sizes))
+                dist.all_to_all_single(received, sent, turn.received_sizes, turn.sent_sizes, self._group)
                 self._on_whole_matrices(turn, received, in_place)
-                dist.all_to_all_single(sent, received, to_owners, from_holders, self._group)
+                dist.all_to_all_single(sent, received, turn.sent_sizes, turn.received_sizes, self._group)
             for box, values in own:
                 write(box, values)
-
-    def _by_rank(self, sizes: dict[int, int]) -> list[int]:
-        listed = [0] * self._group.size()
-        for rank, size in sizes.items():
-            listed[rank] = size
-        return listed
 
     @staticmethod
     def _on_whole_matrices(

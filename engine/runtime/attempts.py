@@ -11,21 +11,22 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pretrain_engine.runtime.rank_tree import node_of
+
 _POLL_SECONDS = 0.02
 
 
 def of_this_attempt(store: Any, rank: int, world_size: int) -> dist.Store:
-    """The store under a prefix that rank 0 makes up, and hands to each rank under that rank's own new name."""
+    """The store under a prefix that rank 0 makes up, and each rank hands on under its children's own new names."""
     talk = dist.PrefixStore("pretrain_engine/attempts", store)
     name = uuid.uuid4().hex
     if rank > 0:
         talk.set(f"hello/{rank}", name)
         name = talk.get(f"answer/{name}").decode()
         talk.set(f"{name}/{rank}", "")
-        return dist.PrefixStore(name, store)
 
     deadline = time.monotonic() + store.timeout.total_seconds()
-    waiting = list(range(1, world_size))
+    waiting = [subtree.start for subtree in node_of(rank, world_size).subtrees]
     while waiting:
         for other in waiting:  # a dead process's hello gets an answer too, which nobody confirms
             talk.set(f"answer/{talk.get(f'hello/{other}').decode()}", name)

@@ -69,6 +69,14 @@ class Chunks:
             internal_state.drop_routing_weights(model)
 
 
+def from_first_tp_rank[T](value: T) -> T:
+    group = parallel_state.get_tensor_model_parallel_group()
+    values = [value]
+    if group.size() > 1:
+        dist.broadcast_object_list(values, group=on_host(group), group_src=0)
+    return values[0]
+
+
 def from_last_stage[T](value: T) -> T:
     """The value of this rank's last pipeline stage."""
     group = parallel_state.get_pipeline_model_parallel_group()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.runtime.rank_tree import store_poll_seconds
 from pretrain_engine.runtime.ranks import Ranks, Shared, leave, own_connection
 
 _POLL_SECONDS = 2
@@ -29,7 +30,7 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
     key = f"pretrain_engine/failure/{next(_runs)}"
     store: Any = dist.distributed_c10d._get_default_store()
     done = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(own_connection(), key, ranks.rank, done), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(own_connection(), key, ranks, done), daemon=True)
     watcher.start()
     try:
         yield
@@ -53,16 +54,16 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
         watcher.join(_POLL_SECONDS)
 
 
-def _watch(store: dist.Store, key: str, rank: int, done: threading.Event) -> None:
+def _watch(store: dist.Store, key: str, ranks: Ranks, done: threading.Event) -> None:
     cause = None
-    while cause is None and not done.wait(_POLL_SECONDS):
+    while cause is None and not done.wait(max(_POLL_SECONDS, store_poll_seconds(ranks.world_size))):
         try:
             cause = store.get(key).decode() if store.check([key]) else None
         except dist.DistError:
             cause = "The process that coordinates the job is gone"
     if not done.wait(_GRACE_SECONDS):
         # The main thread waits in a collective for a rank that will never come, and cannot be woken.
-        announce(f"Rank {rank} stops. {cause}")
+        announce(f"Rank {ranks.rank} stops. {cause}")
         os._exit(1)
 
 

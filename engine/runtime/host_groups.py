@@ -24,7 +24,7 @@ def host_groups(s: Settings, ranks: Ranks) -> Iterator[None]:
     try:
         for group in groups:
             if group.size() > 1 and dist.get_backend(group) != "gloo":
-                members = sorted({tuple(each) for each in ranks.gather(dist.get_process_group_ranks(group))})
+                members = sorted(ranks.union([tuple(dist.get_process_group_ranks(group))]))
                 _twins[group], _ = dist.new_subgroups_by_enumeration(list(map(list, members)), timeout, "gloo")
         yield
     finally:

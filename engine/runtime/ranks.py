@@ -1,21 +1,24 @@
 """The job's processes: joining them, and making them agree."""
 
 import atexit
+import operator
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
-import torch
 import torch.distributed as dist
 
 from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, collect_into
 from pretrain_engine.runtime.attempts import of_this_attempt
 from pretrain_engine.runtime.device import Device
+from pretrain_engine.runtime.rank_tree import node_of
 
+MOST_RANKS_FULLY_CONNECTED = 512
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -40,21 +43,59 @@ class Ranks:
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, on every rank. Its cost grows with the job, so prefer `merged`."""
         values = [value] * self.world_size
         dist.all_gather_object(values, value, group=self.group)
         return values
 
     def from_rank[T](self, source: int, value: T) -> T:
         values = [value]
-        dist.broadcast_object_list(values, src=source, group=self.group)
+        if self.world_size > 1:
+            dist.broadcast_object_list(values, src=source, group=self.group)
         return values[0]
 
     def any_has(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank raises it. Cheap enough for every step."""
-        raised = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(raised, op=dist.ReduceOp.MAX, group=self.group)
-        return list(map(bool, raised.tolist()))
+        return self.merged(list(map(bool, flags)), lambda ours, theirs: list(map(operator.or_, ours, theirs)))
+
+    def first[T](self, value: T | None) -> T | None:
+        """That of the lowest rank that has one."""
+        return self.merged(value, lambda earlier, later: later if earlier is None else earlier)
+
+    def union[T](self, values: Iterable[T]) -> set[T]:
+        return self.merged(set(values), operator.or_)
+
+    def merged[T](self, value: T, merge: Callable[[T, T], T]) -> T:
+        """All ranks' values as one, on every rank. `merge` gets those of lower ranks first."""
+        return self.from_rank(0, self.merged_on_the_first(value, merge))
+
+    def merged_on_the_first[T](self, value: T, merge: Callable[[T, T], T]) -> T:
+        """Any other rank gets only a part."""
+        node = node_of(self.rank, self.world_size)
+        for subtree in node.subtrees:
+            value = merge(value, self._received(subtree.start))
+        if node.parent is not None:
+            self._send(value, node.parent)
+        return value
+
+    def dealt[T](self, items: Sequence[T]) -> list[T]:
+        """This rank's share of the first rank's items."""
+        node = node_of(self.rank, self.world_size)
+        if node.parent is None:
+            shares = [list(items[rank :: self.world_size]) for rank in range(min(len(items), self.world_size))]
+        else:
+            shares = self._received(node.parent)
+        for subtree in node.subtrees:
+            self._send(shares[subtree.start - self.rank : subtree.stop - self.rank], subtree.start)
+        return shares[0] if shares else []
+
+    def _send(self, value: Any, rank: int) -> None:
+        dist.send_object_list([value], rank, self.group)
+
+    def _received(self, rank: int) -> Any:
+        values = [None]
+        dist.recv_object_list(values, rank, self.group)
+        return values[0]
 
     def for_thread(self, timeout_minutes: int) -> "Ranks":
         """The same ranks on a group of their own, for the one thread that works beside the main one."""
@@ -69,16 +110,23 @@ class Ranks:
         problems: list[Problem] = []
         with collect_into(problems):
             yield problems
-        finders: dict[Problem, list[int]] = {}
-        for rank, theirs in enumerate(self.gather(problems)):
-            for problem in dict.fromkeys(theirs):
-                finders.setdefault(problem, []).append(rank)
         shared = []
-        for problem, ranks in finders.items():
-            is_everywhere = len(ranks) == self.world_size
-            shared.append(problem if is_everywhere else problem.at(f"On rank {ranks[0]}"))
+        for problem, (rank, count) in self.finders(problems).items():
+            shared.append(problem if count == self.world_size else problem.at(f"On rank {rank}"))
         if shared:
             raise SharedConfigError(*shared)
+
+    def finders[T](self, findings: Iterable[T]) -> dict[T, tuple[int, int]]:
+        """For each thing that any rank has found: the lowest such rank, and their number."""
+        return self.merged(dict.fromkeys(findings, (self.rank, 1)), _merged_finders)
+
+
+def _merged_finders[T](earlier: dict[T, tuple[int, int]], later: dict[T, tuple[int, int]]) -> dict[T, tuple[int, int]]:
+    merged = dict(earlier)
+    for finding, (rank, count) in later.items():
+        first, so_far = merged.get(finding, (rank, 0))
+        merged[finding] = first, so_far + count
+    return merged
 
 
 def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
@@ -114,7 +162,10 @@ def _check_launch_variables() -> None:
 
 @cache
 def _host_group(_world: Any, timeout_minutes: int, _user: str) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
+    """By default gloo connects each rank to every other at once, and a large job has too few sockets for that."""
+    is_large = dist.get_world_size() > MOST_RANKS_FULLY_CONNECTED
+    with patch.dict(os.environ, {"TORCH_GLOO_LAZY_INIT": "1"}) if is_large else nullcontext():
+        return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
 
 
 def own_connection() -> Any:

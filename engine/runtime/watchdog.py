@@ -2,6 +2,7 @@
 
 import faulthandler
 import itertools
+import math
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from pretrain_engine.runtime.failures import announce
+from pretrain_engine.runtime.rank_tree import store_poll_seconds
 from pretrain_engine.runtime.ranks import Ranks, own_connection
 
 _STDERR = 2
@@ -80,6 +82,8 @@ class Watchdog:
 
     def _watch(self) -> None:
         cause = None
+        polls_a_question = math.ceil(store_poll_seconds(self._ranks.world_size) / self._poll)
+        asks_the_store = itertools.cycle([True] + [False] * (polls_a_question - 1))
         while cause is None:
             # Code that hangs while it holds the interpreter's lock stops this thread too. This timer is in C.
             faulthandler.dump_traceback_later(self._allowed + 2 * self._poll, exit=True, file=_STDERR)
@@ -93,7 +97,7 @@ class Watchdog:
             with suppress(dist.DistError):
                 if cause:
                     self._store.compare_set(self._key, "", cause)
-                elif self._store.check([self._key]):
+                elif next(asks_the_store) and self._store.check([self._key]):
                     cause = self._store.get(self._key).decode()
         self._end(cause)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,10 +62,9 @@ def read_architecture(
                 sizes[name] = _whole_size(shards, name, limit)
     classes = {type(module) for model in chunks.models for module in model.modules()}
     own_modules = {kind.__name__ for kind in classes if kind.__module__.split(".")[0] not in _KNOWN_PACKAGES}
-    for their_keys, their_sizes, their_modules in ranks.gather((keys, sizes, own_modules)):
-        keys |= their_keys
-        sizes |= their_sizes
-        own_modules |= their_modules
+    keys = ranks.union(keys)
+    sizes = ranks.merged(sizes, operator.or_)
+    own_modules = ranks.union(own_modules)
 
     facts = model_facts.of_config(chunks.config)
     facts |= {"class": type(first_chunk).__name__, "own_modules": sorted(own_modules)}

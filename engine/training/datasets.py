@@ -1,6 +1,7 @@
 """Calls the dataset provider, checks what it returns, and makes each rank's iterators."""
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import asdict
@@ -20,7 +21,7 @@ from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.token_ranges import Rows
-from pretrain_engine.runtime.chunks import Batches
+from pretrain_engine.runtime.chunks import Batches, from_first_tp_rank
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.provider_context import provider_context
 from pretrain_engine.runtime.session import run_tokenizer
@@ -66,12 +67,11 @@ class DatasetBatchSource(BatchSource):
         self.train = next((sets[TRAIN] for sets in self._chunks if TRAIN in sets), None)
 
         mine = [{name: self._length(dataset) for name, dataset in sets.items()} for sets in self._chunks]
-        everyones = ranks.gather((mine, self._position(0)))
-        self.lengths = {name: size for chunks, _ in everyones for sets in chunks for name, size in sets.items()}
+        self.lengths = ranks.merged({name: size for sets in mine for name, size in sets.items()}, operator.or_)
         # `get_batch` reads on the first rank of each tp group, and sends the batch to the others.
-        self._readers = everyones[parallel_state.get_tensor_model_parallel_src_rank()][0]
-        self._holder = next((rank for rank, (_, position) in enumerate(everyones) if position is not None), 0)
-        position = everyones[self._holder][1] or {}
+        self._readers = from_first_tp_rank(mine)
+        own_position = self._position(0)
+        self._holder, position = ranks.first(None if own_position is None else (ranks.rank, own_position)) or (0, {})
         with ranks.checked_together() as problems:
             problems += self._problems(position)
             if source:
@@ -171,7 +171,7 @@ class DatasetBatchSource(BatchSource):
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""
-        return sorted(set().union(*self._ranks.gather(self._replica.positions_in(first, micro_batches))))
+        return sorted(self._ranks.union(self._replica.positions_in(first, micro_batches)))
 
     def in_words(self, positions: list[int]) -> str:
         """Where a user finds these training samples. Every rank must call it."""

@@ -109,10 +109,8 @@ class Hooks:
         self._run = lasting.run = lasting.run or run
         vars(self._run).update(vars(run))
         hooks = ("on_step_end", "on_checkpoint_saved", "on_train_end")  # before the others, the weights are whole
-        self._gathers = {
-            hook: any(ranks.gather(any(each.reads_weights and overrides(each, hook) for each in callbacks)))
-            for hook in hooks
-        }
+        reads_weights = [any(each.reads_weights and overrides(each, hook) for each in callbacks) for hook in hooks]
+        self._gathers = dict(zip(hooks, ranks.any_has(reads_weights), strict=True))
 
     def start(self, iteration: int) -> None:
         with seeded_on_device(keyed_number(self._seed, "on_train_start", iteration)):

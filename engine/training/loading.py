@@ -78,7 +78,7 @@ def _import(importer: Importer, chunks: Chunks, s: Settings, ranks: Ranks) -> li
     shards = [shard for model in chunks.models for entry in tensor_entries(model) for shard in shards_of(entry)]
     with ranks.checked_together():
         used = importer.stored_names(shards)
-    used = used.union(*ranks.gather(used))
+    used = ranks.union(used)
     with ranks.checked_together():
         notes = list(importer.left_out(used, s.value("mtp_num_layers") or 0))
         importer.fill(shard for shard in shards if not is_float8tensor(shard.data))  # those follow their masters

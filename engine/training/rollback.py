@@ -55,10 +55,7 @@ def _target(first: int, checkpoints: dict[int, Path], s: Settings, ranks: Ranks)
 
 
 def _is_sound(folder: Path, ranks: Ranks) -> bool:
-    damage = None
-    with ranks.checked_together():
-        damage = next(checksums.damage(folder, ranks.rank, ranks.world_size), None)
-    return not ranks.any_has([damage is not None])[0]
+    return checksums.shared_damage(folder, ranks) is None
 
 
 def _discarded(folder: Path, ledger: Ledger) -> str:

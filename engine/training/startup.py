@@ -24,6 +24,7 @@ from pretrain_engine.optim.choice import kind_named
 from pretrain_engine.optim.groups import ParamGroups
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device, claimed_device
+from pretrain_engine.runtime.megatron_compat.checkpoint_reading import index_read_once
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.runtime.provider_context import ProviderContext, provider_context, providing
@@ -175,7 +176,7 @@ def load[Model: Chunks](built: BuiltRun[Model]) -> LoadedRun[Model]:
     run = built.started
     notes = []
     if run.checked.source:
-        with run.process.output.captured():
+        with run.process.output.captured(), index_read_once():
             notes = loading.load(
                 run.checked, run.importer, built.model, built.architecture, built.optimizer_state, run.ranks
             )

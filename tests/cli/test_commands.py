@@ -92,7 +92,7 @@ def test_under_torchrun_one_rank_speaks_and_nothing_warns(on_text, monkeypatch):
 @pytest.mark.slow
 def test_demo_does_the_whole_job(command, monkeypatch):
     """On fewer steps. `make demo` runs it whole."""
-    shorter = {"train_iters=560": "train_iters=20", "lr_warmup_iters=40": "lr_warmup_iters=5"}
+    shorter = {"train_iters=560": "train_iters=20"}
     assert shorter.keys() <= set(demo._KEYWORDS)
     monkeypatch.setattr(demo, "_STEPS", 20)
     monkeypatch.setattr(demo, "_KEYWORDS", [shorter.get(word, word) for word in demo._KEYWORDS])

@@ -62,6 +62,13 @@ def test_a_launchers_training_file(convert):
     assert all(name in comments() for name in ("trainer.accelerator", "model.megatron_amp_O2", "params.filename"))
 
 
+def test_an_override_replaces_what_contradicts_it_and_what_followed_a_keyword_follows(convert):
+    changes = ("num_attention_heads=8", "seq_length=8", "train_tokens=64000", "fp16=true", "mock_data=true")
+    recipe = convert(jobs.NEMO, *PLACES, "model.rampup_batch_size=[4,4,100]", *changes)
+    assert (recipe["num_query_groups"], recipe["step_batch_size_schedule"]) == (8, "0:4 800:8")
+    assert not recipe.keys() & {"train_iters", "bf16", "data_path", "split"}
+
+
 def test_nemos_own_form_gives_the_same_model(convert):
     of_the_launcher = convert(jobs.NEMO, *PLACES)
     own = jobs.NEMO[jobs.NEMO.index("trainer:") :].replace("${training.run.results_dir}", "/results/tiny")

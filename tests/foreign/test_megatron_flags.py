@@ -87,8 +87,9 @@ def test_without_flags_about_the_model_it_is_megatrons_gpt_2():
         ("--checkpoint-activations --model-parallel-size 2", {"recompute_granularity": "full", "tp": 2, "sp": False}),
         ("--moe-router-topk 4 --fp8-recipe blockwise --manual-gc-interval 3", {"moe_router_topk": None}),
         ("--num-experts 2 --moe-layer-freq [0]*1+[1]*1 --disable-bias-linear", {"moe_layer_freq": [0, 1]}),
+        ("--load far --ckpt-step 5 --encoder-num-layers 2", {"load": "far/iter_0000005"}),
         ("--window-size 7,0", {"window_size": [7, 0]}),
-        ("--fp8-format hybrid --bf16", {"te_fp8": True, "fp8_recipe": "delayed"}),
+        ("--fp8-format hybrid --bf16", {"te_fp8": True}),
         ("--fp16 --initial-loss-scale 65536", {"initial_loss_scale": 2048}),
         ("--rampup-batch-size 2 1 7 --micro-batch-size 1", {"step_batch_size_schedule": "0:2 64:3 112:4"}),
         ("--optimizer muon", {"muon_momentum": 0.9, "muon_nesterov": False, "muon_split": ["qkv"]}),
@@ -97,6 +98,10 @@ def test_without_flags_about_the_model_it_is_megatrons_gpt_2():
 def test_flags_mean_what_they_mean_in_megatron(flags, expected):
     s = settings(f"{JOB} {flags}")
     assert {name: s.value(name) for name in expected} == expected
+
+
+def test_fp8_has_megatrons_recipe():
+    assert translated(f"{JOB} --bf16 --fp8-format hybrid").keywords["fp8_recipe"] == "delayed"
 
 
 def test_lengths_in_samples_and_the_batch_without_its_flag():
@@ -140,7 +145,8 @@ def test_all_that_would_change_the_training_is_refused_together():
         (f"pretrain_gpt.py {JOB}", "'pretrain_gpt.py' is no flag"),
         ("--num-layers 2", "required: --hidden-size, --num-attention-heads"),
         (f"{BARE} --train-iters 1", "Add --data-path or --mock-data."),
-        (f"{JOB} --load gone --exit-on-missing-checkpoint", "--load gone holds no checkpoint"),
+        (f"{JOB} --load gone --exit-on-missing-checkpoint", "load='gone' does not exist"),
+        (f"{JOB} --no-position-embedding", "Add --position-embedding-type"),
     ],
 )
 def test_a_mistake_gives_status_2_and_a_fix(command, flags, words):

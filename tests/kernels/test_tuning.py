@@ -1,9 +1,12 @@
 import json
+import os
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from pretrain_engine.kernels import gemm, tuning
 from tests.runs import NO_TOKENIZER, metric, python, run
@@ -22,6 +25,7 @@ def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, 
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)
+    monkeypatch.setattr(tuning, "_BUSY_SHARE", 1e9)  # other tests may be running
     monkeypatch.setattr(tuning, "_products", slowed(tuning._products))
     slow = gemm.TORCH
     first = chosen(run("whole", KEYWORDS))
@@ -38,6 +42,26 @@ def test_the_fastest_is_cached_for_the_machine_and_kept_by_the_run(monkeypatch, 
     shutil.rmtree("cache")
     assert chosen(run("untuned", KEYWORDS, gemm_tuning=False, train_iters=1)) == gemm.by_rule()
     assert not list(Path("cache").glob("*/gemms"))
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the system does not tell of waiting")
+def test_a_choice_made_on_a_busy_machine_is_not_cached(monkeypatch, tmp_path):
+    def measure():
+        deadline = time.monotonic() + 0.5
+        while time.monotonic() < deadline:
+            torch.ones(512, 512) @ torch.ones(512, 512)
+        return {"layer forward": gemm.TORCH}
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    spin = ["timeout", "20", "sh", "-c", "while :; do :; done"]
+    others = [subprocess.Popen(spin) for _ in range(2 * len(os.sched_getaffinity(0)))]
+    try:
+        assert tuning._cached(["busy"], measure) == measure()
+    finally:
+        for other in others:
+            other.terminate()
+            other.wait()
+    assert not list(Path("cache").rglob("*.json"))
 
 
 FAULTS = """

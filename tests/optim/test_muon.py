@@ -159,7 +159,7 @@ def test_a_step_moves_the_hidden_matrices_by_muon_and_the_rest_by_adamw(on_text)
 
 
 def run_in_small_rounds(*arguments, **keywords):
-    with patch.object(matrix_exchange, "ROUND_SIZE", 3000):
+    with patch.object(matrix_exchange, "CPU_ROUND", 3000):
         return run(*arguments, **keywords)
 
 

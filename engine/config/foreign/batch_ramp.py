@@ -1,15 +1,16 @@
 """The `rampup_batch_size` of NeMo and of earlier Megatron releases, as a `step_batch_size_schedule`."""
 
-from typing import Any
-
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.foreign.translation import Translation
 
 _MOST_SIZES = 10_000
 
 
-def ramp_the_batch(job: Translation, setting: str, ramp: list[Any]) -> None:
+def ramp_the_batch(job: Translation) -> None:
     """From its start, the batch grows by the increment at even intervals, and is whole after that many samples."""
+    if not (job.ramp and {"seq_length", "global_batch_size"} <= job.keywords.keys()):
+        return
+    setting, ramp = job.ramp
     whole = job.keywords["global_batch_size"]
     is_well_formed = len(ramp) == 3 and all(isinstance(each, int) and each > 0 for each in ramp)
     start, increment, samples = ramp if is_well_formed else (whole + 1, 1, 0)

@@ -6,10 +6,11 @@ from typing import Any
 from pretrain_engine.config.defaults import dependent_defaults
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
 from pretrain_engine.config.flag_checks import lacks_its_switch
+from pretrain_engine.config.foreign.batch_ramp import ramp_the_batch
+from pretrain_engine.config.foreign.overrides import applied_to_keywords
 from pretrain_engine.config.foreign.translation import IDLE, Translation
 from pretrain_engine.config.keywords import KEYWORDS, Settings
 from pretrain_engine.config.launch_options import LaunchOptions
-from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.table import TABLE, is_model_keyword
 from pretrain_engine.config.table.rows import Effect, Reach, default_of
@@ -23,7 +24,8 @@ _SWITCHES = [  # of the keywords that start so
     ("save_interval", "save"),
     ("keep_", "save"),
 ]
-_WORTH_SEEING = ("lr", "seq_length", "weight_decay")  # also where they have the default
+# They stay also with their default. For the last, the engine's own is not Megatron's.
+_WORTH_SEEING = ("lr", "seq_length", "weight_decay", "fp8_recipe")
 _MAY_BE_UNAVAILABLE = """
     transformer_impl distributed_backend cuda_graph_impl moe_token_dispatcher_type overlap_moe_expert_parallel_comm
     wandb_project
@@ -39,7 +41,8 @@ def finish(job: Translation, overrides: Mapping[str, Any]) -> None:
         job.keywords["lr_decay_iters"] = None  # the end of the run, and not the engine's 320,000
     if job.keywords.get("num_experts") and job.keywords.get("tp", 1) > 1:
         job.keywords["sp"] = True  # which experts need here. It is a matter of layout alone
-    _override(job, overrides)
+    applied_to_keywords(job, overrides)
+    ramp_the_batch(job)
     _drop_the_idle(job, kept=overrides)
     _drop_the_usual(job, kept=overrides)
     problems = _problems_beyond_speed(job, kept=overrides)
@@ -49,19 +52,6 @@ def finish(job: Translation, overrides: Mapping[str, Any]) -> None:
     if any(name in _MAY_BE_UNAVAILABLE or _is_for_te(name) for name in job.keywords):
         job.keywords.setdefault("skip_unavailable", True)
     job.keywords = {name: job.keywords[name] for name in sorted(job.keywords, key=_place)}
-
-
-def _override(job: Translation, overrides: Mapping[str, Any]) -> None:
-    if overrides.get("tokenizer_model") and "tokenizer_type" not in overrides:
-        is_a_stand_in = job.keywords.get("tokenizer_type") == "NullTokenizer"
-        if is_a_stand_in:
-            del job.keywords["tokenizer_type"]
-    recipe = Recipe(job.keywords, job.launch)
-    recipe.override(overrides)
-    job.keywords = {
-        name: value for name, value in job.keywords.items() if value is not None or name == "lr_decay_iters"
-    }
-    job.launch = {name: value for name, value in job.launch.items() if value not in (None, [], {})}
 
 
 def _drop(job: Translation, name: str, reason: str) -> None:

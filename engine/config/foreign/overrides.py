@@ -1,6 +1,6 @@
 """The `key=value` arguments of `convert`: each is for the job's file, or else is one of our keywords."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pretrain_engine.config.assignments import read_assignments
@@ -8,8 +8,20 @@ from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.foreign import yaml_files
 from pretrain_engine.config.foreign.interpolation import variables_of
+from pretrain_engine.config.foreign.translation import Translation
 from pretrain_engine.config.keywords import KEYWORDS
+from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.spelling import read_keywords
+
+_LENGTHS = "train_iters train_samples train_tokens"
+_REPLACES = dict.fromkeys([*_LENGTHS.split(), "stages"], _LENGTHS) | {
+    "bf16": "fp16",
+    "fp16": "bf16",
+    "mock_data": "data_path valid_data_path test_data_path split",
+    "data_path": "mock_data",
+    "valid_data_path": "split",
+    "step_batch_size_schedule": "global_batch_size",
+}
 
 
 def split(arguments: Sequence[str]) -> dict[str, str]:
@@ -51,6 +63,27 @@ def applied_to(tree: dict[str, Any], texts: dict[str, str]) -> dict[str, Any]:
             cause = f"{name} is neither a key of the file, nor one that it refers to, nor a keyword."
             raise ConfigError(Problem(cause, "Check its spelling."))
     return as_keywords(ours)
+
+
+def applied_to_keywords(job: Translation, overrides: Mapping[str, Any]) -> None:
+    """What the job says in other words gives way to an override, and what merely followed a keyword follows it."""
+    keywords = job.keywords
+    overrides = dict(overrides)
+    if "stages" in keywords and "stages" not in overrides:
+        overrides.pop("train_iters", None)  # the stages have been cut to it
+        for name in overrides.keys() & {"lr", "min_lr"}:
+            cause = f"{name} would not reach the stages that the job's schedulers have become."
+            job.problems.append(Problem(cause, "Override the schedulers' own keys."))
+    for name in [name for name in overrides if overrides[name]]:
+        for replaced in _REPLACES.get(name, "").split():
+            keywords.pop(replaced, None)
+    if overrides.get("tokenizer_model") and keywords.get("tokenizer_type") == "NullTokenizer":
+        del keywords["tokenizer_type"]
+    if "num_attention_heads" in overrides and keywords.get("num_query_groups") == keywords.get("num_attention_heads"):
+        keywords["num_query_groups"] = overrides["num_attention_heads"]
+    Recipe(keywords, job.launch).override(overrides)
+    job.keywords = {name: value for name, value in keywords.items() if value is not None or name == "lr_decay_iters"}
+    job.launch = {name: value for name, value in job.launch.items() if value not in (None, [], {})}
 
 
 def _set(tree: dict[str, Any], name: str, text: str) -> None:

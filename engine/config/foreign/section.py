@@ -70,7 +70,7 @@ class Section:
         elif default is REQUIRED and not was_given:
             self.job.lacks(Problem(f"{self.name(key)} is missing.", f"Add {self.name(key)}=VALUE to the command."))
         if default is REQUIRED:
-            return {list: [], str: ""}.get(kind, 1)
+            return kind() if kind in (list, str) else 1
         return default
 
     def size(self, key: str, default: Any = REQUIRED) -> Any:

@@ -31,6 +31,7 @@ class Translation:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # the job's settings, by the reason
     notes: list[str] = field(default_factory=list)  # where the training differs, or something had to be assumed
     problems: list[Problem] = field(default_factory=list)
+    ramp: tuple[str, list[Any]] | None = None  # a setting that ramps the batch. It needs the final sizes
     has_gaps: bool = False  # a value could not be read, so a check of the keywords would only mislead
 
     def leave_out(self, name: str, reason: str) -> None:

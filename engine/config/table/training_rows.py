@@ -45,6 +45,7 @@ ROWS = {
     "reset_position_ids": training(True, when=_POSITIONS),
     "eod_mask_loss": training(True),
     # The optimizer
+    "training_preset": training("fast"),
     "clip_grad": training(0, 0.1),
     "weight_decay": training(0, 1.0, when=_ONE_WEIGHT_DECAY),
     "weight_decay_incr_style": training("cosine", beside=c.CHANGING_DECAY.example),

@@ -394,7 +394,7 @@ class Rollouts(BatchSource):
         return {}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
-        return sorted(set().union(*self._ranks.gather(self._replica.positions_in(first, micro_batches))))
+        return sorted(self._ranks.union(self._replica.positions_in(first, micro_batches)))
 
     def in_words(self, positions: list[int]) -> str:
         places = list(dict.fromkeys(self._stepping[position - self._first_sample].place for position in positions))

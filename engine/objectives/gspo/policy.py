@@ -94,7 +94,7 @@ class Policy:
                 write.result()
         except (OSError, SafetensorError) as error:
             failure = str(error)
-        failure = next(filter(None, ranks.gather(failure)), None)
+        failure = ranks.first(failure)
         try:
             if ranks.is_first and not failure:
                 self._write_the_rest(folder)

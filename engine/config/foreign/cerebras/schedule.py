@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import isclose
 from typing import Any
 
@@ -30,7 +30,7 @@ def of_a_trainer(init: Section, rate: float, ours: Mapping[str, Any]) -> None:
 
 
 def of_params(job: Translation, entries: list[Section], rate: float, ours: Mapping[str, Any]) -> None:
-    pieces = []
+    pieces: list[_Piece] = []
     for entry in entries:
         if entry.get("main_scheduler", str, "sequential").lower().startswith("chained"):
             entry.refuse("main_scheduler", "the engine multiplies no schedules")
@@ -46,9 +46,10 @@ def _of_a_class(entry: Section) -> Iterator[_Piece]:
 def _pieces(name: str, options: Section) -> Iterator[_Piece]:
     kind = name.lower().removesuffix("lr")
     if kind == "sequential":
-        options.get("milestones")  # Cerebras demands that they be where the schedulers end
-        for entry in options.sections("schedulers"):
-            yield from _of_a_class(entry)
+        pieces = [piece for entry in options.sections("schedulers") for piece in _of_a_class(entry)]
+        ends = list(accumulate(piece.steps or 0 for piece in pieces[:-1]))
+        options.require("milestones", ends, "its schedulers end at other steps")
+        yield from pieces
     elif kind == "scaleperparam":  # by the optimizer's adjust_learning_rate, which is refused
         yield from _of_a_class(options.section("scheduler"))
     elif kind in _SHAPES:

@@ -48,6 +48,9 @@ def _data(args: Arguments, job: Translation) -> None:
     if args.take("dataloader_inter_document_masking"):
         keywords |= {"reset_attention_mask": True, "reset_position_ids": True}
 
+    if args.unread.get("reset_attention_mask") and args.unread.get("create_attention_mask_in_dataloader") is False:
+        job.notes.append("--reset-attention-mask keeps documents apart here. In Megatron it needs the loader's mask.")
+
     by_purpose = {name: args.take(f"{name}_data_path") for name in ("train", "valid", "test")}
     blend = args.take("data_path")
     listing = args.take("data_args_path")
@@ -108,13 +111,12 @@ def _start(args: Arguments, job: Translation, *, is_for_this_machine: bool, keep
     is_a_fine_tune = args.take("finetune")
     pretrained = args.take("pretrained_checkpoint")
     is_save = bool(load and save and os.path.realpath(load) == os.path.realpath(save))
-    may_hold_one = bool(load) and (not is_for_this_machine or _has_a_checkpoint(Path(load)))
+    keeps_load = keeps_load or args.take("exit_on_missing_checkpoint")
+    is_needed = not pretrained and (keeps_load or step or is_a_fine_tune)  # the run then refuses to start without it
+    may_hold_one = bool(load) and (is_needed or not is_for_this_machine or _has_a_checkpoint(Path(load)))
 
-    if load and not may_hold_one and not pretrained:
-        if args.unread.get("exit_on_missing_checkpoint") or is_a_fine_tune:
-            job.problems.append(Problem(f"--load {load} holds no checkpoint.", "Check the path."))
-        elif not is_save:
-            job.notes.append(f"--load {load} holds no checkpoint, so a first start is from random weights.")
+    if load and not (may_hold_one or pretrained or is_save):
+        job.notes.append(f"--load {load} holds no checkpoint, so a first start is from random weights.")
     if is_save and (is_a_fine_tune or step):
         flag = "--finetune" if is_a_fine_tune else "--ckpt-step"
         reason = "a run resumes from the newest checkpoint in its own folder, and overwrites none"

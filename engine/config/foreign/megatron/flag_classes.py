@@ -25,7 +25,7 @@ _REFUSED = {
     "the engine's multi-token prediction has no such option": "mtp_* freeze_base_model_for_mtp keep_mtp_in_bf16",
     "the engine trains in FP32, 16 bits or plain FP8": """
         fp4* fp8_output_proj fp8_quantizer_factory te_precision_config_file use_kitchen_attention kitchen_*
-        cross_entropy_mxfp8_grad
+        cross_entropy_mxfp8_grad main_params_dtype
     """,
     "the engine draws its first weights from a normal, the same on every replica": """
         init_method_xavier_uniform data_parallel_random_init
@@ -88,7 +88,7 @@ _LEFT_OUT = {
         num_speculative_tokens static_kv_memory_pointers use_legacy_static_engine offset_sampling_seed_by_dp_rank
     """,
     reasons.SPEED: """
-        *_fusion cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype main_*_dtype ddp_* *wgrad* *cuda_graph*
+        *_fusion cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype main_grads_dtype ddp_* *wgrad* *cuda_graph*
         *_cp_layout linear_cp_mode *dynamic_context_parallel* *_cp_rank sequence_packing_scheduler
         pad_packed_seq_alignment batch_invariant_* create_separate_param_all_gather_groups disable_* nccl_ub
         ep_overlap_* expert_num_distributed_optimizer_instances fp8_interval keep_fp8_transpose_cache gdn_*

@@ -7,7 +7,6 @@ from typing import Any
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flag_policy import reach_of
 from pretrain_engine.config.flags import megatron_flags
-from pretrain_engine.config.foreign.batch_ramp import ramp_the_batch
 from pretrain_engine.config.foreign.finishing import finish
 from pretrain_engine.config.foreign.megatron import command_line, files, flag_classes
 from pretrain_engine.config.foreign.megatron.command_line import Arguments, Option
@@ -26,6 +25,7 @@ _KEYWORD_OF_ARG = {megatron_arg(name): name for name in KEYWORDS if megatron_arg
     "attention_latent_norm_epsilon": "latent_layernorm_epsilon",
     "original_max_position_embeddings": "yarn_original_max_position_embeddings",
     "encoder_seq_length": "seq_length",
+    "encoder_num_layers": "num_layers",
 }
 _SPEEDUPS_OF_STOCK_LAYERS = {
     "overlap_moe_expert_parallel_comm",
@@ -53,7 +53,8 @@ def translate(
     _logging(args, job)
     _optimizer(args, job)
     _precision(args, job)
-    ramp = args.take("rampup_batch_size")
+    if "rampup_batch_size" in args.unread:
+        job.ramp = "--rampup-batch-size", args.take("rampup_batch_size")
     is_fused_gelu = args.unread.get("bias_gelu_fusion", True)
     _carry_over(args, job)
 
@@ -64,8 +65,6 @@ def translate(
         if not takes_the_shape:
             _model(job, overrides, is_fused_gelu=is_fused_gelu)
         _batches(job, overrides, processes)
-        if ramp and {"seq_length", "global_batch_size"} <= job.keywords.keys():
-            ramp_the_batch(job, "--rampup-batch-size", ramp)
         _scale_for_a_sum(job)
     finish(job, overrides)
     return job
@@ -197,8 +196,9 @@ def _model(job: Translation, overrides: Mapping[str, Any], *, is_fused_gelu: boo
 
     if keywords.pop("use_rotary_position_embeddings", False):
         keywords["position_embedding_type"] = "rope"
-    if keywords["position_embedding_type"] != "learned_absolute":
-        keywords.pop("no_position_embedding", None)
+    if keywords.pop("no_position_embedding", False) and keywords["position_embedding_type"] == "learned_absolute":
+        cause = "--no-position-embedding does not say what takes the place of learned positions."
+        job.problems.append(Problem(cause, "Add --position-embedding-type rope or none."))
     if not keywords.get("num_experts"):
         keywords.pop("num_experts", None)
 

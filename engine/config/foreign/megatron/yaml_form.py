@@ -16,7 +16,9 @@ from pretrain_engine.config.keywords import KEYWORDS
 
 _FLAGS = "MODEL_ARGS"
 _ENVIRONMENTS = ("ENV_VARS", "MODEL_ENV_VARS")
-_VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|([A-Za-z_]\w*))")
+# As keywords, these also replace what the file says in other words.
+_KEYWORDS_FIRST = ("train_iters", "train_samples", "bf16", "fp16", "num_query_groups")
+_VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?[-=]([^}]*))?\}|([A-Za-z_]\w*))")
 
 
 def is_one(tree: dict[str, Any]) -> bool:
@@ -38,6 +40,8 @@ def translate(tree: dict[str, Any], texts: Mapping[str, str]) -> Translation:
         flag = name_of(name)
         if name in mentioned or name.isupper():  # one list of variables may serve many files
             variables[name] = text
+        elif flag in _KEYWORDS_FIRST and text not in ("null", "None"):
+            ours[name] = text
         elif flag in flags or flag in megatron_flags() or name.startswith("--"):
             flags[flag] = (name, None if text in ("null", "None") else text)
         else:
@@ -57,7 +61,7 @@ def _processes(keywords: Mapping[str, Any]) -> int | None:
 
 
 def _environment(tree: dict[str, Any], job: Translation, variables: Mapping[str, str]) -> dict[str, str]:
-    environment = {}
+    environment: dict[str, str] = {}
     for key, content in tree.items():
         if key in _ENVIRONMENTS and isinstance(content, dict):
             environment |= {name: _expanded(str(value or ""), job, variables) for name, value in content.items()}
@@ -83,7 +87,7 @@ def _options(flags: Mapping[str, tuple[str, Any]], job: Translation, variables: 
         if takes_many:
             yield spelt, _words(items)
         else:
-            yield spelt, [_unescaped(",".join(items))]
+            yield spelt, [f"[{','.join(items)}]" if isinstance(value, list) else _unescaped(items[0])]
 
 
 def _words(items: list[str]) -> list[str]:

@@ -66,7 +66,7 @@ def translate(root: Section, top: Section, run: Section) -> None:
     launch["time"] = run.get("time_limit", str)
     launch["nodes"] = run.get("nodes", int, launch["nodes"])
     run.leave_out(PLUMBING)
-    variables = {}
+    variables: dict[str, str | None] = {}
     for section in (root, top):
         environment = section.section("env_vars")
         variables |= {name: environment.get(name, str) for name in environment.unread()}

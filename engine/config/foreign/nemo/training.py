@@ -5,7 +5,6 @@ from typing import Any
 
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.foreign import blends
-from pretrain_engine.config.foreign.batch_ramp import ramp_the_batch
 from pretrain_engine.config.foreign.section import REQUIRED, Section
 from pretrain_engine.config.foreign.translation import IDLE, LOADING, SPEED, VALIDATION
 
@@ -50,7 +49,7 @@ def translate(model: Section, ours: Mapping[str, Any]) -> None:
     model.copy("seed", "seed", int)
     ramp = model.get("rampup_batch_size", list)
     if ramp:
-        ramp_the_batch(job, model.name("rampup_batch_size"), ramp)
+        job.ramp = model.name("rampup_batch_size"), ramp
     _data(data, is_named=bool(ours.keys() & {"data_path", "mock_data"}))
     if model.get("get_attention_mask_from_fusion", bool, True) and keywords.get("reset_attention_mask"):
         job.notes.append(
@@ -128,7 +127,7 @@ def _schedule(sched: Section, steps: int) -> None:
         keywords["min_lr"] = sched.get("min_lr", float, 0.0)
     if at_the_floor:
         keywords["lr_decay_iters"] = steps - at_the_floor
-    elif warm_up:  # then NeMo's warm-up is (step + 1) / (its steps + 1)
+    elif warm_up > 0:  # then NeMo's warm-up is (step + 1) / (its steps + 1)
         keywords["lr_warmup_init"] = float(f"{keywords['lr'] / (warm_up + 1):.6g}")
     if style == "WSD":
         keywords |= {"lr_wsd_decay_iters": steps - warm_up - span("hold"), "lr_wsd_decay_style": "linear"}
