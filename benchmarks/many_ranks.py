@@ -178,7 +178,7 @@ def _zeros(*args: Any, _empty: Any = torch.empty, **kwargs: Any) -> torch.Tensor
 
 def _one_rank(layout: str, world_size: int, rank: int, folder: Path) -> dict[str, Any]:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-    keywords = _NARROW | LAYOUTS[layout]
+    keywords: dict[str, Any] = _NARROW | LAYOUTS[layout]
     replicas = world_size // (keywords.get("tp", 1) * keywords["pp"])
     keywords |= {"max_position_embeddings": 16, "micro_batch_size": 1, "global_batch_size": 2 * replicas}
     keywords |= {"train_iters": _STEPS, "tokenizer_type": "NullTokenizer", "gemm_tuning": False, "async_save": False}

@@ -20,7 +20,7 @@ _TOKENS = 65_536
 
 
 def _added_share(shape: str) -> float:
-    keywords = step_time.keywords_of(shape, 5) | {"optimizer": "muon"}
+    keywords: dict[str, Any] = step_time.keywords_of(shape, 5) | {"optimizer": "muon"}
     keywords["global_batch_size"] = keywords["micro_batch_size"]
     transform = MatrixExchange.transform
     updates = []

@@ -130,7 +130,7 @@ def test_a_save_folder_that_the_ranks_do_not_share_is_an_error(worlds):
 
 def test_a_save_that_fails_is_invisible_and_its_steps_stand_once(unbroken):
     run(".", KEYWORDS, exit_interval=2)
-    with patch.object(folders, "publish", lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    with patch.object(folders, "publish", lambda *_, **__: 1 / 0), pytest.raises(ZeroDivisionError):
         run(".", KEYWORDS)
     assert (metric(".", "iteration")[:4], names()) == ([1, 2, 3, 4], [2])
     with open("logs/metrics.jsonl", "a") as file:

@@ -78,6 +78,7 @@ def test_a_mistake_that_ranks_find_is_said_once_without_a_traceback():
     ]
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_speaks_and_nothing_warns(on_text, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or torchrun says that it set this
     keywords = on_text | {"tp": 2, "save": "save", "lr_decay_iters": None}

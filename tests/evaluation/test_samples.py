@@ -62,6 +62,7 @@ def test_every_step_of_every_stage_before_and_after_it_is_trained(shown, staged,
     assert "are joined from shorter ones" in Path("logs/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_transformers_loss_on_them_is_the_steps_loss(shown, staged):
     run(".", staged, save_interval=1)
     for step in (2, 5, 10):

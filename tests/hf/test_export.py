@@ -59,6 +59,7 @@ def with_own_config(pre_process, post_process, config):
     return gpt_model_provider(pre_process, post_process, config=replace(config, qk_layernorm=True, ffn_hidden_size=24))
 
 
+@pytest.mark.slow
 def test_what_a_provider_built_counts_and_not_the_keywords(capsys):
     run(".", NO_TOKENIZER, model_provider=with_own_config)
     export_command(Path("save"), Path("model"))

@@ -198,6 +198,7 @@ class WithPrediction:
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_multi_token_prediction_is_the_papers_and_keeps_the_publishers_names(
     worlds, corpus, case, depth, more, keywords
 ):
@@ -228,6 +229,7 @@ def test_multi_token_prediction_is_the_papers_and_keeps_the_publishers_names(
     assert_gradients({name: before[name] for name in after if "correction_bias" not in name}, after)
 
 
+@pytest.mark.slow
 def test_imported_modules_are_carried_along_until_their_loss_has_a_weight(corpus):
     reference = WithPrediction("glm4_moe", 1)
     keywords = STEPS | {

@@ -104,6 +104,7 @@ ATTENTIONS = {  # the first query's position, the documents, the distances and t
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.slow
 def test_llama_3s_attention_makes_no_square_mask_and_copies_no_keys(name):
     start, documents, position_bias, dtype = ATTENTIONS[name]
     query = cuda(1, 32, LENGTH - start, 128, dtype=dtype)

@@ -42,7 +42,7 @@ def test_weights_can_be_cut_off_and_projections_can_start_at_zero():
     ours = weights["decoder.layers.mlp.linear_fc1.weight"]
     torchs = torch.nn.init.trunc_normal_(torch.empty_like(ours), std=0.02, a=-0.03, b=0.03)
     assert ours.abs().max() == pytest.approx(0.03, rel=1e-3)
-    assert ours.std() == pytest.approx(torchs.std(), rel=0.01)
+    assert ours.std() == pytest.approx(torchs.std().item(), rel=0.01)
     for name in ("mlp.linear_fc2", "self_attention.linear_proj"):
         assert not weights[f"decoder.layers.{name}.weight"].any()
 

@@ -101,6 +101,7 @@ def test_attention_hands_a_nan_on_so_that_the_step_is_skipped():
     assert calls.causal_attention(query, key, query, None)[0, 0].isnan().any(1).tolist() == [False] * 40 + [True] * 60
 
 
+@pytest.mark.slow
 def test_a_run_on_them_is_torchs_and_goes_on_without_a_compiler(monkeypatch, request):
     keywords = NO_TOKENIZER | {"hidden_size": 64, "num_experts": 2, "reset_attention_mask": True}
     run("torch", keywords)

@@ -101,7 +101,7 @@ def test_within_a_step_a_weight_is_cast_to_fp8_once():
 def test_first_weights_are_drawn_on_the_weights_device():
     shard = ShardedTensor.from_rank_offsets("weight", meta(4, 6).detach(), (1, 1, 2))
     with Watch() as watch:
-        init._fill(shard, init._Draw(True, 0, 1, torch.zeros(())), seed=1)
+        init._fill(shard, init._Draw(True, 0, 1, torch.zeros(())), seed=1, cutoff=2.0)
     assert watch.calls["erfinv_"] == 1
 
 

@@ -67,6 +67,7 @@ def test_a_plan_gives_what_the_run_then_has(on_text, corpus):
     ("preset", "devices", "device"),
     [("glm-4.7", 16384, "b300"), ("llama3-70b", 16384, "h200"), ("mixtral-8x7b", 64, "a100"), ("llama2-7b", 16, 24)],
 )
+@pytest.mark.slow
 def test_listed_layouts_can_be_pasted_and_fit(preset, devices, device):
     keywords = STEPS | {"preset": preset, "recompute_granularity": "full", "recompute_num_layers": 2}
     plan = PretrainEngine(**keywords).plan(devices, device)

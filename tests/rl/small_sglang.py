@@ -10,6 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 from transformers import AutoModelForCausalLM
 
+# Loading patches transformers' classes for a moment. Two at once can leave weights untied for every later test.
+_LOADING = threading.Lock()
+
 
 class Server(ThreadingHTTPServer):
     """`mishaps` are what the next calls of /generate meet in turn: a status, "slow", "abort" or "restart"."""
@@ -25,7 +28,8 @@ class Server(ThreadingHTTPServer):
         """A client that has given up."""
 
     def update_weights_from_disk(self, body):
-        self.model = AutoModelForCausalLM.from_pretrained(body["model_path"])
+        with _LOADING:
+            self.model = AutoModelForCausalLM.from_pretrained(body["model_path"])
         self.version, self.loads = body["weight_version"], self.loads + 1
         return {"success": True, "message": "", "num_paused_requests": 0}
 

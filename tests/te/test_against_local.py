@@ -120,6 +120,7 @@ def test_te_trains_as_local_does_on_one_process(te_worlds, with_local, processes
 
 
 @pytest.mark.parametrize("model", ["fp32", "moe", slow("gpt2"), slow("fp8")])
+@pytest.mark.slow
 def test_each_set_resumes_the_others_checkpoint(te_worlds, with_local, model):
     keywords, unbroken = MODELS[model], with_local(model)
     shutil.copytree(unbroken / "save/iter_0000002", "to_te/save/iter_0000002")
@@ -134,6 +135,7 @@ def test_each_set_resumes_the_others_checkpoint(te_worlds, with_local, model):
 
 
 @pytest.mark.parametrize("model", ["moe-bf16", slow("fp8")])
+@pytest.mark.slow
 def test_a_resume_under_te_is_exact(te_worlds, model):
     keywords = MODELS[model] | TE | {"hidden_dropout": 0.1, "attention_dropout": 0.1}
     te_worlds(2).run(sound, "whole", keywords, save=None)
@@ -142,6 +144,7 @@ def test_a_resume_under_te_is_exact(te_worlds, model):
 
 
 @pytest.mark.parametrize("layout", [{}, slow({"ep": 2} | tasks.MOE)], ids=["dp", "ep"])
+@pytest.mark.slow
 def test_gspo_under_te_is_locals(te_worlds, corpus, layout):
     given = tasks.keywords(corpus, eps_clip=0.02, eps_clip_high=0.02, micro_batch_size=1, save=None) | layout
     tasks.gspo("local", given, ep=1)

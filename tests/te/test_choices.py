@@ -136,6 +136,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_wrong_kernels_on_one_rank_give_way_on_all_and_the_checkpoint_keeps_that(te_worlds):
     keywords = BF16 | MOE | {"ep": 2}
     faults = {name: fault for each in FAULTS.values() for name, fault in each.items()}

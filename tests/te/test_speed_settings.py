@@ -33,6 +33,7 @@ class HasFp8Weights(Callback):
     [{}, pytest.param({"tp": 2}, marks=slow), pytest.param(MOE | {"ep": 2}, marks=slow)],
     ids=["dp", "tp", "ep"],
 )
+@pytest.mark.slow
 def test_fp8_weights_train_and_are_saved_as_without_them(te_worlds, layout):
     keywords = FP8 | TE | layout | {"clip_grad": 0}  # the norm is added up in another order
     te_worlds(2).run(sound, "usual", keywords)
@@ -88,6 +89,7 @@ class KeepsMomentsIn(Callback):
     ],
     ids=["bf16", "fp16", "local", "offloaded"],
 )
+@pytest.mark.slow
 def test_16_bit_moments_follow_fp32_and_resume_exactly_or_in_fp32(te_worlds, kind, dtype, more):
     keywords = BF16 | more | moments_of(kind) | {"callbacks": [KeepsMomentsIn(dtype)]}
     te_worlds(2).run(sound, "whole", keywords, save=None)
@@ -106,6 +108,7 @@ def test_16_bit_moments_follow_fp32_and_resume_exactly_or_in_fp32(te_worlds, kin
     ],
     ids=["delayed", "local", "fp8"],
 )
+@pytest.mark.slow
 def test_overlapping_the_experts_exchange_changes_nothing(te_worlds, model, more):
     keywords = BF16 | MOE | model | {"ep": 2}
     te_worlds(2).run(sound, "usual", keywords, save=None)
@@ -144,6 +147,7 @@ LOCAL = {"transformer_impl": "local"}
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else str(value),
 )
+@pytest.mark.slow
 def test_replayed_steps_are_the_steps_without_graphs(te_worlds, processes, model, kind, more):
     """A validation comes just before the capture, and the second run captures after its resume."""
     keywords = BF16 | model | {"train_iters": 6, "eval_interval": 1}

@@ -130,6 +130,7 @@ NORMS = NO_TOKENIZER | {
 }
 
 
+@pytest.mark.slow
 def test_norms_are_those_of_transformers_model_on_any_layout(worlds):
     export(run(".", NORMS).checkpoint, Path("model"))
     model, ids = LlamaForCausalLM.from_pretrained("model"), torch.stack(SAMPLES[:8])
@@ -172,6 +173,7 @@ def wandb_history(file):
     return opened, [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in logged]
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_metrics_in_one_run_across_a_resume(monkeypatch):
     import wandb
 

@@ -39,6 +39,7 @@ class Outage(Callback):
             mend_disk()
 
 
+@pytest.mark.slow
 def test_the_logs_catch_up_when_their_disk_is_back(unbroken, capsys):
     run(".", KEYWORDS, callbacks=[Outage(1, 5)], profile=True, profile_step_start=1)
     assert metric(".") == unbroken

@@ -104,6 +104,7 @@ def test_new_rows_start_at_the_mean_and_the_export_stops_at_the_end_of_turn(
     assert tokenizer.decode(tokenizer.encode("a<|im_end|>"), skip_special_tokens=True) == "a"
 
 
+@pytest.mark.slow
 def test_a_blend_of_chat_and_text_resumes_exactly_through_stages(base, corpus, command):
     Path("format.jinja").write_text(FORMAT["chat_template"])
     blend = {write_chats("chats.jsonl", conversations(30)): 1, str(corpus / "a.jsonl"): 1}

@@ -29,6 +29,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.slow
 def test_the_layout_and_recomputation_change_nothing(worlds, name):
     assert outcome_of(DRAWS[name], worlds) == Outcome("passed")
 

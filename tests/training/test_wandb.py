@@ -109,6 +109,7 @@ def signal_the_job(number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_signal_that_ends_wandbs_processes_too_still_gives_a_checkpoint(service, number):
     result = run(".", KEYWORDS, callbacks=[At(2, lambda: signal_the_job(number))])
     assert (result.stopped_by, names()) == ("SIGTERM", [2])
