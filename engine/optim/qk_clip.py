@@ -8,7 +8,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table import conditions
 from pretrain_engine.config.table.rows import training
 
-_CLIPS = conditions.setting("qk_clip", True, is_required=True, qk_clip_threshold=0.01)
+_CLIPS = conditions.setting("qk_clip", True, qk_clip_threshold=0.01)
 
 
 def clipping_reaches_the_logits(s: Settings) -> Iterator[Problem]:

@@ -52,13 +52,13 @@ def rates(**more):
 
 
 def test_a_launchers_training_file(convert):
-    recipe = convert(jobs.NEMO, *PLACES)
+    recipe = convert(jobs.NEMO, *PLACES, "launcher_scripts_path=/nemo", "cluster.partition=batch")
     expected = {"ffn_hidden_size": 96, "rotary_base": 500_000, "hidden_dropout": 0.1, "tp": 2, "sp": False}
     expected |= {"untie_embeddings_and_output_weights": False, "lr_decay_iters": 80, "clip_grad": 0.5, "bf16": True}
     expected |= {"data_path": {"/data/a": 0.25, "/data/b": 0.75}, "split": "98,1,1", "exit_duration_in_mins": 210}
     expected |= {"save": "/results/tiny/results/checkpoints", "keep_best": 2, "save_interval": 20, "eval_iters": 5}
     assert expected.items() <= recipe.items()
-    assert recipe["launch"] == {"nodes": 2, "devices": 4, "time": "4:00:00"}
+    assert recipe["launch"] == {"nodes": 2, "devices": 4, "time": "4:00:00", "partition": "batch"}
     assert all(name in comments() for name in ("trainer.accelerator", "model.megatron_amp_O2", "params.filename"))
 
 

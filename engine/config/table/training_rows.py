@@ -34,7 +34,7 @@ ROWS = {
     "seed": training(7),
     "init_method_std": training(0.05, when=c.NEW_WEIGHTS),
     "embedding_init_method_std": training(0.3, when=c.NEW_WEIGHTS),
-    "projection_init_std": training(0.0, 0.05, when=c.NEW_WEIGHTS),
+    "projection_init_std": training(0.0, 0.08, when=c.NEW_WEIGHTS),
     "init_cutoff_factor": training(1.0, when=c.NEW_WEIGHTS),
     "perform_initialization": training(),
     "attention_dropout": training(0.1, follows_layout=True),

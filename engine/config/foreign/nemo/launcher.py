@@ -9,6 +9,7 @@ from pretrain_engine.config.foreign.section import Section
 from pretrain_engine.config.foreign.translation import PLUMBING, Translation
 
 _GROUPS = ("training", "cluster")
+_OF_ITS_CONFIG = set("launcher_scripts_path data_dir base_results_dir cluster container container_mounts".split())
 _SBATCH_OPTIONS = ("nodelist", "exclude", "qos", "constraint", "reservation", "comment")
 
 
@@ -32,7 +33,8 @@ def composed(path: Path, tree: dict[str, Any], texts: dict[str, str], job: Trans
     config_path = next((each for each in above if each.is_file()), None)
     config = yaml_files.read_file(config_path) if config_path else None
     if not (config_path and config and is_its_config(config)):
-        return {"training": tree}
+        supplied = {name.partition(".")[0] for name in texts}
+        return {"training": tree} | dict.fromkeys(supplied & _OF_ITS_CONFIG)
     job.notes.append("The launcher's config.yaml above the file is read too.")
     return _with_groups(config_path, config | {"training": tree}, texts, job)
 
