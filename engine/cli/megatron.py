@@ -5,8 +5,6 @@ from typing import Annotated
 import typer
 
 from pretrain_engine.cli.convert import ReplaceRecipe, write_recipe
-from pretrain_engine.config.foreign.megatron import command_line
-from pretrain_engine.config.foreign.megatron.job import translate
 from pretrain_engine.config.foreign.translation import Translation
 from pretrain_engine.pretrain import PretrainEngine
 
@@ -19,6 +17,9 @@ def megatron(
     overwrite: ReplaceRecipe = False,
 ) -> None:
     """Train as Megatron-LM's pretrain_gpt.py does with these flags. Under torchrun: -m pretrain_engine megatron."""
+    from pretrain_engine.config.foreign.megatron import command_line  # the other commands need not wait for these
+    from pretrain_engine.config.foreign.megatron.job import translate
+
     processes = int(os.environ.get("WORLD_SIZE", "1"))
     options = command_line.options_in(flags or [])
     job = translate(options, Translation(), {}, processes=processes, is_for_this_machine=True)
