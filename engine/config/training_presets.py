@@ -17,7 +17,7 @@ def fast_architecture(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fast_defaults(given: Mapping[str, Any], hidden_size: int) -> dict[str, Any]:
-    """What modded-nanogpt and nanochat have shown to help, as far as it helped in `benchmarks/time_to_loss.py`."""
+    """What modded-nanogpt and nanochat have shown to help. `benchmarks/time_to_loss.py` measures it as a whole."""
     steps = given.get("lr_decay_iters") or given.get("train_iters", 0)
     defaults: dict[str, Any] = {
         "optimizer": "muon",

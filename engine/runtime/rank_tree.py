@@ -1,4 +1,4 @@
-"""The ranks as a tree, along which small values travel. No rank then talks to more than five others.
+"""The ranks as a tree, up which small values merge. A rank receives from four children at most.
 
 A gather would bring every rank as many values as there are ranks, and gloo's all-reduce goes round a ring of them all.
 Each subtree is a run of consecutive ranks, so values merge in the ranks' order.

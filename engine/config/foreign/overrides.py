@@ -12,9 +12,9 @@ from pretrain_engine.config.foreign.translation import Translation
 from pretrain_engine.config.keywords import KEYWORDS
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.spelling import read_keywords
+from pretrain_engine.config.stages import RUN_LENGTHS
 
-_LENGTHS = "train_iters train_samples train_tokens"
-_REPLACES = dict.fromkeys([*_LENGTHS.split(), "stages"], _LENGTHS) | {
+_REPLACES = dict.fromkeys([*RUN_LENGTHS, "stages"], " ".join(RUN_LENGTHS)) | {
     "bf16": "fp16",
     "fp16": "bf16",
     "mock_data": "data_path valid_data_path test_data_path split",
