@@ -46,11 +46,11 @@ class Ours:
 
 
 def test_nothing_outside_its_folder_names_gspo():
-    """But for the package's exports, and the module that queued jobs call."""
+    """But for the package's exports."""
     files = [file for folder in ("engine", "providers") for file in (ROOT / folder).rglob("*.py")]
     naming = {
         str(file.relative_to(ROOT))
         for file in files
         if "gspo" not in file.parts and re.search("gspo", file.read_text(), re.IGNORECASE)
     }
-    assert naming == {"engine/__init__.py", "engine/launch/rollout_server.py"}
+    assert naming == {"engine/__init__.py"}

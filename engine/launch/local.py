@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError, Problem, TrainingError
+from pretrain_engine.runtime import loopback
 from pretrain_engine.runtime.environment import users_environment
 from pretrain_engine.runtime.signals import STOP_SIGNALS
 
-ON_THIS_MACHINE = ("--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1")
+ON_THIS_MACHINE = ("--local_addr", loopback.ADDRESS)
 
 _FOLDER = "PRETRAIN_ENGINE_LAUNCH_FOLDER"  # names the folder where ranks leave their ids and errors
 _PARENT = "PRETRAIN_ENGINE_LAUNCH_PARENT"
@@ -177,8 +178,14 @@ def _torchrun() -> None:
     logging.disable(logging.ERROR)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # the ranks would inherit SIG_IGN
+    options = run.parse_args(sys.argv[1:])
+    if options.local_addr == loopback.ADDRESS:
+        # torchrun's static rendezvous shares this store. Its other kinds open a second one, on all interfaces.
+        store = loopback.host_store()
+        options.rdzv_backend = "static"
+        options.rdzv_endpoint = f"{loopback.ADDRESS}:{store.port}"
     try:
-        run.run(run.parse_args(sys.argv[1:]))
+        run.run(options)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:

@@ -8,13 +8,10 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from pretrain_engine.launch import rollout_server
 from pretrain_engine.launch.job import ENDED, GOES_ON, Job
 from pretrain_engine.launch.local import Ending, under_torchrun
 from pretrain_engine.launch.side_server import SideServer
@@ -24,10 +21,6 @@ from pretrain_engine.runtime.signals import STOP_SIGNALS
 # That the nodes wait for each other. One may still be pulling a container, and torchrun would give up after a minute.
 MEETING_SECONDS = 900
 _NEVER_MET = "never-met"  # a line for each attempt whose nodes did not
-_SERVER_READERS: dict[str, Callable[[Any], SideServer]] = {
-    "--side_server": lambda fields: SideServer(**fields),
-    "--rollout_server": rollout_server.of_a_released_command,
-}
 
 
 def main(save: Path, recipe: str, options: list[str]) -> int:
@@ -48,9 +41,9 @@ def main(save: Path, recipe: str, options: list[str]) -> int:
 
     with ExitStack() as stack:
         variables = {run_state.LAUNCHED: "1"}
-        if options[0] in _SERVER_READERS:
-            flag, description, *options = options
-            server = _SERVER_READERS[flag](json.loads(description))
+        if options[0] == "--side_server":
+            _, description, *options = options
+            server = SideServer(**json.loads(description))
             trainers = int(options[options.index("--nproc_per_node") + 1])
             variables |= stack.enter_context(server.running_beside(trainers, save))
         ending = under_torchrun(options, [recipe], variables, stop_file)

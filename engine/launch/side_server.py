@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain_engine.launch.supervisor import free_port
-
-_LOOPBACK = "127.0.0.1"
+from pretrain_engine.runtime import loopback
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +28,13 @@ class SideServer:
     @contextmanager
     def running_beside(self, trainers: int, save: Path) -> Iterator[dict[str, str]]:
         """On this machine's GPUs after the trainers'. Yields the variables by which they find it."""
-        port = free_port(_LOOPBACK)
+        port = free_port(loopback.ADDRESS)
         variables = {
-            self.urls_variable: f"http://{_LOOPBACK}:{port}",
+            self.urls_variable: f"http://{loopback.ADDRESS}:{port}",
             self.key_variable: os.environ.get(self.key_variable) or secrets.token_hex(16),
         }
         server = subprocess.Popen(
-            [sys.executable, "-m", self.module, str(save), _LOOPBACK, str(port), *self.words],
+            [sys.executable, "-m", self.module, str(save), loopback.ADDRESS, str(port), *self.words],
             env=os.environ | variables | {"CUDA_VISIBLE_DEVICES": self._devices_after(trainers)},
             process_group=0,
         )

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 from pretrain_engine.config.errors import ConfigError, Problem, TrainingError, collect_into
+from pretrain_engine.runtime import loopback
 from pretrain_engine.runtime.attempts import of_this_attempt
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.rank_tree import node_of
@@ -141,12 +142,30 @@ def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         else:
             _check_launch_variables()
-            store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+            store, rank, world_size = _rendezvous(timeout)
             store.set_timeout(timeout)
             store = of_this_attempt(store, rank, world_size)
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(leave)
     return Ranks(dist.get_rank(), dist.get_world_size(), _host_group(dist.group.WORLD, timeout_minutes, "main"))
+
+
+def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The job's store, this rank and the number of ranks. Unless torchrun hosts the store, rank 0 does."""
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if is_torchruns or not loopback.is_one_machine():
+        return next(dist.rendezvous("env://", timeout=timeout))
+    rank = int(os.environ["RANK"])
+    port = int(os.environ["MASTER_PORT"])
+    if rank == 0:
+        try:
+            store = loopback.host_store(port, timeout)
+        except OSError as error:
+            cause = f"MASTER_PORT={port} cannot be listened on ({os.strerror(error.errno or 0)})."
+            raise ConfigError(Problem(cause, "Choose another port.")) from None
+    else:
+        store = dist.TCPStore(loopback.ADDRESS, port, timeout=timeout)
+    return store, rank, int(os.environ["WORLD_SIZE"])
 
 
 def _check_launch_variables() -> None:

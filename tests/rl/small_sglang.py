@@ -6,8 +6,10 @@ import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import torch
+import yaml
 from transformers import AutoModelForCausalLM
 
 # Loading patches transformers' classes for a moment. Two at once can leave weights untied for every later test.
@@ -83,11 +85,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name in ("tp-size", "model-path", "host", "port", "api-key"):
+    for name in ("tp-size", "model-path", "host", "port", "config"):
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--served-model-name")
     args = parser.parse_args()
     assert ":" not in (args.served_model_name or args.model_path), "the colon is reserved for LoRA adapters"
-    server = Server(int(args.port), args.api_key)
+    server = Server(int(args.port), yaml.safe_load(Path(args.config).read_text())["api-key"])
     server.update_weights_from_disk({"model_path": args.model_path, "weight_version": "default"})
     server.serve_forever()

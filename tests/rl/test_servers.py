@@ -1,5 +1,6 @@
 """Rollouts on servers that speak SGLang's API."""
 
+import json
 import os
 import socket
 import subprocess
@@ -8,11 +9,12 @@ import threading
 from pathlib import Path
 
 import pytest
+import yaml
 from transformers import AutoTokenizer
 
 from pretrain_engine import Callback, GSPOEngine, TrainingError
 from pretrain_engine.launch.handle import summary
-from pretrain_engine.objectives.gspo import policy, sglang
+from pretrain_engine.objectives.gspo import policy, rollout_server, sglang
 from pretrain_engine.pretrain import launch_of
 from tests.rl import small_sglang
 from tests.rl.tasks import MOE, PROMPTS, arbitrary, gspo, keywords
@@ -128,11 +130,37 @@ def test_a_launch_starts_its_server_and_ends_it(corpus):
     assert not Path("/proc", Path("server.pid").read_text().strip()).exists()
 
 
-def test_a_server_that_cannot_start_tells_the_trainer():
+def start_as_a_launch_does(*words):
     Path("save/rollout_weights").mkdir(parents=True)
     Path("save/rollout_weights/config.json").touch()
-    command = [sys.executable, "-m", "pretrain_engine.launch.rollout_server", "save", "127.0.0.1", "0", "false"]
-    subprocess.run(command, env=os.environ | {"SGLANG_API_KEY": "key"}, capture_output=True, timeout=60)
+    command = [sys.executable, "-m", rollout_server.__name__, "save", "127.0.0.1", "0", *words]
+    subprocess.run(command, env=os.environ | {"SGLANG_API_KEY": "0123secret"}, capture_output=True, timeout=60)
+
+
+WITNESS = """
+import json, os, pathlib, sys
+config = pathlib.Path(sys.argv[sys.argv.index("--config") + 1])
+seen = {"words": sys.argv, "config": config.read_text(), "mode": config.parent.stat().st_mode & 0o777}
+seen["variables"] = {name: value for name, value in os.environ.items() if name.startswith(("SGLANG", "NCCL", "GLOO"))}
+pathlib.Path("seen.json").write_text(json.dumps(seen))
+"""
+
+
+def test_the_servers_key_is_on_no_command_line_and_a_users_config_still_counts():
+    Path("mine.yaml").write_text("mem-fraction-static: 0.7\n")
+    start_as_a_launch_does(sys.executable, "-c", WITNESS, "--config", "mine.yaml")
+    seen = json.loads(Path("seen.json").read_text())
+    assert "0123secret" not in " ".join(seen["words"]) and seen["words"].count("--config") == 1
+    assert yaml.safe_load(seen["config"]) == {"mem-fraction-static": 0.7, "api-key": "0123secret"}
+    assert seen["mode"] == 0o700 and not Path(seen["words"][-1]).exists()
+    variables = seen["variables"]
+    assert variables["SGLANG_ADMIN_API_KEY"] == "0123secret"
+    assert variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"].startswith("file://")
+    assert (variables["GLOO_SOCKET_IFNAME"], variables["NCCL_SOCKET_IFNAME"]) == ("lo", "=lo")
+
+
+def test_a_server_that_cannot_start_tells_the_trainer():
+    start_as_a_launch_does("false")
     settings = sglang.RolloutSettings(num_rollout=1, rollout_batch_size=1, rollout_max_response_len=1)
     with socket.socket() as deaf, pytest.raises(TrainingError, match="ended with status 1"):
         deaf.bind(("127.0.0.1", 0))
