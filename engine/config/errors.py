@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from pretrain_engine.config.variables import without_secrets
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -15,7 +17,7 @@ class Problem:
     keywords: Sequence[str] = field(default=(), kw_only=True, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.fix}" if self.fix else self.cause
+        return without_secrets(f"{self.cause} {self.fix}" if self.fix else self.cause)
 
     def at(self, place: str) -> "Problem":
         """The same, with where it was found, such as a file's line or a rank."""

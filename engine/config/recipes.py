@@ -10,14 +10,14 @@ from typing import Any
 
 import yaml
 
+from pretrain_engine.config import variables
 from pretrain_engine.config.assignments import Quoted, assignments_and_problems, typed
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, one_of
 from pretrain_engine.config.import_paths import PROVIDERS, beside
 from pretrain_engine.config.registry import RECIPE_KINDS
 from pretrain_engine.config.spelling import UNREAD
+from pretrain_engine.config.variables import Reference
 from pretrain_engine.config.yaml_limits import TooLarge, composed
-
-_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
 
 
 @dataclass
@@ -49,9 +49,13 @@ class Recipe:
             if name == "launch" and isinstance(tree, yaml.MappingNode):
                 for key, (inner_place, inner) in reader.entries(tree).items():
                     recipe._places[f"launch.{key}"] = inner_place
-                    recipe.launch[key] = reader.plain(inner)
+                    written = reader.as_written(inner)
+                    recipe.launch[key] = _expanded(written)
+                    variables.remember(recipe.launch[key], written, (name, key))
                 continue
-            value = typed(name, reader.plain(tree))
+            written = reader.as_written(tree)
+            value = typed(name, _expanded(written))
+            variables.remember(value, written, (name,))
             if name in _naming_code():
                 value = beside(value, reader.path.parent)
             elif len(reader.problems) > unset:
@@ -63,9 +67,9 @@ class Recipe:
     def override(self, keywords: Mapping[str, Any]) -> None:
         for name, value in keywords.items():
             self._places[name] = ""
-            variables = self.launch.get("env") or {}
-            if name.startswith("launch.env.") and isinstance(variables, dict):
-                self.launch["env"] = variables | {name.removeprefix("launch.env."): value}
+            environment = self.launch.get("env") or {}
+            if name.startswith("launch.env.") and isinstance(environment, dict):
+                self.launch["env"] = environment | {name.removeprefix("launch.env."): value}
             elif name.startswith("launch."):
                 self.launch[name.removeprefix("launch.")] = value
             elif name.startswith("extra.") and isinstance(self.keywords.get("extra") or {}, dict):
@@ -149,45 +153,53 @@ class _Reader:
                 self.problems.append(
                     Problem(f"{place}: a key must be a name.", "Put quotes around a value that has braces.")
                 )
-            elif (name := self._expanded(key)) in entries:
+            elif (name := str(_expanded(self._text(key)))) in entries:
                 first = entries[name][0].rpartition(", ")[2]
                 self.problems.append(Problem(f"{place}: {name} is already given on {first}.", "Keep one."))
             else:
                 entries[name] = place, value
         return entries
 
-    def plain(self, node: yaml.Node) -> Any:
-        """Lists, dicts, text and None."""
+    def as_written(self, node: yaml.Node) -> Any:
+        """Lists, dicts, text and None. Text with a variable is a `Reference`."""
         if isinstance(node, yaml.SequenceNode):
-            return [self.plain(item) for item in node.value]
+            return [self.as_written(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            return {key: self.plain(value) for key, (_, value) in self.entries(node).items()}
+            return {key: self.as_written(value) for key, (_, value) in self.entries(node).items()}
         assert isinstance(node, yaml.ScalarNode)
-        if node.style:
-            return Quoted(self._expanded(node))
-        if node.value in ("", "~", "null", "Null", "NULL", "None"):
+        if not node.style and node.value in ("", "~", "null", "Null", "NULL", "None"):
             return None
-        return self._expanded(node)
+        return self._text(node)
 
-    def _expanded(self, node: yaml.ScalarNode) -> str:
-        """A variable's content stays part of this one value."""
+    def _text(self, node: yaml.ScalarNode) -> str:
+        names = variables.names_in(node.value)
+        for name in names:
+            if name not in os.environ:
+                cause = f"{self._place(node.start_mark)}: the environment variable {name} is not set."
+                self.problems.append(Problem(cause, f"Set it, or write $${{{name}}} for that text itself."))
+        if names:
+            return Reference(node.value) if node.style else Reference.unquoted(node.value)
+        text = variables.expanded(node.value)
+        return Quoted(text) if node.style else text
 
-        def content(found: re.Match[str]) -> str:
-            if not found[1] and found[2] not in os.environ:
-                self.problems.append(
-                    Problem(
-                        f"{self._place(node.start_mark)}: the environment variable {found[2]} is not set.",
-                        f"Set it, or write ${found[0]} for that text itself.",
-                    )
-                )
-            return found[0][1:] if found[1] else os.environ.get(found[2], found[0])
 
-        return _VARIABLE.sub(content, node.value)
+def _expanded(written: Any) -> Any:
+    """A variable's content stays part of its one value."""
+    if isinstance(written, dict):
+        return {key: _expanded(item) for key, item in written.items()}
+    if isinstance(written, list):
+        return [_expanded(item) for item in written]
+    if isinstance(written, Reference):
+        text = variables.expanded(written)
+        return Quoted(text) if written.is_quoted else text
+    return written
 
 
 def recipe_text(keywords: Mapping[str, Any]) -> str:
-    """A recipe that gives these keywords back."""
-    return yaml.dump(dict(keywords), Dumper=_Writer, sort_keys=False, allow_unicode=True, width=2**16)
+    """A recipe that gives these keywords back, where the variables that it refers to are set."""
+    return yaml.dump(
+        variables.with_references(keywords), Dumper=_Writer, sort_keys=False, allow_unicode=True, width=2**16
+    )
 
 
 def is_as_we_write_it(text: str) -> bool:
@@ -205,8 +217,11 @@ class _Writer(yaml.SafeDumper):
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         is_only_text = typed("", data) == data and data != "None"
-        escaped = _VARIABLE.sub(lambda found: "$" + found[0], data)
-        return self.represent_scalar("tag:yaml.org,2002:str", escaped, None if is_only_text else "'")
+        return self.represent_scalar("tag:yaml.org,2002:str", variables.escaped(data), None if is_only_text else "'")
+
+    def represent_reference(self, data: Reference) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", str(data), "'" if data.is_quoted else None)
 
 
 _Writer.add_representer(str, _Writer.represent_str)
+_Writer.add_representer(Reference, _Writer.represent_reference)

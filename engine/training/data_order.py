@@ -8,6 +8,7 @@ from typing import Any, Self
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.timeline import Mark, Segment
+from pretrain_engine.config.variables import with_references
 
 KEY = "data_order"  # among a checkpoint's counters
 _DECIDING = ("data_path", "split", "mock_data", "seq_length", "seed")
@@ -107,4 +108,4 @@ class DataOrder:
 
 
 def _deciding(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: keywords[name] for name in _DECIDING}
+    return with_references({name: keywords[name] for name in _DECIDING})

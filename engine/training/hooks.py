@@ -15,6 +15,7 @@ from pretrain_engine.callbacks.norms import Norms
 from pretrain_engine.callbacks.profiler import Profiler
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.variables import state_with_references, state_with_values
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.data.order import keyed_number
 from pretrain_engine.runtime.ranks import Ranks
@@ -147,12 +148,12 @@ class Hooks:
         for name in [name for name, state in states.items() if isinstance(state, Exception)]:
             problem = _not_json(self._with_state[name], states.pop(name))
             self._report.log(f"Warning: {problem} The checkpoint is saved without it.")
-        return states
+        return {name: state_with_references(state) for name, state in states.items()}
 
     def load_states(self, states: dict[str, Any]) -> None:
         for name, callback in self._with_state.items():
             if name in states:
-                callback.load_state_dict(states[name])
+                callback.load_state_dict(state_with_values(states[name]))
             else:
                 self._report.log(f"The checkpoint has no state for the callback {name}, which starts fresh.")
         for name in sorted(states.keys() - self._with_state.keys()):

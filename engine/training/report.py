@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
+from pretrain_engine.config.variables import without_secrets
 from pretrain_engine.runtime.log_file import LogFile
 from pretrain_engine.runtime.ownership import write_signed
 from pretrain_engine.training.job import JobSpec
@@ -121,6 +122,7 @@ class _FirstRanksReport(Report):
         self._log_file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
 
     def log(self, text: str) -> None:
+        text = without_secrets(text)
         self._write(text)
         with suppress(OSError):  # standard output may be a file on a full disk
             self._console.print(text)

@@ -15,6 +15,7 @@ from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.variables import with_references
 from pretrain_engine.training.metrics import Record, scalars
 
 START_SECONDS = 20  # that a new run waits to hear of a mistake, such as a wrong key
@@ -75,7 +76,7 @@ class WandbLog:
             "dir": str(Path(s.wandb_save_dir or str(s.tensorboard_dir)).expanduser().absolute()),
             "id": run_id,
             "resume": "allow",
-            "config": s.as_keywords(),
+            "config": with_references(s.as_keywords()),
             "allow_val_change": True,
             "settings": {"console": "off"},
         }

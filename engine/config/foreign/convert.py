@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.foreign import overrides, yaml_files
+from pretrain_engine.config.foreign import environment, overrides, yaml_files
 from pretrain_engine.config.foreign.cerebras import job as cerebras
 from pretrain_engine.config.foreign.megatron import yaml_form as megatron
 from pretrain_engine.config.foreign.nemo import job as nemo
@@ -14,6 +14,12 @@ from pretrain_engine.config.foreign.translation import Translation
 def convert(path: Path, assignments: Sequence[str]) -> tuple[str, Translation]:
     """The format's name, and the job. Raises one ConfigError with all that is refused."""
     texts = overrides.split(assignments)
+    trainer, job = _translated(path, texts)
+    environment.keep_references(job, texts)
+    return trainer, job
+
+
+def _translated(path: Path, texts: dict[str, str]) -> tuple[str, Translation]:
     tree = yaml_files.read_file(path)
     if isinstance(tree, dict):
         if cerebras.is_one(tree):

@@ -1,5 +1,7 @@
 """Has Megatron prepare a checkpoint without writing its tensors, and hands those to torch's writer."""
 
+import json
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -9,10 +11,13 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.strategies import torch as torch_format
 from megatron.core.dist_checkpointing.strategies.global_plan_validation import validate_global_plan
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, TorchDistSaveShardedStrategy
-from megatron.training import checkpointing, get_run_config
+from megatron.training import checkpointing, get_args, get_run_config
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 
+from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.value_types import is_plain
+from pretrain_engine.config.variables import with_references
 from pretrain_engine.runtime.random_streams import stream_states
 from pretrain_engine.runtime.trainer import Trainer
 
@@ -36,11 +41,22 @@ def begin_checkpoint(trainer: Trainer, iteration: int, root: Path) -> list[Any]:
     with (
         patch.multiple(get_run_config().checkpoint, save_optim=False, ckpt_assume_constant_structure=True),
         patch.object(tensor_parallel.get_cuda_rng_tracker(), "get_states", return_value=stream_states()),
+        _args_with_references(),
     ):
         checkpointing.save_checkpoint(
             iteration, trainer.chunks, None, None, 0, {"save_strategy": strategy}, save=str(root)
         )
     return strategy.entries
+
+
+def _args_with_references() -> AbstractContextManager[Any]:
+    """Megatron stores a copy of its args, and the entries of `extra` are among those."""
+    args = vars(get_args())
+    added = {name: value for name, value in args.items() if name not in megatron_flags() and is_plain(value)}
+    stored = with_references({"extra": added})["extra"]
+    changed = {name: value for name, value in stored.items() if value != added[name]}
+    as_plain_text = json.loads(json.dumps(changed))  # a class of ours in the pickle would keep Megatron from loading it
+    return patch.multiple(get_args(), **as_plain_text) if changed else nullcontext()
 
 
 def for_torchs_writer(entries: list[Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.foreign import overrides
+from pretrain_engine.config.foreign.environment import has_placeholder, placeholder
 from pretrain_engine.config.foreign.megatron import job as megatron
 from pretrain_engine.config.foreign.megatron import older_flags
 from pretrain_engine.config.foreign.megatron.command_line import Option, name_of
@@ -34,12 +35,12 @@ def translate(tree: dict[str, Any], texts: Mapping[str, str]) -> Translation:
     job = Translation()
     flags = {name_of(key): (key, value) for key, value in tree.get(_FLAGS, tree).items()}
     mentioned = {found[1] or found[3] for found in _VARIABLE.finditer(str(tree))}
-    variables = dict(os.environ)
+    supplied = {}
     ours = {}
     for name, text in texts.items():
         flag = name_of(name)
         if name in mentioned or name.isupper():  # one list of variables may serve many files
-            variables[name] = text
+            supplied[name] = text
         elif flag in _KEYWORDS_FIRST and text not in ("null", "None"):
             ours[name] = text
         elif flag in flags or flag in megatron_flags() or name.startswith("--"):
@@ -48,8 +49,11 @@ def translate(tree: dict[str, Any], texts: Mapping[str, str]) -> Translation:
             ours[name] = text
     keywords = overrides.as_keywords(ours)
 
+    variables = dict(os.environ) | supplied
     if _FLAGS in tree:
-        variables = variables | _environment(tree, job, variables) | {k: v for k, v in texts.items() if k in mentioned}
+        _environment(tree, job, supplied)
+        variables |= {name: text for name, text in _entries(tree, variables).items() if not has_placeholder(text)}
+        variables |= {name: supplied[name] for name in mentioned & supplied.keys()}
     options = list(_options(flags, job, variables))
     processes = _processes(keywords)
     return megatron.translate(options, job, keywords, processes=processes, is_for_this_machine=False)
@@ -60,15 +64,26 @@ def _processes(keywords: Mapping[str, Any]) -> int | None:
     return int(nodes) * int(devices) if nodes.isdecimal() and devices.isdecimal() else None
 
 
-def _environment(tree: dict[str, Any], job: Translation, variables: Mapping[str, str]) -> dict[str, str]:
-    environment: dict[str, str] = {}
+def _environment(tree: dict[str, Any], job: Translation, supplied: Mapping[str, str]) -> None:
     for key, content in tree.items():
-        if key in _ENVIRONMENTS and isinstance(content, dict):
-            environment |= {name: _expanded(str(value or ""), job, variables) for name, value in content.items()}
-        elif key != _FLAGS and content is not None:
+        is_read = key == _FLAGS or (key in _ENVIRONMENTS and isinstance(content, dict))
+        if content is not None and not is_read:
             job.leave_out(key, PLUMBING)
-    job.launch["env"] = environment
-    return environment
+    job.launch["env"] = _entries(tree, {name: placeholder(name) for name in os.environ} | dict(supplied))
+
+
+def _entries(tree: dict[str, Any], variables: Mapping[str, str]) -> dict[str, str]:
+    """Of the file's environment. A variable that has no value here may have one where the job runs."""
+
+    def content(found: re.Match[str]) -> str:
+        name = found[1] or found[3]
+        return variables.get(name, placeholder(name) if found[2] is None else found[2])
+
+    entries = {}
+    for key in _ENVIRONMENTS:
+        if isinstance(tree.get(key), dict):
+            entries |= {name: _VARIABLE.sub(content, str(value or "")) for name, value in tree[key].items()}
+    return entries
 
 
 def _options(flags: Mapping[str, tuple[str, Any]], job: Translation, variables: Mapping[str, str]) -> Iterator[Option]:
@@ -110,6 +125,6 @@ def _expanded(text: str, job: Translation, variables: Mapping[str, str]) -> str:
         name = found[1] or found[3]
         if name not in variables and found[2] is None:
             job.lacks(Problem(f"${{{name}}} has no value.", f"Add {name}=VALUE to the command, or export it."))
-        return variables.get(name, found[2] or "1")
+        return variables.get(name, "1" if found[2] is None else found[2])
 
     return _VARIABLE.sub(content, text)

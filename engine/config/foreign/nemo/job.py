@@ -49,7 +49,7 @@ def translate(path: Path, tree: dict[str, Any], texts: dict[str, str]) -> Transl
         model.account_for_the_rest(of_the_model)
         model.refuse_checkpoints(top, manager)
         manager.leave_out(LOGGING)
-        launcher.translate(root, top, run)
+        launcher.translate(root, top, run, tree)
         root.pass_over(" ".join(variables_of(tree)))
         root.refuse_the_rest()
     finish(job, ours)

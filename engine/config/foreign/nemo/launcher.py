@@ -1,16 +1,21 @@
 """NeMo's launcher: how Hydra puts its files together, and its cluster settings as a `launch` section."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.foreign import yaml_files
+from pretrain_engine.config.foreign.environment import placeholder
 from pretrain_engine.config.foreign.section import Section
 from pretrain_engine.config.foreign.translation import PLUMBING, Translation
 
 _GROUPS = ("training", "cluster")
 _OF_ITS_CONFIG = set("launcher_scripts_path data_dir base_results_dir cluster container container_mounts".split())
 _SBATCH_OPTIONS = ("nodelist", "exclude", "qos", "constraint", "reservation", "comment")
+_FROM_THE_ENVIRONMENT = re.compile(r"oc\.env\s*:\s*(\w+)\s*(,?)")  # after the comma comes a default
 
 
 def is_its_config(tree: Any) -> bool:
@@ -62,7 +67,7 @@ def _with_groups(path: Path, config: dict[str, Any], texts: dict[str, str], job:
     return config
 
 
-def translate(root: Section, top: Section, run: Section) -> None:
+def translate(root: Section, top: Section, run: Section, tree: dict[str, Any]) -> None:
     job = root.job
     launch = job.launch
     launch["time"] = run.get("time_limit", str)
@@ -71,7 +76,8 @@ def translate(root: Section, top: Section, run: Section) -> None:
     variables: dict[str, str | None] = {}
     for section in (root, top):
         environment = section.section("env_vars")
-        variables |= {name: environment.get(name, str) for name in environment.unread()}
+        with patch.dict(os.environ, _placeholders(tree)):
+            variables |= {name: environment.get(name, str) for name in environment.unread()}
     launch["env"] = {name: value for name, value in variables.items() if value is not None}
     top.pass_over("defaults hydra")
     if top is root:
@@ -85,6 +91,12 @@ def translate(root: Section, top: Section, run: Section) -> None:
         _container(root)
     root.pass_over("defaults hydra *_config data_dir base_results_dir launcher_scripts_path")
     root.leave_out(PLUMBING)
+
+
+def _placeholders(tree: dict[str, Any]) -> dict[str, str]:
+    """For the variables that the file reads. One that is not set here has its default, if the file gives one."""
+    calls = _FROM_THE_ENVIRONMENT.findall(str(tree))
+    return {name: placeholder(name) for name, has_a_default in calls if name in os.environ or not has_a_default}
 
 
 def _container(root: Section) -> None:
