@@ -5,15 +5,13 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
-import yaml
-
+from pretrain_engine.config.errors import ConfigError
+from pretrain_engine.launch.sglang_command import kept_private
 from pretrain_engine.launch.side_server import SideServer
 from pretrain_engine.launch.supervisor import supervise
 from pretrain_engine.objectives.gspo.keywords import RolloutLaunch
-from pretrain_engine.runtime import loopback
 from pretrain_engine.runtime.ownership import set_aside
 
 API_KEY = "SGLANG_API_KEY"
@@ -22,7 +20,6 @@ FAILURE = "server_failure.txt"  # in the weights' folder, so that the trainer ne
 MARK = ".pretrain-engine"  # in the weights' folder, once the trainer has made it its own
 
 _USUAL = ("python3", "-m", "sglang.launch_server")
-_RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
 def weights_folder(save: Path) -> Path:
@@ -54,36 +51,6 @@ def side_server(launch: RolloutLaunch) -> SideServer | None:
     )
 
 
-def _with_the_key(words: list[str], file: Path) -> list[str]:
-    """Every user of a machine can read a command line, and SGLang has no variable for this key. So it goes in a file.
-
-    SGLang takes only one `--config`, so the file also gets what the user's own holds.
-    """
-    options = {}
-    if "--config" in words:
-        at = words.index("--config")
-        options = yaml.safe_load(Path(words[at + 1]).read_bytes()) or {}
-        words = words[:at] + words[at + 2 :]
-    file.write_text(yaml.safe_dump({**options, "api-key": os.environ[API_KEY]}, sort_keys=False), encoding="utf-8")
-    return [*words, "--config", str(file)]
-
-
-def _serve(words: list[str], folder: Path) -> str | None:
-    """Says how the server ended, unless it was told to."""
-    with tempfile.TemporaryDirectory() as private:  # which only its owner can enter
-        try:
-            command = _with_the_key(words, Path(private, "sglang.yaml"))
-        except (OSError, yaml.YAMLError, TypeError) as error:
-            return f"the --config of launch.rollout_command cannot be read ({error})"
-        variables = {
-            ADMIN_KEY: os.environ.get(ADMIN_KEY) or os.environ[API_KEY],
-            # A server has one node. Its processes would meet at a store that listens on all interfaces.
-            _RENDEZVOUS: f"file://{private}/store",
-            **loopback.INTERFACES,
-        }
-        return supervise(command, os.getppid(), variables, may_start=(folder / "config.json").exists)
-
-
 def main(save: str, host: str, port: str, *words: str) -> None:
     folder = weights_folder(Path(save))
     (folder / FAILURE).unlink(missing_ok=True)
@@ -93,7 +60,12 @@ def main(save: str, host: str, port: str, *words: str) -> None:
     whole += ["--model-path", str(folder), "--host", host, "--port", port]
     if ":" in str(folder):  # SGLang names a model by its path, and allows no colon in a name
         whole += ["--served-model-name", "policy"]
-    ending = _serve(whole, folder)
+    try:
+        with kept_private(whole, os.environ[API_KEY]) as (command, variables):
+            variables[ADMIN_KEY] = os.environ.get(ADMIN_KEY) or os.environ[API_KEY]
+            ending = supervise(command, os.getppid(), variables, may_start=(folder / "config.json").exists)
+    except ConfigError as error:
+        ending = str(error).rstrip(".")
     if ending:
         folder.mkdir(exist_ok=True)
         (folder / FAILURE).write_text(ending, encoding="utf-8")
