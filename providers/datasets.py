@@ -33,7 +33,10 @@ def gpt_dataset_provider(
         test = dict(zip(named_prefixes("test", settings.test_data_path), args.test_data_path or [], strict=True))
         open_one = partial(open_source, prepared=RunText.of(provider_context()).prepared)
         split = args.split or settings.split  # Megatron takes none beside named sets, and a stage may have both
-        sources = open_sources(weighted_prefixes(blend), split, valid, test, args.seq_length, open_one)
+        accepts = settings.allow_data_change
+        sources = open_sources(
+            weighted_prefixes(blend), split, valid, test, args.seq_length, open_one, accepts_changes=accepts
+        )
     else:
         raise ConfigError(Problem("gpt_dataset_provider has no data.", "Pass data_path, or mock_data=True."))
     rules = DocumentRules.from_args(args, get_tokenizer())

@@ -12,6 +12,8 @@ from pretrain_engine.data.chat.packing import Packs
 from pretrain_engine.data.documents import DocumentRules, Sample
 from pretrain_engine.data.order import Blend, permuted
 from pretrain_engine.data.source_order import SourceOrder
+from pretrain_engine.data.sources import token_files_of
+from pretrain_engine.data.streams import content_of
 from pretrain_engine.data.token_ranges import Share
 
 
@@ -39,6 +41,7 @@ class TrainingSamples(Dataset[Sample]):
             key = f"{token_range.key}:{seen[token_range.key]}"  # a source named twice gets two orders
             self.orders.append(SourceOrder(token_range, seed, key, seq_length))
             seen[token_range.key] += 1
+        self._contents = {each.key: content_of(token_files_of(each.token_range.stream)) for each in self.orders}
         self._blend_start = 0  # the sample at which the present sources and weights took effect
         self._origins = [0] * len(sources)  # each source's cursor at that sample
         self._resting: dict[str, int] = {}  # the cursors of sources that the run had earlier
@@ -79,6 +82,7 @@ class TrainingSamples(Dataset[Sample]):
                     "share": float(share),
                     "origin": origin,
                     "cursor": cursor,
+                    "content": self._contents[order.key],
                 }
                 for order, share, origin, cursor in columns
             ],

@@ -9,7 +9,7 @@ import numpy as np
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
-from pretrain_engine.data import hdf5, streams
+from pretrain_engine.data import hdf5, integrity, streams
 from pretrain_engine.data.chat.packing import Conversations, Packs
 from pretrain_engine.data.hdf5 import SampleFiles
 from pretrain_engine.data.locating import locate
@@ -43,6 +43,11 @@ def open_source(name: str, prepared: Callable[[str], str] = str) -> Source:
     return Conversations(name, JoinedStream(name, files), JoinedStream(name, list(map(MaskStream, files))), lengths)
 
 
+def token_files_of(source: Source) -> list[FileStream]:
+    stream = source.tokens if isinstance(source, Conversations) else source
+    return [part for part in getattr(stream, "parts", ()) if isinstance(part, FileStream)]
+
+
 def close_files() -> None:
     streams.close_files()
     hdf5.close_files()
@@ -55,12 +60,19 @@ def open_sources(
     test: dict[str, str],
     seq_length: int,
     open_one: Callable[[str], Source] = open_source,
+    *,
+    accepts_changes: bool = False,
 ) -> Sources:
-    """Raises one ConfigError for all that is damaged or too small."""
+    """Raises one ConfigError for all that is damaged, changed or too small."""
     sources = Sources()
     open_one = cache(open_one)
     problems: list[Problem] = []
     seen: set[str] = set()
+    files = []
+    for name in dict.fromkeys([*(name for name, _ in blend), *valid.values(), *test.values()]):
+        with collect_into(problems):
+            files += token_files_of(open_one(name))
+    problems += integrity.inspect(files, accepts_changes=accepts_changes)
     for name, weight in blend:
         with collect_into(problems):
             parts = _split(_whole(open_one(name), seq_length), split, seq_length)

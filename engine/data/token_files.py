@@ -1,4 +1,5 @@
-"""Token data on disk: Megatron's `PREFIX.bin` and `PREFIX.idx`, our `PREFIX.json`, and for chat `PREFIX.mask`."""
+"""Token data on disk: Megatron's `PREFIX.bin` and `PREFIX.idx`, our `PREFIX.json` and `PREFIX.checksums`, and for chat
+`PREFIX.mask`."""
 
 import json
 import shutil
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MASKED_FORMAT_VERSION = 2  # also has a byte for each token, which is 1 where that is predicted
 MASK = ".mask"
+CHECKSUMS = ".checksums"  # see token_checksums.py
 SUFFIXES = (".json", ".bin", ".idx")  # in the order of publishing: without .idx, the data is absent
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_HEADER = len(_INDEX_MAGIC) + struct.calcsize("<QBQQ")  # bytes before the lengths
 _TYPES = {"uint16": (8, 2), "int32": (4, 4)}  # Megatron's code, and the bytes of one
 _LONGEST_SEQUENCE = 2**31 - 1  # the index has 32 bits for a length, so a longer document is several sequences
 _BLOCK = 2**22  # bytes
@@ -43,8 +46,10 @@ def publish_joined(
     masks: Sequence[Path] = (),
 ) -> dict[str, Any]:
     """Joins files of ids, of their documents' 64-bit lengths, and of any masks. Returns their description."""
+    from pretrain_engine.data import token_checksums  # `plan` reads this file, and need not wait for numpy
+
     dtype = id_type(vocab_size)
-    suffixes = (SUFFIXES[0], MASK, *SUFFIXES[1:]) if masks else SUFFIXES
+    suffixes = [".json", *([MASK] if masks else []), ".bin", CHECKSUMS, ".idx"]
     staged = {suffix: aside / f"joined{suffix}.partial" for suffix in suffixes}
     _join([ids for ids, _ in parts], staged[".bin"])
     if masks:
@@ -53,6 +58,9 @@ def publish_joined(
     tokens = staged[".bin"].stat().st_size // _TYPES[dtype][1]
     version = MASKED_FORMAT_VERSION if masks else FORMAT_VERSION
     description = {"format_version": version, "documents": documents, "tokens": tokens, "dtype": dtype} | facts
+    description["checksums"] = _write_checksums(staged, dtype, documents)
+    if staged[".bin"].stat().st_size <= token_checksums.SMALL:
+        staged.pop(CHECKSUMS).unlink()
     staged[".json"].write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
     for path in staged.values():
         sync(path)
@@ -61,9 +69,28 @@ def publish_joined(
         Path(prefix + MASK).unlink(missing_ok=True)
     elif masks and Path(prefix + MASK).exists():
         set_aside(Path(prefix + MASK))
-    for suffix in suffixes:
-        publish(staged[suffix], Path(prefix + suffix))
+    if "checksums" in (read_description(prefix) or {}):
+        Path(prefix + CHECKSUMS).unlink(missing_ok=True)
+    elif CHECKSUMS in staged and Path(prefix + CHECKSUMS).exists():
+        set_aside(Path(prefix + CHECKSUMS))
+    for suffix, path in staged.items():
+        publish(path, Path(prefix + suffix))
     return description
+
+
+def _write_checksums(staged: dict[str, Path], dtype: str, documents: int) -> dict[str, str]:
+    """Returns the hashes for the description. Of conversations, a run also reads the lengths in the index."""
+    import numpy as np
+
+    from pretrain_engine.data.token_checksums import hash_of_file, hash_of_values
+
+    with staged[CHECKSUMS].open("wb") as crcs:
+        hashes = {".bin": hash_of_file(staged[".bin"], dtype, crcs)}
+        if MASK in staged:
+            hashes[MASK] = hash_of_file(staged[MASK], "uint8", crcs)
+            lengths = np.memmap(staged[".idx"], np.int32, "r", _INDEX_HEADER, documents) if documents else np.empty(0)
+            hashes[".idx"] = hash_of_values(lengths)
+    return hashes
 
 
 def _join(parts: Sequence[Path], path: Path) -> None:
@@ -145,7 +172,11 @@ def count_tokens(prefix: str) -> int:
 def is_prepared(path: Path) -> bool:
     """Whether this is one of the files that `prepare` writes, and so no text."""
     prefix = str(path.with_suffix(""))
-    return path.suffix in (*SUFFIXES, MASK) and Path(prefix + ".bin").exists() and read_description(prefix) is not None
+    return (
+        path.suffix in (*SUFFIXES, MASK, CHECKSUMS)
+        and Path(prefix + ".bin").exists()
+        and read_description(prefix) is not None
+    )
 
 
 def read_description(prefix: str) -> dict[str, Any] | None:

@@ -8,7 +8,9 @@ from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import Problem, collect_into
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.stages import in_stage
+from pretrain_engine.data import integrity
 from pretrain_engine.data.locating import locate
+from pretrain_engine.data.overlaps import Overlap, overlaps
 from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.data.streams import FileStream
@@ -39,9 +41,22 @@ def data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[P
     yield from problems
     valid, test = ({label: name for label, name in sets.items() if name in ready} for sets in (valid, test))
     try:
-        open_sources([pair for pair in weighted if pair[0] in ready], settings.split, valid, test, settings.seq_length)
+        open_sources(
+            [pair for pair in weighted if pair[0] in ready],
+            settings.split,
+            valid,
+            test,
+            settings.seq_length,
+            accepts_changes=settings.allow_data_change,
+        )
     finally:
         close_files()
+
+
+def held_out_overlaps(stages: list[Settings]) -> list[Overlap]:
+    """Text is prepared for this only where its files show no mistake."""
+    found = overlaps(stages)
+    return found or overlaps(stages, RunText.of(provider_context()).prepared)
 
 
 def later_text_problems(stages: list[Settings]) -> Iterator[Problem]:
@@ -51,7 +66,15 @@ def later_text_problems(stages: list[Settings]) -> Iterator[Problem]:
         problems: list[Problem] = []
         with collect_into(problems):
             valid = data_paths.named_prefixes("valid", s.valid_data_path)
-            open_sources(data_paths.weighted_prefixes(s.data_path), s.split, valid, {}, s.seq_length, open_one)
+            open_sources(
+                data_paths.weighted_prefixes(s.data_path),
+                s.split,
+                valid,
+                {},
+                s.seq_length,
+                open_one,
+                accepts_changes=s.allow_data_change,
+            )
         yield from (in_stage(problem, str(s.stage)) for problem in problems)
 
 
@@ -61,7 +84,9 @@ def _parts_without_a_document(settings: Settings) -> Iterator[Problem]:
     for prefix, _ in data_paths.weighted_prefixes(settings.data_path) if settings.data_path else ():
         if any(data_paths.missing_files("", prefix)):  # the provider may read files of another kind
             continue
-        documents = FileStream(prefix).sequences
+        file = FileStream(prefix)
+        yield from integrity.inspect([file], accepts_changes=settings.allow_data_change)
+        documents = file.sequences
         cuts = [round(documents * sum(shares[:count])) for count in range(4)]
         for place, kind in enumerate(("train", "valid", "test")):
             if shares[place] and cuts[place] == cuts[place + 1]:

@@ -13,6 +13,7 @@ from megatron.core.datasets.blended_dataset import BlendedDataset
 from torch.utils.data import IterableDataset
 
 from pretrain_engine.checkpoints import compatibility
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.run_checks import NO_VALIDATION
@@ -29,6 +30,7 @@ from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
 from pretrain_engine.training.chat_sources import chat_warnings, predicted_share
+from pretrain_engine.training.data_checks import held_out_overlaps
 from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.report import Report
@@ -36,6 +38,7 @@ from pretrain_engine.training.startup import StartedRun
 from pretrain_engine.training.summary import data_summary
 
 _SAMPLES_NAMED = 8
+_MAY_OVERLAP = "trains_on_held_out_data"  # in a checkpoint's position
 
 
 class DatasetBatchSource(BatchSource):
@@ -62,6 +65,13 @@ class DatasetBatchSource(BatchSource):
             parallel_state.get_data_parallel_world_size(),
             settings.micro_batch_size,
         )
+        with ranks.checked_together() as problems:
+            self._overlaps = held_out_overlaps([settings, *run.checked.later_stages])
+            # A run that an earlier release let start like this goes on as it began.
+            is_excused = bool(saved and saved.data.get(_MAY_OVERLAP, _had_held_out_data(saved.keywords)))
+            unmeant = [each.problem for each in self._overlaps if not each.is_meant]
+            self._may_overlap = is_excused and bool(unmeant)
+            problems += [] if is_excused else unmeant
         with ranks.checked_together():
             self._chunks = self._call(provider)
         self.train = next((sets[TRAIN] for sets in self._chunks if TRAIN in sets), None)
@@ -76,6 +86,8 @@ class DatasetBatchSource(BatchSource):
             problems += self._problems(position)
             if source:
                 problems += compatibility.data_problems(source, settings, position)
+            if saved and not settings.allow_data_change:
+                problems += _changed_tokens(saved, position, settings)
         for sets in self._chunks:
             train = sets.get(TRAIN)
             if saved and isinstance(train, TrainingSamples):
@@ -139,7 +151,8 @@ class DatasetBatchSource(BatchSource):
         if self.lengths.get(TRAIN, 0) == 0:
             yield Problem("The dataset provider returned no training samples.", "Return a dataset that has some.")
             return
-        if compatibility.data_identity(self._position(0) or common) != compatibility.data_identity(common):
+        mine = self._position(0) or common
+        if compatibility.data_identity(mine) != compatibility.data_identity(common) or _with_other_tokens(mine, common):
             yield Problem(f"The training data differs from rank {self._holder}'s.", "Give every node the same data.")
         needed = self.samples
         length = self.lengths.get(TRAIN) or 0
@@ -167,7 +180,7 @@ class DatasetBatchSource(BatchSource):
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
         position = self._ranks.from_rank(self._holder, self._position(consumed)) or {}
-        return position | {"trims_text": provider_context().trims_text}
+        return position | {"trims_text": provider_context().trims_text, _MAY_OVERLAP: self._may_overlap}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""
@@ -201,6 +214,7 @@ class DatasetBatchSource(BatchSource):
         return self._order
 
     def warnings(self) -> Iterator[str]:
+        yield from (f"{each.problem.cause} Its loss is that of training data." for each in self._overlaps)
         if isinstance(self.train, TrainingSamples):
             yield from _joined_samples(self.train, self.samples)
         ours = [each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples)]
@@ -294,6 +308,30 @@ class DatasetBatchSource(BatchSource):
             for feed in filter(None, feeds):
                 feed.close()
         close_files()
+
+
+def _had_held_out_data(keywords: Mapping[str, Any]) -> bool:
+    return any(keywords.get(name) for name in ("valid_data_path", "test_data_path", "split", "stages"))
+
+
+def _with_other_tokens(before: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, str]]:
+    """The names, in each position, of the sources that have the same length and excerpts but not the same content."""
+    known = {each["key"]: each for each in before.get("sources", ()) if each.get("content")}
+    return [
+        (known[each["key"]]["name"], each["name"])
+        for each in now.get("sources", ())
+        if each["key"] in known and each.get("content") not in (None, known[each["key"]]["content"])
+    ]
+
+
+def _changed_tokens(saved: CheckpointMetadata, position: dict[str, Any], s: Settings) -> Iterator[Problem]:
+    starts_a_stage = s.stage.start.iteration == saved.iteration
+    for before, now in _with_other_tokens(saved.data, position):
+        if before == now or not starts_a_stage:  # a stage may bring a source that is much like the one before
+            yield Problem(
+                f"The training data {now} has another content than at step {saved.iteration}.",
+                "Change it back, pass allow_data_change=True, or start a new run.",
+            )
 
 
 def _reading(s: Settings) -> dict[str, Any]:
