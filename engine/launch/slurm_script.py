@@ -1,14 +1,18 @@
 """Writes the sbatch script. Users' text is quoted, but for `setup`, which is shell code."""
 
 import hashlib
+import os
 import re
 import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from pretrain_engine.config import variables
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.launch_options import LaunchOptions
+from pretrain_engine.config.variables import Reference
 from pretrain_engine.launch.job import ENDED, GOES_ON, LOG, Job
 from pretrain_engine.launch.local import ON_THIS_MACHINE
 from pretrain_engine.launch.side_server import SideServer
@@ -105,8 +109,10 @@ def script(
             )
         )
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
-    variables = ({"PYTHONPATH": python_path} if python_path else {}) | dict(options.env)
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    environment = ({"PYTHONPATH": python_path} if python_path else {}) | dict(options.env)
+    section = _with_references(environment, options)
+    needed = _variables_read(recipe, section)
+    guards = [f': "${{{name}?is not set in the job. Export it, and have sbatch pass it on.}}"' for name in needed]
     python = shlex.join(_python(job, options, has_gpus))
     servers = ""
     trainers = ""
@@ -120,7 +126,9 @@ def script(
             python=python,
         )
         trainers = f'--nodes={options.nodes} --ntasks={options.nodes} --exclude="$servers" '
-    directives = _directives(job, options, devices, server, has_gpus)
+    directives = list(_directives(job, options, devices, server, has_gpus))
+    if needed and not any(each.startswith("--export") for each in options.sbatch_args):
+        directives.append("--export=ALL")  # the script has no values, and a cluster's default may pass none on
     return _SCRIPT.format(
         servers=servers,
         trainers=trainers,
@@ -131,12 +139,55 @@ def script(
         log=LOG,
         goes_on=GOES_ON,
         ended=ENDED,
-        environment="".join(f"{line}\n" for line in (*exports, *(each.rstrip("\n") for each in options.setup))),
+        environment="".join(f"{line}\n" for line in (*guards, *_exports(section["env"]), *_setup(section["setup"]))),
         recipe=shlex.quote(recipe),
         head=_HEAD if options.nodes > 1 else "",
         python=python,
         torchrun=f"--nnodes {options.nodes} --nproc_per_node {devices} --max_restarts {options.restarts} {rendezvous}",
     )
+
+
+def _with_references(environment: dict[str, str], options: LaunchOptions) -> dict[str, Any]:
+    """The keys that may hold a secret, each as the recipe has it."""
+    given = {"env": environment, "setup": list(options.setup), "sbatch_args": list(options.sbatch_args)}
+    section: dict[str, Any] = variables.with_references({"launch": given})["launch"]
+    if any(isinstance(each, Reference) and each.startswith("--export") for each in section["sbatch_args"]):
+        cause = "launch.sbatch_args has a ${...} in --export, whose value would stand in the script."
+        raise ConfigError(Problem(cause, "Move it to launch.env.", keywords=["launch.sbatch_args"]))
+    return section
+
+
+def _variables_read(recipe: str, section: dict[str, Any]) -> list[str]:
+    """Those of the submitter's environment. The script itself sets the others."""
+    references = [each for each in (*section["env"].values(), *section["setup"]) if isinstance(each, Reference)]
+    names = [name for text in (recipe, *references) for name in variables.names_in(text)]
+    return [name for name in dict.fromkeys(names) if name in os.environ]
+
+
+def _word(text: str) -> str:
+    """One word of the shell's. For a `Reference`, the job's shell reads the variables."""
+    if not isinstance(text, Reference):
+        return shlex.quote(text)
+    word = ""
+    for plain, name in variables.pieces(text):
+        word += shlex.quote(plain) if plain else ""
+        word += f'"${{{name}}}"' if name else ""
+    return word
+
+
+def _exports(environment: dict[str, str]) -> list[str]:
+    """Those that read variables come first and in one command, so that none reads what another has just set."""
+    referring = [f"{name}={_word(text)}" for name, text in environment.items() if isinstance(text, Reference)]
+    plain = [f"export {name}={_word(text)}" for name, text in environment.items() if not isinstance(text, Reference)]
+    return [f"export {' '.join(referring)}", *plain] if referring else plain
+
+
+def _setup(lines: list[str]) -> list[str]:
+    """A recipe's `${NAME}` is replaced before the shell reads the line, also between single quotes."""
+    if not any(isinstance(each, Reference) for each in lines):
+        return [each.rstrip("\n") for each in lines]
+    code = "\n".join(each if isinstance(each, Reference) else variables.escaped(each) for each in lines)
+    return [f"eval {_word(Reference(code))}"]
 
 
 def without_overrides(environment: dict[str, str], script: str) -> dict[str, str]:
