@@ -23,6 +23,7 @@ from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.runtime import random_streams
 from pretrain_engine.runtime.chunks import Chunks
+from pretrain_engine.runtime.model_state import added_fixed_keys
 from pretrain_engine.runtime.shards import sharded_state, shards_of, tensor_entries
 from pretrain_engine.runtime.spans import MASTER_KINDS, Placed, place_pieces
 from pretrain_engine.runtime.trainer import Trainer
@@ -59,11 +60,13 @@ def mismatches(
     fix = "Use the model that it was trained with."
     most_padding = math.inf if source.saved else _MOST_PADDING  # ours name their tokenizer
     for model in trainer.models:
+        optional = added_fixed_keys(model)
         for shard in (shard for entry in tensor_entries(model) for shard in shards_of(entry)):
             skipped = int(shard.allow_shape_mismatch)  # vocabulary padding follows the layout
             key = _stored_as(shard.key, stored)
             if key not in stored:
-                yield Problem(f"The model has {shard.key}, which {folder} lacks.", fix)
+                if key not in optional:
+                    yield Problem(f"The model has {shard.key}, which {folder} lacks.", fix)
                 continue
             size = tuple(stored[key].size)
             if size[skipped:] != tuple(shard.global_shape)[skipped:]:
@@ -95,6 +98,9 @@ def restore(
         takes_extra_state = False
         notes.append(f"FP8's delayed scales start fresh. TE loads their pickle only with {_TE_UNPICKLES}=1.")
     restore_weights(folder, trainer, takes_extra_state=takes_extra_state)
+    lacking = sorted(key for model in trainer.models for key in added_fixed_keys(model) if key not in stored)
+    if lacking:
+        notes.append(f"The checkpoint lacks {', '.join(lacking)}, which start as the model provider has made them.")
     trainer.optimizer.reload_model_params()
     placed = [_under_stored_keys(each, stored) for each in place_pieces(trainer)]
     _restore_masters(folder, placed, stored)
@@ -122,12 +128,15 @@ def restore(
 def restore_weights(folder: Path, trainer: Chunks, *, takes_extra_state: bool = False) -> None:
     stored = stored_entries(folder)
     for model in trainer.models:
+        lacking = added_fixed_keys(model) - stored.keys()
         request = {}
         for name, entry in sharded_state(model).items():
             if isinstance(entry, ShardedObject):
                 key = entry.unique_key
             else:
                 key = getattr(entry, "key", None)
+            if key in lacking:
+                continue
             if "_extra_state" in name:  # a kernel set's own, such as TE's FP8 scales
                 if not takes_extra_state or key not in stored:
                     continue

@@ -42,6 +42,10 @@ def parameter_names(model: Any) -> dict[torch.Tensor, str]:
     return names
 
 
+def stacks_layers(key: str) -> bool:
+    return bool(_WITHOUT_A_NUMBER.search(key))
+
+
 def is_stacked(key: str, name: str) -> bool:
     """Whether a checkpoint's key holds all layers' tensors, of which the name stands for one."""
-    return bool(_WITHOUT_A_NUMBER.search(key)) and not _WITHOUT_A_NUMBER.search(name)
+    return stacks_layers(key) and not stacks_layers(name)

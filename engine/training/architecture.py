@@ -14,10 +14,12 @@ from pretrain_engine.kernels.head import predicted_ids
 from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.spec import ModelSpec
+from pretrain_engine.runtime import model_state
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.parameter_names import is_stacked, parameter_names
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
+from pretrain_engine.runtime.trainer import Trainer
 
 _KNOWN_PACKAGES = ("megatron", "torch", "transformer_engine", "apex", "pretrain_engine")
 
@@ -48,6 +50,10 @@ def read_architecture(
     chunks: Chunks, settings: Settings, args: argparse.Namespace, ranks: Ranks, provenance: dict[str, Any] | None
 ) -> Architecture:
     """Every rank must call it. `provenance` is what a published ancestor has passed on."""
+    model_state.unstack_unlike_layers(chunks.models, ranks)
+    if isinstance(chunks, Trainer) and settings.save:
+        with ranks.checked_together() as problems:
+            problems += model_state.unsaved_state(chunks.models, ranks)
     first_chunk = chunks.models[0]
     limit = token_id_limit_of(first_chunk, args)
     keys: set[str] = set()

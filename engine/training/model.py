@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import unwrap_model
 from megatron.training.training import get_model, setup_model_and_optimizer
@@ -33,6 +34,7 @@ from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.megatron_compat import layers, optimizers
 from pretrain_engine.runtime.megatron_compat.routers import mend_experts
 from pretrain_engine.runtime.megatron_compat.shard_initialization import shards_drawn_in_place
+from pretrain_engine.runtime.model_state import describe_all_state
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers, call
 from pretrain_engine.runtime.te_import import te_problem
@@ -126,10 +128,13 @@ class ModelBuilder:
         _check_config(model.config, config)
 
         layers.use_te_checkpoint_keys(model)
+        describe_all_state(model)
         redraw(model, draws, s, token_id_limit_of(model, args))
         install_head(model, args.vocab_size, args.padded_vocab_size, s.normalize_output_layer, penalties)
+        # A forward step or a model of the user's may weigh the tokens' losses in another way than the mask does.
+        has_stock_forward = getattr(model.forward, "__func__", None) is GPTModel.forward
         for head in heads_of([model]):
-            head.skips_unpredicted = s.has_chat
+            head.skips_unpredicted = s.has_chat and has_stock_forward and not self.providers.has_own_forward_step
         apply_overrides(model, s)
         if s.position_embedding_type == "alibi":
             require_our_attention(model)

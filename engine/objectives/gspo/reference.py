@@ -1,4 +1,4 @@
-"""The model that GSPO started from, for the KL term. Its weights wait in host memory for their turn."""
+"""The model that GSPO started from, for the KL term. Its weights and buffers wait in host memory for their turn."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from pretrain_engine.checkpoints import folders, restore
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.hf.published import Published
+from pretrain_engine.runtime.model_state import named_state
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 from pretrain_engine.runtime.trainer import Trainer
 
@@ -20,9 +21,8 @@ class Reference:
     def __init__(self, trainer: Trainer, source: str | None) -> None:
         """`source` is None while the trainer still has those weights."""
         self._trainer = trainer
-        self._parameters = [parameter for model in trainer.models for parameter in model.parameters()]
         trainer.gather_weights()
-        self._waiting = [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
+        self._waiting = [tensor.detach().to("cpu", copy=True) for tensor in self._state()]
         if source:
             try:
                 _load(trainer, source)
@@ -41,11 +41,15 @@ class Reference:
         finally:
             self._swap()
 
+    def _state(self) -> list[torch.Tensor]:
+        """With the buffers, since a router's bias moves as the policy trains."""
+        return [tensor for model in self._trainer.models for tensor in named_state(model).values()]
+
     @torch.no_grad()
     def _swap(self) -> None:
-        for number, parameter in enumerate(self._parameters):
-            leaving = parameter.detach().to("cpu", copy=True)
-            parameter.copy_(self._waiting[number])
+        for number, tensor in enumerate(self._state()):
+            leaving = tensor.detach().to("cpu", copy=True)
+            tensor.copy_(self._waiting[number])
             self._waiting[number] = leaving
 
 

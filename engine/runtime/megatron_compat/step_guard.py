@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from pretrain_engine.runtime.losses import LM_LOSS, Report, on_device
+from pretrain_engine.runtime.model_state import persistent_buffers
 from pretrain_engine.runtime.optimizer_parts import loss_scalers, parts
 
 type Veto = Callable[[float, float | None], bool]  # from a step's loss and gradient norm: whether to leave it out
@@ -25,9 +26,8 @@ class StepGuard:
         self._buffers = [  # by name, since Megatron replaces the experts' bias to change its type
             (module, name)
             for model in models
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+            for _, module, name in persistent_buffers(model)
+            if getattr(module, name).is_floating_point()
         ]
         self._before: list[torch.Tensor] = []
         self._losses: list[torch.Tensor] = []
