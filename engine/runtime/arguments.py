@@ -106,6 +106,8 @@ def _kernel_args(settings: Settings, device: Device) -> dict[str, Any]:
     values = dict.fromkeys(_unusable_fusions(settings, device), False)
     if settings.transformer_impl == "local":
         return values | {"apply_rope_fusion": False, "no_persist_layer_norm": True}
+    if settings.num_experts and not settings.disable_bias_linear:  # TE's grouped experts refuse it beside biases
+        values["bias_dropout_fusion"] = False
     # Current scaling, as in `local`. Megatron's default, `delayed`, has a pickled state that TE will not load.
     fp8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if settings.te_fp8 else {}
     return values | fp8

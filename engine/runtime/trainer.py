@@ -23,6 +23,7 @@ from pretrain_engine.runtime.expert_metrics import ExpertMetrics
 from pretrain_engine.runtime.losses import LM_LOSS
 from pretrain_engine.runtime.megatron_compat import early_gather, optimizers
 from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard, Veto
+from pretrain_engine.runtime.megatron_compat.weight_gather import GatherWaits
 from pretrain_engine.runtime.optimizer_parts import parts
 
 
@@ -63,6 +64,7 @@ class Trainer(Chunks):
         self.has_whole_weights = True
         self._may_gather = True
         self._guard = StepGuard(self.optimizer, self.models)
+        self._gather_waits = [GatherWaits(chunk) for chunk in self.chunks if chunk.use_forward_hook]
         self._experts = None
         if self.config.num_moe_experts:
             self._experts = ExpertMetrics(self.models, self.config)
@@ -123,6 +125,8 @@ class Trainer(Chunks):
                 lambda **options: self._graphs.around(get_forward_backward_func())(**options | {"seq_length": length}),
                 iteration=state.iteration,
             )
+        for waits in self._gather_waits:
+            waits.after_step()
         self.set_position(state.iteration + 1, state.consumed_train_samples + batch_size)
         is_vetoed = self._guard.has_vetoed
         if is_vetoed:  # so that dropout goes on as if the batch had been passed over
