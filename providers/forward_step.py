@@ -8,7 +8,7 @@ import torch
 from megatron.core.utils import unwrap_model
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.kernels.head import LossHead, masked_sum, summed_loss
+from pretrain_engine.kernels.head import LossHead, masked_sum, only_for_the_sum, summed_loss
 from pretrain_engine.providers.batch import get_batch
 from pretrain_engine.runtime.provider_calls import accepts
 
@@ -21,6 +21,8 @@ def gpt_forward_step(
     Under `overlap_moe_expert_parallel_comm`, Megatron asks for a plan of the forward pass, and runs it itself.
     """
     batch = get_batch(data_iterator)
+    if batch["loss_mask"] is not None:
+        only_for_the_sum(batch["loss_mask"])
     if return_schedule_plan:
         return _planned(model, batch)
     # Given the mask, the fused head takes its gradients in the same pass as the loss.

@@ -38,7 +38,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
     normalizes: bool = False
     temperature: float = 1.0  # divides the logits of the loss
     penalties: LogitPenalties | None = None
-    skips_unpredicted: bool = False  # a token outside `loss_mask` then gets the loss 0, and costs nothing
+    skips_unpredicted: bool = False  # a token outside a mask of `only_for_the_sum` gets the loss 0, and costs nothing
     scored: Scored | None = None
 
     def forward(
@@ -63,7 +63,8 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(input_, group=self.tp_group)
         hidden = hidden if self.temperature == 1 else hidden / self.temperature
         mask = None if loss_mask is None else loss_mask.reshape(labels.shape).float()
-        score = _on_predicted_tokens if self.skips_unpredicted and mask is not None else linear_cross_entropy
+        skips = self.skips_unpredicted and getattr(loss_mask, "is_only_for_the_sum", False)
+        score = _on_predicted_tokens if skips else linear_cross_entropy
         flat_losses, total, hits = score(
             hidden.flatten(0, 1).to(weight.dtype),
             weight,
@@ -101,6 +102,12 @@ def _on_predicted_tokens(
 
 def heads_of(models: list[torch.nn.Module]) -> list[LossHead]:
     return [module for model in models for module in model.modules() if isinstance(module, LossHead)]
+
+
+def only_for_the_sum(loss_mask: torch.Tensor) -> torch.Tensor:
+    """Tells the head that nothing but `masked_sum` will read the losses that it computes with this mask."""
+    vars(loss_mask)["is_only_for_the_sum"] = True
+    return loss_mask
 
 
 def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ from megatron.core.transformer.spec_utils import build_module
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.kernels import zigzag
 from pretrain_engine.kernels.attention import holds_document_ids
-from pretrain_engine.kernels.head import LossHead, masked_sum
+from pretrain_engine.kernels.head import LossHead, masked_sum, only_for_the_sum
 from pretrain_engine.layers.stage import ReplicatedLinear, Stage, refuse_packed_form
 from pretrain_engine.models import mtp
 from pretrain_engine.runtime.megatron_compat import surgery
@@ -151,7 +151,9 @@ def _with_their_loss(gpt: Any, weight: float, log: MtpLoss, call: dict[str, Any]
         tokens, labels, mask = shifts.by(depth)
         hidden = module(_embedded(gpt, tokens), hidden, **for_the_layer)
         scaled = hidden * gpt.config.mup_output_mult if gpt.config.use_mup else hidden
-        losses = gpt.output_layer(scaled, weight=table, labels=labels, loss_mask=mask, is_auxiliary=True)
+        losses = gpt.output_layer(
+            scaled, weight=table, labels=labels, loss_mask=only_for_the_sum(mask), is_auxiliary=True
+        )
         totals.append(masked_sum(losses, mask))
         log.note(totals[-1], mask.count_nonzero().float())
     return MTPLossAutoScaler.apply(call["hidden_states"], weight * torch.stack(totals).mean())
