@@ -20,6 +20,7 @@ from pretrain_engine.kernels.experts import GroupedExperts, can_group
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.linear import linear
 from pretrain_engine.kernels.norm import Norm
+from pretrain_engine.kernels.sdpa import without_cudnn
 from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.fast_kernels import caching
@@ -97,6 +98,7 @@ def running_kernels(settings: Settings, device: Device) -> Iterator[None]:
     with (
         shortcuts.shortcuts(rope, embedding, on_gpu=device.is_gpu) if is_local else nullcontext(),
         caching(),
+        without_cudnn(),  # for a user's own calls, where torch would choose it. The engine's name their kernels
         whole_vocabulary_smoothed(),
     ):
         yield

@@ -55,6 +55,14 @@ def swiglu(both: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
 
 
 @_at_first_use
+def zero_centered_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float) -> torch.Tensor:
+    gain = weight.float() + 1
+    if bias is None:
+        return F.rms_norm(x.float(), gain.shape, gain, eps).to(x.dtype)
+    return F.layer_norm(x.float(), gain.shape, gain, bias.float(), eps).to(x.dtype)
+
+
+@_at_first_use
 def tops_and_totals(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's largest logit, and the sum of the exponentials of all that are less it."""
     top = logits.amax(1, keepdim=True).clamp(min=-1e30)  # a rank's may all be padding

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from pretrain_engine.kernels import compiled
 from pretrain_engine.kernels.elementwise import rms_norm
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 
 class Norm(torch.nn.Module):
@@ -25,10 +27,27 @@ class Norm(torch.nn.Module):
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gain = self.weight + 1 if self.zero_centered else self.weight
-        x = x.to(gain.dtype)  # an FP32 residual stream enters a 16-bit layer here
+        weight = self.weight
+        x = x.to(weight.dtype)  # an FP32 residual stream enters a 16-bit layer here
+        if self.zero_centered:
+            return zero_centered_norm(x, weight, self.bias, eps=self.eps)
         if self.is_rms and x.device.type == "cpu":
-            return rms_norm(x, gain, self.eps)
+            return rms_norm(x, weight, self.eps)
         if self.is_rms:
-            return F.rms_norm(x, gain.shape, gain, self.eps)
-        return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)
+            return F.rms_norm(x, weight.shape, weight, self.eps)
+        return F.layer_norm(x, weight.shape, weight, self.bias, self.eps)
+
+
+def zero_centered_norm(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, eps: float
+) -> torch.Tensor:
+    """LayerNorm if there is a bias, else RMSNorm. The gain is `1 + weight` in FP32: BF16 rounds 1.003 to 1.
+
+    A GPU's fused norms take a gain only in the type of `x`.
+    """
+    if serves(Kernel.COMPILED_NORM):
+        return compiled.zero_centered_norm(x, weight, bias, eps)
+    gain = weight.float() + 1
+    if bias is None:
+        return rms_norm(x, gain, eps)
+    return F.layer_norm(x.float(), gain.shape, gain, bias.float(), eps).to(x.dtype)

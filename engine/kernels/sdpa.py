@@ -3,7 +3,8 @@
 All tensors are [batch, heads, sequence, head size].
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +30,21 @@ def fastest_kernels(*, flash: bool, lengths_vary: bool) -> AbstractContextManage
         unwanted.add(Kernel.CUDNN_ATTENTION)
     backends = [backend for kernel, backend in _FASTEST_FIRST.items() if serves(kernel) and kernel not in unwanted]
     return sdpa_kernel([*backends, SDPBackend.MATH], set_priority=True)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On Hopper, cuDNN's backward pass gives NaN for a mask tensor, 64 keys modulo 128 and scores below -88.
+
+    It scores the padding of its last tile as 0 (pytorch#196678). Only `is_causal` is known to hide that padding,
+    and the random inputs of a trial never have such scores.
+    """
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def has_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout_p: float = 0.0) -> bool:
@@ -64,6 +80,15 @@ def flash(
 
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None = None, **options: Any
+) -> torch.Tensor:
+    if mask is None and options.get("is_causal"):
+        return _attend(query, key, value, None, **options)
+    with without_cudnn():
+        return _attend(query, key, value, mask, **options)
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **options: Any
 ) -> torch.Tensor:
     repeats = query.size(1) // key.size(1)
     if repeats == 1 or query.is_cpu or (mask is None and has_flash(query, key, value, options.get("dropout_p", 0.0))):

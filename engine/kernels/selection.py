@@ -74,11 +74,9 @@ def select(
             kernels.append(kernel)
             continue
         if candidate.fix:
-            raise SharedConfigError(
-                Problem(
-                    f"Nothing can take the place of {kernel} on this {device.name}, and {fault.reason}.", candidate.fix
-                )
-            )
+            cause = f"Nothing can take the place of {kernel} on this {device.name}, and {fault.reason}."
+            fix = "End other programs that use the device, or raise tp." if fault.lacks_memory else candidate.fix
+            raise SharedConfigError(Problem(cause, fix))
         if fault.has_broken_the_gpu:
             raise SharedTrainingError(
                 f"The check of {kernel} has left the GPU unusable for this process: {fault.reason}. "

@@ -31,6 +31,7 @@ class Kernel(StrEnum):
     MEGATRON_FUSIONS = "Megatron's compiled fusions"
     COMPILED_ROPE = "compiled RoPE"
     COMPILED_SWIGLU = "compiled SwiGLU"
+    COMPILED_NORM = "compiled zero-centred norm"
     COMPILED_LOSS = "compiled loss"
     COMPILED_FP8_CASTS = "compiled FP8 casts"
 
@@ -43,7 +44,15 @@ class Kernel(StrEnum):
     TE_ROUTER = "TE's fused router"
 
 
-COMPILED = frozenset({Kernel.COMPILED_ROPE, Kernel.COMPILED_SWIGLU, Kernel.COMPILED_LOSS, Kernel.COMPILED_FP8_CASTS})
+COMPILED = frozenset(
+    {
+        Kernel.COMPILED_ROPE,
+        Kernel.COMPILED_SWIGLU,
+        Kernel.COMPILED_NORM,
+        Kernel.COMPILED_LOSS,
+        Kernel.COMPILED_FP8_CASTS,
+    }
+)
 
 
 @dataclass

@@ -58,6 +58,7 @@ CALLS = {
     "swiglu": (bf16(TOKENS, 2 * 1408, requires_grad=True), torch.ones(TOKENS, requires_grad=True)),
     "tops_and_totals": (LOGITS,),
     "logit_grads_into": (bf16(TOKENS, 32000), LOGITS, by_token(), by_token(), by_token(torch.long), by_token()),
+    "zero_centered_norm": (bf16(TOKENS, 4096).requires_grad_(), bf16(4096).requires_grad_(), None, 1e-6),
     "in_fp8_both_ways": (bf16(TOKENS, 4096), torch.float8_e5m2),
 }
 

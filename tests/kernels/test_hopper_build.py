@@ -17,7 +17,7 @@ def test_every_compiled_function_builds_for_an_h100(tmp_path):
     assert built.keys() == {name for name in own if hasattr(getattr(compiled, name), "__wrapped__")} - {
         "outlasting_the_compiler"
     }
-    assert len(built["swiglu"]) == 2  # the only one whose backward pass is the compiler's
+    assert len(built["swiglu"]) == len(built["zero_centered_norm"]) == 2  # their backward passes are the compiler's
     for name, graphs in built.items():
         for cubins in graphs:
             assert 1 <= len(cubins) <= 3, name  # passes over memory

@@ -284,3 +284,28 @@ def test_inductors_kernels_pass_their_checks_and_train_alike(plain_course):
     result = run(".", KEYWORDS, compile_kernels=True)
     assert (record(result)["compiles"], given_way()) == (True, [])
     assert course() == plain_course
+
+
+def with_memory_for(tokens, monkeypatch):
+    """A trial of more tokens runs out of memory."""
+    measure = verdicts.measure
+
+    def limited(candidate, sizes, *others):
+        if sizes.batch * sizes.length > tokens:
+            raise torch.OutOfMemoryError
+        return measure(candidate, sizes, *others)
+
+    monkeypatch.setattr(verdicts, "measure", limited)
+
+
+def test_a_trial_that_runs_out_of_memory_is_made_with_fewer_tokens(all_native, monkeypatch):
+    with_memory_for(128, monkeypatch)
+    monkeypatch.setattr(calls, "causal_attention", only_backward_wrong(calls.causal_attention))
+    run(".", KEYWORDS, save=None, train_iters=1, seq_length=256, max_position_embeddings=256)
+    assert given_way() == [Kernel.NATIVE_ATTENTION]
+
+
+def test_a_kernel_whose_trial_never_fits_has_not_passed(monkeypatch):
+    with_memory_for(0, monkeypatch)
+    said = refusal(".", KEYWORDS, save=None)
+    assert "fused loss" in said and "runs out of memory" in said and "End other programs" in said

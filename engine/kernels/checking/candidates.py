@@ -52,6 +52,8 @@ class Candidates:
         yield from self._delta_rule()
         if Kernel.TE_LAYERS not in self.passed:
             yield from self._local_layers()
+        if self.compiles and s.value("layernorm_zero_centered_gamma"):  # under TE, for post-norms and MTP
+            yield Candidate(Kernel.COMPILED_NORM, trials.zero_centered_norm, (s.normalization == "LayerNorm",))
 
     def _is_tuned(self, kernel: Kernel) -> bool:
         return any(

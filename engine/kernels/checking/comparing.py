@@ -1,7 +1,7 @@
 """The sizes of a trial, and the comparison of a kernel with its formula."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -62,6 +62,12 @@ class Sizes:
         """A micro-batch's length and samples, or fewer. At the run's own, nothing is compiled twice."""
         length = min(self.length, _MOST_TOKENS[self.device])
         return length, min(self.batch, _MOST_TOKENS[self.device] // length)
+
+    def with_fewer_tokens(self) -> "Sizes":
+        length, batch = self.positions()
+        if batch > 1:
+            return replace(self, length=length, batch=1)
+        return replace(self, length=length // 2, batch=1)
 
     def attended(self) -> int:
         """The length for attention, whose formula holds all scores. Its kernels need a few positions to go wrong."""

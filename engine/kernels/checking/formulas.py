@@ -66,6 +66,12 @@ def rms_norm(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
     return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
 
 
+def zero_centered_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if bias is None:
+        return rms_norm(x, 1 + weight)
+    return rms_norm(x - x.mean(-1, keepdim=True), 1 + weight) + bias
+
+
 def rope_angles(length: int, head_size: int, device: str) -> torch.Tensor:
     frequencies = 10000 ** -(torch.arange(0, head_size, 2, device=device) / head_size)
     return torch.outer(torch.arange(length, device=device), frequencies).repeat(1, 2).view(length, 1, 1, -1)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core.fusions import fused_bias_dropout, fused_bias_gelu, fused_bias_swiglu
 
 from pretrain_engine.kernels import delta_rule as delta
-from pretrain_engine.kernels import elementwise
+from pretrain_engine.kernels import elementwise, norm
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.checking import formulas
@@ -151,6 +151,12 @@ def swiglu(sizes: Sizes) -> float:
     if sizes.device == "cpu":  # a GPU's dense layers have Megatron's
         variants.append((both,))
     return largest(compare(elementwise.swiglu, formulas.swiglu, *inputs) for inputs in variants)
+
+
+def zero_centered_norm(sizes: Sizes, has_bias: bool) -> float:
+    x, weight, bias = sizes.random((*sizes.positions(), sizes.hidden), (sizes.hidden,), (sizes.hidden,))
+    inputs = (x, weight, bias) if has_bias else (x, weight)
+    return compare(partial(norm.zero_centered_norm, eps=1e-5), formulas.zero_centered_norm, *inputs)
 
 
 def cpu_elementwise(sizes: Sizes) -> float:

@@ -32,6 +32,7 @@ _PACKAGES = (
     "fla-core",
 )
 _LONGEST_CAUSE = 200
+_FEWEST_TOKENS = 128
 
 
 @cache
@@ -70,10 +71,25 @@ class Fault:
     reason: str
     may_pass: bool = False  # an error, such as that of a full disk
     has_broken_the_gpu: bool = False  # for this process
+    lacks_memory: bool = False
 
 
 def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> Fault | None:
-    """None for a sound kernel. An error is not cached, so that a mended installation counts at once."""
+    """None for a kernel that has passed its trial.
+
+    The formula needs more memory than the kernel, so a trial that runs out of it is made again with fewer tokens.
+    """
+    while True:
+        try:
+            return _fault_at(candidate, sizes, gemms, passed)
+        except torch.OutOfMemoryError:
+            if sizes.batch * sizes.length <= _FEWEST_TOKENS:
+                return Fault("even its smallest trial runs out of memory", may_pass=True, lacks_memory=True)
+        sizes = sizes.with_fewer_tokens()
+
+
+def _fault_at(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> Fault | None:
+    """An error is not cached, so that a mended installation counts at once."""
     setting = [candidate.kernel, candidate.arguments, sizes, gemms, sorted(passed), compiled.BACKEND]
     name = hashlib.sha256(repr([_versions(), _machine(sizes), setting]).encode()).hexdigest()[:32]
     path = cache_home() / "checks" / f"{name}.json"
@@ -85,8 +101,8 @@ def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: 
     except (OSError, ValueError, KeyError, TypeError):
         try:
             gap = measure(candidate, sizes, gemms, passed)
-        except torch.OutOfMemoryError:  # no fault of the kernel's, and the run will say if it lacks memory too
-            return None
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
             reason = f"it raises {type(error).__name__}: {first_line[:_LONGEST_CAUSE].rstrip('.')}"
