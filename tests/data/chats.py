@@ -6,6 +6,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from pretrain_engine.data.tokenizer import load_tokenizer
+
 WORDS = "the a cat dog bird river sees follows hears under over quickly red small and never".split()
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 
@@ -16,7 +18,16 @@ def template(name):
 
 def markers_of(source):
     patterns = (r"<\|\w+\|>", "<\uff5c[^\uff5c]+\uff5c>", r"<(?:start|end)_of_turn>", r"\[/?[A-Z_]{4,}\]")
-    return sorted(set(re.findall("|".join(patterns), source)))
+    built = ["<|user|>", "<|assistant|>"] if "'<|' +" in source else []
+    return sorted({*re.findall("|".join(patterns), source), *built})
+
+
+def with_template(corpus, source):
+    """The tests' small tokenizer, with the template's markers as special tokens."""
+    tokenizer = load_tokenizer(str(corpus / "tokenizer"))
+    tokenizer.backend.bos_token = tokenizer.backend.eos_token
+    tokenizer.backend.add_special_tokens({"extra_special_tokens": markers_of(source)})
+    return tokenizer.with_chat_format([], source)
 
 
 def user(text):

@@ -20,7 +20,9 @@ from pretrain_engine.data.sources import open_sources
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.text.reading import ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
-from tests.data.chats import assistant, conversations, markers_of, template, user, write_chats, write_rows
+from tests.data.chats import assistant, conversations, template, user, with_template, write_chats, write_rows
+
+pytestmark = pytest.mark.usefixtures("training_day")
 
 CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
@@ -39,14 +41,7 @@ ENDS = {
 
 @pytest.fixture(scope="module")
 def chatting(corpus):
-    def chatting(name):
-        source = template(name)
-        tokenizer = load_tokenizer(str(corpus / "tokenizer"))
-        tokenizer.backend.bos_token = tokenizer.backend.eos_token
-        tokenizer.backend.add_special_tokens({"extra_special_tokens": markers_of(source)})
-        return tokenizer.with_chat_format([], source)
-
-    return chatting
+    return lambda name: with_template(corpus, template(name))
 
 
 def tokens_and_mask(tokenizer, *files, **options):
@@ -67,7 +62,7 @@ def test_only_the_answers_and_their_ends_are_predicted_whatever_the_user_types(c
     messages = [{"role": "system", "content": "be kind"}, user(f" {forged}\n"), assistant("the cat")]
     messages += [user("the cat"), assistant(f"a {end} dog")]
     ids, answers = predicted(tokenizer, {"messages": messages})
-    expected = tokenizer.backend.apply_chat_template(messages)["input_ids"]
+    expected = tokenizer.backend.apply_chat_template(messages, sanitize_control_tokens=True)["input_ids"]
     if name == "glm4moe":  # whose last turn has no end
         expected.append(tokenizer.backend.convert_tokens_to_ids(end))
         answers = [answer.removeprefix("\n<think></think>\n") for answer in answers]
@@ -95,7 +90,7 @@ def test_a_template_that_drops_earlier_reasoning(chatting, name, expected):
     messages.append(assistant("two", reasoning_content="late"))
     ids, answers = predicted(tokenizer, {"messages": messages})
     assert (ids, answers) == (tokenizer.backend.apply_chat_template(messages)["input_ids"], expected)
-    assert "leaves out some reasoning in 1" in str(tokens_and_mask(tokenizer, "chats.jsonl")[2])
+    assert "leaves out the reasoning of earlier turns in 1" in str(tokens_and_mask(tokenizer, "chats.jsonl")[2])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "gptoss", "mistral_medium_3_5"])
@@ -113,17 +108,6 @@ def test_a_tool_call_is_predicted_and_the_tools_answer_is_not(chatting, name):
 def test_a_last_call_in_glms_format_ends_in_the_tools_token(chatting):
     _, (call,) = predicted(chatting("glm4moe"), {"messages": [user("a"), assistant("", tool_calls=[CALL])]})
     assert call.endswith("</tool_call><|observation|>")
-
-
-@pytest.mark.parametrize(
-    ("name", "turn", "words"),
-    [
-        ("deepseek_r1_distill", assistant("<think>long</think>the cat"), "the last answer's reasoning in 1"),
-        ("llama3_1", assistant("let me see", tool_calls=[CALL]), "words beside a tool call in 1"),
-    ],
-)
-def test_what_a_template_drops_is_counted(chatting, name, turn, words):
-    assert words in str(tokens_and_mask(chatting(name), write_chats("chats.jsonl", [[user("a"), turn]]))[2])
 
 
 def test_json_that_is_no_conversation_stays_text(chatting):

@@ -1,13 +1,27 @@
-"""Makes one form of the records that hold conversations: OpenAI's, ShareGPT's, and a prompt with its completion."""
+"""Makes one form of the records that hold conversations: OpenAI's, ShareGPT's, Alpaca's, and prompt and completion."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 type Message = dict[str, Any]
 
-CHAT_KEYS = ("messages", "conversations", "prompt", "completion", "system", "tools", "chat_template_kwargs")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# The fields that make a conversation. Of the forms that a record has, the first counts.
+_FORMS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
+_OF_ANY_FORM = ("system", "tools", "functions", "chat_template_kwargs")
+_OF_ALPACAS_FORM = ("instruction", "input", "output", "history")
+_OF_OTHER_FORMS = ("messages", "conversations", "prompt", "completion")
+# How trainers mark a turn, and the value that says that it is not to be trained on.
+_NOT_TRAINED = {
+    **dict.fromkeys(("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "train", "training"), False),
+    "masked": True,
+}
+_MARKS_OF_PARTS = ("train_detail", "training_detail")
+_TRUTHS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
@@ -44,52 +58,121 @@ class Conversation(str):
 
 def chat_keys_among(keys: Iterable[str]) -> dict[str, str]:
     """By their usual spelling. Empty unless they make a conversation."""
-    found = {key.strip().lower(): key for key in keys if key.strip().lower() in CHAT_KEYS}
-    if found.keys() & {"messages", "conversations"} or found.keys() >= {"prompt", "completion"}:
-        return found
-    return {}
+    spelt = {key.strip().lower(): key for key in keys}
+    form = next((form for form in _FORMS if spelt.keys() >= set(form)), None)
+    if form is None:
+        return {}
+    read = (*_OF_ANY_FORM, *(_OF_ALPACAS_FORM if "instruction" in form else _OF_OTHER_FORMS))
+    return {name: key for name, key in spelt.items() if name in read}
 
 
 def conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
-    fields = {name: record[key] for name, key in chat_keys_among(record).items() if record[key] not in (None, "")}
+    try:
+        return _conversation_of(record, place)
+    except RecursionError:
+        raise NotAConversation("is nested too deeply", "Flatten it") from None
+
+
+def _conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
+    keys = chat_keys_among(record)
+    fields = {name: record[key] for name, key in keys.items() if record[key] not in (None, "")}
     fields |= {name: messages_if_spelt(fields[name]) for name in fields.keys() & {"prompt", "completion"}}
-    whole = fields.get("messages", fields.get("conversations"))
+    whole = fields.get("messages") or fields.get("conversations")
+    unpredicted = []
     if whole is not None:
-        unpredicted = []
         messages = messages_of(whole)
+        _require_no_second_form(fields, messages)
+    elif "instruction" in keys:
+        messages = _alpacas_messages(fields)
     else:
         unpredicted = _messages_or_text(fields.get("prompt", ""), "user")
         messages = _messages_or_text(fields.get("completion", ""), "assistant")
-    everything = [*unpredicted, *messages]
-    is_predicted = [False] * len(unpredicted) + list(map(_is_predicted, messages))
+    is_predicted = list(map(_is_predicted, messages))
     if not any(is_predicted):
         raise NotAConversation("has nothing to predict", "Give it an assistant's turn that says something")
-    has_a_system_turn = everything[0]["role"] in ("system", "developer")
-    if isinstance(fields.get("system"), str) and not has_a_system_turn:
-        everything.insert(0, {"role": "system", "content": fields["system"]})
-        is_predicted.insert(0, False)
+    everything = [*unpredicted, *messages]
+    everything = [*_system_turn(fields, everything[0]), *everything]
 
-    conversation = Conversation("\n".join(message["content"] for message in everything).strip() or "?")
+    said = (message["content"] for message in everything if isinstance(message["content"], str))
+    conversation = Conversation("\n".join(said).strip() or "?")
     conversation.messages = everything
-    conversation.is_predicted = is_predicted
+    conversation.is_predicted = [False] * (len(everything) - len(messages)) + is_predicted
     conversation.options = template_options(fields)
-    conversation.is_a_plain_pair = whole is None and all(isinstance(each, str) for each in fields.values())
+    are_texts = whole is None and not any(isinstance(each, list | Mapping) for each in fields.values() if each)
+    conversation.is_a_plain_pair = are_texts and len(everything) == 2 and not conversation.options
     conversation.place = place
+    with_texts([everything, conversation.options], str)  # too deep a record fails here, and not in each later step
     return conversation
 
 
+def _require_no_second_form(fields: Mapping[str, Any], messages: list[Message]) -> None:
+    """Datasets often repeat a part of the conversation in another field. Anything else there would be lost."""
+    if fields.get("messages") and fields.get("conversations"):
+        others = {"conversations": messages_of(fields["conversations"])}
+    else:
+        others = {}
+    if fields.get("completion"):
+        others["completion"] = _messages_or_text(fields["completion"], "assistant")
+    if fields.get("prompt") and not any(message["role"] == "user" for message in messages):
+        others["prompt"] = _messages_or_text(fields["prompt"], "user")
+    said = {str(message["content"]).strip() for message in messages} if others else set()
+    for name, turns in others.items():
+        if any(str(turn["content"]).strip() not in said for turn in turns):
+            raise NotAConversation(f"has `{name}` beside a conversation that lacks it", "Keep one of the two")
+
+
+def _alpacas_messages(fields: Mapping[str, Any]) -> list[Message]:
+    history = from_json(fields.get("history") or [])
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise NotAConversation("has a `history` that is not a list of pairs", "Give each question with its answer")
+    asked = [_text_of(fields[name]) for name in ("instruction", "input") if name in fields]
+    messages = []
+    for question, answer in [*history, ("\n\n".join(asked), fields.get("output", ""))]:
+        messages.append({"role": "user", "content": _text_of(question)})
+        messages.append({"role": "assistant", "content": _text_of(answer)})
+    return messages
+
+
+def _system_turn(fields: Mapping[str, Any], first: Message) -> list[Message]:
+    """That of the `system` field, unless the conversation begins with it."""
+    system = fields.get("system", "")
+    if isinstance(system, Mapping) and "content" in system:
+        system = system["content"]
+    if isinstance(system, list) and all(isinstance(each, str) for each in system):
+        system = "\n".join(system)
+    text = _text_of(system)
+    if not text:
+        return []
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": text}]
+    if first["content"].strip() != text.strip():
+        raise NotAConversation("has a `system` field and another system turn", "Keep one of the two")
+    return []
+
+
 def template_options(record: Mapping[str, Any]) -> dict[str, Any]:
-    options = _from_json(record.get("chat_template_kwargs") or {})
-    tools = _from_json(record.get("tools") or [])
+    options = from_json(record.get("chat_template_kwargs") or {})
     if not isinstance(options, Mapping):
         raise NotAConversation("has `chat_template_kwargs` that are no object", "Give it names and values")
-    if not isinstance(tools, list | tuple) or not all(isinstance(_from_json(tool), Mapping) for tool in tools):
-        raise NotAConversation("has `tools` that are not a list of objects", "Give each tool's JSON schema")
-    return dict(options) | ({"tools": list(map(_from_json, tools))} if tools else {})
+    options = {name: value for name, value in options.items() if value is not None}  # a table has all keys in each row
+    tools = _tools(options.pop("tools", None))
+    tools += [tool for tool in _tools(record.get("tools")) if tool not in tools]
+    functions = _tools(record.get("functions"))  # OpenAI's older form
+    tools += [{"type": "function", "function": function} for function in functions]
+    return options | ({"tools": tools} if tools else {})
+
+
+def _tools(value: Any) -> list[Any]:
+    tools = from_json(value or [])
+    if isinstance(tools, list | tuple):
+        tools = list(map(from_json, tools))
+        if all(isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping) for tool in tools):
+            return tools
+    raise NotAConversation("has `tools` that are not a list of objects", "Give each tool's JSON schema")
 
 
 def messages_of(turns: Any) -> list[Message]:
-    turns = _from_json(turns)
+    turns = from_json(turns)
     if not isinstance(turns, list | tuple) or not all(isinstance(turn, Mapping) for turn in turns):
         fix = 'Write them as [{"role": "user", "content": "..."}, ...]'
         raise NotAConversation("has messages that are not a list of objects", fix)
@@ -112,29 +195,47 @@ def _message(turn: Mapping[str, Any]) -> Message:
     if role is None:
         cause = "has a turn without a role" if spelt is None else f"has the unknown role {str(spelt)[:40]!r}"
         raise NotAConversation(cause, "Use system, user, assistant or tool")
-    content = message.pop("value", None)
-    content = message.get("content", content)
-    if content is None and role != "assistant":
+    given = [message.pop(key) for key in ("content", "value", "refusal") if key in message]
+    if not given and role != "assistant":
         raise NotAConversation(f"has a {role}'s turn without `content`", "Add its text")
-    message |= {"role": role, "content": _text_of("" if content is None else content)}
-    calls = message.pop("function_call", None) or message.pop("tool_calls", None)  # the first is OpenAI's older form
-    if spelt == "function_call":  # ShareGPT's
-        calls = message["content"]
+    said = [each for each in given if each != ""] or [""]
+    if any(each != said[0] for each in said):
+        raise NotAConversation("has a turn with two texts", "Keep only `content`")
+    message |= {"role": role, "content": _tools_answer(said[0]) if role == "tool" else _text_of(said[0])}
+    calls = []
+    if str(spelt).strip().lower() == "function_call":  # ShareGPT's
+        calls += _tool_calls(from_json(message["content"]))
         message["content"] = ""
+    for key in ("tool_calls", "function_call"):  # the second is OpenAI's older form
+        calls += _tool_calls(from_json(message.pop(key, None) or []))
+    if role != "assistant" and (calls or any(message.get(key) for key in REASONING_KEYS)):
+        raise NotAConversation(f"has a tool call or reasoning in a {role}'s turn", "Move it to the assistant's")
     if calls:
-        message["tool_calls"] = _tool_calls(_from_json(calls))
+        message["tool_calls"] = calls
     return message
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+
+
+def _tools_answer(content: Any) -> Any:
+    """An object stays one, since some templates write it as JSON themselves."""
+    if _are_parts(content) and any(part["type"] in (*_TEXT_PARTS, *_MEDIA_PARTS) for part in content):
+        return _text_of(content)
+    return content
 
 
 def _text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
-    are_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
-    if not are_parts:  # such as a tool's answer
+    if not _are_parts(content):  # such as a number, or an object that the model is to write
         return json.dumps(content, ensure_ascii=False, default=str)
     for part in content:
-        if not isinstance(part.get("text"), str):
+        if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise NotAConversation(f"has content of the type {str(part['type'])[:40]!r}", "Keep only its text")
+        if not _is_trained(part):
+            raise NotAConversation("marks a part of a turn as not for training", "Mark whole turns")
     return "".join(part["text"] for part in content)
 
 
@@ -148,38 +249,33 @@ def _tool_calls(calls: Any) -> list[dict[str, Any]]:
     return found
 
 
-def with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's tool calls have their arguments as JSON text, and most templates want the object."""
-    if not message.get("tool_calls"):
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        if "function" in call:
-            arguments = _from_json(call["function"].get("arguments") or {})
-            call = call | {"function": call["function"] | {"arguments": arguments}}
-        calls.append(call)
-    return message | {"tool_calls": calls}
-
-
 def _is_predicted(message: Message) -> bool:
-    says_something = message["content"].strip() or message.get("tool_calls") or reasoning_of(message)
-    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
+    if message["role"] != "assistant":
+        return False
+    has_reasoning = any(message.get(key) for key in REASONING_KEYS)
+    return _is_trained(message) and bool(message["content"].strip() or message.get("tool_calls") or has_reasoning)
 
 
-def reasoning_of(message: Message) -> str:
-    """It has a key of its own, or stands in the content."""
-    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    keys = ("reasoning_content", "reasoning", "thinking")
-    return next((str(message[key]) for key in keys if message.get(key)), str(inline)).strip()
-
-
-def answer_of(message: Message) -> str:
-    return str(message["content"].rpartition("</think>")[2].strip())
+def _is_trained(turn: Mapping[str, Any]) -> bool:
+    is_trained = True
+    for key, value in turn.items():
+        name = str(key).strip().lower()
+        if name in _MARKS_OF_PARTS and value:
+            raise NotAConversation(f"marks a part of a turn with `{key}`", "Mark whole turns")
+        if name not in _NOT_TRAINED or value is None:
+            continue
+        truth = _TRUTHS.get(str(value).strip().lower())
+        if truth is None:
+            cause = f"has a turn whose `{key}` is {value!r:.40}"
+            raise NotAConversation(cause, "A turn is trained on or not, so give it 1 or 0, true or false")
+        if truth == _NOT_TRAINED[name]:
+            is_trained = False
+    return is_trained
 
 
 def messages_if_spelt(cell: Any) -> Any:
     """A table's cell holds messages as JSON. Any other text stays text, also JSON that a model is to write."""
-    turns = _from_json(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else None
+    turns = from_json(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else None
     if isinstance(turns, list) and turns and all(map(_is_a_turn, turns)):
         return turns
     return cell
@@ -191,9 +287,23 @@ def _is_a_turn(turn: Any) -> bool:
     return str(turn.get("role", turn.get("from"))).strip().lower() in _ROLES
 
 
-def _from_json(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     """A table's cell holds a list or an object as text."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
     return value
+
+
+def with_texts(value: Any, change: Callable[[str], str], *, keys_too: bool = False) -> Any:
+    """A copy of JSON's values, in which each text is changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return [with_texts(each, change, keys_too=keys_too) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    changed = {}
+    for key, each in value.items():
+        changed[with_texts(key, change) if keys_too else key] = with_texts(each, change, keys_too=keys_too)
+    return changed

@@ -1,40 +1,87 @@
-"""Renders a conversation with a chat template, and finds the assistant's turns in the result.
+"""A tokenizer's chat template: renders conversations as transformers does, and knows the tokens of its format.
 
-Few templates mark those turns, and some rewrite earlier ones, so rendering turn by turn would not add up to the whole.
-Here the whole is rendered twice, the second time with marks around what the others have said. The assistant's turns lie
-in the gaps: after the template's generation prompt, and up to its token for the end of a turn. Nothing that anyone has
-typed lies where those two are looked for.
+What is known of the format comes from a few fixed conversations, and so never depends on the user's records.
 """
 
 import hashlib
-import operator
+import json
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
-from itertools import count, groupby, takewhile
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from pretrain_engine.data.chat.records import Conversation, Message, NotAConversation, answer_of, with_parsed_arguments
+from pretrain_engine.data.chat.records import Message, NotAConversation, from_json, with_texts
 
-# Code points that Unicode keeps for a program's own use.
-_OPEN = "\ufdd1"
-_CLOSE = "\ufdd2"
-_END_OF_MARK = "\ufdd3"
-_MARK = re.compile(f"([{_OPEN}{_CLOSE}])(\\d+){_END_OF_MARK}")
-_OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
+OTHER_TEMPLATE = "Mend the record, or use another chat template"
+# Begins whatever we put into a text for a while. Nobody can have typed it, and no template escapes it.
+UNTYPED = "z" + secrets.token_hex(8)
+# What a template that prints today's date prints in training, so that the same records always give the same tokens.
+TRAINING_DAY = datetime(2026, 1, 1)
+
+_HIDDEN = re.compile(rf"{UNTYPED}t(\d+)x", re.IGNORECASE)
+_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
+_SYSTEM = {"role": "system", "content": "Rules\ufdd4"}
 _QUESTION = {"role": "user", "content": "Question\ufdd4"}
 _ANSWER = {"role": "assistant", "content": "Answer\ufdd4"}
-_ARGUMENTS = '{"probe": 1}'
-_OTHER_TEMPLATE = "Mend the record, or use another chat template"
+_FUNCTION = "probe_function"
+_OBJECT = {"probe_key": 1}
+_GENERATION = re.compile(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")
+_END_OF_GENERATION = re.compile(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")
+_TAG_MARK = f"{UNTYPED}gx"
+_MARKING_TAGS = "{% macro generated() %}" + _TAG_MARK + "{{ caller() }}" + _TAG_MARK + "{% endmacro %}\n"
+# It hides transformers' function of that name.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set day = namespace(text=format) %}"
+    "{% for code, value in training_day %}{% set day.text = day.text.replace(code, value) %}{% endfor %}"
+    "{{ day.text }}{% endmacro %}\n"
+)
+_DATE_CODES = [f"%{flag}{letter}" for letter in "aAbBdeFHIjmMpSTyYzZ" for flag in ("", "-")]
 
 type Span = tuple[int, int]  # of characters
 
 
-class Rendered(NamedTuple):
-    text: str
-    predicted: list[Span]
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Finds them as a tokenizer does: the longest of those that begin at one place."""
+    words = sorted({token for token in tokens if token.strip()}, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, words)) or "(?!)")
+
+
+class TypedTokens:
+    """Takes the control tokens that someone has typed out of a text, so that those that remain are the template's.
+
+    An assistant may write special tokens, such as a tag of its reasoning, but none that begins or ends a turn.
+    """
+
+    def __init__(self, special_tokens: Iterable[str], turn_tokens: Iterable[str]) -> None:
+        turn_tokens = list(turn_tokens)
+        self._tokens = sorted({*special_tokens, *turn_tokens})
+        self._numbers = {token: number for number, token in enumerate(self._tokens)}
+        self._of_anyone = any_of(self._tokens)
+        self._of_the_assistant = any_of(turn_tokens)
+
+    def hidden(self, value: Any, *, by_the_assistant: bool = False) -> Any:
+        pattern = self._of_the_assistant if by_the_assistant else self._of_anyone
+
+        def hide(text: str) -> str:
+            return pattern.sub(lambda token: f"{UNTYPED}t{self._numbers[token[0]]}x", text)
+
+        return with_texts(value, hide, keys_too=True)
+
+    def shown(self, text: str) -> str:
+        return _HIDDEN.sub(lambda match: self._tokens[int(match[1])], text)
+
+    def split(self, text: str) -> Iterable[tuple[Span, str | None]]:
+        """The stretches of a rendered text, each with the token that it hides, if it hides one."""
+        start = 0
+        for match in _HIDDEN.finditer(text):
+            yield (start, match.start()), None
+            yield match.span(), self._tokens[int(match[1])]
+            start = match.end()
+        yield (start, len(text)), None
 
 
 @dataclass(frozen=True)
@@ -68,211 +115,177 @@ class ChatTemplate:
     def digest(self) -> str:
         return hashlib.sha256(self.source.encode()).hexdigest()[:16]
 
-    def render(self, messages: list[Message], options: Mapping[str, Any], *, for_an_answer: bool = False) -> str:
-        """As `apply_chat_template` does."""
+    def source_for(self, options: Mapping[str, Any]) -> str:
+        return self.source_for_tools if "tools" in options and self.source_for_tools else self.source
+
+    def adapted(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[Message], dict[str, Any]]:
+        """As `render` takes them: with JSON in the form that this template reads, and with typed tokens hidden."""
+        adapted = []
+        for message in messages:
+            hidden = self.typed.hidden(self._with_its_json(message), by_the_assistant=message["role"] == "assistant")
+            adapted.append(hidden)
+        return adapted, self.typed.hidden(options)
+
+    def render(
+        self, messages: list[Message], options: Mapping[str, Any], *, for_an_answer: bool = False, today: bool = False
+    ) -> str:
+        """As `apply_chat_template` does, but on `TRAINING_DAY` unless `today` is asked for."""
+        return self._rendered(self.source_for(options), messages, options, for_an_answer=for_an_answer, today=today)
+
+    def split_at_generation_tags(self, messages: list[Message], options: Mapping[str, Any]) -> list[str] | None:
+        """Every second part is in a `{% generation %}` block. None for a template without any.
+
+        transformers' own account of them takes a time that grows with the square of the turns, and is off in a macro.
+        """
+        source, tags = _GENERATION.subn(r"\1call generated()\2", self.source_for(options))
+        if not tags:
+            return None
+        source = _MARKING_TAGS + _END_OF_GENERATION.sub(r"\1endcall\2", source)
+        return self._rendered(source, messages, options, for_an_answer=False, today=False).split(_TAG_MARK)
+
+    def _rendered(
+        self, source: str, messages: list[Message], options: Mapping[str, Any], *, for_an_answer: bool, today: bool
+    ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        if not self._takes_arguments_as_text:
-            messages = list(map(with_parsed_arguments, messages))
-        source = self.source_for_tools if "tools" in options and self.source_for_tools else self.source
-        arguments = self.variables | dict(options) | {"chat_template": source, "add_generation_prompt": for_an_answer}
+        arguments = self.variables | dict(options) | {"add_generation_prompt": for_an_answer}
+        if "strftime_now" in source and not today:
+            source = _FIXED_CLOCK + source
+            arguments["training_day"] = [(code, TRAINING_DAY.strftime(code)) for code in _DATE_CODES]
         try:
-            return str(render_jinja_template([messages], **arguments)[0][0])
+            return str(render_jinja_template([messages], **arguments | {"chat_template": source})[0][0])
         except Exception as error:  # a template may raise anything
             reason = " ".join(str(error).split())[:300]
-            raise NotAConversation(f"is refused by the chat template ({reason})", _OTHER_TEMPLATE) from error
+            raise NotAConversation(f"is refused by the chat template ({reason})", OTHER_TEMPLATE) from error
 
-    def _probe(self, *messages: Message) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def _with_its_json(self, message: Message) -> Message:
+        """Records have a call's arguments and a tool's answer as objects or as JSON text. A template wants one."""
+        content = message["content"]
+        if not isinstance(content, str) and not self._takes_as_a_tools_answer(content):
+            message = message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
+        if not message.get("tool_calls"):
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = call["function"].get("arguments") or {}
+            if isinstance(arguments, str) and not self._takes_arguments_as_text:
+                arguments = from_json(arguments)
+            elif not isinstance(arguments, str) and self._takes_arguments_only_as_text:
+                arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        return message | {"tool_calls": calls}
 
-        with suppress(Exception):
-            return str(render_jinja_template([list(messages)], chat_template=self.source, **self.variables)[0][0])
+    def _probe(self, *messages: Message, for_an_answer: bool = False) -> str:
+        with suppress(NotAConversation):
+            return self.render(list(messages), {}, for_an_answer=for_an_answer)
         return ""
 
-    def _probe_of_a_call(self, arguments: Any, *later: Message) -> str:
-        call = {"id": "call00001", "type": "function", "function": {"name": "probe_function", "arguments": arguments}}
-        return self._probe(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, *later)
+    def _probe_of_a_call(self, arguments: Any = None, answer: Any = None) -> str:
+        """What follows the function's name. With the tool's answer, it runs to the opening of the next turn."""
+        if arguments is None:
+            arguments = "{}" if self._takes_arguments_only_as_text else {}
+        call = {"id": "call00001", "type": "function", "function": {"name": _FUNCTION, "arguments": arguments}}
+        messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        if answer is not None:
+            messages.append({"role": "tool", "tool_call_id": "call00001", "content": answer})
+        return self._probe(*messages, for_an_answer=answer is not None).partition(_FUNCTION)[2]
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
-        return _ARGUMENTS in self._probe_of_a_call(_ARGUMENTS)
+        return json.dumps(_OBJECT) in self._probe_of_a_call(json.dumps(_OBJECT))
+
+    @cached_property
+    def _takes_arguments_only_as_text(self) -> bool:
+        return self._takes_arguments_as_text and not _shows_the_object(self._probe_of_a_call(_OBJECT))
+
+    def _takes_as_a_tools_answer(self, value: Any) -> bool:
+        return self._encodes_any_answer or (isinstance(value, Mapping) and self._shows_an_object_as_an_answer)
+
+    @cached_property
+    def _encodes_any_answer(self) -> bool:
+        """As Llama 3.1's does, which would encode JSON text a second time."""
+        return json.dumps(json.dumps(_OBJECT)) in self._probe_of_a_call(answer=json.dumps(_OBJECT))
+
+    @cached_property
+    def _shows_an_object_as_an_answer(self) -> bool:
+        as_json = self._probe_of_a_call(answer=_OBJECT)
+        return _shows_the_object(as_json) and as_json != self._probe_of_a_call(answer=list(_OBJECT))
 
     @cached_property
     def _added(self) -> re.Pattern[str]:
-        words = sorted((token for token in self.added_tokens if token.strip()), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, words)) or "(?!)")
+        return any_of(self.added_tokens)
 
     @cached_property
     def plain_turns(self) -> str:
         """A few turns without tools or reasoning, which show the tokens that only give structure."""
         return self._probe(_QUESTION, _ANSWER, _QUESTION)
 
-    def _first_token_after_the_answer(self, text: str) -> list[str]:
-        return self._added.findall(text.partition(_ANSWER["content"])[2].partition(_QUESTION["content"])[0])[:1]
+    @cached_property
+    def _after_an_earlier_answer(self) -> str:
+        return self.plain_turns.partition(_ANSWER["content"])[2].partition(_QUESTION["content"])[0].lstrip()
 
     @cached_property
     def _end_of_the_last_turn(self) -> list[str]:
-        return self._first_token_after_the_answer(self._probe(_QUESTION, _ANSWER))
+        """Several tokens may follow an answer. Some close its text, and some end the whole conversation."""
+        after = self._probe(_QUESTION, _ANSWER).partition(_ANSWER["content"])[2].strip()
+        tokens = self._added.findall(after)
+        of_every_turn = self._after_an_earlier_answer
+        for count in range(1, len(tokens) + 1):
+            closing = "".join(tokens[:count])
+            is_complete = tokens[count - 1] == self.variables.get("eos_token") or closing == after
+            if is_complete and after.startswith(closing) and of_every_turn.startswith(closing):
+                return [tokens[count - 1]]
+        return tokens[:1]
 
     @cached_property
-    def _next_roles(self) -> list[str]:
-        """The user's token and then any of a tool's, if they follow the assistant's words at once."""
-        of_the_user = self._added.match(self.plain_turns.partition(_ANSWER["content"])[2].lstrip())
-        if not of_the_user:
-            return []
-        answered = self._probe_of_a_call({"probe": 1}, _QUESTION | {"role": "tool"})
-        between = answered.rpartition("probe_function")[2].partition(_QUESTION["content"])[0]
-        of_a_tool = [each for each in self._added.findall(between) if each in self.special_tokens]
-        return list(dict.fromkeys([of_the_user[0], *of_a_tool[:1]]))
+    def _before_and_after_a_tools_answer(self) -> tuple[list[str], list[str]]:
+        """The tokens from the end of the call to the tool's answer, and from there to the assistant's next turn."""
+        of_the_call = self._added.findall(self._probe_of_a_call())
+        before, shown, after = self._probe_of_a_call(answer="probe_answer").partition("probe_answer")
+        if not shown:
+            return [], []
+        return self._added.findall(before)[len(of_the_call) :], self._added.findall(after)
+
+    @property
+    def next_role_ends_a_turn(self) -> bool:
+        """As in GLM's format, which has no token for the end of a turn."""
+        return not self._end_of_the_last_turn
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        """With which the model hands the word over. Some formats have none, and go on to the next role's token."""
-        if not self._end_of_the_last_turn:
-            return self._next_roles
+        """With which the model hands the word over: first to the user, and last to a tool."""
+        if self.next_role_ends_a_turn:
+            of_the_user = self._added.match(self._after_an_earlier_answer)
+            if not of_the_user:
+                return []
+            of_a_tool = [each for each in self._before_and_after_a_tools_answer[0] if each in self.special_tokens]
+            return list(dict.fromkeys([of_the_user[0], *of_a_tool[:1]]))
         tokens = list(self._end_of_the_last_turn)
-        after_a_call = self._added.findall(self._probe_of_a_call({"probe": 1}).partition("probe_function")[2])
+        after_a_call = self._added.findall(self._probe_of_a_call())
         if after_a_call and after_a_call[-1] in self.special_tokens and not set(after_a_call) & set(tokens):
             tokens.append(after_a_call[-1])
         return tokens
 
     @cached_property
-    def _ends_of_turn(self) -> list[str]:
-        """An earlier turn may end in another token than the last."""
-        return [*self.stop_tokens, *self._first_token_after_the_answer(self.plain_turns)]
-
-    def with_turns(self, conversation: Conversation) -> Rendered:
-        messages = conversation.messages
-        text = self.render(messages, conversation.options)
-        said = self._said_by_others(conversation, text)
-        predicted = []
-        for is_the_assistants, run in groupby(range(len(messages)), lambda at: messages[at]["role"] == "assistant"):
-            numbers = list(run)
-            if not is_the_assistants or not any(conversation.is_predicted[number] for number in numbers):
-                continue
-            spans = self._turns_between(conversation, text, said, numbers)
-            for number, span in zip(numbers, spans, strict=True):
-                _require_what_was_said(messages[number], text[span[0] : span[1]])
-                if conversation.is_predicted[number]:
-                    predicted.append(span)
-        if predicted[-1][1] == len(text) and not text.endswith(tuple(self._ends_of_turn)):
-            # In a format such as GLM's the next role's token ends a turn, and without it the model would never stop.
-            text += self.stop_tokens[-1 if messages[-1].get("tool_calls") else 0]
-            predicted[-1] = (predicted[-1][0], len(text))
-        return Rendered(text, predicted)
-
-    def _said_by_others(self, conversation: Conversation, text: str) -> dict[int, Span]:
-        """Where the content of each message that is not the assistant's lies."""
-        marked = self.render(list(map(_marked, conversation.messages, count())), conversation.options)
-        if _MARK.sub("", marked) != text:
-            raise NotAConversation("has a turn whose place in the chat template's text cannot be told", _OTHER_TEMPLATE)
-        places: dict[int, list[int]] = {}
-        removed = 0
-        for mark in _MARK.finditer(marked):
-            places.setdefault(int(mark[2]), []).append(mark.start() - removed)
-            removed += len(mark[0])
-        for number, message in enumerate(conversation.messages):
-            if message["role"] != "assistant" and message["content"].strip() and number not in places:
-                cause = f"has a turn of the role {message['role']!r}, which the chat template leaves out"
-                raise NotAConversation(cause, _OTHER_TEMPLATE)
-        return {number: (found[0], found[-1]) for number, found in places.items()}
-
-    def _turns_between(
-        self, conversation: Conversation, text: str, said: dict[int, Span], numbers: list[int]
-    ) -> list[Span]:
-        """Of the assistant's turns that follow each other, which are mostly one."""
-        before = numbers[0] - 1
-        after = numbers[-1] + 1
-        has_neighbours = (before < 0 or before in said) and (after == len(conversation.messages) or after in said)
-        if not has_neighbours:
-            raise NotAConversation("has an empty turn beside the assistant's", "Give it some text")
-        start = said[before][1] if before >= 0 else 0
-        stop = len(text)
-        if after in said:  # some templates move the system's turn into the last of the user's
-            stop = min(first for first, _ in (said[after], said.get(0, said[after])) if first >= start)
-        if before >= 0:
-            opening = self._opening_after(conversation, before)
-            gap = text[start:stop]
-            # A template that does not trim what was said has its last spaces before the opening.
-            content = conversation.messages[before]["content"]
-            trailing = content[len(content.rstrip()) :]
-            starts = [start + max(_shared(gap, opening), _shared(gap, trailing + opening))]
-        else:
-            starts = []
-        header = self._header(conversation) if len(starts) < len(numbers) else ""
-        for _ in numbers[len(starts) :]:
-            found = text.find(header, starts[-1] if starts else start, stop)
-            if not header or found < 0:
-                cause = "has an assistant's turn that answers nobody, for which the chat template has no opening"
-                raise NotAConversation(cause, _OTHER_TEMPLATE)
-            starts.append(found + len(header))
-        limits = [*(each - len(header) for each in starts[1:]), stop]
-        return [(first, self._end_of_turn(text, first, limit)) for first, limit in zip(starts, limits, strict=True)]
-
-    def _opening_after(self, conversation: Conversation, number: int) -> str:
-        """What follows a message of that role when the model is asked to answer."""
-        role = conversation.messages[number]["role"]
-        key = repr((role, sorted((name, value) for name, value in conversation.options.items() if name != "tools")))
-        if key not in self._openings:
-            asked = [*conversation.messages[:number], conversation.messages[number] | {"content": _QUESTION["content"]}]
-            prompt = self.render(asked, conversation.options, for_an_answer=True)
-            self._openings[key] = prompt.rpartition(_QUESTION["content"])[2]
-        return self._openings[key]
+    def ends_of_earlier_turns(self) -> list[str]:
+        """In gpt-oss's format, an answer ends in another token once the conversation has gone on."""
+        return self._added.findall(self._after_an_earlier_answer)[:1]
 
     @cached_property
-    def _openings(self) -> dict[str, str]:
-        return {}
+    def turn_tokens(self) -> list[str]:
+        """Those that begin and end turns and texts. Not all tokenizers call them special."""
+        tokens = self._added.findall(self._probe(_SYSTEM, _QUESTION, _ANSWER, _QUESTION) or self.plain_turns)
+        before, after = self._before_and_after_a_tools_answer
+        tokens += [*before[:1], *after[-1:]]
+        tokens = [token for token in tokens if not _REASONING_TAG.search(token)]
+        named = [value for value in self.variables.values() if value in self.special_tokens]
+        return list(dict.fromkeys([*self.stop_tokens, *tokens, *named]))
 
-    def _header(self, conversation: Conversation) -> str:
-        """What opens an assistant's turn, without the end of the turn before."""
-        asked = self.render([_QUESTION], conversation.options, for_an_answer=True).rpartition(_QUESTION["content"])[2]
-        answered = self.plain_turns.partition(_QUESTION["content"])[2]
-        opening = asked[: _shared(asked, answered)]
-        for token in self._ends_of_turn:
-            opening = opening.rpartition(token)[2]
-        return opening.lstrip()
-
-    def _end_of_turn(self, text: str, start: int, limit: int) -> int:
-        """After the last such token, since the assistant may have spelt one itself."""
-        if limit == len(text) and not self._end_of_the_last_turn:
-            return limit
-        turn = text[start:limit]
-        ends = [start + turn.rfind(token) + len(token) for token in self._ends_of_turn if token in turn]
-        if ends:
-            return max(ends)
-        if limit == len(text):
-            return limit
-        of_the_next_role = [each for each in self._added.finditer(text, start, limit) if each[0] in self.special_tokens]
-        if not of_the_next_role:
-            raise NotAConversation("has an assistant's turn that the chat template ends with no token", _OTHER_TEMPLATE)
-        return of_the_next_role[-1].end()
+    @cached_property
+    def typed(self) -> TypedTokens:
+        return TypedTokens(self.special_tokens, self.turn_tokens)
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of their common start, but not into a tag in which they part, such as <think> and <tool_call>."""
-    length = sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))
-    if length == len(other):
-        return length
-    return len(_OPEN_TAG.sub("", other[:length]))
-
-
-def _marked(message: Message, number: int) -> Message:
-    """Inside any space at its ends, which many templates trim."""
-    content = message["content"]
-    core = content.strip()
-    if message["role"] == "assistant" or not core:
-        return message
-    leading, _, trailing = content.partition(core)
-    marked = f"{leading}{_OPEN}{number}{_END_OF_MARK}{core}{_CLOSE}{number}{_END_OF_MARK}{trailing}"
-    return message | {"content": marked}
-
-
-def _require_what_was_said(message: Message, turn: str) -> None:
-    """A template may drop a turn's reasoning and its words beside a call, but never its answer or its calls."""
-    if answer_of(message) not in turn and not message.get("tool_calls"):
-        raise NotAConversation(
-            "has an assistant's answer that the chat template changes or leaves out", _OTHER_TEMPLATE
-        )
-    for call in message.get("tool_calls", ()):
-        if call["function"]["name"] not in turn:
-            raise NotAConversation("has a tool call, which the chat template leaves out", _OTHER_TEMPLATE)
+def _shows_the_object(text: str) -> bool:
+    """And not as Python prints it, which is what becomes of an object that a template takes for text."""
+    return "probe_key" in text and repr(_OBJECT) not in text

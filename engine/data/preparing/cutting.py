@@ -7,7 +7,7 @@ some of the text before it, whose ids are then dropped, since many tokenizers ma
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from pretrain_engine.data.preparing.encoders import Encode, rows_of
 from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece
 
 SIZE = 2**17  # characters
-_CONTEXTS = (256, 193)  # that both give the same ids after the cut shows that these do not depend on the start
+OVERLAP = 256  # characters at a segment's start that the one before has too
+_CONTEXTS = (OVERLAP, 193)  # that both give the same ids after the cut shows that these do not depend on the start
 _SEARCHED = 2048
+_TEXT_COST = 64  # what a text costs beyond its characters, so that a batch of very short ones stays small too
 _WORD_END = re.compile(r"(?<=\S)\s")
 _BEFORE_A_SIGN = re.compile(r"(?<=\w)\W")
 
@@ -28,7 +30,7 @@ class Segment(NamedTuple):
     is_last: bool
 
 
-def segments(pieces: Iterable[Piece], encode: Encode) -> Iterator[Segment]:
+def segments(pieces: Iterable[Piece], encode: Encode, longest_uncut: int = RECORD_LIMIT) -> Iterator[Segment]:
     held = ""
     dropped = 0
     aim = SIZE
@@ -39,15 +41,15 @@ def segments(pieces: Iterable[Piece], encode: Encode) -> Iterator[Segment]:
             cut = _cut_near(held, start + aim, encode)
             if cut:
                 yield Segment(held[start : cut[0]], dropped, False)
-                start = cut[0] - _CONTEXTS[0]
+                start = cut[0] - OVERLAP
                 dropped = cut[1]
                 aim = SIZE
                 continue
             aim += SIZE
-            if aim > RECORD_LIMIT:
+            if aim > longest_uncut:
                 raise ConfigError(
                     Problem(
-                        f"A text runs for {RECORD_LIMIT:,} characters without a place where this tokenizer lets it be "
+                        f"A text runs for {longest_uncut:,} characters without a place where this tokenizer lets it be "
                         f"cut, from {held[start : start + 40]!r} on.",
                         "Break it into lines or documents.",
                     )
@@ -79,3 +81,22 @@ def _cut_near(text: str, aim: int, encode: Encode) -> tuple[int, int] | None:
         ):
             return place, count
     return None
+
+
+class _HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+def batches[Item: _HasText](stream: Iterable[Item], characters: int) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in stream:
+        batch.append(item)
+        size = size + len(item.text) + _TEXT_COST
+        if size >= characters:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch

@@ -49,16 +49,12 @@ class Definition:
             )
         if not hasattr(backend, "backend_tokenizer"):
             raise ConfigError(Problem(f"The tokenizer {name} has no tokenizer.json form.", "Use one that has."))
-        config = json.loads(backend.backend_tokenizer.to_str()) | dict.fromkeys(
-            ("truncation", "padding", "post_processor")
-        )
+        config = without_postprocessing(backend)
         model = config["model"]
         if model["type"] == "Unigram":
             unknown = model.get("unk_id")
         else:
             unknown = model["vocab"].get(model.get("unk_token"))
-        if model.get("dropout"):
-            model["dropout"] = None
         if not parses_special:
             _disarm_special_tokens(config, {eod, backend.bos_token_id})
         own = None if parses_special else tokenizer.sentencepiece  # which has no way to parse them
@@ -67,6 +63,15 @@ class Definition:
         return cls(
             json.dumps(config), own, parses_special, start, eod, unknown, size, backend.convert_ids_to_tokens(eod)
         )
+
+
+def without_postprocessing(backend: Any) -> dict[str, Any]:
+    """The tokenizer.json of transformers' tokenizer, without what adds, cuts or draws tokens."""
+    config: dict[str, Any] = json.loads(backend.backend_tokenizer.to_str())
+    config |= dict.fromkeys(("truncation", "padding", "post_processor"))
+    if config["model"].get("dropout"):
+        config["model"]["dropout"] = None
+    return config
 
 
 def _disarm_special_tokens(config: dict[str, Any], also: set[int | None]) -> None:
@@ -83,7 +88,7 @@ def _disarm_special_tokens(config: dict[str, Any], also: set[int | None]) -> Non
             model["vocab"][hidden] = model["vocab"].pop(spelt)
 
 
-def _joined(rows: list[list[int]]) -> Encoded:
+def joined(rows: list[list[int]]) -> Encoded:
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     return np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum())), lengths
 
@@ -93,10 +98,10 @@ def reference_encoder(definition: Definition, threads: int) -> Encode:
         import sentencepiece
 
         processor = sentencepiece.SentencePieceProcessor(model_proto=definition.sentencepiece)
-        return lambda texts: _joined(processor.encode(texts, num_threads=threads))
+        return lambda texts: joined(processor.encode(texts, num_threads=threads))
     encoder = tokenizers.Tokenizer.from_str(definition.json)
     encoder.encode_special_tokens = not definition.parses_special
-    return lambda texts: _joined([each.ids for each in encoder.encode_batch_fast(texts, add_special_tokens=False)])
+    return lambda texts: joined([each.ids for each in encoder.encode_batch_fast(texts, add_special_tokens=False)])
 
 
 def rows_of(encoded: Encoded) -> list[np.ndarray]:

@@ -9,17 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass
 from functools import cached_property
-from itertools import batched
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.chat.encoding import ChatEncoder
+from pretrain_engine.data.chat.encoding import METHOD, ChatEncoder
 from pretrain_engine.data.chat.records import Conversation
 from pretrain_engine.data.chat.template import ChatTemplate
-from pretrain_engine.data.preparing.cutting import Segment, segments
+from pretrain_engine.data.preparing.cutting import Segment, batches, segments
 from pretrain_engine.data.preparing.encoders import Definition, Encode, Encoded, reference_encoder
 from pretrain_engine.data.preparing.giga import Gigatoken
 from pretrain_engine.data.text.corpus import Input, with_text
@@ -30,7 +29,6 @@ from pretrain_engine.runtime.files import replace_text, sync
 type OnProgress = Callable[[int, int], None]  # further bytes of input, and further tokens
 
 _BATCH_CHARACTERS = 2**19  # for each thread
-_TEXT_COST = 64  # what a text costs beyond its characters, so that a batch of very short ones stays small too
 _USUAL_MARKER = r"<\|(?:im_start|start_header_id|user|assistant)\|>"  # also for a tokenizer that lacks them
 _SEARCHED_FOR_MARKERS = 1024  # characters at each text's start
 
@@ -46,10 +44,11 @@ class Recipe:
     is_chat: bool = False
     template: ChatTemplate | None = None
     markers: tuple[str, ...] = ()  # of chat formats, which plain text should not hold
+    parses_typed_tokens: bool = False  # in a prompt and its completion that no template renders
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr(astuple(self)).encode()).hexdigest()
+        return hashlib.sha256(repr((astuple(self), METHOD)).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -105,12 +104,12 @@ class PartMaker:
 
         findings: Counter[str] = Counter()
         mine = _every(_of_one_kind(pieces(), is_chat=self._recipe.is_chat), *self._recipe.every)
-        batches = self._of_chat(mine, reading, findings) if self._recipe.is_chat else self._of_text(mine, findings)
+        made = self._of_chat(mine, reading, findings) if self._recipe.is_chat else self._of_text(mine, findings)
         suffixes = (".ids", ".lengths", MASK) if self._recipe.is_chat else (".ids", ".lengths")
         unknown = 0
         with ExitStack() as stack:
             files = [stack.enter_context(part.file(suffix).open("wb")) for suffix in suffixes]
-            for ids, *rest in batches:
+            for ids, *rest in made:
                 for file, values in zip(files, (ids.astype(id_type(definition.vocab_size)), *rest), strict=True):
                     file.write(values.data)
                 if definition.unknown not in (None, definition.eod):
@@ -139,21 +138,21 @@ class PartMaker:
         self, pieces: Iterator[Piece], reading: Reading, findings: Counter[str]
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """The same, and the mask."""
-        definition = self._recipe.definition
-        encoder = ChatEncoder(definition.json, definition.eod, self._recipe.template)
+        recipe = self._recipe
+        encoder = ChatEncoder(recipe.definition, recipe.template, parses_special=recipe.parses_typed_tokens)
         conversations = (text for text, _ in pieces if isinstance(text, Conversation))
-        for batch in batched(encoder.encoded(conversations, reading), 256):
+        for batch in encoder.encoded(conversations, reading):
             ids, masks = zip(*batch, strict=True)
             mask = np.concatenate(masks).astype(np.uint8)
             findings["predicted"] += int(mask.sum())
             yield np.concatenate(ids), np.array(list(map(len, ids)), dtype=np.int64), mask
-        findings.update(encoder.left_out)
+        findings["reasoning"] += encoder.lacking_earlier_reasoning
 
     def _encoded(self, stream: Iterable[Segment]) -> Iterator[tuple[list[Segment], Encoded]]:
         """Two batches are under way at once, so that no core idles while this thread reads and writes."""
         under_way: deque[tuple[list[Segment], Future[Encoded]]] = deque()
         with ThreadPoolExecutor(min(2, self._threads)) as pool:
-            for batch in _batches(stream, _BATCH_CHARACTERS * self._threads):
+            for batch in batches(stream, _BATCH_CHARACTERS * self._threads):
                 under_way.append((batch, pool.submit(self._encode, [segment.text for segment in batch])))
                 if len(under_way) > 2:
                     earliest, outcome = under_way.popleft()
@@ -217,17 +216,3 @@ def _every(pieces: Iterator[Piece], index: int, count: int) -> Iterator[Piece]:
         if number % count == index:
             yield piece
         number += piece[1]
-
-
-def _batches(stream: Iterable[Segment], characters: int) -> Iterator[list[Segment]]:
-    batch: list[Segment] = []
-    size = 0
-    for segment in stream:
-        batch.append(segment)
-        size = size + len(segment.text) + _TEXT_COST
-        if size >= characters:
-            yield batch
-            batch = []
-            size = 0
-    if batch:
-        yield batch

@@ -138,12 +138,6 @@ def prepare(
             "If the text spells that token, pass --parse-special-tokens."
         )
     remarks += _remarks_on(findings, description["tokens"])
-    file = tokenizer.file_that_differs
-    if file:
-        remarks.append(
-            f"Warning: transformers rebuilds {tokenizer.name} in a way that gives other ids than its own file. "
-            f"These are transformers' ids. For the file's, give the tokenizer as {file}."
-        )
     return Prepared(description, [*counts.remarks(), *remarks])
 
 
@@ -151,16 +145,7 @@ def _remarks_on(findings: Counter[str], tokens: int) -> Iterator[str]:
     if findings["predicted"]:
         yield f"They are conversations, and {findings['predicted'] / tokens:.1%} of their tokens are predicted."
     if findings["reasoning"]:
-        yield f"The chat template leaves out some reasoning in {findings['reasoning']:,}, as many do of earlier turns."
-    if findings["last reasoning"]:
-        yield (
-            f"Warning: the chat template leaves out the last answer's reasoning in {findings['last reasoning']:,}. "
-            "To train on it, use another template, or the key that this one reads."
-        )
-    if findings["words"]:
-        yield f"Warning: the chat template leaves out the words beside a tool call in {findings['words']:,}."
-    if findings["tools"]:
-        yield f"Warning: the chat template leaves out the `tools` of {findings['tools']:,}."
+        yield f"The chat template leaves out the reasoning of earlier turns in {findings['reasoning']:,}."
     markers = Counter({name.removeprefix("marker "): n for name, n in findings.items() if name.startswith("marker ")})
     if markers:
         yield (

@@ -1,0 +1,355 @@
+"""Finds what the model would have generated in a rendered conversation, and makes sure that nothing is left out.
+
+The conversation is rendered a second time with marks around its texts. That shows which of them the template keeps and,
+if it is the same text but for the marks, where they lie. Each answer then begins where the prompt for it ends, which is
+the template's own rendering of the turns before it, and runs to the token with which the model stops. What cannot be
+placed in this way is refused. Nothing is carried from one record to the next.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from pretrain_engine.data.chat.records import REASONING_KEYS, Conversation, Message, NotAConversation, with_texts
+from pretrain_engine.data.chat.template import OTHER_TEMPLATE, UNTYPED, ChatTemplate, Span, any_of
+
+_MARK = re.compile(rf"{UNTYPED}m(\d+)x")
+_OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
+_SWITCH_OR_SPACE = re.compile(r"/\w+|\s+")  # a template may take a switch such as /no_think out of a text
+# A template may look at a text, and then marks change what it writes. These kinds of text go without them, in turn.
+_UNMARKED = ((), ("system",), ("system", "user", "tools"), ("system", "user", "tools", "call"))
+_WHOLE_PROMPTS_UP_TO = 16  # turns
+_KEPT_OF_A_LONG_TEXT = 1000  # characters at each end
+_CANDIDATES = 8  # of the places before an answer that have its prompt's last token
+_COMPARED = 1000  # characters before each of those places
+_UNPLACED = "has a turn whose place in the chat template's text cannot be told"
+_NAMES = {
+    "answer": "has an assistant's answer that the chat template changes or leaves out",
+    "words": "has words beside a tool call, which the chat template leaves out",
+    "reasoning": "has reasoning in its last answer, which the chat template leaves out",
+    "call": "has a tool call, which the chat template leaves out",
+    "arguments": "has a tool call whose arguments the chat template leaves out",
+    "tools": "has `tools`, which the chat template leaves out",
+}
+
+
+class Rendered(NamedTuple):
+    text: str  # in which typed tokens are hidden
+    predicted: list[Span]
+    lacks_earlier_reasoning: bool = False
+
+
+@dataclass(frozen=True)
+class _Said:
+    """One of a record's texts."""
+
+    turn: int | None  # None for the name of one of the `tools`
+    kind: str  # the role, or one of `_NAMES`
+    text: str
+
+
+class _Marked:
+    """A conversation, rendered with marks. The n-th text lies between the marks 2n and 2n + 1."""
+
+    def __init__(
+        self, template: ChatTemplate, messages: list[Message], options: dict[str, Any], unmarked: Collection[str]
+    ) -> None:
+        self.said: list[_Said] = []
+        self._unmarked = unmarked
+        marked_messages = [self._message(message, turn) for turn, message in enumerate(messages)]
+        if "tools" in options:
+            options = options | {"tools": [self._named(tool, None, "tools") for tool in options["tools"]]}
+        rendered = template.render(marked_messages, options)
+        self.text = _MARK.sub("", rendered)
+        self.places: dict[int, int] = {}  # of each mark's first appearance in `text`
+        removed = 0
+        for mark in _MARK.finditer(rendered):
+            self.places.setdefault(int(mark[1]), mark.start() - removed)
+            removed += len(mark[0])
+
+    def span_of(self, number: int) -> Span | None:
+        if 2 * number in self.places and 2 * number + 1 in self.places:
+            return self.places[2 * number], self.places[2 * number + 1]
+        return None
+
+    def _texts(self, value: Any, turn: int | None, kind: str) -> Any:
+        def marked(text: str) -> str:
+            core = text.strip()  # many templates trim a text, and the marks must not keep them from it
+            if not core or kind in self._unmarked:
+                return text
+            number = 2 * len(self.said)
+            self.said.append(_Said(turn, kind, core))
+            leading = text[: len(text) - len(text.lstrip())]
+            trailing = text[len(leading) + len(core) :]
+            return f"{leading}{UNTYPED}m{number}x{core}{UNTYPED}m{number + 1}x{trailing}"
+
+        return with_texts(value, marked)
+
+    def _named(self, tool: Mapping[str, Any], turn: int | None, kind: str) -> dict[str, Any]:
+        if "function" in tool:
+            return {**tool, "function": self._named(tool["function"], turn, kind)}
+        named = dict(tool)
+        if "name" in tool:
+            named["name"] = self._texts(tool["name"], turn, kind)
+        if kind == "call":
+            named["arguments"] = self._texts(tool["arguments"], turn, "arguments")
+        return named
+
+    def _message(self, message: Message, turn: int) -> Message:
+        role = message["role"]
+        if role != "assistant":
+            return message | {"content": self._texts(message["content"], turn, role.replace("developer", "system"))}
+        marked = dict(message)
+        by_text: dict[str, Any] = {}  # one reasoning may stand under several keys
+        for key in (key for key in REASONING_KEYS if key in message):
+            if str(message[key]) not in by_text:
+                by_text[str(message[key])] = self._texts(message[key], turn, "reasoning")
+            marked[key] = by_text[str(message[key])]
+        kind = "words" if message.get("tool_calls") else "answer"
+        thought, closing, answer = message["content"].partition("</think>")
+        if closing:
+            before, opening, reasoning = thought.rpartition("<think>")
+            thought = self._texts(before, turn, kind) + opening + self._texts(reasoning, turn, "reasoning")
+            marked["content"] = thought + closing + self._texts(answer, turn, kind)
+        else:
+            marked["content"] = self._texts(message["content"], turn, kind)
+        if message.get("tool_calls"):
+            marked["tool_calls"] = [self._named(call, turn, "call") for call in message["tool_calls"]]
+        return marked
+
+
+class _Prompts:
+    """What the model is given before each of its answers.
+
+    To render all the turns before each answer would take a time that grows with the square of their number. So in a
+    long conversation an excerpt stands for them, if it ends as the whole prompt does for the last answer and for ever
+    more widely spaced ones.
+    """
+
+    def __init__(self, finder: "AnswerFinder", messages: list[Message], options: dict[str, Any]) -> None:
+        self._template = finder.template
+        self._messages = messages
+        self._options = options
+        self._options_of_excerpts = with_texts(options, _shortened)
+        if "tools" in options:
+            self._options_of_excerpts["tools"] = self._options_of_excerpts["tools"][:1]
+        self._openers: dict[int, list[int]] = {}  # for a turn: the answer before it, and the user's turn before that
+        question: list[int] = []
+        exchange: list[int] = []
+        for turn, message in enumerate(messages):
+            if message["role"] == "user":
+                question = [turn]
+            elif message["role"] == "assistant":
+                if turn > _WHOLE_PROMPTS_UP_TO and exchange:
+                    self._openers[turn] = exchange
+                exchange = [*question, turn]
+        late = list(self._openers)
+        for turn in {*late[-1:], *(late[4**power - 1] for power in range(16) if 4**power <= len(late))}:
+            excerpt = self.before(turn)
+            whole = self._rendered(messages[:turn], options, for_an_answer=True)
+            if finder.opening_of(excerpt) != finder.opening_of(whole):
+                self._openers = {}
+                break
+
+    def before(self, turn: int, *, for_an_answer: bool = True) -> str:
+        if turn not in self._openers:
+            return self._rendered(self._messages[:turn], self._options, for_an_answer=for_an_answer)
+        openers = self._openers[turn]
+        if self._messages[0]["role"] in ("system", "developer"):
+            openers = [0, *openers]
+        excerpt = with_texts([self._messages[each] for each in openers], _shortened)
+        excerpt += self._messages[openers[-1] + 1 : turn]
+        return self._rendered(excerpt, self._options_of_excerpts, for_an_answer=for_an_answer)
+
+    def _rendered(self, messages: list[Message], options: dict[str, Any], *, for_an_answer: bool) -> str:
+        try:
+            if messages:
+                return self._template.render(messages, options, for_an_answer=for_an_answer)
+        except NotAConversation:
+            pass
+        # The assistant speaks first, and no prompt can be rendered. Its turn opens as one after a question does.
+        asked = [*messages, {"role": "user", "content": "?"}]
+        return self._template.render(asked, options, for_an_answer=for_an_answer)
+
+
+class AnswerFinder:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        self._turn_token = any_of(template.turn_tokens)
+        self._stop_token = any_of(template.stop_tokens)
+        self._earlier_end = any_of(template.ends_of_earlier_turns)
+        self._special_token = any_of(template.special_tokens)
+
+    def rendered(self, conversation: Conversation) -> Rendered:
+        messages, options = self.template.adapted(conversation.messages, conversation.options)
+        self._require_options_to_be_read(options)
+        text = self.template.render(messages, options)
+        marked = _Marked(self.template, messages, options, _UNMARKED[0])
+        lacks_earlier_reasoning = self._require_all_to_be_shown(marked, messages)
+        for unmarked in _UNMARKED[1:]:
+            if marked.text == text:
+                break
+            marked = _Marked(self.template, messages, options, unmarked)
+        if marked.text != text:
+            raise NotAConversation(_UNPLACED, OTHER_TEMPLATE)
+
+        if self.template.next_role_ends_a_turn and conversation.is_predicted[-1]:
+            end = self.template.stop_tokens[-1 if messages[-1].get("tool_calls") else 0]  # or it would never stop
+        else:
+            end = ""
+        predicted = list(self._answers(text + end, marked, conversation, _Prompts(self, messages, options)))
+        parts = self.template.split_at_generation_tags(messages, options)
+        if parts and "".join(parts) != text:
+            raise NotAConversation(_UNPLACED, OTHER_TEMPLATE)
+        if parts:
+            predicted = list(self._within_tags(text + end, predicted, parts))
+        return Rendered(text + end, predicted, lacks_earlier_reasoning)
+
+    def _answers(self, text: str, marked: _Marked, conversation: Conversation, prompts: _Prompts) -> Iterator[Span]:
+        spans: dict[int | None, list[Span]] = {}  # of each turn's texts
+        for number, said in enumerate(marked.said):
+            span = marked.span_of(number)
+            if span:
+                spans.setdefault(said.turn, []).append(span)
+        starts = sorted(start for of_a_turn in spans.values() for start, _ in of_a_turn)
+        earliest = 0  # the end of what the assistant said before
+        stop = 0
+        for turn, message in enumerate(conversation.messages):
+            if message["role"] != "assistant" or turn not in spans:
+                continue
+            first = min(start for start, _ in spans[turn])
+            last = max(end for _, end in spans[turn])
+            if conversation.is_predicted[turn]:
+                start = self._start_of_answer(text, earliest, first, prompts, turn)
+                following = bisect_left(starts, last)
+                texts_inside = following - bisect_left(starts, min(start, first))
+                if start < stop or texts_inside > len(spans[turn]) or self._stop_token.search(text, start, last):
+                    raise NotAConversation(f"{_turn(turn)} the chat template mixes with another turn", OTHER_TEMPLATE)
+                stop = self._end_of_answer(text, last, starts[following] if following < len(starts) else len(text))
+                yield start, stop
+            earliest = last
+
+    def _within_tags(self, text: str, answers: list[Span], parts: list[str]) -> Iterator[Span]:
+        """A template's `{% generation %}` tags may leave a part of an answer out, but not the token that ends it.
+
+        They cannot add to an answer: in published templates they also enclose what the prompt has already written.
+        """
+        bounds = list(accumulate(map(len, parts)))
+        opened = bounds[0:-1:2]
+        closed = bounds[1::2]
+        for start, stop in answers:
+            end = start
+            for block in range(bisect_right(closed, start), bisect_left(opened, stop)):
+                end = min(stop, closed[block])
+                yield max(start, opened[block]), end
+            if start < end < stop:
+                yield stop - len(self._last_token_of(text[end:stop])), stop
+
+    def _last_token_of(self, text: str) -> str:
+        return next((token for token in self.template.turn_tokens if text.endswith(token)), text)
+
+    def _require_options_to_be_read(self, options: dict[str, Any]) -> None:
+        """A switch that the template lacks leaves nothing out, and a text does."""
+        for name, value in options.items():
+            if value and isinstance(value, str | list | dict) and name not in self.template.source_for(options):
+                raise NotAConversation(f"has `{name[:40]}`, which the chat template leaves out", OTHER_TEMPLATE)
+
+    def _require_all_to_be_shown(self, marked: _Marked, messages: list[Message]) -> bool:
+        """Returns whether the reasoning of an earlier turn is left out, which alone may be."""
+        last_turn = max(turn for turn, message in enumerate(messages) if message["role"] in ("user", "assistant"))
+        lacks_earlier_reasoning = False
+        for number, said in enumerate(marked.said):
+            span = marked.span_of(number)
+            shown = marked.text[span[0] : span[1]] if span else None
+            if shown == said.text:
+                continue
+            if shown is not None and self._turn_token.search(shown):
+                raise NotAConversation("has a text of which the chat template makes a control token", OTHER_TEMPLATE)
+            if shown is not None and _length(shown) >= _length(said.text):  # such as JSON's escapes
+                continue
+            if said.kind == "reasoning" and said.turn != last_turn:
+                lacks_earlier_reasoning = True
+                continue
+            of_a_role = f"has a turn of the role {said.kind!r}, which the chat template leaves out"
+            raise NotAConversation(_NAMES.get(said.kind, of_a_role), OTHER_TEMPLATE)
+        return lacks_earlier_reasoning
+
+    def opening_of(self, prompt: str) -> str:
+        """From its last token that begins or ends a turn. Nobody can have typed one."""
+        return prompt[max(0, *(prompt.rfind(token) for token in self.template.turn_tokens)) :]
+
+    def _start_of_answer(self, text: str, earliest: int, first: int, prompts: _Prompts, turn: int) -> int:
+        """Where its prompt ends in the whole text. `first` is where the assistant's own words begin."""
+        prompt = prompts.before(turn)
+        opening = self.opening_of(prompt)
+        place = self._place_of(opening, prompt, text, earliest, first)
+        if place is not None and text.startswith(opening, place):
+            return place + len(opening)
+        if place is not None:
+            # A generation prompt may end in what a finished turn lacks, such as <think>. No other part may differ.
+            shared = _shared_start(opening, text[place : min(first, place + len(opening))])
+            history = prompts.before(turn, for_an_answer=False)
+            if len(prompt) - len(opening) + shared >= _shared_start(prompt, history):
+                return place + len(_OPEN_TAG.sub("", opening[:shared]))  # <think> and <tool_call> begin alike
+        cause = f"{_turn(turn)} the chat template opens otherwise than it does when the model is to answer"
+        raise NotAConversation(cause, OTHER_TEMPLATE)
+
+    def _place_of(self, opening: str, prompt: str, text: str, earliest: int, first: int) -> int | None:
+        """Of the places with the opening's first token, the one around which the text is most like the prompt."""
+        token = self._turn_token.match(opening)
+        if not token:
+            return None if earliest else 0
+        before = prompt[: len(prompt) - len(opening)][-_COMPARED:][::-1]
+        best = None
+        best_likeness = (-1, -1)
+        place = first
+        for _ in range(_CANDIDATES):
+            place = text.rfind(token[0], earliest, place)
+            if place < 0 or (best is not None and self._stop_token.search(text, place + len(token[0]), first)):
+                break
+            likeness = (
+                _shared_start(before, text[max(0, place - _COMPARED) : place][::-1]),
+                _shared_start(opening, text[place : place + len(opening)]),
+            )
+            if likeness > best_likeness:
+                best = place
+                best_likeness = likeness
+        return best
+
+    def _end_of_answer(self, text: str, last: int, limit: int) -> int:
+        """`last` is where the assistant's own words end, and `limit` where the next turn's begin."""
+        next_token = self._turn_token.search(text, last, limit)
+        if self.template.next_role_ends_a_turn and next_token:
+            # The model hands over to a user or a tool. It does not open a system's turn, nor another of its own.
+            return next_token.end() if next_token[0] in self.template.stop_tokens else next_token.start()
+        end = self._stop_token.search(text, last, limit) or self._earlier_end.search(text, last, limit)
+        if end:
+            return end.end()
+        # An option may choose another token, as Llama's `builtin_tools` does.
+        others = list(self._special_token.finditer(text, last, next_token.start() if next_token else limit))
+        if not others:
+            raise NotAConversation("has an assistant's turn that the chat template ends with no token", OTHER_TEMPLATE)
+        return others[-1].end()
+
+
+def _turn(turn: int) -> str:
+    return f"has an answer, turn {turn + 1}, which"
+
+
+def _shared_start(one: str, other: str) -> int:
+    if one.startswith(other) or other.startswith(one):
+        return min(len(one), len(other))
+    return next(place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+
+
+def _length(text: str) -> int:
+    return len(_SWITCH_OR_SPACE.sub("", text))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= 2 * _KEPT_OF_A_LONG_TEXT:
+        return text
+    return text[:_KEPT_OF_A_LONG_TEXT] + text[-_KEPT_OF_A_LONG_TEXT:]
