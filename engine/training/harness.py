@@ -1,7 +1,6 @@
 """lm-evaluation-harness's side of `eval_tasks`: its tasks, their requests and their metrics. It runs on rank 0."""
 
 import random
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from difflib import get_close_matches
@@ -11,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from lm_eval import evaluate, utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.tasks import TaskManager
 
 from pretrain_engine.config.data_checks import is_a_task_file, missing_task_file
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, raise_if_any
+from pretrain_engine.config.yaml_limits import TooLarge, composed
 from pretrain_engine.data.loader import seeded
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.training.likelihoods import Continuation, Likelihood
@@ -103,8 +104,13 @@ def _manager_for(names: list[str]) -> Any:
 
 def _group_in(file: Path) -> str | None:
     """The name of the group of tasks that the file defines, if it does."""
-    found = file.is_file() and re.search(rb"""^group\s*:\s*["']?([^\s"'#]+)""", file.read_bytes(), re.MULTILINE)
-    return found[1].decode(errors="replace") if found else None
+    try:
+        root = composed(file.read_bytes())  # not constructed, since its `!function` tags would run code
+    except (OSError, yaml.YAMLError, TooLarge):  # which shows when it is loaded
+        return None
+    entries = root.value if isinstance(root, yaml.MappingNode) else []
+    names = [value.value for key, value in entries if key.value == "group" and isinstance(value, yaml.ScalarNode)]
+    return names[-1] if names else None
 
 
 def _load(name: str, manager: Any) -> Any:

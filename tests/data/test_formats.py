@@ -307,3 +307,66 @@ def test_random_texts_come_back_from_any_format_whatever_the_buffers_size(monkey
         suffix, encoding = choose.choice(["", *PACKERS]), choose.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
         raw = content.replace("\n", choose.choice(["\n", "\r\n"])).encode(encoding)
         assert list(documents(write(name + suffix, PACKERS.get(suffix, bytes)(raw)), split_at=split_at)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", "Text, 2024\nid,text\n1,a\n2,b\n", ["a", "b"]),
+        ("a.csv", "text,2024-05-01\nby the team\n\ntext,id\na,1\n", ["a"]),
+        ("a.csv", "Text, 2024\nid;text;n\n1;a, b;2\n", ["a, b"]),
+        ("a.csv", "Text\nid,text\n1,a\n", ["a"]),
+        ("a.tsv", "Text\t2024\nid\ttext\n1\ta\n", ["a"]),
+        # In these, the first line is the header.
+        ("a.csv", "type,text\ntext,a\nimage,b\n", ["a", "b"]),
+        ("a.csv", "Type,Text\ntext,a\ntext,b\n", ["a", "b"]),
+        ("a.csv", "id,Text\n1,text\n", ["text"]),
+        ("a.csv", 'Text,2024\n"a\nid,text\nb",1\n', ["a\nid,text\nb"]),
+    ],
+)
+def test_a_title_that_names_the_column_is_not_taken_for_the_header(name, content, texts):
+    assert list(Corpus.find([write(name, content)])) == texts
+
+
+@pytest.mark.parametrize("title", ["Text, reviews", "Text,Reviews", "text, all of it"])
+def test_two_lines_that_could_each_be_the_header_are_named(title):
+    with pytest.raises(ConfigError, match="could be its header, line 1 and line 2"):
+        list(Corpus.find([write("a.csv", f"{title}\nid,text\n1,a\n")]))
+
+
+def tool(name, **properties):
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}}
+
+
+def chat_with(tool_name, arguments, *tools):
+    call = {"type": "function", "function": {"name": tool_name, "arguments": arguments}}
+    turns = [{"role": "user", "content": "a/b é"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    return {"messages": turns, "tools": list(tools)}
+
+
+@pytest.mark.parametrize("source", ["a.parquet", "saved", "hf:maker/parquet", "hf:maker/lines"])
+def test_what_datasets_stores_as_json_is_read_as_it_was_written(monkeypatch, source):
+    records = [
+        chat_with("weather", {"city": "Oslo", "unit": None}, tool("weather", city={"type": "string", "default": None})),
+        chat_with("add", {"a": 0.25, "b": [1, 2]}, tool("add", a={"type": "number"}), tool("wait", s={"enum": [1]})),
+    ]
+    lines = write("maker/lines/train.jsonl", "".join(json.dumps(each) + "\n" for each in records))
+    dataset = datasets.Dataset.from_list(records, on_mixed_types="use_json")
+    assert "Json" in str(dataset.features)
+    dataset.to_parquet("a.parquet")
+    dataset.to_parquet("maker/parquet/train.parquet")
+    dataset.save_to_disk("saved")
+    load = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, _, **more: load(os.path.abspath(name), cache_dir="cache", **more)
+    )
+    expected, found = ([(each.messages, each.options) for each in Corpus.find([name])] for name in (lines, source))
+    assert found == expected
+    assert found[0][1]["tools"] == records[0]["tools"]
+
+
+def test_a_column_of_text_that_is_stored_as_json():
+    texts = ['the "cat"\nsees', "42", None, "é"]
+    features = datasets.Features({"text": datasets.Json()})
+    datasets.Dataset.from_dict({"text": texts}, features=features).to_parquet("a.parquet")
+    assert list(Corpus.find(["a.parquet"])) == ['the "cat"\nsees', "42", "é"]

@@ -132,7 +132,7 @@ def test_tasks_that_cannot_be_scored_are_named_together_at_the_start(keywords, f
 def test_names_and_groups_are_the_harnesss(keywords, folder):
     assert "Did you mean hellaswag" in refusal(".", keywords, eval_tasks="helaswag")
     group = {"group": "both", "task": ["choice", "last_word"], "aggregate_metric_list": [{"metric": "acc"}]}
-    (folder / "both.yaml").write_text(yaml.safe_dump(group))
+    (folder / "both.yaml").write_text(yaml.safe_dump(group, sort_keys=False), encoding="utf-8-sig")  # as Notepad saves
     run(".", keywords, eval_tasks=str(folder / "both.yaml"))
     found = scores(".")
     assert found["both acc"] == pytest.approx((found["choice acc"] + found["last_word acc"]) / 2)

@@ -1,5 +1,6 @@
 """Parquet, and the Arrow files of a saved Hugging Face dataset."""
 
+import json
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -31,13 +32,7 @@ def read_columnar(file: IO[bytes], name: str, kind: str, reading: Reading) -> It
             else:
                 batches = table
         for batch in batches:
-            if of_records:
-                read = reading.of_record
-                values: list[Any] = list(map(without_nulls, batch.select(keys).to_pylist()))
-            else:
-                read = reading.of_value  # type: ignore[assignment]
-                values = _as_bytes(arrow, batch.column(keys[0]), name, keys[0])
-            for value in values:
+            for read, value in rows_of(batch.select(keys), name, reading, are_records=bool(of_records)):
                 row += 1
                 yield from read(value, lambda: f"{name}, row {row},")  # noqa: B023
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -45,15 +40,46 @@ def read_columnar(file: IO[bytes], name: str, kind: str, reading: Reading) -> It
         reading.fault(f"{name}, row {row + 1}, is cut short or not sound {kind} data ({reason})", "Copy the file again")
 
 
-def without_nulls(record: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each object inside a row the keys of all the others, with null for those that it lacks."""
+def rows_of(batch: Any, name: str, reading: Reading, *, are_records: bool) -> Iterator[tuple[Any, Any]]:
+    """Each row of the columns that are to be read, after the method of `reading` that takes it."""
+    arrow = package("pyarrow", "Reading a table")
+    if are_records:
+        for row in batch.to_pylist():
+            yield reading.of_record, {each.name: _as_written(row[each.name], each.type) for each in batch.schema}
+    elif _is_json(batch.schema[0].type):
+        for value in batch.column(0).to_pylist():
+            decoded = _as_written(value, batch.schema[0].type)
+            # `datasets` stores a text such as "42" as it is, since that is JSON already.
+            yield reading.of_value, value if isinstance(decoded, int | float) else decoded
+    else:
+        for value in _as_bytes(arrow, batch.column(0), name, batch.schema[0].name):
+            yield reading.of_value, value
 
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: cleaned(item) for key, item in value.items() if item is not None}
-        return list(map(cleaned, value)) if isinstance(value, list) else value
 
-    return {key: cleaned(value) for key, value in record.items()}
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """The value as it was before Arrow gave it that type.
+
+    `datasets` stores values whose shapes differ as JSON. A struct gives each object the keys of all the others, with
+    null for those that it lacks. A null inside JSON is the user's own, and stays.
+    """
+    if value is None:
+        return None
+    if _is_json(kind):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):  # `datasets` too then takes it for text
+            return value
+    if hasattr(kind, "key_type"):  # a map, which comes as pairs
+        return {key: _as_written(item, kind.item_type) for key, item in value}
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value
 
 
 def _as_bytes(arrow: Any, column: Any, name: str, key: str) -> list[bytes | None]:

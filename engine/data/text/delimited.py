@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem
@@ -13,15 +13,65 @@ from pretrain_engine.data.text.reading import RECORD_LIMIT, Piece, Reading, Unre
 _OF_CSV = ",;\t|"  # the delimiters that are tried, the usual one first
 _OF_TSV = "\t,;|"
 _MOST_TITLE_LINES = 20
+_HEAD = 2**16  # characters in which a title and the header are compared
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _QUOTE_IT = "Put quotes around text that holds the delimiter, a quote or a line end, and double its own quotes"
 
 
-def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimiters: str) -> tuple[str, str]:
-    """The first line that names the text column, and the delimiter that reveals it. An empty file has no such line.
+def _split(line: str, reading: Reading, delimiters: str) -> tuple[list[str], str]:
+    """The line's cells, by the delimiter that reveals the text column, and that delimiter.
 
     `csv.Sniffer` goes by the counts of characters, and takes the commas in prose for delimiters.
     """
+    splits = {each: _cells(line, each) for each in delimiters}
+    delimiter = max(delimiters, key=lambda each: (_is_usable(splits[each], reading), len(splits[each])))
+    return splits[delimiter], delimiter
+
+
+def _end_of_a_misleading_title(lines: Lines, reading: Reading, delimiters: str) -> int:
+    """A title may name the text column too, as "Text, 2024" does. Returns the number of its last line, or 0."""
+    head = lines.block(_HEAD).split("\n")[: 2 * _MOST_TITLE_LINES]
+    head = list(takewhile(lambda line: line.count('"') % 2 == 0, head))  # what follows may lie inside a cell
+    naming: dict[tuple[str, ...], tuple[int, str]] = {}  # the lines that name the text column, by their cells
+    for number, line in enumerate(head, 1):
+        names, delimiter = _split(
+            line.lstrip("\ufeff"), reading, delimiters[0] if naming and delimiters == _OF_TSV else delimiters
+        )
+        if _is_usable(names, reading) and not (naming and _has_a_number(names)):
+            naming.setdefault(tuple(names), (number, delimiter))
+    if len(naming) != 2:  # with more, that word is a usual value of some column
+        return 0
+
+    (upper, (upper_number, _)), (lower, (lower_number, delimiter)) = naming.items()
+    below = next(filter(str.strip, head[lower_number:]), "")
+    rows_fit_only_the_lower = len(upper) != len(lower) == len(_cells(below, delimiter)) > 1
+    if _has_a_number(upper) or rows_fit_only_the_lower:
+        return lower_number - 1
+    is_exact = reading.options.text_key in map(str.strip, upper) or reading.key_among(upper) is None
+    if is_exact and (_is_spaced(lower) or not _is_spaced(upper)):
+        return 0
+    raise ConfigError(
+        Problem(
+            f"{lines.name} has two lines that could be its header, line {upper_number} and line {lower_number}.",
+            f"If line {upper_number} is a title, remove it. If it is the header, spell the column's name with "
+            "--text-key as it stands there, and put no space after the delimiter.",
+        )
+    )
+
+
+def _has_a_number(cells: Sequence[str]) -> bool:
+    """Or a date. A column's name has a letter, unless it is empty."""
+    return any(re.fullmatch(r"[\W\d]*\d[\W\d]*", cell) for cell in cells)
+
+
+def _is_spaced(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+
+def _find_header(
+    source: Iterator[str], lines: Lines, reading: Reading, delimiters: str, title_end: int
+) -> tuple[str, str]:
+    """The first line that names the text column, and its delimiter. An empty file has no such line."""
     above: list[str] = []
     refusal = None
     for line in islice(filter(str.strip, source), _MOST_TITLE_LINES + 1):
@@ -29,11 +79,11 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
         if declared:  # Excel's own line
             delimiters = declared[1]
             continue
+        if lines.number <= title_end:
+            continue
         if above and delimiters == _OF_TSV:  # its text is not quoted, so a row with commas could pass for a header
             delimiters = "\t"
-        splits = {each: _cells(line, each) for each in delimiters}
-        delimiter = max(delimiters, key=lambda each: (_is_usable(splits[each], reading), len(splits[each])))
-        names = splits[delimiter]
+        names, delimiter = _split(line, reading, delimiters)
         are_titles = all(_is_a_title(_cells(each, delimiter), names) for each in above)
         try:
             if not reading.record_columns(names):
@@ -49,7 +99,9 @@ def _find_header(source: Iterator[str], lines: Lines, reading: Reading, delimite
                     f"{refusal}", f"If that line is a title, remove the lines above the header in line {lines.number}."
                 )
             )
-        if above and lines.name not in reading.counts.titled[-1:]:  # a TSV's start is read more than once
+        if (above or title_end) and lines.name not in reading.counts.titled[
+            -1:
+        ]:  # a TSV's start is read more than once
             reading.counts.titled.append(lines.name)
         return line, delimiter
     if refusal:
@@ -72,17 +124,18 @@ def _is_a_title(row: list[str], header: list[str]) -> bool:
     return is_empty or (is_narrower and sum(map(bool, header)) > 1)
 
 
-def _rows(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iterator[tuple[int, list[str] | csv.Error]]:
+def _rows(
+    lines: Lines, reading: Reading, delimiters: str, title_end: int, quoting: Any
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """The header, and each row below it that is not blank, with its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     source = lines.whole()
-    header, delimiter = _find_header(source, lines, reading, delimiters)
+    header, delimiter = _find_header(source, lines, reading, delimiters, title_end)
     names = _cells(header, delimiter, quoting)
     if header:
         yield lines.number, names
-    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     body = ("\n" if line == "\ufeff" + header else line for line in source)  # of files joined with `cat`
-    reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+    reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=_is_spaced(names), strict=True)
     while True:
         first = lines.number + 1
         try:
@@ -98,8 +151,8 @@ def _rows(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
             yield first, error
 
 
-def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iterator[Piece]:
-    rows = _rows(lines, reading, delimiters, quoting)
+def _read(lines: Lines, reading: Reading, delimiters: str, title_end: int, quoting: Any) -> Iterator[Piece]:
+    rows = _rows(lines, reading, delimiters, title_end, quoting)
     _, header = next(rows, (0, None))
     if not isinstance(header, list):
         return
@@ -125,8 +178,10 @@ def _read(lines: Lines, reading: Reading, delimiters: str, quoting: Any) -> Iter
                 yield text, True
 
 
-def read_csv(lines: Lines, reading: Reading) -> Iterator[Piece]:
-    return _read(lines, reading, _OF_CSV, csv.QUOTE_MINIMAL)
+def read_csv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iterator[Piece]:
+    title_end = _end_of_a_misleading_title(lines, reading, _OF_CSV)
+    rewind()
+    return _read(lines, reading, _OF_CSV, title_end, csv.QUOTE_MINIMAL)
 
 
 def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iterator[Piece]:
@@ -135,6 +190,8 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
     The file is taken for the second kind if a quote breaks the first kind's rules, and each line is then a row.
     No library decides that, and the wrong choice silently joins rows or drops quotes.
     """
+    title_end = _end_of_a_misleading_title(lines, reading, _OF_TSV)
+    rewind()
 
     def scan(quoting: Any) -> tuple[set[int], bool]:
         """The rows' widths, and whether a quote breaks the rules."""
@@ -142,7 +199,7 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
         is_broken = False
         strays: list[str] = []
         try:
-            for _, row in _rows(lines, reading, _OF_TSV, quoting):
+            for _, row in _rows(lines, reading, _OF_TSV, title_end, quoting):
                 if isinstance(row, csv.Error):
                     return widths, "end of data" not in str(row)  # that is more likely a quoted file, cut short
                 widths.add(len(row))
@@ -160,4 +217,4 @@ def read_tsv(lines: Lines, reading: Reading, rewind: Callable[[], None]) -> Iter
     widths, is_broken = scan(csv.QUOTE_NONE)
     # With one column, a quoted cell of several lines looks like rows with a stray quote.
     is_bare = len(widths) == 1 and is_broken and (widths != {1} or scan(csv.QUOTE_MINIMAL)[1])
-    return _read(lines, reading, _OF_TSV, csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL)
+    return _read(lines, reading, _OF_TSV, title_end, csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL)

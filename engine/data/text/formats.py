@@ -76,10 +76,10 @@ def _read_text(file: IO[bytes], name: str, kind: str, packing: str | None, readi
             by_lines = is_one_record_a_line(lines)
             rewind()
             pieces = (read_json_lines if by_lines else read_json_values)(lines, reading)
-        elif kind == ".tsv":
-            pieces = read_tsv(lines, reading, rewind)
+        elif kind in (".csv", ".tsv"):
+            pieces = (read_csv if kind == ".csv" else read_tsv)(lines, reading, rewind)
         else:
-            pieces = (read_csv if kind == ".csv" else read_json_lines)(lines, reading)
+            pieces = read_json_lines(lines, reading)
         for piece in pieces:
             is_open = not piece[1]
             yield piece

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of
-from pretrain_engine.data.text.columnar import without_nulls
+from pretrain_engine.data.text.columnar import rows_of
 from pretrain_engine.data.text.reading import Piece, Reading, package
 
 _NAME = re.compile(r"(?:hf:)?(?P<name>[\w.-]+(?:/[\w.-]+)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
+_ROWS_AT_ONCE = 256
 
 
 def saved_files(folder: Path, split: str | None = None) -> list[Path] | None:
@@ -92,15 +93,22 @@ class HubShard:
         if shard.column_names:  # others may hold images or sound, which are not worth fetching
             names = shard.column_names
             shard = shard.select_columns(reading.record_columns(names) or reading.column_among(names, self.name))
-        records = iter(shard)
+        # As Arrow, whose types tell a missing key from a null, and since the library's own JSON reader rounds numbers.
+        batches = iter(shard.with_format("arrow").iter(_ROWS_AT_ONCE))
         while True:
-            row += 1
             try:
-                record = next(records)
+                batch = next(batches)
             except StopIteration:
                 return
             except Exception as error:  # most likely the network, which is no reason to drop data
                 raise ConfigError(
-                    Problem(f"{where()} could not be fetched ({error}).", "Run the same command again.")
+                    Problem(
+                        f"{self.name}, file {self.index + 1}, could not be fetched after row {row} ({error}).",
+                        "Run the same command again.",
+                    )
                 ) from error
-            yield from reading.of_record(without_nulls(record), where)
+            of_records = reading.record_columns(batch.column_names)
+            keys = of_records or [reading.column_among(batch.column_names, self.name)]
+            for read, value in rows_of(batch.select(keys), self.name, reading, are_records=bool(of_records)):
+                row += 1
+                yield from read(value, where)
