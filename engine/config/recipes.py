@@ -202,15 +202,6 @@ def recipe_text(keywords: Mapping[str, Any]) -> str:
     )
 
 
-def is_as_we_write_it(text: str) -> bool:
-    """Whether `recipe_text` could have made it. A comment or a person's layout shows that it did not."""
-    try:
-        root = composed(text)
-        return isinstance(root, yaml.MappingNode) and recipe_text(yaml.safe_load(text.replace("$${", "${"))) == text
-    except (yaml.YAMLError, TooLarge, ValueError):
-        return False
-
-
 class _Writer(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True

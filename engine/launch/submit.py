@@ -21,7 +21,7 @@ from pretrain_engine.checkpoints import folders, lock, retention
 from pretrain_engine.checkpoints.name_clashes import name_clashes
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.launch_options import LaunchOptions
-from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
+from pretrain_engine.config.recipes import recipe_text
 from pretrain_engine.config.registry import RECIPE_KINDS
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.launch import slurm_script
@@ -189,11 +189,7 @@ class Launch:
         with job.lock.open("a") as held, job.log.open("ab") as log:
             if is_locked(job.save / lock.FILE) or _is_in_slurm(job) or not _taken(held):
                 raise self._refuse_a_second(job)
-            # An earlier launch wrote recipe.yaml, unless it had to take the other name.
-            was_ours = bool(job.facts().get("pid")) and not (job.folder / "recipe.generated.yaml").exists()
-            recipe = write_signed(
-                job.folder / "recipe.yaml", self._recipe(), lambda text: was_ours and is_as_we_write_it(text)
-            )
+            recipe = write_signed(job.folder / "recipe.yaml", self._recipe())
             self._write_files()
             self._note_the_start(job)
             # The child inherits the lock, so the run never looks absent.
@@ -216,9 +212,7 @@ class Launch:
         slurm("sbatch", "--version")  # before anything is written
         job.folder.mkdir(parents=True, exist_ok=True)
         # For its owner alone, since `env` may hold a secret.
-        path = write_signed(
-            job.folder / "job.sbatch", script, lambda text: "pretrain_engine.launch.node" in text, 0o600
-        )
+        path = write_signed(job.folder / "job.sbatch", script, 0o600)
         self._write_files()
         is_chosen = any(each.startswith("--output") for each in self.options.sbatch_args)
         if is_chosen or "\\" in str(job.log):

@@ -6,7 +6,7 @@ checksums beside them. Any other file stays where it is or, where we need its na
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -44,19 +44,12 @@ def _text_in(path: Path) -> str | None:
     return None
 
 
-def write_signed(path: Path, text: str, looks_generated: Callable[[str], bool], mode: int = 0o666) -> Path:
-    """Writes a file whose comments start with `#`. Returns its path, which is another if `path` is the user's.
-
-    Earlier releases wrote no checksum. A file without one that `looks_generated` is set aside, so that scripts
-    which read `path` get the new one.
-    """
+def write_signed(path: Path, text: str, mode: int = 0o666) -> Path:
+    """Writes a file whose comments start with `#`. Returns its path, which is another if `path` is the user's."""
     others = (f"{path.stem}.generated{number or ''}{path.suffix}" for number in count())
     while os.path.lexists(path):
         found = _text_in(path)
         if found is not None and found == _signed(found.rpartition(_SIGNATURE)[0]):
-            break
-        if found is not None and _SIGNATURE not in found and looks_generated(found):
-            set_aside(path)
             break
         path = path.with_name(next(others))
     replace_text(path, _signed(text), mode)

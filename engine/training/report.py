@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.recipes import is_as_we_write_it, recipe_text
+from pretrain_engine.config.recipes import recipe_text
 from pretrain_engine.config.variables import without_secrets
 from pretrain_engine.runtime.log_file import LogFile
 from pretrain_engine.runtime.ownership import write_signed
@@ -96,7 +96,7 @@ class _FirstRanksReport(Report):
     def write_config(self, keywords: dict[str, Any]) -> None:
         path = self._folder / "config.yaml"
         try:
-            written = write_signed(path, recipe_text(keywords), _is_a_resolved_recipe)
+            written = write_signed(path, recipe_text(keywords))
         except OSError as error:
             self._on_failure(path, error)
             return
@@ -231,12 +231,6 @@ def _duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.1f} min"
     return f"{seconds / 3600:.1f} h"
-
-
-def _is_a_resolved_recipe(text: str) -> bool:
-    """People write only the keywords that they need, and a program may have dumped those as we would."""
-    rarely_given = ("watchdog_minutes", "distributed_timeout_minutes", "profile_step_end", "wandb_save_dir")
-    return all(f"\n{name}: " in text for name in rarely_given) and is_as_we_write_it(text)
 
 
 @contextmanager

@@ -34,15 +34,11 @@ def test_a_recipe_named_config_yaml_in_the_log_folder_stays(capsys, comment):
     assert "resolved keywords are in exp/config.generated.yaml" in capsys.readouterr().out
 
 
-def test_our_config_yaml_is_replaced_until_it_is_edited_and_an_earlier_releases_is_set_aside():
+def test_our_config_yaml_is_replaced_until_it_is_edited():
     config, keywords = Path("logs/config.yaml"), NO_TOKENIZER | {"train_iters": 1, "save": None}
-    run(".", keywords, seed=1)
-    without_a_checksum = config.read_text().rpartition("#")[0]
-    config.write_text(without_a_checksum)
     for seed in (2, 3):
         run(".", keywords, seed=seed)
         assert yaml.safe_load(config.read_text())["seed"] == seed
-    assert [path.read_text() for path in Path("logs").glob("config.yaml.*")] == [without_a_checksum]
     config.write_text(edited := config.read_text().replace("seed: 3", "seed: 4"))
     run(".", keywords)
     assert config.read_text() == edited

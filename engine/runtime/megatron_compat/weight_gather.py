@@ -2,8 +2,8 @@
 
 DDP waits for a weight's gather when the module that owns it is called. But Megatron reads an overlapped shared
 expert's gate without that call, and so does a user's `ParameterList`, or `F.linear(x, self.proj.weight)`. They would
-read the last step's values. The first step waits for all weights at once, and shows which modules are called. From then on,
-the weights of any other are awaited by the nearest module around it that is.
+read the last step's values. The first step waits for all weights at once, and shows which modules are called.
+From then on, the weights of any other are awaited by the nearest module around it that is.
 """
 
 from collections import defaultdict
