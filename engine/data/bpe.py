@@ -1,7 +1,6 @@
 """Trains a byte-level BPE tokenizer, and saves it as a folder that transformers loads."""
 
 import json
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.tokenizer_files import ALL_FILES
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ownership import move_in
+from pretrain_engine.runtime.staging import staging_folder
 
 END_OF_TEXT = "<|endoftext|>"
 _SMALLEST = 257  # every byte, and the end token
@@ -48,10 +48,10 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path, *, over
         "bos_token": END_OF_TEXT,
         "eos_token": END_OF_TEXT,
     }
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".incomplete") as aside:
+    with staging_folder(folder) as aside:
         Path(aside, "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         Path(aside, "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
-        remark = move_in(Path(aside), folder, ALL_FILES, last="tokenizer.json")
+        remark = move_in(aside, folder, ALL_FILES, last="tokenizer.json")
         if remark:
             print(remark)
     return int(tokenizer.get_vocab_size())
