@@ -31,7 +31,6 @@ class Family:
     advised: dict[str, Any] = field(default_factory=dict)  # further keywords for a run that starts from it
     stacks_experts: bool = False  # as gpt-oss does: see `stacked_experts.py`
     quantization: str | None = None  # the `quant_method` of its published weights, which an import widens
-    allows_left_over: bool = False  # tensors that the model lacks get a warning, and not an error
 
     def config(self, fields: Fields) -> Any:
         """transformers' own, which knows the defaults and the older spellings."""

@@ -14,10 +14,17 @@ from pretrain_engine.models.keywords import complete
 _ROWS_AT_ONCE = 4096
 _HEAD = "lm_head.weight"
 _EMBEDDING = "embedding.word_embeddings.weight"
-_COMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq)")  # masks and tables that older versions stored
+# Masks and tables that older versions of transformers stored.
+_COMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq|rotary_emb\.(cos|sin)_cached)")
+_VALUE_HEAD = re.compile(r"v_head\.summary\.(weight|bias)")  # which TRL's PPO saves beside the policy
 _OF_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
 _COPY_IN_MTP = re.compile(r"model\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight")  # of the model's own
 _NAMED = 3
+
+
+def is_never_read(name: str) -> bool:
+    """Whether a stored tensor is no part of what the text model computes."""
+    return bool(_COMPUTED.fullmatch(name) or _VALUE_HEAD.fullmatch(name) or _OF_VISION.match(name))
 
 
 class Importer:
@@ -28,7 +35,6 @@ class Importer:
         self._table = published.family.tensors
         self._model = complete(published.model)
         self._files = published.open_weights()
-        self._allows_left_over = published.family.allows_left_over
         self._has_a_vision_tower = published.has_a_vision_tower
 
     def _placement(self, shard: Any) -> Placement | None:
@@ -70,6 +76,9 @@ class Importer:
         if _HEAD in names and not self._model["untie_embeddings_and_output_weights"]:
             self._require_a_tied_head()
             names.remove(_HEAD)
+        if any(map(_VALUE_HEAD.fullmatch, names)):
+            names = [name for name in names if not _VALUE_HEAD.fullmatch(name)]
+            yield "Its value head is not taken."
         if self._has_a_vision_tower:
             of_text = [name for name in names if not _OF_VISION.match(name)]
             count = len(names) - len(of_text)
@@ -86,14 +95,9 @@ class Importer:
             return
 
         listed = ", ".join(sorted(names)[:_NAMED]) + (" and more" if len(names) > _NAMED else "")
-        if not self._allows_left_over:
-            cause = f"{self._name} has {listed}, for which the model that its config describes has no place."
-            raise ConfigError(Problem(cause, "Check that its config.json belongs to these weights."))
-        numbers = {int(number) for name in names for number in re.findall(r"layers\.(\d+)\.", name)}
-        what = ""
-        if numbers and min(numbers) >= self._model["num_layers"]:
-            what = f" Layer {min(numbers)} lies beyond the model, as one for multi-token prediction does."
-        yield f"Warning: {len(names):,} tensors of {self._name} are left out: {listed}.{what}"
+        cause = f"{self._name} has {listed}, for which the model that its config describes has no place."
+        fix = "Check that its config.json belongs to these weights. To do without them, remove them from its files."
+        raise ConfigError(Problem(cause, fix))
 
     def _require_a_tied_head(self) -> None:
         rows = self._model["vocab_size"]

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +73,13 @@ class Published:
             index = self._file(f"{_WEIGHTS[0]}.index.json")
             names = _weight_map(index) if index else self.open_weights().shapes
         stored = set(map(text_name, names))
-        layer = self.family.tensors[MTP_LAYER].names[0] + "input_layernorm.weight"
-        return next(
-            depth
-            for depth in count()
-            if layer.format(depth=depth, layer=self.model["num_layers"] + depth) not in stored
-        )
+        # By its second norm a module differs from a plain layer that the config has no place for.
+        tensors = self.family.tensors
+        marks = (tensors[MTP_LAYER].names[0] + "input_layernorm.{}", tensors["mtp.enorm."].names[0])
+        depth = 0
+        while {mark.format("weight", depth=depth, layer=self.model["num_layers"] + depth) for mark in marks} <= stored:
+            depth += 1
+        return depth
 
     def open_weights(self) -> WeightFiles:
         quantization = quantization_of(self._config)

@@ -112,18 +112,15 @@ class WeightFiles:
         return widened[0, inputs, :: outputs.step]
 
     def _of_block_fp8(self, name: str, index: Index) -> torch.Tensor:
-        """From the first block of the wanted rows on. transformers' public routine refuses a partial last block."""
-        from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
-
+        """Each code times the scale of its block. The last blocks of a matrix may be partial."""
         *outer, rows, columns = index
         assert isinstance(rows, slice) and self._fp8_block
-        height = self._fp8_block[0]
-        blocks = slice(rows.start // height, -(-rows.stop // height))
-        first_row = blocks.start * height
-        codes = self._read(name, (*outer, slice(first_row, rows.stop)))
-        scales = self._read(name + _FP8_SCALES, (*outer, blocks))
-        widened: torch.Tensor = _dequantize_fp8_weight(codes, scales, self._fp8_block, torch.float32)
-        return widened[rows.start - first_row :, columns]
+        height, width = self._fp8_block
+        codes = self._read(name, (*outer, rows)).float()
+        scales = self._read(name + _FP8_SCALES, (*outer, slice(None))).float()
+        block_of_row = torch.arange(rows.start, rows.start + len(codes), device="cpu") // height
+        block_of_column = torch.arange(codes.size(1), device="cpu") // width
+        return codes.mul_(scales[block_of_row][:, block_of_column])[:, columns]
 
     def _read(self, name: str, index: Index) -> torch.Tensor:
         path, stored = self._stored[name]

@@ -129,22 +129,6 @@ def test_files_in_other_forms_give_the_same_model(worlds, corpus, capsys):
     )
 
 
-def test_tensors_that_are_left_out_are_reported(corpus, capsys):
-    publish(random_model("glm4_moe", **CASES["glm4_moe"][1]), corpus)
-    rewritten(lambda tensors: tensors | {f"model.layers.4.{name}.weight": torch.ones(2) for name in ("enorm", "hnorm")})
-    run(".", STEPS | START, save=None)
-    said = capsys.readouterr().out
-    assert "2 tensors of published are left out: model.layers.4.enorm.weight" in said
-    assert "multi-token prediction" in said
-
-
-def test_a_tensor_of_no_layer_that_is_left_out_is_reported(corpus, capsys):
-    publish(random_model("llama"), corpus)
-    rewritten(lambda tensors: tensors | {"score.weight": torch.ones(2)})
-    run(".", STEPS | START, save=None)
-    assert "are left out: score.weight.\n" in capsys.readouterr().out
-
-
 class Trap:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)

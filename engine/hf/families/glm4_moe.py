@@ -98,5 +98,4 @@ FAMILY = Family(
     llama.TRAINING,
     ignored=("output_router_logits",),
     advised={"moe_router_dtype": "fp32"},
-    allows_left_over=True,
 )

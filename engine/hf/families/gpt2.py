@@ -54,5 +54,4 @@ FAMILY = Family(
         *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
         "reorder_and_upcast_attn",
     ),
-    allows_left_over=True,
 )

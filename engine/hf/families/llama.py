@@ -59,5 +59,4 @@ FAMILY = Family(
     TENSORS,
     TRAINING,
     ignored=("pretraining_tp",),
-    allows_left_over=True,
 )

@@ -24,5 +24,4 @@ FAMILY = Family(
     (*llama.LINKS, rope(), WINDOW),
     llama.TENSORS,
     llama.TRAINING,
-    allows_left_over=True,
 )

@@ -32,5 +32,4 @@ FAMILY = Family(
     | {"mlp.router.": parts(LAYER + "block_sparse_moe.gate.{}")},
     llama.TRAINING | {"router_aux_loss_coef": "moe_aux_loss_coeff", "router_jitter_noise": "moe_input_jitter_eps"},
     ignored=("output_router_logits",),
-    allows_left_over=True,
 )

@@ -42,5 +42,4 @@ FAMILY = Family(
     (*llama.LINKS, rope(), WINDOW, always(add_qkv_bias=True)),
     llama.TENSORS,
     llama.TRAINING,
-    allows_left_over=True,
 )

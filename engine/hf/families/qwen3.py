@@ -7,6 +7,4 @@ from pretrain_engine.hf.rope import rope
 
 LINKS = (*llama.LINKS, rope(), only("attention_bias", False), always(qk_layernorm=True))
 
-FAMILY = Family(
-    "qwen3", "Qwen3ForCausalLM", (*LINKS, qwen2.WINDOW), llama.TENSORS, llama.TRAINING, allows_left_over=True
-)
+FAMILY = Family("qwen3", "Qwen3ForCausalLM", (*LINKS, qwen2.WINDOW), llama.TENSORS, llama.TRAINING)

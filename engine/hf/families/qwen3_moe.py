@@ -44,5 +44,4 @@ FAMILY = Family(
     TENSORS,
     llama.TRAINING | {"router_aux_loss_coef": "moe_aux_loss_coeff"},
     ignored=("output_router_logits",),
-    allows_left_over=True,
 )
