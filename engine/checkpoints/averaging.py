@@ -1,8 +1,7 @@
 """`average`: a checkpoint with the mean weights of several, made one matrix at a time and without a model."""
 
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -20,13 +19,17 @@ from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.keywords import complete, differing
 from pretrain_engine.runtime import files
+from pretrain_engine.runtime.staging import staging_folder
 
 _FORMAT_FILE = "metadata.json"  # by which Megatron knows the format
 _OR_LEAVE_OUT = "Average checkpoints of one model."
 
 
-def write_average(checkpoints: list[Path], output: Path) -> None:
-    """`checkpoints` are `iter_*` folders. The one of the latest step gives all but the weights."""
+def write_average(checkpoints: list[Path], output: Path, contradiction: Callable[[Path], str | None]) -> None:
+    """`checkpoints` are `iter_*` folders. The one of the latest step gives all but the weights.
+
+    `contradiction` says how an input's evidence shows that its run's own code changed the model.
+    """
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise ConfigError(Problem(f"{output} is not an empty folder.", "Choose another --output."))
     reason = files.why_unwritable(output)
@@ -37,12 +40,12 @@ def write_average(checkpoints: list[Path], output: Path) -> None:
     raise_if_any(each for other in described for each in _other_model(other, latest, described))
     weights = {folder: Matrices(folder) for folder in described}
     shapes = _shapes(weights, latest, described[latest].model.get("vocab_size"))
+    known_change = _known_change(described, contradiction)
 
     output = output.resolve()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".incomplete") as aside:
-            staged = Path(aside, "average")
+        with staging_folder(output.parent) as staged:
             planner = _Means([weights[folder] for folder in checkpoints], weights[latest], shapes)
             _write_tensors(planner, staged)
             shutil.copyfile(latest / _FORMAT_FILE, staged / _FORMAT_FILE)
@@ -51,7 +54,7 @@ def write_average(checkpoints: list[Path], output: Path) -> None:
                     copy = staged / path.relative_to(latest)
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, copy)
-            _description(described[latest], checkpoints).write(staged)
+            _description(described[latest], checkpoints, known_change).write(staged)
             checksums.write(staged, {})
             for path in staged.rglob("*"):
                 files.sync(path)
@@ -100,13 +103,24 @@ def _shapes(weights: dict[Path, Matrices], latest: Path, vocab_size: int | None)
     return shapes
 
 
-def _description(latest: CheckpointMetadata, checkpoints: list[Path]) -> CheckpointMetadata:
-    """It belongs to no run, so none prunes it. The evidence was of other weights."""
+def _known_change(described: dict[Path, CheckpointMetadata], contradiction: Callable[[Path], str | None]) -> str | None:
+    for folder, saved in described.items():
+        found = saved.model.get(evidence.KNOWN_CHANGE) or contradiction(folder)
+        if found:
+            return f"it is a mean with {folder}, and for that checkpoint {found}"
+    return None
+
+
+def _description(latest: CheckpointMetadata, checkpoints: list[Path], known_change: str | None) -> CheckpointMetadata:
+    """It belongs to no run, so none prunes it. The evidence was of other weights, so only its verdict is kept."""
+    model = {name: fact for name, fact in latest.model.items() if name != evidence.KEY}
+    if known_change:
+        model[evidence.KNOWN_CHANGE] = known_change
     return replace(
         latest,
         loss=None,
         keywords=latest.keywords | {"no_save_optim": True},
-        model={name: fact for name, fact in latest.model.items() if name != evidence.KEY},
+        model=model,
         counters=latest.counters | {"mean_of": [str(folder.absolute()) for folder in checkpoints]},
         run_id=None,
         format_version=CheckpointMetadata.format_version,

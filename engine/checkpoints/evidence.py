@@ -10,6 +10,8 @@ from statistics import median, pstdev
 from typing import Any
 
 KEY = "evidence"  # among the facts of a checkpoint's model
+# In its place where no losses can be kept, as for a mean, but the model is known to be changed: how that showed.
+KNOWN_CHANGE = "changed_by_own_code"
 
 # Of the losses' spread. Several times what rounding gives; a GPU may multiply FP32 in TF32.
 _LIMITS = {"fp32": 0.005, "16 bits": 0.1, "fp8": 0.5}

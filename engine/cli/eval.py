@@ -37,6 +37,7 @@ def evaluate(
         raise ConfigError(Problem("--tensorboard-dir is for the curves of --all.", "Add that, or remove it."))
     checkpoints = folders.to_score(checkpoint, every=every)
     records = []
+    refusals: list[Problem] = []
     if "WORLD_SIZE" not in os.environ:  # a job's ranks report together
         raise_if_any(each for name in data for each in missing_source("--data", named_prefixes("valid", name)["valid"]))
 
@@ -56,7 +57,7 @@ def evaluate(
                 print(text, flush=True)
 
         for record in evaluation.evaluate(
-            job, job.ranks.from_rank(0, checkpoints), evaluation.data_sets(data), values, log
+            job, job.ranks.from_rank(0, checkpoints), evaluation.data_sets(data), values, log, refusals
         ):
             records.append(record)
             log(f"step {record['iteration']}  {scores_line(record)}")
@@ -65,3 +66,4 @@ def evaluate(
             log(f"The curves are in {logs / 'eval'}.")
     if as_json and job.ranks.is_first:
         print(json.dumps(list(map(for_json, records)), indent=2))
+    raise_if_any(refusals)

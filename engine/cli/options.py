@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.text.reading import ReadOptions
 
@@ -36,3 +38,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an ea
 
 def find_corpus(inputs: list[str], text_key: str, split_at: Splits | None, skip_bad: bool) -> Corpus:
     return Corpus.find(inputs, ReadOptions(text_key, split_at.value if split_at else None, skip_bad))
+
+
+def require_one_process(command: str) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ConfigError(
+            Problem(f"`{command}` runs in one process, whatever a checkpoint's layout.", "Start it without torchrun.")
+        )

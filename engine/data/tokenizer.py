@@ -50,6 +50,13 @@ class Tokenizer:
     def bytes_by_id(self) -> list[int] | None:
         return token_bytes.bytes_by_id(self.backend, self.identity["vocab_size"])
 
+    def splits_text_as(self, other: "Tokenizer") -> bool:
+        """Whether the two have the same rules, whatever tokens were added to them."""
+        if not (self.backend.is_fast and other.backend.is_fast):
+            return True
+        rules = [tokenizer_files.rules_of(each.backend.backend_tokenizer) for each in (self, other)]
+        return rules[0] == rules[1]
+
     def extends(self, identity: dict[str, Any]) -> bool:
         """Whether it has that tokenizer's ids, and perhaps more after them."""
         if identity["fingerprint"] == self.identity["fingerprint"]:
@@ -88,29 +95,6 @@ class Tokenizer:
         usual = (*_END_TOKENS, *_START_TOKENS, self.backend.unk_token, self.backend.mask_token, self.backend.pad_token)
         added = self.backend.added_tokens_decoder.values()
         return tuple(token.content for token in added if token.special and token.content not in usual)
-
-    @cached_property
-    def file_that_differs(self) -> str | None:
-        """Its tokenizer.json, where that gives other ids: transformers replaces parts of it by its class's own."""
-        from huggingface_hub import try_to_load_from_cache
-        from tokenizers import Tokenizer as Stored
-
-        folder = Path(self.name).expanduser()
-        if folder.exists():
-            file = str(folder / "tokenizer.json" if folder.is_dir() else folder)
-        else:
-            file = str(try_to_load_from_cache(self.name, "tokenizer.json"))
-        if Path(file).name != "tokenizer.json" or not Path(file).is_file():
-            return None
-        stored = Stored.from_file(file)
-        stored.no_truncation()
-        stored.no_padding()
-        if getattr(stored.model, "dropout", None):
-            return None
-        ids = stored.encode(PROBE, add_special_tokens=False).ids
-        if ids != self.backend.encode(PROBE, add_special_tokens=False):
-            return file
-        return None
 
     @property
     def adds_a_start_token(self) -> bool:
@@ -211,17 +195,10 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
     if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
         raise ConfigError(Problem(f"{name} holds no tokenizer.", "Give a folder with a tokenizer.json, or a hub id."))
-    loaded = Tokenizer(name, backend, loads_by_name=source == name)
-    # Whoever names the file means the file. And beside some models' configs, such as Qwen2's, transformers
-    # takes that model's class for any tokenizer.
-    is_meant = path.is_file() or (path.is_dir() and _declared_class(source) != type(backend).__name__)
-    file = loaded.file_that_differs if is_meant else None
-    if file:
-        roles = {role: getattr(backend, role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
-        stored = PreTrainedTokenizerFast(tokenizer_file=file, chat_template=backend.chat_template)
-        stored.add_special_tokens({role: token for role, token in roles.items() if token in stored.get_vocab()})
-        return Tokenizer(name, stored, loads_by_name=False)
-    return loaded
+    as_published = tokenizer_files.as_its_file_says(source, backend)
+    if as_published:
+        return Tokenizer(name, as_published, loads_by_name=False)
+    return Tokenizer(name, backend, loads_by_name=source == name)
 
 
 def _fetch_what_was_passed_over(name: str, started: float) -> bool:
@@ -238,9 +215,9 @@ def _fetch_what_was_passed_over(name: str, started: float) -> bool:
 
 
 def _declared_class(source: str) -> str:
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
-    return str(get_tokenizer_config(source).get("tokenizer_class")).removesuffix("Fast")
+    file = tokenizer_files.fetched_file(source, "tokenizer_config.json")
+    config = json.loads(file.read_bytes()) if file else {}
+    return str(config.get("tokenizer_class")).removesuffix("Fast")
 
 
 def _without_its_code(name: str, source: str) -> Tokenizer:

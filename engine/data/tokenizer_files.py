@@ -1,5 +1,6 @@
-"""Tokenizers that come as bare files: a SentencePiece model, or GPT-2's vocabulary and merges."""
+"""Tokenizers as their files define them: a tokenizer.json, a SentencePiece model, or GPT-2's vocabulary and merges."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -19,6 +20,61 @@ ALL_FILES = (
     *("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece.bpe.model"),
 )
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"), ("vocab.json", "vocab.bpe"))
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+def fetched_file(source: str, name: str) -> Path | None:
+    """A file in a folder, or one of a hub id that is in the cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(source).is_dir():
+        file = Path(source, name)
+        return file if file.is_file() else None
+    cached = try_to_load_from_cache(source, name)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def rules_of(tokenizer: Any) -> dict[str, Any]:
+    """All that decides how a `tokenizers.Tokenizer` turns plain text into ids."""
+    described = json.loads(tokenizer.to_str())
+    return {part: _what_acts(described[part]) for part in ("normalizer", "pre_tokenizer", "model")}
+
+
+def _what_acts(part: Any) -> Any:
+    """Without what changes no id, or only at random, and without options that are off."""
+    if not part:
+        return None
+    if part["type"] == "Sequence":
+        steps = list(map(_what_acts, part.get("normalizers") or part.get("pretokenizers") or []))
+        return steps[0] if len(steps) == 1 else steps or None
+    return {name: value for name, value in part.items() if value and name not in ("trim_offsets", "dropout")}
+
+
+def as_its_file_says(source: str, rebuilt: Any) -> Any | None:
+    """The tokenizer with the rules of its tokenizer.json. None if `rebuilt`, which is `AutoTokenizer`'s, has those.
+
+    transformers 5 takes only the vocabulary and the merges from that file, and the rules from a class. SmolLM2 so
+    loses its rule for digits, and any tokenizer beside a Qwen2 config gets Qwen's rules.
+    """
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    file = fetched_file(source, "tokenizer.json")
+    if not file or not rebuilt.is_fast or type(rebuilt) is PreTrainedTokenizerFast:
+        return None
+    stored = Tokenizer.from_file(str(file))
+    if rules_of(stored) == rules_of(rebuilt.backend_tokenizer):
+        return None
+    backend = PreTrainedTokenizerFast.from_pretrained(file.parent)
+    vocabulary = backend.get_vocab()
+    for role in _ROLES:  # which the files may leave to the class
+        if getattr(backend, role) is None and getattr(rebuilt, role) in vocabulary:
+            backend.add_special_tokens({role: getattr(rebuilt, role)})
+    if backend.encode("") != rebuilt.encode(""):  # a start token too
+        backend.backend_tokenizer.post_processor = rebuilt.backend_tokenizer.post_processor
+    if getattr(stored.model, "dropout", None):
+        backend.backend_tokenizer.model.dropout = None
+    return backend
 
 
 def _bare_files(path: Path) -> list[Path]:

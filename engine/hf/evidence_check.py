@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
+from pretrain_engine.checkpoints.evidence import KNOWN_CHANGE, Evidence, not_the_model
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem
 
@@ -15,14 +15,11 @@ from pretrain_engine.config.errors import ConfigError, Problem
 @torch.no_grad()
 def require_the_trained_model(checkpoint: Path, exported: Any) -> None:
     """`exported` is transformers' model, or its folder, which is loaded only if there is evidence."""
-    evidence = Evidence.of(CheckpointMetadata.read(checkpoint).model)
-    if evidence is None:
-        return
-    if isinstance(exported, Path):
-        exported = transformers.AutoModelForCausalLM.from_pretrained(exported, dtype="auto", trust_remote_code=False)
-    ids = torch.tensor(evidence.tokens, device=exported.device)
-    losses = F.cross_entropy(exported(ids[None, :-1]).logits[0].float(), ids[1:], reduction="none")
-    contradiction = evidence.contradiction(losses.tolist(), "fp32" if exported.dtype == torch.float32 else "16 bits")
+    facts = CheckpointMetadata.read(checkpoint).model
+    contradiction = facts.get(KNOWN_CHANGE)
+    evidence = Evidence.of(facts)
+    if evidence:
+        contradiction = _contradiction(evidence, exported)
     if contradiction:
         raise ConfigError(
             Problem(
@@ -30,3 +27,11 @@ def require_the_trained_model(checkpoint: Path, exported: Any) -> None:
                 "`export --no-check` writes the weights all the same, for a class of your own.",
             )
         )
+
+
+def _contradiction(evidence: Evidence, exported: Any) -> str | None:
+    if isinstance(exported, Path):
+        exported = transformers.AutoModelForCausalLM.from_pretrained(exported, dtype="auto", trust_remote_code=False)
+    ids = torch.tensor(evidence.tokens, device=exported.device)
+    losses = F.cross_entropy(exported(ids[None, :-1]).logits[0].float(), ids[1:], reduction="none")
+    return evidence.contradiction(losses.tolist(), "fp32" if exported.dtype == torch.float32 else "16 bits")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,9 @@ from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import tokenizer_files
 from pretrain_engine.data.tokenizer import load_tokenizer
 from pretrain_engine.hf.conversion import SHARD_BYTES, Conversion
+from pretrain_engine.hf.export_tokenizer import CLASS_FILE, write_tokenizer
 from pretrain_engine.hf.family import Family
+from pretrain_engine.runtime import staging
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ownership import move_in
 
@@ -25,10 +26,14 @@ WEIGHT_FILES = (  # the patterns of what any export's weights are called
     "model.safetensors.index.json",
     f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors",
 )
-# What transformers or a server would load with the export, or in its place.
-_OF_ANY_MODEL = (
+REPLACED_FILES = (
     *WEIGHT_FILES,
     *tokenizer_files.ALL_FILES,
+    CLASS_FILE,
+)
+# What transformers or a server would load with the export, or in its place.
+_OF_ANY_MODEL = (
+    *REPLACED_FILES,
     *("pytorch_model*.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors"),
     *("adapter_config.json", "adapter_model.*", "hf_quant_config.json"),
 )
@@ -40,16 +45,18 @@ def export(
     *,
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    before_writing: Callable[[], None] = lambda: None,
     check: Callable[[Path], None] = lambda _folder: None,
 ) -> Family:
     """`checkpoint` is an `iter_*` folder. `overwrite` replaces an earlier export, and sets another model aside.
 
-    `check` gets the finished files while they still lie aside.
+    `before_writing` is called once the model is known to fit a class. `check` gets the finished files while they
+    still lie aside.
     """
     reason = why_unwritable(output)
     if reason:
         raise ConfigError(Problem(f"--output {output} cannot be written: {reason}.", "Choose another folder."))
-    if output.exists() and any(not path.name.startswith(".incomplete") for path in output.iterdir()) and not overwrite:
+    if output.exists() and not overwrite and not all(map(staging.is_staging, output.iterdir())):
         raise ConfigError(Problem(f"{output} is not empty.", "Choose another --output, or pass --overwrite."))
     saved = CheckpointMetadata.read(checkpoint)
     matrices = Matrices(checkpoint)
@@ -58,20 +65,19 @@ def export(
     else:
         tokenizer = None
     conversion = Conversion(saved, matrices.entries, tokenizer)
+    before_writing()
 
     is_new = not output.exists()
     try:
         output.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output, prefix=".incomplete") as name:
-            aside = Path(name)
+        with staging.staging_folder(output) as aside:
+            for file, content in conversion.json_files(shard_bytes).items():
+                (aside / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
             if saved.tokenizer:
-                shutil.copytree(checkpoint / TOKENIZER_FOLDER, aside, copy_function=shutil.copyfile, dirs_exist_ok=True)
-                aside.chmod(0o700)  # the checkpoint's folder may be read-only
+                write_tokenizer(checkpoint / TOKENIZER_FOLDER, tokenizer, aside)
             for file, tensors in conversion.weight_files(matrices.read, shard_bytes):
                 save_file(tensors, aside / file, {"format": "pt"})
                 del tensors
-            for file, content in conversion.json_files(shard_bytes).items():
-                (aside / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
             check(aside)
             for path in aside.glob("*.safetensors"):  # safetensors writes for its owner alone
                 shutil.copymode(aside / "config.json", path)

@@ -1,32 +1,15 @@
-"""The JSON files of an export, and what they mean for its tokenizer."""
+"""The config and the generation config of an export."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
-from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.tokenizer import PROBE, load_tokenizer, stop_ids
+from pretrain_engine.data.tokenizer import stop_ids
 from pretrain_engine.hf.family import Family
 from pretrain_engine.hf.rope import in_older_spelling
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.part import Model
-
-
-def tokenizer_warning(checkpoint: Path, export: Path) -> str | None:
-    """Beside some configs, such as Qwen2's, `AutoTokenizer` takes that model's class whatever the files say."""
-    if not (checkpoint / TOKENIZER_FOLDER).is_dir():
-        return None
-    ours = load_tokenizer(str(checkpoint / TOKENIZER_FOLDER)).backend
-    theirs = AutoTokenizer.from_pretrained(export, trust_remote_code=False)
-    if ours.encode(PROBE) == theirs.encode(PROBE):
-        return None
-    return (
-        f"Warning: for this class of model, AutoTokenizer makes a {type(theirs).__name__}, which gives other ids than "
-        "the run's tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained."
-    )
 
 
 def contents(

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.hf.export import WEIGHT_FILES
+from pretrain_engine.hf.export import REPLACED_FILES
 
 
 def upload(folder: Path, files: list[str], repository: str) -> str:
@@ -15,9 +15,9 @@ def upload(folder: Path, files: list[str], repository: str) -> str:
     try:
         api = HfApi()
         made = api.create_repo(repository, private=True, exist_ok=True)
-        # The shards of an earlier upload may have other names, and transformers would prefer a single one.
+        # transformers would read an earlier upload's shards or added tokens with the new files, or in their place.
         api.upload_folder(
-            repo_id=made.repo_id, folder_path=folder, allow_patterns=files, delete_patterns=list(WEIGHT_FILES)
+            repo_id=made.repo_id, folder_path=folder, allow_patterns=files, delete_patterns=list(REPLACED_FILES)
         )
     except Exception as error:  # of many kinds, from several libraries
         reason = str(error).strip().partition("\n")[0]
@@ -25,7 +25,7 @@ def upload(folder: Path, files: list[str], repository: str) -> str:
         patterns = sorted({shards.sub("-*-of-", name) for name in files})
         command = ["hf", "upload", repository, str(folder), ".", "--private"]
         command += [f"--include={pattern}" for pattern in patterns]
-        command += [f"--delete={pattern}" for pattern in WEIGHT_FILES]
+        command += [f"--delete={pattern}" for pattern in REPLACED_FILES]
         raise ConfigError(
             Problem(
                 f"{folder} is complete, but its upload to {repository} failed ({reason}).",

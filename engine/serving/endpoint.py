@@ -304,7 +304,6 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
     if ours:
         from pretrain_engine.hf.evidence_check import require_the_trained_model
         from pretrain_engine.hf.export import export
-        from pretrain_engine.hf.export_configs import tokenizer_warning
 
         if CheckpointMetadata.read(ours).tokenizer is None:
             raise ConfigError(
@@ -313,5 +312,4 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
         export(ours, scratch, check=partial(require_the_trained_model, ours))
         model = str(scratch)
         name = ours.resolve().parent.name
-        warning = tokenizer_warning(ours, scratch)
     return model, name, load_tokenizer(model).backend, [warning] if warning else []

@@ -23,6 +23,7 @@ from pretrain_engine.data.loader import Replica, feed_of
 from pretrain_engine.data.samples import HeldOutSamples
 from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.runtime.files import why_unwritable
+from pretrain_engine.runtime.ranks import SharedConfigError
 from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.training.batch_source import HeldOutPass
 from pretrain_engine.training.chat_sources import chat_warnings
@@ -53,8 +54,9 @@ def evaluate(
     sets: dict[str, str],
     keywords: Mapping[str, Any],
     log: Callable[[str], None],
+    refusals: list[Problem],
 ) -> Iterator[Record]:
-    """`valid` records, the same on every rank. Of several checkpoints, one that cannot be used is passed over."""
+    """`valid` records, the same on every rank. Those of several checkpoints that cannot be scored go to `refusals`."""
     with scorer.ranks.checked_together() as problems:
         problems += [
             Problem(f"{name} has no effect on `eval`.", "Remove it.")
@@ -63,17 +65,26 @@ def evaluate(
         ]
         problems += [problem for name in sets.values() for problem in data_paths.missing_source("--data", name)]
     usable = []
-    refusals: list[Problem] = []
     for checkpoint in reversed(checkpoints):
         with collect_into(refusals):
-            usable.append(scorer.check(checkpoint, keywords))
+            usable.append(_of_the_one_named(scorer.check(checkpoint, keywords)))
             keywords = {"seq_length": usable[0].settings.seq_length, **keywords}  # the newest one's, for all
     if not usable:
         raise ConfigError(*refusals[: None if len(checkpoints) == 1 else 3])
-    for refusal in refusals:
-        log(f"Warning: {refusal}")
     for checked in reversed(usable):
         yield from _records(scorer, checked, sets, log)
+
+
+def _of_the_one_named(checked: PreflightResult) -> PreflightResult:
+    """A run falls back to an earlier checkpoint. That one's score would be taken for the newest one's."""
+    source = checked.source
+    assert source
+    if source.damaged:
+        folder, damage = next(iter(source.damaged.items()))
+        raise SharedConfigError(
+            Problem(f"{folder} cannot be scored: {damage}.", f"Copy it again, or give {source.folder}.")
+        )
+    return checked
 
 
 def _records(
@@ -83,8 +94,6 @@ def _records(
     source = checked.source
     tokenizer = checked.tokenizer
     assert source
-    for folder, damage in source.damaged.items():
-        log(f"Warning: {folder} is damaged: {damage}. It is passed over.")
 
     def prepared(text: str) -> str:
         if not tokenizer:

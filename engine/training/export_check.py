@@ -9,32 +9,33 @@ from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.models import facts as model_facts
-from pretrain_engine.models.spec import ModelSpec
-from pretrain_engine.runtime.machine import free_memory
 from pretrain_engine.runtime.provider_calls import Providers
-from pretrain_engine.training.scoring import scorer
+from pretrain_engine.training.scoring import lack_of_memory, on_a_cpu, scorer
 
 _TOKENS = 256
 # Where two experts tie for a token, rounding alone may send it to different ones. A wrong export shows in every
 # sample, so the closest one counts.
 _SAMPLES_FOR_EXPERTS = 4
-_BYTES_A_PARAMETER = 8  # one model at a time in FP32, and what loading it holds beside
 _TOLERANCE = 1e-3  # of the largest logit. A misplaced row or a lost setting is far beyond it
 _ROUNDED_TOLERANCE = 2e-2  # where normalised or scaled weights were rounded to 16 bits again
 _WITHOUT_IT = "Please report this. --no-check writes the export all the same."
+_WITH_MORE_MEMORY = (
+    "Export on a machine with more memory. --no-check needs little, and writes the weights without showing that "
+    "transformers computes the model that trained."
+)
+
+
+def require_memory(checkpoint: Path) -> None:
+    """For `compare`, so that an export which cannot be checked is not begun."""
+    lack = lack_of_memory(CheckpointMetadata.read(checkpoint))
+    if lack:
+        raise ConfigError(Problem(f"Nothing is exported: its check {lack}.", _WITH_MORE_MEMORY))
 
 
 def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
-    """Says what it found. Raises ConfigError where the two differ."""
+    """Says what it found. Raises ConfigError where the two differ, or cannot be compared."""
     saved = CheckpointMetadata.read(checkpoint)
     model = model_facts.as_built(saved)
-    needed = ModelSpec.of(model).parameters * _BYTES_A_PARAMETER
-    free = free_memory()
-    if needed > free:
-        return (
-            f"The logits are not compared: that needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."
-        )
-
     length = min(_TOKENS, model["max_position_embeddings"])
     samples = _SAMPLES_FOR_EXPERTS if model.get("num_experts") else 1
     ids = torch.randint(model["vocab_size"], (samples, length), generator=torch.Generator().manual_seed(0))
@@ -44,7 +45,9 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
             raise
-        return "The logits are not compared: the memory ran out."
+        raise ConfigError(
+            Problem("Nothing is exported: the memory ran out in its check.", _WITH_MORE_MEMORY)
+        ) from error
     gap = float(gaps.min())
     largest = float(expected.abs().max())
     is_16_bit = saved.keywords["bf16"] or saved.keywords["fp16"]
@@ -59,9 +62,7 @@ def compare(providers: Providers, checkpoint: Path, export: Path) -> str:
 
 @torch.no_grad()
 def _megatrons(providers: Providers, checkpoint: Path, saved: CheckpointMetadata, ids: torch.Tensor) -> torch.Tensor:
-    keywords = {"bf16": False, "transformer_impl": "local", "seq_length": ids.size(1)}
-    if not saved.tokenizer:  # whose files may be gone, and are not needed
-        keywords |= {"tokenizer_type": "NullTokenizer", "vocab_size": saved.model["vocab_size"]}
+    keywords = on_a_cpu(saved, ids.size(1))
     # On the CPU, as transformers' model is: a GPU has less memory, and may multiply in TF32.
     with (
         scorer(providers, on_cpu=True) as job,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import cycle, islice
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
 
-from pretrain_engine.checkpoints.evidence import Evidence, precision_of
+from pretrain_engine.checkpoints.evidence import KEY, KNOWN_CHANGE, Evidence, precision_of
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.kernels.head import heads_of
@@ -29,15 +30,21 @@ def is_repeatable(s: Settings) -> bool:
     return not routes_by_batch and s.cuda_graphs != "local"
 
 
-def take_evidence(chunks: Chunks, s: Settings, ranks: Ranks) -> Evidence | None:
-    """Every rank must call it. None if the model gives no losses."""
+def evidence_facts(chunks: Chunks, s: Settings, ranks: Ranks) -> dict[str, Any]:
+    """What a checkpoint keeps among the facts of its model. Every rank must call it."""
     vocab_size = provider_context().token_id_limit
     assert vocab_size
     tokens = [(place + 1) * _PRIME % vocab_size for place in range(min(_MOST_TOKENS, s.seq_length) + 1)]
     losses = _losses(chunks, s, ranks, tokens)
-    if losses is None or not all(map(math.isfinite, losses)):
-        return None
-    return Evidence(tokens, losses, precision_of(s.as_keywords()))
+    if losses is None:
+        return {KNOWN_CHANGE: "that one works only with the run's own forward step"}
+    if not all(map(math.isfinite, losses)):
+        return {}
+    return {KEY: asdict(Evidence(tokens, losses, precision_of(s.as_keywords())))}
+
+
+def take_evidence(chunks: Chunks, s: Settings, ranks: Ranks) -> Evidence | None:
+    return Evidence.of(evidence_facts(chunks, s, ranks))
 
 
 def contradiction(evidence: Evidence, chunks: Chunks, s: Settings, ranks: Ranks) -> str | None:

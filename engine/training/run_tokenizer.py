@@ -32,6 +32,8 @@ def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | 
         else:
             name = settings.tokenizer_model
         tokenizer = load_tokenizer(name, trust_remote_code=flags.get("trust_remote_code", False))
+        if settings.timeline.past.is_own and inherited.tokenizer_copy not in (None, name):
+            tokenizer = _as_the_run_began(tokenizer, load_tokenizer(str(inherited.tokenizer_copy)))
     else:
         return None
     template = flags.get("chat_template")
@@ -43,6 +45,13 @@ def tokenizer_of(settings: Settings, inherited: InheritedConfig) -> Tokenizer | 
     tokenizer = tokenizer.extended(flags.get("special_tokens", [])).with_chat_format(settings.added_tokens, template)
     raise_if_any(needs_for_an_end_token(settings, tokenizer))
     return tokenizer
+
+
+def _as_the_run_began(named: Tokenizer, saved: Tokenizer) -> Tokenizer:
+    """A run keeps the rules by which it has split its text. Another vocabulary is refused with the checkpoint."""
+    if saved.extends(named.identity) and not saved.splits_text_as(named):
+        return saved
+    return named
 
 
 def identity_beside(source: CheckpointSource, tokenizer: Tokenizer | None) -> dict[str, Any] | None:

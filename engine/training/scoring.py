@@ -5,19 +5,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from pretrain_engine.checkpoints.evidence import Evidence, not_the_model
+from pretrain_engine.checkpoints.evidence import KNOWN_CHANGE, Evidence, not_the_model
+from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.table import is_model_keyword
-from pretrain_engine.models.facts import beyond_keywords
+from pretrain_engine.models.facts import as_built, beyond_keywords
+from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.failures import failing_together
+from pretrain_engine.runtime.machine import free_memory
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.runtime.ranks import Ranks, SharedConfigError
 from pretrain_engine.training import probing, startup
 from pretrain_engine.training.preflight import PreflightResult, preflight
 from pretrain_engine.training.startup import LoadedRun, Process
+
+_BYTES_A_PARAMETER = 8  # one model at a time in FP32, and what loading it holds beside
 
 
 @dataclass(frozen=True)
@@ -51,23 +56,46 @@ class Scorer:
     def require_the_trained_model(self, checked: PreflightResult) -> None:
         """Where the checkpoint has evidence of it. Keywords that change the model are set aside for this."""
         source = checked.source
-        evidence = Evidence.of(source.saved.model) if source and source.saved else None
-        if not (source and evidence):
+        if not (source and source.saved):
             return
-        s = checked.settings
-        # A checkpoint does not pass on its own activation, so that stays.
-        kept = [name for name in s.explicit if name == "activation" or not is_model_keyword(name)]
-        with self.loaded(self.check(str(source.folder), {name: s.value(name) for name in kept})) as run:
-            contradiction = probing.contradiction(evidence, run.model, run.started.settings, self.ranks)
+        contradiction = source.saved.model.get(KNOWN_CHANGE)
+        evidence = Evidence.of(source.saved.model)
+        if evidence:
+            s = checked.settings
+            # A checkpoint does not pass on its own activation, so that stays.
+            kept = [name for name in s.explicit if name == "activation" or not is_model_keyword(name)]
+            as_saved = self.check(str(source.folder), {name: s.value(name) for name in kept})
+            contradiction = self.contradiction(evidence, as_saved)
         if contradiction:
             cause = not_the_model(source.folder, contradiction)
             raise SharedConfigError(Problem(cause, "Score it in a run with that code."))
+
+    def contradiction(self, evidence: Evidence, checked: PreflightResult) -> str | None:
+        with self.loaded(checked) as run:
+            return probing.contradiction(evidence, run.model, run.started.settings, self.ranks)
 
     @contextmanager
     def loaded(self, checked: PreflightResult) -> Iterator[LoadedRun[Chunks]]:
         with ExitStack() as stack:
             started = startup.start(checked, self.process, stack)
             yield startup.load(startup.build_for_scoring(started, stack))
+
+
+def on_a_cpu(saved: CheckpointMetadata, seq_length: int) -> dict[str, Any]:
+    """The keywords with which one CPU process runs that model in FP32, on token ids."""
+    keywords = {"bf16": False, "transformer_impl": "local", "seq_length": seq_length}
+    if not saved.tokenizer:  # whose files may be gone, and are not needed
+        keywords |= {"tokenizer_type": "NullTokenizer", "vocab_size": saved.model["vocab_size"]}
+    return keywords
+
+
+def lack_of_memory(saved: CheckpointMetadata) -> str | None:
+    """Where the model does not fit `on_a_cpu`, the end of a sentence that says so."""
+    needed = ModelSpec.of(as_built(saved)).parameters * _BYTES_A_PARAMETER
+    free = free_memory()
+    if needed <= free:
+        return None
+    return f"needs {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} are free"
 
 
 def _is_buildable(checked: PreflightResult) -> Iterator[Problem]:

@@ -1,16 +1,19 @@
 """A checkpoint keeps the losses of the model that trained, so that no other model is taken for it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from megatron.core.utils import unwrap_model
 
 from pretrain_engine import Callback, ConfigError
+from pretrain_engine.cli.average import average
 from pretrain_engine.cli.eval import evaluate
 from pretrain_engine.cli.export import export
 from pretrain_engine.hf.generate import generate
 from pretrain_engine.providers import gpt_forward_step, gpt_model_provider
+from pretrain_engine.training import scoring
 from tests.rl import tasks
 from tests.runs import run
 
@@ -59,6 +62,29 @@ def test_a_hooked_model_is_not_exported_scored_or_sampled_as_the_stock_one(on_te
         generate("save", "the", max_new_tokens=1, temperature=0, top_p=1, seed=0)
     export(Path("save"), Path("model"), check=False)
     assert Path("model/config.json").exists()
+
+
+def test_the_mean_of_a_hooked_model_is_guarded_too_and_a_harmless_ones_is_not(on_text, corpus, monkeypatch):
+    run("hooked", on_text, model_provider=hooked, train_iters=1)
+    run("harmless", on_text, model_provider=harmless, train_iters=2, save_interval=1)
+    average([Path("hooked/save"), Path("harmless/save")], Path("mean"))
+    average([Path("mean"), Path("harmless/save")], Path("of-a-mean"))
+    shutil.rmtree("hooked")
+    for mean in ("mean", "of-a-mean"):
+        with pytest.raises(ConfigError, match="is not the one that trained: it is a mean with"):
+            export(Path(mean), Path("model"))
+    with pytest.raises(ConfigError, match="it is a mean with hooked/save"):
+        evaluate("mean", [str(corpus / "held")])
+    with pytest.raises(ConfigError, match="it is a mean with hooked/save"):
+        generate("mean", "the", max_new_tokens=1, temperature=0, top_p=1, seed=0)
+
+    inputs = list(Path("harmless/save").glob("iter_*"))
+    average(inputs, Path("sound"))
+    export(Path("sound"), Path("model"))
+    monkeypatch.setattr(scoring, "free_memory", lambda: 1000)
+    with pytest.raises(ConfigError, match=r"`average` needs .* --no-check"):
+        average(inputs, Path("large"))
+    average(inputs, Path("large"), check=False)
 
 
 def test_a_run_that_goes_on_without_the_hook_is_warned(on_text):

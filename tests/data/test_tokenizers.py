@@ -124,14 +124,13 @@ def test_truncation_padding_and_dropout_in_a_tokenizers_file_are_ignored(corpus,
     assert read_back() == ids_of(texts)
 
 
-def test_a_file_that_transformers_rebuilds_differently_is_warned_of_and_can_be_named(corpus):
+def test_a_file_that_transformers_rebuilds_differently_gives_its_own_ids(corpus):
     stored = tokenizers.Tokenizer.from_file(str(corpus / "tokenizer/tokenizer.json"))
     stored.normalizer = normalizers.Lowercase()
     write("rebuilt/tokenizer_config.json", '{"tokenizer_class": "GPT2Tokenizer"}')
     stored.save("rebuilt/tokenizer.json")
     name = write("a.jsonl", as_jsonl(["The Cat"]))
-    assert "give the tokenizer as rebuilt/tokenizer.json" in prepared(load_tokenizer("rebuilt"), name).remarks[0]
-    assert not prepared(load_tokenizer("rebuilt/tokenizer.json"), name).remarks
+    assert not prepared(load_tokenizer("rebuilt"), name).remarks
     assert read_back() == [[*stored.encode("The Cat").ids, 0]]
 
 

@@ -105,3 +105,12 @@ def test_mistakes_are_named(on_text, corpus):
     ):
         with pytest.raises(ConfigError, match=words):
             evaluate(*arguments, **options)
+
+
+def test_a_damaged_checkpoint_fails_the_command_and_no_other_is_scored_in_its_place(command, on_text, corpus):
+    newest = run(".", on_text, train_iters=2, save_interval=1).checkpoint
+    next(newest.glob("*.distcp")).write_bytes(b"")
+    status, said, errors = command("eval", "save", "--data", corpus / "held", "--json")
+    assert (status, said) == (2, "") and "iter_0000002 cannot be scored" in errors
+    status, said, errors = command("eval", "save", "--data", corpus / "held", "--json", "--all")
+    assert (status, [record["iteration"] for record in json.loads(said)]) == (2, [1]) and "iter_0000002" in errors

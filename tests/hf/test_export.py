@@ -25,7 +25,7 @@ from pretrain_engine.hf.generate import generate
 from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime import device
 from pretrain_engine.runtime.ownership import MANIFEST
-from pretrain_engine.training import export_check
+from pretrain_engine.training import export_check, scoring
 from tests.hf.models import assert_same_logits, loaded, with_own_module
 from tests.runs import NO_TOKENIZER, ROOT, python, run
 
@@ -48,7 +48,7 @@ def test_a_model_made_here_goes_to_the_class_that_computes_it(worlds, on_text, c
     assert float(re.search(r"differ from the checkpoint's by at most (\S+),", said)[1]) < 1e-4
     ids = load_tokenizer(on_text["tokenizer_model"]).backend.encode(PROBE)
     assert load_tokenizer("model").backend.encode(PROBE) == ids
-    assert ("gives other ids" in said) == (AutoTokenizer.from_pretrained("model").encode(PROBE) != ids)
+    assert AutoTokenizer.from_pretrained("model").encode(PROBE) == ids
     exported = loaded("model")
     assert (exported.config.model_type, exported.config.vocab_size) == (family, 300)
     assert_same_logits(worlds(1), {"pretrained_checkpoint": "save"}, exported)
@@ -93,12 +93,13 @@ def test_the_check_catches_scrambled_rows_unless_the_model_is_too_large_for_it(m
     with pytest.raises(ConfigError, match="Nothing is exported: transformers' logits differ"):
         export_command(Path("save"), Path("model"))
     assert not Path("model").exists()
-    monkeypatch.setattr(export_check, "free_memory", lambda: 1000)
-    export_command(Path("save"), Path("model"))
-    assert "The logits are not compared" in capsys.readouterr().out
+    monkeypatch.setattr(scoring, "free_memory", lambda: 1000)
+    with pytest.raises(ConfigError, match=r"Nothing is exported: its check needs .* --no-check"):
+        export_command(Path("save"), Path("model"))
+    assert not Path("model").exists()
 
 
-def test_the_check_stays_off_the_gpu_and_a_lack_of_memory_keeps_the_export(monkeypatch, capsys):
+def test_the_check_stays_off_the_gpu_and_a_lack_of_memory_exports_nothing(monkeypatch, capsys):
     run(".", NO_TOKENIZER, train_iters=1)
     with monkeypatch.context() as beside_a_gpu:
         beside_a_gpu.setattr(device, "torch", Mock(wraps=torch, float32=torch.float32))
@@ -108,9 +109,9 @@ def test_the_check_stays_off_the_gpu_and_a_lack_of_memory_keeps_the_export(monke
     assert "logits differ from the checkpoint's by at most" in capsys.readouterr().out
 
     monkeypatch.setattr(export_check, "_transformers", lambda *_: torch.empty(2**50))
-    export_command(Path("save"), Path("kept"))
-    assert "The logits are not compared: the memory ran out." in capsys.readouterr().out
-    assert loaded("kept").config.model_type == "llama"
+    with pytest.raises(ConfigError, match="Nothing is exported: the memory ran out"):
+        export_command(Path("save"), Path("unchecked"))
+    assert not Path("unchecked").exists()
 
 
 @pytest.mark.parametrize("spoiled", [1, 4])
