@@ -23,7 +23,7 @@ from pretrain_engine.data.demo_corpus import bigram_loss
 from pretrain_engine.kernels import gemm
 
 # The demo's model, in fewer and larger batches: the engine tunes no products as small as those of the demo's own.
-DEMO = read_assignments([*demo._KEYWORDS, demo._TRAINING]) | {
+DEMO = read_assignments(demo._KEYWORDS) | {
     "micro_batch_size": 48,
     "global_batch_size": 48,
     "train_iters": 240,

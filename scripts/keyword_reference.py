@@ -25,7 +25,7 @@ These are the keywords of `PretrainEngine` and of `pretrain-engine train`. They 
 
 - A keyword that you give comes first, then what a checkpoint gives, then the preset, then the default. So the
   shape is required only without a preset, `pretrained_checkpoint` or `load`.
-- Switches take `True` and `False`, or `1` and `0`. `None` means unset, except for `lr_decay_iters`.
+- Switches take `True` and `False`, or `1` and `0`. `None` means unset.
 - A default gives way to a keyword that contradicts it: `use_distributed_optimizer=False` alone also
   turns off `overlap_param_gather`. Two keywords that contradict each other are an error.
 - "Changes" says what a keyword can change. One that changes the layout, speed or memory leaves the training as it

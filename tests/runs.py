@@ -28,12 +28,17 @@ SHAPE = {
     "lr_decay_iters": 10,
 }
 NO_TOKENIZER = SHAPE | {"tokenizer_type": "NullTokenizer", "vocab_size": 100}
+_DATA = ("data_path", "valid_data_path", "test_data_path", "train_valid_test_datasets_provider", "objective")
 
 
 def run(folder, keywords, **more):
-    """Trains with logs in `folder/logs` and, unless `save=None`, checkpoints in `folder/save`."""
+    """Logs go in `folder/logs`, and checkpoints in `folder/save` unless `save=None`. Data is mock unless named."""
     places = {"tensorboard_dir": Path(folder, "logs"), "save": Path(folder, "save")}
-    return PretrainEngine(**places | keywords | more).run()
+    given = places | keywords | more
+    parts = [given, *(given.get("stages") or ())]
+    if not any(part.get(name) for part in parts for name in _DATA):
+        given.setdefault("mock_data", True)
+    return PretrainEngine(**given).run()
 
 
 def refusal(folder, keywords, **more):

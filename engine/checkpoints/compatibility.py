@@ -9,6 +9,7 @@ from pretrain_engine.checkpoints.metadata import OF_MEGATRON, CheckpointMetadata
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import KEYWORDS, Settings
+from pretrain_engine.config.variables import with_references
 from pretrain_engine.models.keywords import changes_a_tensor
 
 _OR_ELSE = {
@@ -19,16 +20,23 @@ _OR_ELSE = {
 
 
 def _changed(saved: CheckpointMetadata, settings: Settings) -> dict[str, tuple[Any, Any]]:
-    now = settings.as_keywords()
+    now = with_references(settings.as_keywords())
     if saved.format_version == OF_MEGATRON:  # only a few are known
         return {name: (value, now[name]) for name, value in saved.keywords.items() if value != now[name]}
     # A keyword that is newer than the checkpoint has not changed.
-    before = {name: value for name, value in now.items() if name in KEYWORDS} | saved.keywords
+    before = {name: value for name, value in now.items() if name in KEYWORDS} | with_references(saved.keywords)
     return {name: (before.get(name), now.get(name)) for name in before | now if before.get(name) != now.get(name)}
 
 
 def changes(saved: CheckpointMetadata, settings: Settings) -> list[str]:
-    return [f"{name} {before!r} -> {now!r}" for name, (before, now) in _changed(saved, settings).items()]
+    found = []
+    for name, (before, now) in _changed(saved, settings).items():
+        if name == "extra":  # without the values, among which an earlier release may have stored a secret
+            before, now = before or {}, now or {}
+            found += [f"extra.{key}" for key in before | now if before.get(key) != now.get(key)]
+        else:
+            found.append(f"{name} {before!r} -> {now!r}")
+    return found
 
 
 def digest_of_tokenizer_files(s: Settings) -> str | None:

@@ -11,6 +11,7 @@ from torch.distributed import checkpoint as dcp
 from pretrain_engine.checkpoints.tensors import reading, stored_entries
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.config.flags import megatron_flags
+from pretrain_engine.config.inheriting import BALANCING
 from pretrain_engine.config.keywords import KEYWORDS, megatron_arg
 from pretrain_engine.config.value_types import plain
 from pretrain_engine.models.keywords import of_the_model
@@ -36,7 +37,8 @@ def keywords_of(folder: Path) -> dict[str, Any]:
     keywords["openai_gelu"] = is_gelu and bool(args.get("bias_gelu_fusion"))  # the fused GELU is the tanh form
     if args.get("tokenizer_type") != "NullTokenizer":  # the others know their size
         keywords.pop("vocab_size", None)
-    return of_the_model(keywords) | {"seq_length": args["seq_length"]} | _tokenizer(args, folder / "tokenizer")
+    further = {name: args[name] for name in ("seq_length", *BALANCING) if name in args}
+    return of_the_model(keywords) | further | _tokenizer(args, folder / "tokenizer")
 
 
 def _tokenizer(args: dict[str, Any], copies: Path) -> dict[str, Any]:

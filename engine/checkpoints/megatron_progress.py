@@ -44,6 +44,9 @@ def read(folder: Path) -> CheckpointMetadata:
         counters={
             "schedule_steps": updates,
             "schedule_samples": updated_samples,
+            "schedule_origin": [0, 0, 0],
+            "skipped_in_a_row": 0,
+            "began": [0, 0, 0],
             "optimizer_steps": next(_adams_steps(common.get("optimizer")), updates),
             "loss_scale": None,  # Megatron's is for a mean over tokens, and the engine's for their sum
             "has_moments": has_moments and args.get("optimizer") == "adam",

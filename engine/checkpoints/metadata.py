@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pretrain_engine.checkpoints.migrations import migrate
 from pretrain_engine.config.errors import ConfigError, Problem
 
 FORMAT_VERSION = 2
@@ -41,6 +42,7 @@ class CheckpointMetadata:
             content = json.loads((folder / FILE).read_text(encoding="utf-8"))
             version = content["format_version"]
             if 1 <= version <= FORMAT_VERSION:
+                migrate(content)
                 return cls(**content)
         except FileNotFoundError:
             raise ConfigError(

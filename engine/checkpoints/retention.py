@@ -1,4 +1,4 @@
-"""Which checkpoints `keep_last` and `keep_best` let go, and the record that this rests on. Imports no torch."""
+"""Which checkpoints a new one makes needless, and the record that this rests on. Imports no torch."""
 
 import json
 import math
@@ -27,6 +27,10 @@ class Ledger:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)  # by iteration: the first validation set's
     data_order: dict[str, Any] | None = None  # for `samples`, which may be asked before the first checkpoint
     rollback: dict[str, Any] | None = None  # the last one's, which the checkpoint that it went "to" knows nothing of
+    origin: dict[str, Any] | None = None  # what the run began with, as an `Origin`
+    # After a rollback to that origin: the names of the checkpoints that are set aside until there is a new one.
+    set_aside: list[str] | None = None
+    timed: list[int] = field(default_factory=list)  # the steps that were saved only for save_interval_minutes
 
     @classmethod
     def open(cls, save: Path, iteration: int) -> "Ledger":
@@ -37,7 +41,9 @@ class Ledger:
             rollback = content.get("rollback")
             if rollback and rollback["to"] != iteration:
                 rollback = None
-            return cls(str(content["id"]), scores, content.get("data_order"), rollback)
+            timed = [at for at in content.get("timed", []) if at <= iteration]
+            kept = {name: content.get(name) for name in ("data_order", "origin", "set_aside")}
+            return cls(str(content["id"]), scores, rollback=rollback, timed=timed, **kept)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return cls()
 
@@ -52,30 +58,39 @@ class Ledger:
 
 def expendable(save: Path, ledger: Ledger, s: Settings, earliest_return: int | None) -> Iterator[Path]:
     """A rollback may need the newest checkpoint up to the step `earliest_return`, and any after it."""
-    keep_last = s.keep_last
-    keep_best = s.keep_best
-    if not (keep_last or keep_best):
-        return
     everything = folders.by_iteration(save)
-    ours = [at for at, folder in everything.items() if is_wholly_of(ledger.id, folder)]
-    kept = {*list(everything)[:1], *ours[: keep_last or 0]}
+    kept = set(list(everything)[:1])
     if s.stages:
         kept |= {stage.end.iteration for stage in s.timeline.stages}
     if earliest_return is not None:
         needed = next((at for at in everything if at <= earliest_return), 0)
         kept |= {at for at in everything if at >= needed}
-    if keep_best:
-        rivals = defaultdict(list)  # losses on different data say nothing of each other
-        for at in ours:
-            score = ledger.scores.get(str(at))
-            if score:
-                rivals[score["data"], score["tokens"]].append(
-                    (math.inf if score["loss"] is None else score["loss"], at)
-                )
-            elif not keep_last:
-                kept.add(at)
-        kept |= {at for group in rivals.values() for _, at in sorted(group)[:keep_best]}
-    yield from (everything[at] for at in ours if at not in kept)
+
+    def is_ours(at: int) -> bool:
+        return is_wholly_of(ledger.id, everything[at])
+
+    unwanted = [at for at in everything if at in ledger.timed and is_ours(at)]
+    if s.keep_last or s.keep_best:
+        regular = [at for at in everything if at not in ledger.timed and is_ours(at)]
+        kept |= _worth_keeping(regular, ledger, s)
+        unwanted += regular
+    yield from (everything[at] for at in unwanted if at not in kept)
+    yield from (save / name for name in ledger.set_aside or () if is_wholly_of(ledger.id, save / name))
+
+
+def _worth_keeping(newest_first: list[int], ledger: Ledger, s: Settings) -> set[int]:
+    kept = set(newest_first[: s.keep_last or 0])
+    if not s.keep_best:
+        return kept
+    rivals = defaultdict(list)  # losses on different data say nothing of each other
+    for at in newest_first:
+        score = ledger.scores.get(str(at))
+        if score:
+            loss = math.inf if score["loss"] is None else score["loss"]
+            rivals[score["data"], score["tokens"]].append((loss, at))
+        elif not s.keep_last:
+            kept.add(at)
+    return kept | {at for group in rivals.values() for _, at in sorted(group)[: s.keep_best]}
 
 
 def is_wholly_of(run_id: str, folder: Path) -> bool:

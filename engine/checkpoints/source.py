@@ -1,5 +1,6 @@
 """Where a run starts: its own newest sound checkpoint, else `load`, else `pretrained_checkpoint`."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pretrain_engine.checkpoints import checksums, folders, foreign, metadata
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
+from pretrain_engine.checkpoints.origin import Origin, StartKeyword, another_start
+from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.timeline import Mark, Past
@@ -49,23 +52,24 @@ class CheckpointSource:
             return Past()
         at = Mark(saved.iteration, saved.consumed_samples, saved.consumed_tokens)
         is_own = self.keyword == "save"
-        began = Mark(*saved.counters.get("began", ())) if is_own else at
-        return Past(at, began, is_own, saved.counters.get("stages", ()))
+        began = Mark(*saved.counters["began"]) if is_own else at
+        return Past(at, began, is_own, saved.counters.get("stages", ()), saved.keywords if self.saved else {})
 
 
-def find_source(
-    request: Request, ranks: "Ranks", own: Path | None = None, began_with: Path | None = None
-) -> CheckpointSource | None:
+def find_source(request: Request, ranks: "Ranks", own: Path | None = None) -> CheckpointSource | None:
     """Every rank must call it, and each checks a share of the files. A ConfigError is the same on all.
 
     `own` is the folder of the run's own checkpoints, if that is not `save`.
-    `began_with` is the one that this job took at first from another run, which may have saved newer ones since.
     """
     mine: tuple[Keyword, list[Path]] | None = None
+    origin = ranks.from_rank(0, _origin_returned_to(request) if ranks.is_first else None)
+    returned_to = None
     with ranks.checked_together():
-        mine = _candidates(request, own)
-        if mine and mine[0] != "save" and mine[1] and began_with:
-            mine = mine[0], [began_with]
+        if origin:
+            returned_to = _folder_of(origin, request)
+            mine = origin.keyword, [returned_to] if folders.is_checkpoint(returned_to) else []
+        else:
+            mine = _candidates(request, own)
     with ranks.checked_together() as problems:
         first = ranks.from_rank(0, mine)
         if mine != first:
@@ -85,6 +89,8 @@ def find_source(
     damaged: dict[Path, str] = {}
     if not candidates:
         name = request.value(keyword)
+        if returned_to and not Path(name).expanduser().exists():  # the hub may have a newer commit by now
+            name = str(returned_to)
         return CheckpointSource(keyword, Path(name), None, damaged, published=name)
     for folder in candidates:
         if folders.is_megatrons(folder) and (keyword != "save" or folders.megatrons_latest(folder.parent)):
@@ -104,6 +110,44 @@ def find_source(
     raise ConfigError(Problem(cause, fix, keywords=[keyword]))
 
 
+def start_named(request: Request) -> tuple[StartKeyword, str] | None:
+    keyword: StartKeyword = "load" if request.value("load") else "pretrained_checkpoint"
+    return (keyword, request.value(keyword)) if request.value(keyword) else None
+
+
+def _origin_returned_to(request: Request) -> Origin | None:
+    """If a rollback went back to the run's start, and nothing has been saved since."""
+    named = start_named(request)
+    if not (named and request.value("save")):
+        return None
+    save = Path(request.value("save")).expanduser()
+    with suppress(OSError):  # which the search for its checkpoints reports
+        ledger = Ledger.open(save, 0)
+        origin = Origin.from_json(ledger.origin)
+        if origin and ledger.set_aside is not None and not folders.newest(save) and origin.may_be(*named):
+            return origin
+    return None
+
+
+def _folder_of(origin: Origin, request: Request) -> Path:
+    folder = origin.find_in(request.value(origin.keyword))
+    if folder:
+        return folder
+    fix = "Bring it back, or give `save` a new folder to start afresh."
+    aside = Ledger.open(Path(request.value("save")).expanduser(), 0).set_aside
+    if aside:
+        fix += f" Or undo the rollback: in `save`, rename {aside[-1]} to {aside[-1].removeprefix('rolled_back_')}."
+    cause = f"The run has rolled back to its start, {origin}, which is no longer there."
+    raise ConfigError(Problem(cause, fix, keywords=[origin.keyword]))
+
+
+def unread_start(request: Request, source: CheckpointSource | None) -> Iterator[Problem]:
+    """A run's own checkpoint comes first. That is right only if it descends from what the keywords name."""
+    named = start_named(request)
+    if named and source and source.keyword == "save" and source.saved:
+        yield from another_start(Origin.from_json(source.saved.counters["origin"]), *named, source.folder)
+
+
 def likely_source(request: Request) -> CheckpointSource | None:
     """The same in one process, if the newest checkpoint is sound."""
     found = _candidates(request)
@@ -118,14 +162,19 @@ def likely_source(request: Request) -> CheckpointSource | None:
     return CheckpointSource(keyword, newest, saved, {})
 
 
-def likely_past(request: Request) -> Past:
-    """Of the newest checkpoint in `save`, if that can be read here."""
+def likely_resumed(request: Request) -> CheckpointSource | None:
+    """The newest checkpoint in `save`, if that can be read here."""
     save = request.value("save")
     with suppress(ConfigError, OSError):
         newest = folders.newest(Path(save).expanduser()) if save else None
         if newest:
-            return CheckpointSource("save", newest, CheckpointMetadata.read(newest), {}).past
-    return Past()
+            return CheckpointSource("save", newest, CheckpointMetadata.read(newest), {})
+    return None
+
+
+def likely_past(request: Request) -> Past:
+    resumed = likely_resumed(request)
+    return resumed.past if resumed else request.unread_past
 
 
 def _candidates(request: Request, own_folder: Path | None = None) -> tuple[Keyword, list[Path]] | None:
@@ -134,10 +183,10 @@ def _candidates(request: Request, own_folder: Path | None = None) -> tuple[Keywo
     own = _own_checkpoints(Path(save).expanduser()) if save else []
     if own:
         return "save", own
-    keyword: Keyword = "load" if request.value("load") else "pretrained_checkpoint"
-    name = request.value(keyword)
-    if not name:
+    named = start_named(request)
+    if not named:
         return None
+    keyword, name = named
     path = Path(name).expanduser()
     if folders.is_checkpoint(path):
         return keyword, [path]

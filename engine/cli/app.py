@@ -4,6 +4,10 @@ import io
 import os
 import sys
 import time
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -26,7 +30,8 @@ from pretrain_engine.cli import (
     tokenizer,
     train,
 )
-from pretrain_engine.config.errors import ConfigError, TrainingError
+from pretrain_engine.config.errors import ConfigError, TrainingError, raise_if_any
+from pretrain_engine.config.urls import url_problems
 from pretrain_engine.launch.local import hand_over, register_rank
 
 app = typer.Typer(
@@ -36,19 +41,33 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo.demo)
-app.command()(tokenizer.tokenizer)
-app.command()(prepare.prepare)
+_PATH_ARGUMENTS = ("inputs", "output", "tokenizer", "checkpoint", "checkpoints", "data")  # those that come as text
+
+
+def _add(command: Callable[..., None], name: str | None = None, **options: Any) -> None:
+    @wraps(command)
+    def without_urls(**arguments: Any) -> None:
+        for argument, value in arguments.items():
+            if isinstance(value, Path) or argument in _PATH_ARGUMENTS:
+                raise_if_any(url_problems(argument, value))
+        command(**arguments)
+
+    app.command(name, **options)(without_urls)
+
+
+_add(demo.demo)
+_add(tokenizer.tokenizer)
+_add(prepare.prepare)
 for command in (plan.plan, check.check, train.train, launch.launch, megatron.megatron, convert.convert):
-    app.command(context_settings={"ignore_unknown_options": True})(command)
-app.command()(status.status)
-app.command()(stop.stop)
-app.command()(samples.samples)
-app.command()(average.average)
-app.command("eval")(eval.evaluate)
-app.command()(export.export)
-app.command()(generate.generate)
-app.command()(serve.serve)
+    _add(command, context_settings={"ignore_unknown_options": True})
+_add(status.status)
+_add(stop.stop)
+_add(samples.samples)
+_add(average.average)
+_add(eval.evaluate, "eval")
+_add(export.export)
+_add(generate.generate)
+_add(serve.serve)
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from pretrain_engine.checkpoints import folders
-from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.cli.export import export
 from pretrain_engine.cli.generate import generate
 from pretrain_engine.cli.prepare import prepare
@@ -23,11 +22,8 @@ _KEYWORDS = f"""
     num_layers=3 hidden_size=128 ffn_hidden_size=384 num_attention_heads=4 num_query_groups=2
     seq_length=128 max_position_embeddings=128 untie_embeddings_and_output_weights=False
     micro_batch_size=8 global_batch_size=16 train_iters={_STEPS} log_interval=20 eval_interval=280
+    training_preset=fast
 """.split()
-_TRAINING = "training_preset=fast"
-_OF_EARLIER_RELEASES = (
-    "lr=4e-3 min_lr=2e-4 lr_warmup_iters=40 lr_decay_style=WSD lr_wsd_decay_style=linear adam_beta2=0.95"
-)
 
 
 def demo(
@@ -61,7 +57,6 @@ def demo(
     }
     assignments = [
         *_KEYWORDS,
-        *_training_of(save).split(),
         *(f"{name}={path.absolute()}" for name, path in places.items()),
     ]
     status = train_on_processes(2, assignments, {"CUDA_VISIBLE_DEVICES": ""})
@@ -84,14 +79,6 @@ def demo(
         f"\nLoss on the held-out files: {loss:.3f}. A smoothed bigram model of the training tokens has {baseline:.3f}."
     )
     print(f"See the curves with: {shlex.join([viewer, '--logdir', str(logs)])}")
-
-
-def _training_of(save: Path) -> str:
-    """A demo goes on as it began."""
-    newest = folders.newest(save)
-    if newest and not CheckpointMetadata.read(newest).keywords.get("training_preset"):
-        return _OF_EARLIER_RELEASES
-    return _TRAINING
 
 
 def _claim(output: Path) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.urls import is_url
 
 
 def _number(item: Any) -> float | None:
@@ -23,6 +24,8 @@ def _number(item: Any) -> float | None:
 def _prefix(name: str, item: Any) -> str:
     if not isinstance(item, str) or not item:
         raise ConfigError(Problem(f"{name} holds {item!r} where a prefix belongs.", "Give the path of PREFIX.bin."))
+    if is_url(item):  # for a user's own provider
+        return item
     prefix = str(Path(item).expanduser()).removesuffix(".bin").removesuffix(".idx")
     return prefix if _number(prefix) is None else f"./{prefix}"  # or it could be read again as a weight
 
@@ -140,6 +143,8 @@ def matches_of(name: str) -> list[str]:
 
 
 def missing_source(keyword: str, name: str) -> Iterator[Problem]:
+    if is_url(name):  # which is refused as such
+        return
     is_dataset = name.startswith("hf:") or ("@" in name and Path(name.rpartition("@")[0], "dataset_dict.json").exists())
     if not (is_dataset or Path(name).exists() or shards_of(name) or (glob.has_magic(name) and matches_of(name))):
         yield from missing_files(keyword, name)

@@ -3,13 +3,15 @@
 from typing import Any
 
 from pretrain_engine.config.keywords import KEYWORDS
+from pretrain_engine.config.table.conditions import BALANCING_LOSSES
 
 _DATA_KEYWORDS = ("data_path", "valid_data_path", "test_data_path")
+_BALANCING_WEIGHT = 0.01  # the Switch Transformer's
 
 
 def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     """The defaults that give way to the `given` values."""
-    usual = {name: KEYWORDS[name].default for name in ("lr", "min_lr", "lr_decay_iters")}
+    usual = {name: KEYWORDS[name].default for name in ("lr", "min_lr")}
     found: dict[str, Any] = {}
 
     if given.get("position_embedding_type") == "learned_absolute":
@@ -27,6 +29,8 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     if given.get("moe_router_topk") == 1 and has_softmax and given.get("moe_router_load_balancing_type") != "sinkhorn":
         found["moe_router_pre_softmax"] = True  # a softmax over the one chosen expert has no gradient
 
+    found |= _balancing(given)
+
     has_biased_experts = given.get("num_experts") and not given.get("disable_bias_linear", True)
     if has_biased_experts and given.get("tp", 1) > 1:  # which cannot be split
         found["expert_tensor_parallel_size"] = 1
@@ -42,9 +46,8 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
         found["min_lr"] = given["lr"] / 10
     if given.get("min_lr", 0) > usual["lr"]:
         found["lr"] = given["min_lr"] * 10
-    outlasts = given.get("lr_warmup_iters", 0) >= usual["lr_decay_iters"]
-    if "train_iters" in given and (given.get("lr_decay_style") == "WSD" or outlasts):
-        found["lr_decay_iters"] = given["train_iters"]
+    if "train_iters" in given and given.get("lr_warmup_iters", 0) >= given["train_iters"]:
+        found["lr_decay_iters"] = given["lr_warmup_iters"] + 1  # a short trial of a long recipe
 
     if given.get("optimizer", "adam") not in ("adam", "muon"):
         found["use_distributed_optimizer"] = False
@@ -62,3 +65,17 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
     found["profile_step_end"] = given.get("profile_step_start", KEYWORDS["profile_step_start"].default) + 2
     found["mock_data"] = not own_data and not any(name in given for name in _DATA_KEYWORDS)
     return found
+
+
+def _balancing(given: dict[str, Any]) -> dict[str, Any]:
+    """Without any, a few experts take most tokens. Only the loss of each sequence is the same for any micro-batch."""
+    if not given.get("num_experts") or "moe_aux_loss_coeff" in given:
+        return {}
+    kind = given.get("moe_router_load_balancing_type")
+    if isinstance(kind, list):
+        return {"moe_aux_loss_coeff": [_BALANCING_WEIGHT if each in BALANCING_LOSSES else 0.0 for each in kind]}
+    if kind in BALANCING_LOSSES:
+        return {"moe_aux_loss_coeff": _BALANCING_WEIGHT}
+    if kind is None and not given.get("moe_router_enable_expert_bias"):
+        return {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": _BALANCING_WEIGHT}
+    return {}

@@ -1,36 +1,72 @@
-"""Names the keywords that do nothing in a run. They get a warning, since programs that give them must keep running."""
+"""Finds the keywords that would do nothing in a run.
 
-from collections.abc import Iterator
+One that is idle wherever the run goes is refused. One that would act on another machine or layout is only named,
+since the same script must run on a laptop and on a cluster.
+"""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.partial import Undecided
+from pretrain_engine.config.stages import in_stage
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Effect, Values, default_of
 
 
-def idle_keywords(s: Settings, processes: int | None, *, is_gpu: bool) -> Iterator[str]:
-    """A warning for each. A keyword that has its default asks for nothing."""
+def unmet_need(name: str, given: Settings | Mapping[str, Any]) -> str | None:
+    """What that keyword lacks to act on any machine and layout, in the words that follow "without"."""
+    if isinstance(given, Mapping):
+        given = {"own_model": False, "own_data": False, **given}
+    values = Values(given)
+    row = TABLE[name]
+    if row.effect is Effect.MODEL and values.own_model:  # the provider may read it
+        return None
+    return next((each.words for each in row.when if not (each.varies or each.holds(values))), None)
+
+
+def idle_keywords(stages: Sequence[Settings], is_restated: Callable[[str], bool]) -> Iterator[Problem]:
+    """A keyword of the run must act in one of its stages, and a stage's own in that stage.
+
+    `is_restated` tells whether the run would have the same value without the keyword, as in a run's config.yaml.
+    """
+    for name in sorted({name for s in stages for name in s.explicit}):
+        with suppress(Undecided):
+            having = [s for s in stages if name in s.explicit]
+            of_the_run = [s for s in having if not s.stages or name not in s.stage.own_keywords]
+            problems = [_problem(name, s) for s in of_the_run]
+            if problems and problems[0] and all(problems) and not is_restated(name):
+                yield problems[0]
+            for s in having:
+                problem = _problem(name, s)
+                if problem and s.stages and name in s.stage.own_keywords:
+                    yield in_stage(problem, str(s.stage))
+
+
+def _problem(name: str, s: Settings) -> Problem | None:
+    need = None if _asks_for_nothing(name, s) else unmet_need(name, s)
+    if need is None:
+        return None
+    return Problem(f"{name} has no effect without {need}.", f"Add that, or remove {name}.", keywords=[name])
+
+
+def _asks_for_nothing(name: str, s: Settings) -> bool:
+    value = s.value(name)
+    usual = default_of(name)
+    return bool(value == usual or (usual is None and not value))
+
+
+def unused_here(s: Settings, processes: int | None, *, is_gpu: bool) -> Iterator[str]:
+    """A line for each keyword that passed the checks, and still does nothing on this machine and layout."""
     values = Values(s, processes, is_gpu)
     for name in sorted(s.explicit):
-        row = TABLE[name]
-        value = getattr(values, name)
-        if value == default_of(name):
+        if _asks_for_nothing(name, s) or unmet_need(name, s):  # the latter acts in another stage
             continue
+        row = TABLE[name]
         unmet = row.unmet(values)
-        if row.instead:
-            restates = row.effect is Effect.NONE and row.when and not unmet
-            if not restates:
-                yield f"{name}={value!r} has no effect: {row.instead}."
-        elif unmet:
-            yield f"{name}={value!r} has no effect without {unmet[0].words}."
-    yield from _unscored_groups(values)
-
-
-def _unscored_groups(run: Values) -> Iterator[str]:
-    """Megatron scores a group of experts by its best `topk // group_topk`, and that can be none."""
-    chosen = run.moe_router_group_topk
-    topk = run.moe_router_topk or 2
-    if chosen and not TABLE["moe_router_group_topk"].unmet(run) and topk < chosen < (run.moe_router_num_groups or 0):
-        yield (
-            f"moe_router_group_topk={chosen} is above moe_router_topk={topk}, so every group scores 0 and all tokens "
-            "go to the same groups. Lower the one, or raise the other."
-        )
+        if row.instead and not row.when:
+            yield f"{name}={s.value(name)!r}, since {row.instead}"
+        elif unmet and not (row.effect is Effect.MODEL and s.own_model):
+            yield f"{name}={s.value(name)!r}, which needs {unmet[0].words}"

@@ -10,6 +10,7 @@ from pretrain_engine.config.table import is_model_keyword
 from pretrain_engine.config.training_presets import fast_architecture, fast_defaults
 
 TOKENIZER_KEYWORDS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
+BALANCING = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
 _ACTIVATIONS = ("swiglu", "openai_gelu", "squared_relu", "quick_geglu", "geglu", "activation")
 
 
@@ -70,4 +71,17 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
     if "max_position_embeddings" in found and not has_a_table:
         found["max_position_embeddings"] = max(found["max_position_embeddings"], given.get("seq_length", 0))
     values = found | dict(given)
-    return {name: value for name, value in found.items() if name not in given and not lacks_its_switch(name, values)}
+    taken = {name: value for name, value in found.items() if name not in given and not lacks_its_switch(name, values)}
+    if found.get("param_groups") and given.get("param_groups"):
+        taken["param_groups"] = _groups_over(given["param_groups"], found["param_groups"])
+    return taken
+
+
+def _groups_over(own: Mapping[str, Any], presets: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's patterns come first, since a parameter takes the first that matches."""
+    groups = dict(own)
+    for pattern, settings in presets.items():
+        users_settings = own.get(pattern, {})
+        if isinstance(users_settings, dict):  # anything else is reported by a check
+            groups[pattern] = settings | users_settings
+    return groups

@@ -14,8 +14,10 @@ from pretrain_engine.config.value_types import (
     CountFromZero,
     CountOrAll,
     Entries,
+    Fraction,
     Function,
     Location,
+    LocationOrOff,
     Names,
     Positive,
     Probability,
@@ -136,9 +138,13 @@ class Experts:
     num_experts: Count | None = keyword(None, "Experts in each MoE layer. Unset means a dense model.")
     moe_router_topk: Count | None = keyword(None, "Experts that each token visits. Unset means 2.")
     moe_router_load_balancing_type: Names | None = keyword(
-        None, "`aux_loss` (also when unset), `seq_aux_loss`, `global_aux_loss`, `sinkhorn` or `none`."
+        None,
+        "[`seq_aux_loss`, `aux_loss`, `global_aux_loss`, `sinkhorn` or `none`](layouts.md#balancing-the-experts).",
+        chosen="`seq_aux_loss`; `aux_loss` where only a weight is given",
     )
-    moe_aux_loss_coeff: Amounts | None = keyword(None, "Weight of the balancing loss. Unset means 0.")
+    moe_aux_loss_coeff: Amounts | None = keyword(
+        None, "Weight of the balancing loss.", chosen="0.01; 0 where only an expert bias is given"
+    )
     moe_grouped_gemm: Switch | None = keyword(None, "Run a rank's experts as one GEMM. Unset means True.")
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] | None = keyword(
         None, "How tokens reach their experts. Unset means `alltoall`; `flex` needs Transformer Engine."
@@ -188,7 +194,7 @@ class Optimizer:
     lr_decay_style: Literal["cosine", "linear", "constant", "inverse-square-root", "WSD"] = keyword(
         "cosine", "Shape of the decay. `WSD` decays over the last fifth, unless `lr_wsd_decay_iters` is set."
     )
-    lr_decay_iters: Count = keyword(320000, "Step at which the decay ends. None means `train_iters`.")
+    lr_decay_iters: Count = keyword(None, "Step at which the decay ends.", chosen="the run's last step")
     lr_warmup_iters: CountFromZero | None = keyword(None, "Steps of linear warm-up.")
     lr_decay_samples: Count | None = keyword(None, "In place of `lr_decay_iters`.", arg=False)
     lr_warmup_samples: CountFromZero | None = keyword(None, "In place of `lr_warmup_iters`.", arg=False)
@@ -217,7 +223,7 @@ class Parallelism:
         arg="num_virtual_stages_per_pipeline_rank",
     )
     no_async_tensor_model_parallel_allreduce: Switch = keyword(
-        True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False
+        True, "Chooses nothing in Megatron any more. LLMBoost scripts pass it.", arg=False
     )
     no_masked_softmax_fusion: Switch = keyword(
         True, "Do not use Apex's softmax kernel.", arg="masked_softmax_fusion", negated=True
@@ -247,13 +253,21 @@ class Data:
     data_cache_path: Location | None = keyword(
         None, "Where text that is named as data is prepared.", chosen="`~/.cache/pretrain-engine/tokens`"
     )
+    max_left_out: Fraction = keyword(
+        0.05,
+        "The share of a source that may be [left out or lost](preparing.md#what-may-be-lost): too long, unreadable, or "
+        "unknown to the tokenizer.",
+        arg=False,
+    )
     dataloader_type: Literal["cyclic", "single", "external"] = keyword(
         "cyclic",
         "For your own dataset: `cyclic` shuffles each epoch, `single` reads once in order, "
         "`external` takes your iterators as they are.",
     )
     mock_data: Switch = keyword(
-        False, "Train on made-up tokens.", chosen="True when the built-in provider is given no data"
+        False,
+        "Train on made-up tokens. A run with `save`, `load` or `pretrained_checkpoint` must ask for them.",
+        chosen="True when the built-in provider is given no data",
     )
     num_workers: CountFromZero | None = keyword(None, "Loader processes a rank.", chosen="2 on a GPU, 0 on CPU")
     reset_attention_mask: Switch = keyword(False, "A token attends only within its own document.")
@@ -323,8 +337,14 @@ class Records:
 class Checkpoints:
     """Checkpoints"""
 
-    save: Location | None = keyword(None, "Checkpoint folder. A run resumes from it by itself.")
+    save: LocationOrOff | None = keyword(
+        None,
+        "Checkpoint folder. A run resumes from it by itself. Above 1,000 steps on real data, give one or `False`.",
+    )
     save_interval: Count = keyword(5000, "Steps between checkpoints. The last step is always saved.")
+    save_interval_minutes: Amount = keyword(
+        30.0, "Also save when the last checkpoint is this old. The next one replaces it. 0 turns it off.", arg=False
+    )
     async_save: Switch = keyword(True, "Write in the background, from a copy in host memory.", arg=False)
     keep_last: Count | None = keyword(None, "Keep this many of the newest checkpoints.", arg=False)
     keep_best: Count | None = keyword(
@@ -340,6 +360,9 @@ class Checkpoints:
     )
     allow_data_change: Switch = keyword(
         False, "Resume or branch on other data: kept sources continue, new ones start at zero.", arg=False
+    )
+    allow_model_change: Switch = keyword(
+        False, "Go on with a checkpoint's weights in a model that [computes something else](checkpoints.md).", arg=False
     )
     no_save_optim: Switch = keyword(False, "Leave the optimizer out of checkpoints; resume is then inexact.")
     no_load_optim: Switch | None = keyword(None, "Resume with a fresh optimizer.")
@@ -390,7 +413,7 @@ class Distributed:
     overlap_param_gather: Switch = keyword(True, "Gather updated weights during the forward pass.")
     overlap_grad_reduce: Switch = keyword(True, "Reduce gradients during the backward pass.")
     use_contiguous_parameters_in_local_ddp: Switch = keyword(
-        False, "Chooses nothing in Megatron any more. True gets a warning.", arg=False
+        False, "Chooses nothing in Megatron any more. LLMBoost scripts pass it.", arg=False
     )
 
 
@@ -398,7 +421,9 @@ class Distributed:
 class Other:
     """Other"""
 
-    use_mcore_models: Switch = keyword(True, "Chooses nothing in Megatron any more. False gets a warning.", arg=False)
+    use_mcore_models: Switch = keyword(
+        True, "Chooses nothing in Megatron any more. LLMBoost scripts pass it.", arg=False
+    )
     extra: Entries | None = keyword(
         None, "[Settings of your own](extending.md#settings-of-your-own), as attributes of `get_args()`.", arg=False
     )

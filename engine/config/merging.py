@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pretrain_engine.config import batch_sizes, lengths
@@ -12,7 +12,6 @@ from pretrain_engine.config.inheriting import inherited, may_come_from_a_checkpo
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
 from pretrain_engine.config.partial import OpenFlags, PartialSettings, Undecided
 from pretrain_engine.config.registry import Check
-from pretrain_engine.config.speed_checks import coarse_moments
 from pretrain_engine.config.spelling import Given
 from pretrain_engine.config.stages import CONTEXT, RUN_LENGTHS, StageRequest
 from pretrain_engine.config.table import is_model_keyword
@@ -69,6 +68,10 @@ class Merger:
     def stated(self) -> dict[str, Any]:
         return {name: value for name, value in self.given.values.items() if name not in self.last_resorts}
 
+    def without(self, name: str) -> "Merger":
+        values = {each: value for each, value in self.given.values.items() if each != name}
+        return replace(self, given=replace(self.given, values=values), last_resorts=self.last_resorts - {name})
+
     def merge(self, of_checkpoint: Mapping[str, Any] | None, past: Past) -> list[Merged]:
         """`of_checkpoint` is None while it is not known."""
         if "preset" in self.given.unusable:
@@ -108,9 +111,11 @@ class Merger:
 
         usual = {name: declared.default for name, declared in KEYWORDS.items() if declared.default is not REQUIRED}
         values = usual | dependent_defaults(taken | given | derived, self.own_data) | taken | given | derived
+        if "param_groups" in taken:  # they hold the user's too
+            values["param_groups"] = taken["param_groups"]
         unusable = self._unusable(stage, given, is_open=is_open, has_a_timeline=timeline is not None)
         if values["lr_decay_iters"] is None:
-            values["lr_decay_iters"] = values.get("train_iters", usual["lr_decay_iters"])
+            values["lr_decay_iters"] = values.get("train_iters")
         if timeline:  # until here it was the length of the schedule, which defaults follow
             values["train_iters"] = timeline.end.iteration
         missing = [name for name in KEYWORDS if name not in values and name not in unusable]
@@ -128,7 +133,7 @@ class Merger:
             "derived": frozenset(derived),
             "own_model": self.own_model,
             "own_data": self.own_data,
-            "warnings": (*self.warnings, *warnings, *coarse_moments(values)),
+            "warnings": (*self.warnings, *warnings),
         }
         unknown = KEYWORDS.keys() - known.keys()
         if not timeline:
@@ -167,8 +172,9 @@ class Merger:
             unusable |= (fast_defaults({}, 1).keys() & KEYWORDS.keys()) - given.keys()
         if batch_sizes.NAME in named and not lengths.sizes_of(given):
             unusable |= {"global_batch_size"} - given.keys()
-        if not has_a_timeline and "train_iters" not in given and named & {*RUN_LENGTHS, "stages"}:
-            unusable.add("train_iters")
+        if not has_a_timeline and "train_iters" not in given:
+            if named & {*RUN_LENGTHS, "stages"}:
+                unusable.add("train_iters")
             if not given.get("lr_decay_iters"):
                 unusable.add("lr_decay_iters")
         return unusable

@@ -1,5 +1,6 @@
 """From the user's keywords to `Settings`, or to one ConfigError that lists every mistake."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -10,6 +11,8 @@ from pretrain_engine.config.checks import CHECKS
 from pretrain_engine.config.combinations import COMBINATION_CHECKS
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into, one_of
+from pretrain_engine.config.idle import idle_keywords
+from pretrain_engine.config.inheriting import BALANCING, may_come_from_a_checkpoint
 from pretrain_engine.config.keywords import KEYWORDS, REQUIRED, Settings
 from pretrain_engine.config.merging import Merged, Merger
 from pretrain_engine.config.partial import Undecided
@@ -57,7 +60,14 @@ class Request:
         )
         named = {*self._given.values, *self._given.unusable}
         self.inherits = bool(named & {"load", "pretrained_checkpoint"})
-        self._check(self._before_the_checkpoint())
+        self._checked(None if self.inherits else {}, self.unread_past)
+
+    @property
+    def unread_past(self) -> Past:
+        """What is known of the run's past without reading a checkpoint."""
+        save = self.value("save")
+        may_go_on = self.value("load") or (save and os.path.exists(os.path.expanduser(save)))
+        return Past(is_known=not may_go_on)
 
     @property
     def given(self) -> dict[str, Any]:
@@ -76,9 +86,7 @@ class Request:
 
     def stages(self, of_checkpoint: Mapping[str, Any] | None = None, past: Past = _NO_PAST) -> list[Settings]:
         """Each one's. Every check has now had its say, since no keyword is unknown."""
-        merged = self._merger.merge(of_checkpoint or {}, past)
-        self._check(merged)
-        return [Settings(**each.fields) for each in merged]
+        return [Settings(**each.fields) for each in self._checked(of_checkpoint or {}, past)]
 
     def problems_of(self, *checks: Check, past: Past = _NO_PAST) -> list[Problem]:
         """What further checks find in the stages to come, as far as they can tell without the checkpoint's model."""
@@ -100,10 +108,21 @@ class Request:
     def _before_the_checkpoint(self, past: Past = _NO_PAST) -> list[Merged]:
         return self._merger.merge(None if self.inherits else {}, past)
 
-    def _check(self, stages: list[Merged]) -> None:
+    def _checked(self, of_checkpoint: Mapping[str, Any] | None, past: Past) -> list[Merged]:
+        stages = self._merger.merge(of_checkpoint, past)
+
+        def is_restated(name: str) -> bool:
+            if of_checkpoint is None and may_come_from_a_checkpoint(name):
+                raise Undecided(name)
+            pairs = zip(stages, self._merger.without(name).merge(of_checkpoint, past), strict=True)
+            return all(given.settings.value(name) == unset.settings.value(name) for given, unset in pairs)
+
         problems = list(self._given.problems)
         problems += problems_of_stages({each.title: _required(each.missing) for each in stages})
         problems += _problems_of(stages, self._checks)
+        named = {problem.keywords[0] for problem in problems if problem.keywords}
+        idle = idle_keywords([each.settings for each in stages], is_restated)
+        problems += [problem for problem in idle if named.isdisjoint(problem.keywords)]
         for check in ACROSS_STAGES if len(stages) > 1 else ():
             with suppress(Undecided), collect_into([]):  # a keyword's own mistake is reported above
                 problems.extend(check([each.settings for each in stages]))
@@ -112,6 +131,7 @@ class Request:
         if problems:
             # A script may still make its data, but now that there is an error anyway this saves the user a round.
             raise ConfigError(*problems, *_problems_of(_to_come(stages), self._file_checks))
+        return stages
 
 
 def _problems_of(stages: list[Merged], checks: Iterable[Check]) -> list[Problem]:
@@ -158,6 +178,8 @@ def _fill_from_args_defaults(given: Given) -> list[str]:
         for true_name, value in entry.values.items():
             declared = KEYWORDS.get(true_name)
             has_default = declared and (declared.metadata["chosen"] or declared.default not in (None, REQUIRED))
+            if true_name in BALANCING:  # their defaults give way to any value
+                has_default = False
             if true_name in given.values or has_default:
                 winner = "your keyword" if true_name in given.values else "the default of"
                 warnings.append(f"args_defaults' {name}={raw!r} is not used: {winner} {true_name} comes first.")

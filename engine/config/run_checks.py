@@ -7,6 +7,42 @@ from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, Settings
 from pretrain_engine.config.registry import Check
+from pretrain_engine.config.urls import url_problems
+
+_MOST_UNSAVED_STEPS = 1000
+_PLACES = "save load pretrained_checkpoint tensorboard_dir data_cache_path wandb_save_dir tokenizer_model".split()
+_DATA = ("data_path", "valid_data_path", "test_data_path")
+
+
+def places_are_paths(s: Settings) -> Iterator[Problem]:
+    """A user's dataset provider may well read URLs."""
+    for name in _PLACES if s.own_data else (*_PLACES, *_DATA):
+        if name in s.explicit:
+            yield from url_problems(name, s.value(name))
+
+
+def work_is_kept(s: Settings) -> Iterator[Problem]:
+    steps = min(s.train_iters - s.timeline.past.at.iteration, s.exit_interval or s.train_iters)
+    if s.save is None and not s.mock_data and steps > _MOST_UNSAVED_STEPS:
+        yield Problem(
+            f"The run has {steps:,} steps and no `save` folder, so nothing of it would be kept.",
+            "Add save, or say save=False.",
+            keywords=["save"],
+        )
+
+
+def mock_data_is_meant(s: Settings) -> Iterator[Problem]:
+    past = s.timeline.past
+    if not s.mock_data or "mock_data" in s.explicit or (past.is_own and past.keywords.get("mock_data")):
+        return
+    for name in ("pretrained_checkpoint", "load", "save"):
+        if s.value(name):
+            yield Problem(
+                f"The run has {name} and no data_path, so it would train on made-up tokens.",
+                "Add data_path, or say mock_data=True.",
+                keywords=["data_path", name],
+            )
+            return
 
 
 def one_starting_point(s: Settings) -> Iterator[Problem]:
@@ -80,6 +116,7 @@ NO_VALIDATION = Problem(
     keywords=["keep_best"],
 )
 RUN_CHECKS: list[Check] = [
+    places_are_paths,
     one_starting_point,
     retention_has_checkpoints,
     the_best_can_be_told,
@@ -87,3 +124,5 @@ RUN_CHECKS: list[Check] = [
     profiled_steps_exist,
     extra_is_plain,
 ]
+# Only a start refuses these. To plan or score a model, one needs neither its data nor a folder.
+BEFORE_TRAINING: list[Check] = [work_is_kept, mock_data_is_meant]

@@ -1,10 +1,8 @@
 """Checks of the speed settings, and of what Transformer Engine's attention cannot do."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from pretrain_engine.config.errors import Problem
-from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.registry import Check
 
@@ -39,13 +37,15 @@ def flex_has_ranks(s: Settings) -> Iterator[Problem]:
         )
 
 
-def coarse_moments(values: Mapping[str, Any]) -> Iterator[str]:
-    """A warning. BF16 cannot hold a change of less than 0.2 to 0.4%."""
-    beta = values.get("adam_beta2", megatron_flags()["adam_beta2"].default)
-    if values.get("exp_avg_sq_dtype") == "bf16" and beta > 0.99:
-        yield (
+def second_moment_can_fall(s: Settings) -> Iterator[Problem]:
+    """BF16 cannot hold a change of less than 0.2 to 0.4%."""
+    beta = s.value("adam_beta2")
+    if s.flags.get("exp_avg_sq_dtype") == "bf16" and beta > 0.99:
+        yield Problem(
             f"With exp_avg_sq_dtype='bf16', the decay of adam_beta2={beta} is lost in rounding, so the second moment "
-            "can rise and hardly fall. Use adam_beta2=0.95, or keep that moment in FP32."
+            "could rise and hardly fall.",
+            "Use adam_beta2=0.95, or keep that moment in FP32.",
+            keywords=["exp_avg_sq_dtype", "adam_beta2"],
         )
 
 
@@ -156,6 +156,7 @@ SPEED_CHECKS: list[Check] = [
     cp_exchange_fits_the_attention,
     te_has_the_backend,
     flex_has_ranks,
+    second_moment_can_fall,
     fp8_weights_are_sharded,
     early_gather_has_chunks,
     expert_overlap_has_an_exchange,

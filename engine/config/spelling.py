@@ -35,7 +35,7 @@ def read_keywords(keywords: Mapping[str, Any]) -> Given:
             given.unusable.add(name)
             continue
         if raw is None or (name == "preset" and not raw):
-            if name == "lr_decay_iters":  # the one keyword whose None is not "unset"
+            if name == "lr_decay_iters":  # its None also sets aside a checkpoint's value
                 given.values[name] = None
             continue
         if name in KEYWORDS:

@@ -1,16 +1,19 @@
 """Checks of a run's lengths and batch sizes, and of its stages against each other and against its checkpoint."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from pretrain_engine.config import batch_sizes, data_paths
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.lengths import STEPS_OF_SAMPLES
+from pretrain_engine.config.rates import RateCurve, rate_after
 from pretrain_engine.config.registry import Check
 from pretrain_engine.config.stages import in_stage
-from pretrain_engine.config.timeline import Stage, title_of
+from pretrain_engine.config.timeline import Mark, Stage, title_of
 
+_JUMP = 2  # the factor from which a rise of the rate counts as one
 _OR_BRANCH = "To try another course, branch from an earlier checkpoint with `load` and a new `save`."
 
 
@@ -97,7 +100,34 @@ def held_out_parts_stay_held_out(stages: Sequence[Settings]) -> Iterator[Problem
                 yield in_stage(problem, str(s.stage))
 
 
-ACROSS_STAGES = [one_model_throughout, data_is_real_throughout, held_out_parts_stay_held_out]
+def no_rate_jumps_back(stages: Sequence[Settings]) -> Iterator[Problem]:
+    """A stage that follows a decay would undo it, if it went back to the run's `lr` only for want of its own."""
+    past = stages[0].timeline.past
+    if not past.is_known:
+        return
+    for before, s in pairwise(stages):
+        boundary = s.stage.start.iteration
+        own = s.stage.own_keywords
+        if boundary < past.at.iteration or own.get("lr") is not None or own.get("lr_restart"):
+            continue
+        curve = RateCurve.in_steps(before)
+        last = rate_after(boundary, before)
+        if boundary == past.at.iteration and past.keywords and before.schedule_start == Mark():
+            # The stage may have been appended, which stretches a schedule that spans the run.
+            curve = RateCurve.in_steps(past.keywords)
+            last = min(last, curve.at(boundary))
+        first = rate_after(boundary, s)
+        has_decayed = boundary - before.schedule_start.iteration > curve.warm_up and last < curve.peak / _JUMP
+        if has_decayed and first > _JUMP * last:
+            problem = Problem(
+                f"The rate would jump from {last:.3g}, where {before.stage} ends, back to {first:.3g}.",
+                "Give the stage its own lr, and a lower one unless you mean to undo the decay.",
+                keywords=["lr"],
+            )
+            yield in_stage(problem, str(s.stage))
+
+
+ACROSS_STAGES = [one_model_throughout, data_is_real_throughout, held_out_parts_stay_held_out, no_rate_jumps_back]
 
 
 def the_past_is_unchanged(s: Settings) -> Iterator[Problem]:

@@ -17,7 +17,8 @@ RUN_LENGTHS: dict[str, Unit] = {"train_iters": "iteration", "train_samples": "sa
 _STAGE_LENGTHS: dict[str, Unit] = {"iters": "iteration", "tokens": "tokens"}
 
 _DATA = """
-    data_path split reset_attention_mask reset_position_ids eod_mask_loss valid_data_path eval_interval eval_iters
+    data_path split max_left_out reset_attention_mask reset_position_ids eod_mask_loss
+    valid_data_path eval_interval eval_iters
 """.split()
 _GLOBAL_BATCH = ["global_batch_size", batch_sizes.NAME]
 CONTEXT = """

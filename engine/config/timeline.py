@@ -83,6 +83,8 @@ class Past:
     began: Mark = Mark()  # where this run started: for a branch, at its `load`
     is_own: bool = False  # it lies in the run's own save folder
     stages: Sequence[Mapping[str, Any]] = ()  # those that had begun, as `Timeline.record` gives them
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's, if this engine wrote it
+    is_known: bool = True  # False while there may be a checkpoint that has not been read
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+FAST_GROUPS = {"*word_embeddings*": {"lr_mult": 5, "weight_decay": 0}}
+
 # With any of these, a model with QK norm might fit no family that exports.
 _OF_ANOTHER_FAMILY = """
     normalization norm_placement position_embedding_type swiglu openai_gelu geglu squared_relu quick_geglu activation
@@ -24,7 +26,7 @@ def fast_defaults(given: Mapping[str, Any], hidden_size: int) -> dict[str, Any]:
         "muon_momentum": 0.85,
         "adam_beta1": 0.8,
         "adam_beta2": 0.95,
-        "param_groups": {"*word_embeddings*": {"lr_mult": 5, "weight_decay": 0}},
+        "param_groups": FAST_GROUPS,
         "projection_init_std": 0.0,
         # Muon's updates are scaled by the root of the width, so this keeps their spectral norm.
         "lr": max(round(0.012 * math.sqrt(128 / hidden_size), 5), given.get("min_lr", 0)),

@@ -11,6 +11,7 @@ from pretrain_engine.config import registry, value_types
 from pretrain_engine.config.errors import Problem, one_of
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table.rows import training
+from pretrain_engine.config.training_presets import FAST_GROUPS
 from pretrain_engine.models.spec import ModelSpec
 
 _SETTINGS = {"weight_decay": value_types.Amount, "lr_mult": value_types.Amount, "frozen": value_types.Switch}
@@ -24,6 +25,7 @@ class Group:
     weight_decay: float | None = None  # None leaves each parameter its usual one
     lr_mult: float = 1.0
     frozen: bool = False
+    is_a_presets: bool = False  # it need not match, since a user's own model may have other names
 
     def in_words(self) -> str:
         if self.frozen:
@@ -44,7 +46,7 @@ class ParamGroups:
         groups = []
         for pattern, given in (s.param_groups or {}).items():
             values = {name: value_types.convert(_SETTINGS[name], value) for name, value in given.items()}
-            groups.append(Group(pattern, **values))
+            groups.append(Group(pattern, **values, is_a_presets=bool(s.training_preset) and pattern in FAST_GROUPS))
         return cls(tuple(groups))
 
     def group_of(self, name: str) -> Group | None:
@@ -58,7 +60,7 @@ class ParamGroups:
     def problems(self, names: Collection[str]) -> Iterator[Problem]:
         """`names` are those of the whole model's parameters."""
         for group in self.groups:
-            if not any(fnmatchcase(name, group.pattern) for name in names):
+            if not group.is_a_presets and not any(fnmatchcase(name, group.pattern) for name in names):
                 yield _problem(
                     f"has the pattern {group.pattern!r}, which matches no parameter",
                     f"A pattern must match a whole name. The nearest: {', '.join(_near(group.pattern, names))}.",
@@ -78,7 +80,7 @@ class ParamGroups:
                 yield f"all others: {count:,} parameters"
             elif count:
                 yield f"{group.pattern}: {count:,} parameters, {group.in_words()}"
-            else:
+            elif not group.is_a_presets:
                 yield f"{group.pattern}: no parameters, since earlier patterns take all that it matches"
 
 
@@ -128,9 +130,32 @@ def patterns_match(s: Settings) -> Iterator[Problem]:
         yield from ParamGroups.of(s).problems(spec.shapes())
 
 
+def new_tokens_can_learn(s: Settings) -> Iterator[Problem]:
+    """Their rows all start alike, so a model whose tables stand still could never read or write one of them."""
+    if not (s.add_tokens and s.pretrained_checkpoint):
+        return
+    groups = ParamGroups.of(s)
+    tables = ["embedding.word_embeddings.weight"]
+    if s.untie_embeddings_and_output_weights:
+        tables.append("output_layer.weight")
+    for name in tables:
+        group = groups.group_of(name)
+        if group and (group.frozen or group.lr_mult == 0):
+            yield Problem(
+                f"add_tokens gives {name} new rows, and the pattern {group.pattern!r} of param_groups keeps them "
+                "from training. The model would never learn those tokens.",
+                f"Put {{{name!r}: {{}}}} before that pattern, or use only tokens that the model has.",
+                keywords=["add_tokens", "param_groups"],
+            )
+
+
 _TRIED = (
     {"*word_embeddings*": {"weight_decay": 0, "lr_mult": 2}},
     {"decoder.layers.0.*": {"frozen": True}, "*layernorm*": {"weight_decay": 1.0}},
     {"embedding.*": {"frozen": True}},
 )
-registry.add(rows={"param_groups": training(*_TRIED)}, checks=[groups_are_well_formed], final_checks=[patterns_match])
+registry.add(
+    rows={"param_groups": training(*_TRIED)},
+    checks=[groups_are_well_formed],
+    final_checks=[patterns_match, new_tokens_can_learn],
+)

@@ -17,7 +17,6 @@ from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.optim.base import OptimizerKind, Setup, register
 
 FUSED = ("qkv", "gate_up", "latent")
-SPLIT_OF_EARLIER_RELEASES = ["gate_up"]
 
 _ADAMW_RMS = 0.2  # updates get AdamW's usual size, so that its rates and weight decay carry over
 _MUON = conditions.setting("optimizer", "muon")

@@ -4,7 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.lengths import STEPS_OF_SAMPLES
+from pretrain_engine.config.rates import RateCurve, counts_samples
 
 
 class Updates(NamedTuple):
@@ -23,27 +23,16 @@ class Schedule:
         self._scheduler = scheduler
         self._batch_size = s.global_batch_size  # by which Megatron has multiplied the spans in steps
         self._rates = copy.copy(scheduler)
-        self._counts_samples = any(map(s.value, STEPS_OF_SAMPLES))
+        self._counts_samples = counts_samples(s)
         if self._counts_samples:
             self._take_spans_in_samples(s)
         scheduler.get_lr = self._rate_of
 
     def _take_spans_in_samples(self, s: Settings) -> None:
-        start = s.schedule_start
-        rates = self._rates
-
-        def samples_in(steps: int) -> int:
-            return s.timeline.mark_at(start.iteration + steps).samples - start.samples
-
-        decay = s.lr_decay_samples or samples_in(s.lr_decay_iters)
-        rates.lr_decay_steps = decay
-        if "lr_warmup_fraction" in s.flags:
-            rates.lr_warmup_steps = s.flags["lr_warmup_fraction"] * decay
-        else:
-            rates.lr_warmup_steps = s.lr_warmup_samples or samples_in(s.lr_warmup_iters or 0)
-        if rates.wsd_decay_steps:
-            steady_steps = s.lr_decay_iters - rates.wsd_decay_steps // self._batch_size
-            rates.wsd_decay_steps = s.lr_wsd_decay_samples or decay - samples_in(steady_steps)
+        curve = RateCurve.in_samples(s)
+        self._rates.lr_warmup_steps = curve.warm_up
+        self._rates.lr_decay_steps = curve.decay_end
+        self._rates.wsd_decay_steps = curve.wsd_decay
 
     def _rate_of(self, group: dict[str, Any]) -> float:
         """Megatron's groups still have `lr_mult`, and its schedule no longer reads it."""
@@ -59,11 +48,6 @@ class Schedule:
         self._rates.num_steps = self._clock_at(updates)
         self._scheduler.num_steps = updates.steps * self._batch_size
         self._scheduler.step(0)
-
-    def rate_after(self, updates: Updates) -> float:
-        rates = copy.copy(self._rates)
-        rates.num_steps = self._clock_at(updates)
-        return float(rates.get_lr({}))
 
     @property
     def is_warming_up(self) -> bool:

@@ -5,9 +5,11 @@ from typing import Any
 
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.idle import idle_keywords
+from pretrain_engine.config.idle import unused_here
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
+from pretrain_engine.config.rates import rate_after, unfinished_decay
+from pretrain_engine.config.run_checks import BEFORE_TRAINING
 from pretrain_engine.optim.base import OPTIMIZERS
 from pretrain_engine.planning import search, sources, timing, wording
 from pretrain_engine.planning.cards import DEVICES_A_NODE, GIB, Card, card_of
@@ -43,6 +45,9 @@ class Plan:
     layouts: list[dict[str, Any]]
     assumptions: str
     warnings: list[str]
+    unused: list[str]  # the keywords that would act only on another machine or layout
+    first_lr: float
+    last_lr: float
     step_seconds_range: list[float] | None = None  # the least and the most, by how far published runs are off
     run_seconds_range: list[float] | None = None
     # One for each of the run's `stages`. The memory and the layouts above are then those of the fullest.
@@ -59,7 +64,7 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
     card = card_of(device, layout.devices)
     forecast = Forecast(s, vocab_size, is_gpu=card.is_gpu)
     clock = timing.Timing(forecast, card)
-    warnings = [*notes, *_warnings(s), *idle_keywords(s, devices, is_gpu=card.is_gpu)]
+    warnings = [*notes, *_warnings(s)]
     layouts = search.fitting(forecast, card, devices, _LISTED) if devices else []
     problems = list(layout_problems(s, layout.devices))
     if problems:
@@ -109,6 +114,9 @@ def make_plan(s: Settings, vocab_size: int, devices: int | None, device: str | f
         ],
         assumptions=assumptions,
         warnings=warnings,
+        unused=list(unused_here(s, devices, is_gpu=card.is_gpu)),
+        first_lr=rate_after(s.stage.start.iteration, s),
+        last_lr=rate_after(s.stage.end.iteration - 1, s),
         **times(layout),
     )
 
@@ -120,11 +128,10 @@ def missing_here(problem: Problem) -> str:
 
 def _warnings(s: Settings) -> list[str]:
     found = [*s.warnings, *map(missing_here, missing_data(s))]
-    is_beyond = s.lr_decay_iters > s.train_iters - s.schedule_start.iteration and s.stage.end == s.timeline.end
-    if is_beyond and s.lr_decay_style != "constant" and s.lr_decay_samples:
-        found.append(f"lr_decay_samples={s.lr_decay_samples} is beyond the run.")
-    elif is_beyond and s.lr_decay_style != "constant":
-        found.append(f"lr_decay_iters={s.lr_decay_iters} is beyond the run. Pass lr_decay_iters=None to decay over it.")
+    found += [f"A start would be refused. {problem}" for check in BEFORE_TRAINING for problem in check(s)]
+    decay = unfinished_decay(s)
+    if decay:
+        found.append(decay)
     if s.optimizer not in OPTIMIZERS:
         found.append("The figures take your optimizer's state to be as large as AdamW's, 8 bytes a parameter.")
     if s.own_model:

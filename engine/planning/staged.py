@@ -29,6 +29,9 @@ def plan_stages(
         flops=sum(plan.flops for plan in plans),
         fits=all(plan.fits for plan in plans),
         warnings=list(map(str, problems_of_stages(warnings))),
+        unused=[line for line in plans[0].unused if all(line in plan.unused for plan in plans)],
+        first_lr=plans[0].first_lr,
+        last_lr=plans[-1].last_lr,
         training_stages=[_row(s, plan) for s, plan in zip(stages, plans, strict=True)],
     )
     if not whole.run_seconds or not whole.run_seconds_range:
@@ -50,6 +53,8 @@ def _row(s: Settings, plan: Plan) -> dict[str, Any]:
         "tokens": plan.tokens,
         "seq_length": s.seq_length,
         "global_batch_size": s.global_batch_size,
+        "first_lr": plan.first_lr,
+        "last_lr": plan.last_lr,
         "data": plan.data,
         "layout": plan.layout,
         "memory": _peak(plan),

@@ -56,6 +56,7 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
         ("devices", f"{plan['devices']:,} x {plan['device']}"),
         ("layout", spelt(plan["layout"])),
         ("host memory", f"{size(plan['host_memory'])} a node"),
+        *(("unused", line) for line in plan["unused"]),
     ]
     if plan["step_seconds"] and plan["fits"]:
         least, most = map(duration, plan["run_seconds_range"])
@@ -91,15 +92,21 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
 def _training_stages(stages: list[dict[str, Any]]) -> Iterator[str]:
     titles = [title_of(each["stage"], each["name"]) for each in stages]
     width = max(map(len, titles)) + 2
-    columns = ("steps", "tokens", "seq_length", "batch", "memory", "time")
-    yield f"\n{'':<{width}}" + "".join(f"{name:>16}" for name in columns)
+    columns = ("steps", "tokens", "seq_length", "batch", "first lr", "last lr", "memory", "time")
+    yield f"\n{'':<{width}}" + "".join(f"{name:>{_width_of(name)}}" for name in columns)
     for title, each in zip(titles, stages, strict=True):
         time = duration(each["run_seconds"]) if each["run_seconds"] else ""
         counts = [f"{each[name]:,}" for name in ("iters", "tokens", "seq_length", "global_batch_size")]
-        cells = [*counts, size(each["memory"]), time if each["fits"] else "DOES NOT FIT"]
-        yield (f"{title:<{width}}" + "".join(f"{cell:>16}" for cell in cells)).rstrip()
+        rates = [f"{each[name]:.2e}" for name in ("first_lr", "last_lr")]
+        cells = [*counts, *rates, size(each["memory"]), time if each["fits"] else "DOES NOT FIT"]
+        row = "".join(f"{cell:>{_width_of(name)}}" for name, cell in zip(columns, cells, strict=True))
+        yield f"{title:<{width}}{row}".rstrip()
     fullest = max(range(len(stages)), key=lambda number: stages[number]["memory"])
     yield f"What follows is for {titles[fullest]}, which needs the most memory, by pipeline stage."
+
+
+def _width_of(column: str) -> int:
+    return {"tokens": 20, "time": 14}.get(column, 11)
 
 
 def _source(source: dict[str, Any]) -> str:

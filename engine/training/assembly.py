@@ -1,10 +1,10 @@
 """The start-up's last three steps for training, and all that the loop needs."""
 
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from pretrain_engine.checkpoints.retention import Ledger
+from pretrain_engine.config.rates import unfinished_decay
 from pretrain_engine.config.sizing import peak_tflops
 from pretrain_engine.models.facts import beyond_keywords
 from pretrain_engine.optim.base import OPTIMIZERS
@@ -25,11 +25,11 @@ from pretrain_engine.training.position import Position
 from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.probing import is_repeatable
 from pretrain_engine.training.report import Report, ReportedRun, reporting
-from pretrain_engine.training.rollback import roll_back
+from pretrain_engine.training.rollback import Rollback
 from pretrain_engine.training.saving import Saver, SaveTarget
 from pretrain_engine.training.spikes import SpikeGuard
 from pretrain_engine.training.startup import LoadedRun
-from pretrain_engine.training.summary import summary, unfinished_decay
+from pretrain_engine.training.summary import summary
 from pretrain_engine.training.task_scoring import TaskScorer
 
 
@@ -40,6 +40,8 @@ def started_loop(ongoing: OngoingRun, checked: PreflightResult, stack: ExitStack
     if started.settings.optimizer not in OPTIMIZERS:  # only now, since the user's function may call `get_args`
         with process.ranks.checked_together():
             try_factory(started.settings, started.device.kind)
+    with process.ranks.checked_together() as problems:
+        problems += resuming.another_activation(checked.source, started.settings)
     at = Position.after(checked.continued, started.settings)
     Trainer.set_position(at.iteration, at.samples)
     data = ongoing.job.objective.batch_source(process.providers, started)
@@ -68,8 +70,9 @@ def _loop(
     schedule.set_after(at.updates)
 
     ledger, report = _opened_report(ongoing, run, data, at, stack)
-    for warning in unfinished_decay(s, schedule, at):
-        report.log(f"Warning: {warning}")
+    decay = unfinished_decay(s)
+    if decay:
+        report.log(f"Warning: {decay}")
     task_scorer = TaskScorer(ongoing.tasks, run.model, s, ranks, report.log) if s.eval_tasks else None
     data.begin(at, run.model, run.architecture, report)
     hooks = _hooks(ongoing, run, report, stack)
@@ -107,7 +110,7 @@ def _loop(
         report=report,
         judge=Judge(run.model, data, started.checked.tokenizer, task_scorer),
         spikes=spikes,
-        roll_back=partial(roll_back, spikes=spikes, s=s, ledger=ledger, report=report, ranks=ranks),
+        rollback=Rollback(spikes, s, ledger, report, ranks),
         saver=saver,
         hooks=hooks,
         stops=ongoing.stops,
@@ -140,18 +143,17 @@ def _opened_report(
     s = started.settings
     ranks = started.ranks
     source = started.checked.source
-    doubts = []
     if source and _looks_stock(run) and not _may_change_the_model_later(ongoing):
-        doubts = resuming.doubts_about_the_model(source, run.model, s, ranks)
+        resuming.require_the_trained_model(source, run.model, s, ranks)
     ledger, warnings = resuming.take_over(
-        ongoing.checkpoints, source, data.order(), ranks, is_first_start=ongoing.is_first_start
+        ongoing.checkpoints, started.checked, data.order(), ranks, is_first_start=ongoing.is_first_start
     )
 
     reported = ReportedRun(ongoing.job, s, at, ledger.id, started.checked.resumed, ongoing.is_first_start)
     with ranks.checked_together():
         report = stack.enter_context(reporting(reported, is_first_rank=ranks.is_first))
     ongoing.process.output.write_to(Path(str(s.tensorboard_dir), "megatron.log") if ranks.is_first else None)
-    lines = [*run.notes, *doubts]
+    lines = list(run.notes)
     if ongoing.is_first_start or not ledger.rollback:  # after a rollback, all is as it was said before
         lines = [*summary(run, data), *started.kernels.notes, *lines]
         warnings += [*s.warnings, *data.warnings()]

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrain_engine.callbacks import by_name
-from pretrain_engine.checkpoints.source import likely_past
+from pretrain_engine.checkpoints.source import likely_past, likely_resumed, unread_start
 from pretrain_engine.config import import_paths, instances
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.config.run_checks import BEFORE_TRAINING
 from pretrain_engine.config.stage_checks import the_past_is_unchanged
 from pretrain_engine.training.objective import BaseObjective
 
@@ -49,6 +50,8 @@ class JobSpec:
         """Those of the start-up's checks that need neither the job's processes nor torch."""
         past = likely_past(self.request)
         yield from self.request.problems_of(the_past_is_unchanged, lambda s: layout_problems(s, processes), past=past)
+        yield from self.request.problems_of(*BEFORE_TRAINING, past=past)
+        yield from unread_start(self.request, likely_resumed(self.request))
         if needs_its_files:
             yield from self.request.problems_of(missing_data, past=past)
             yield from self.objective.missing_files()

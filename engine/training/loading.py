@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from megatron.core.fp8_utils import is_float8tensor
 
 from pretrain_engine.checkpoints import compatibility, restore
-from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.hf.importing import Importer
-from pretrain_engine.models import activation, mtp
+from pretrain_engine.models import mtp
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
@@ -42,11 +41,6 @@ def load(
     s = checked.settings
     notes = []
     new = new_ids(source, checked.tokenizer)
-    if source.saved and activation.is_another_function(s, source.saved.model):
-        notes.append(
-            f"Warning: activation={s.activation!r} computes other values than the function that {source.folder} was "
-            f"trained with, {source.saved.keywords['activation']!r}."
-        )
     if importer:
         notes += _import(importer, model, s, ranks)
     else:
@@ -103,16 +97,6 @@ def _remarks(source: CheckpointSource, s: Settings) -> Iterator[str]:
         )
     if source.keyword == "save" and (s.load or s.pretrained_checkpoint):
         yield f"{s.load or s.pretrained_checkpoint} is not read, since `save` holds a checkpoint."
-    if source.saved and _took_yarn_for_rope(source.saved, s):
-        yield (
-            f"Warning: {source.folder} was trained with plain RoPE, because of use_rotary_position_embeddings, and "
-            "this run has YaRN. To go on with that model, use position_embedding_type='rope' without YaRN's keywords."
-        )
     changes = compatibility.changes(source.continued, s) if source.continued else []
     if changes:
         yield f"Changed since then: {', '.join(changes)}."
-
-
-def _took_yarn_for_rope(saved: CheckpointMetadata, s: Settings) -> bool:
-    asked = saved.keywords.get("position_embedding_type")
-    return asked == s.position_embedding_type == "yarn" and saved.model.get("position_embedding_type") == "rope"

@@ -1,7 +1,7 @@
 """The training loop of one stage."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ from pretrain_engine.training.judging import Judge
 from pretrain_engine.training.metrics import Record, TrainRecords
 from pretrain_engine.training.position import Position, Result
 from pretrain_engine.training.report import Report
-from pretrain_engine.training.rollback import in_ranges
+from pretrain_engine.training.rollback import Rollback, in_ranges
 from pretrain_engine.training.saving import Saver
 from pretrain_engine.training.skipping import judge_step
 from pretrain_engine.training.spikes import SpikeGuard
@@ -45,7 +45,7 @@ class Loop:
     report: Report
     judge: Judge
     spikes: SpikeGuard
-    roll_back: Callable[[int], None]
+    rollback: Rollback
     saver: Saver | None
     hooks: Hooks
     stops: Stops
@@ -65,11 +65,7 @@ class Loop:
             if not batches:
                 return self._end(self.stops.agreed() or "stop")
             stepped = self._step(*batches, is_first=at.iteration == first)
-            if stepped.rolls_back_before:
-                self._save(None, begins=False, waits=True)
-                with self._long_timeout("lost"):
-                    self.roll_back(stepped.rolls_back_before)
-                    self.hooks.let_go_of_the_model(at.iteration)
+            if stepped.rolls_back_before and self._has_rolled_back(stepped.rolls_back_before):
                 return None
             stopped_by = self._between_steps(stepped.unlogged)
         if stopped_by or at.iteration >= s.train_iters:
@@ -77,6 +73,18 @@ class Loop:
         with self._long_timeout("saving"):
             self.hooks.let_go_of_the_model(at.iteration)
         return None
+
+    def _has_rolled_back(self, first: int) -> bool:
+        self._save(None, begins=False, waits=True)
+        with self._long_timeout("lost"):
+            target = self.rollback.target(first)
+            if target is None:  # the spike's own update was left out, so no weights are sounder than the present ones
+                self.report.log("Nothing sound is left to roll back to, so the run goes on from here.")
+                self.spikes.after_passing_over(self.at.iteration)
+                return False
+            self.rollback.go_back(first, target)
+            self.hooks.let_go_of_the_model(self.at.iteration)
+        return True
 
     def _between_steps(self, unlogged: Record | None) -> str | None:
         """Validates and saves where that is due. Returns the reason to stop, if there is one."""
@@ -93,13 +101,21 @@ class Loop:
                 for record in self.data.scores(at, self.stops.raise_if_stop_requested):
                     self.report.record(record)
         stopped_by = None
+        is_overdue = False
         if at.iteration == s.train_iters:
             self._score("test")
         else:
-            stopped_by = self.stops.agreed() or ("exit_interval" if at.is_at(s.exit_interval) else None)
+            stopped_by, is_overdue = self.stops.agreed_beside(self.saver is not None and self.saver.is_overdue())
+            if not stopped_by and at.is_at(s.exit_interval):
+                stopped_by = "exit_interval"
         if stopped_by and unlogged:
             self.report.record(unlogged)
-        self._save(validation, begins=saves or bool(stopped_by), waits=ends_the_stage or bool(stopped_by))
+        if ends_the_stage or stopped_by:
+            self._save(validation, begins=True, waits=True)
+        elif saves or not is_overdue:
+            self._save(validation, begins=saves, waits=False)
+        else:
+            self._save(None, begins=True, waits=False, is_timed=True)
         # Who stops a job seldom waits long, so there the checkpoint comes before its score.
         if stopped_by and self.saver and s.keep_best and not validates:
             validation = self._score("valid")
@@ -113,7 +129,7 @@ class Loop:
             with self._long_timeout("training") if self.data.is_slow else nullcontext():
                 return self.data.next_step(self.at, self.stops.raise_if_stop_requested)
         except NoBatch as error:
-            self._save(None, begins=has_stepped and not self.at.is_at(self.settings.save_interval), waits=True)
+            self._save(None, begins=has_stepped, waits=True)
             if isinstance(error, Abandoned):
                 return None
             if not (self.saver and self.saver.newest):
@@ -178,14 +194,14 @@ class Loop:
             for record in self.judge.tasks(self.at):
                 self.report.record(record)
 
-    def _save(self, validation: Record | None, *, begins: bool, waits: bool) -> None:
+    def _save(self, validation: Record | None, *, begins: bool, waits: bool, is_timed: bool = False) -> None:
         saver = self.saver
         if not saver or not (begins or waits or saver.is_written()):
             return
         with self._long_timeout("saving"):
             self._finish_save(saver)
             if begins and saver.wants(self.at.iteration):
-                saver.begin(self.at, self.hooks.states(), self.goodput.seconds(), validation)
+                saver.begin(self.at, self.hooks.states(), self.goodput.seconds(), validation, is_timed=is_timed)
             if waits or not self.settings.async_save:
                 self._finish_save(saver)
 

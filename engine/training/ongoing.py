@@ -31,5 +31,4 @@ class OngoingRun:
     # The first start-up sets these.
     logs: Path | None = None
     checkpoints: Path | None = None  # `save`, or else a temporary folder through which stages hand over
-    began_with: Path | None = None  # the checkpoint that `load` or `pretrained_checkpoint` gave
     tasks: "Tasks | None" = None  # on rank 0

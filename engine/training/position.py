@@ -30,13 +30,12 @@ class Position:
             return cls()
         at = cls(saved.iteration, saved.consumed_samples, saved.consumed_tokens, saved.loss)
         counters = saved.counters
-        at.skipped_in_a_row = counters.get("skipped_in_a_row", 0)
+        at.skipped_in_a_row = counters["skipped_in_a_row"]
         steps = counters["schedule_steps"]
-        likely_samples = at.samples - (at.iteration - steps) * saved.keywords["global_batch_size"]
-        at.updates = Updates(steps, counters.get("schedule_samples", likely_samples))
+        at.updates = Updates(steps, counters["schedule_samples"])
 
         start = s.schedule_start
-        noted_iteration, *noted_origin = counters.get("schedule_origin", (0, 0, 0))
+        noted_iteration, *noted_origin = counters["schedule_origin"]
         if start.iteration == noted_iteration:
             at.schedule_origin = Updates(*noted_origin)
         elif start.iteration:  # it begins here, or the keywords have changed. Then no step since counts as skipped

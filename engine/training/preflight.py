@@ -96,4 +96,6 @@ def _disagreements(mine: dict[str, object], first_ranks: dict[str, object]) -> I
     for name in mine | first_ranks:
         if mine.get(name) != first_ranks.get(name):
             cause = f"{name} is {mine.get(name)!r}, but {first_ranks.get(name)!r} on rank 0."
+            if name == "extra":  # which may hold a secret
+                cause = "extra is not the same as on rank 0."
             yield Problem(cause, "Give every rank the same keywords.", keywords=[name])

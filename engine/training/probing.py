@@ -43,10 +43,6 @@ def evidence_facts(chunks: Chunks, s: Settings, ranks: Ranks) -> dict[str, Any]:
     return {KEY: asdict(Evidence(tokens, losses, precision_of(s.as_keywords())))}
 
 
-def take_evidence(chunks: Chunks, s: Settings, ranks: Ranks) -> Evidence | None:
-    return Evidence.of(evidence_facts(chunks, s, ranks))
-
-
 def contradiction(evidence: Evidence, chunks: Chunks, s: Settings, ranks: Ranks) -> str | None:
     """Every rank must call it."""
     losses = _losses(chunks, s, ranks, evidence.tokens)

@@ -3,15 +3,21 @@
 `plan` and `check` stop here, so it imports no torch unless a checkpoint of another program's needs that.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
-from pretrain_engine.checkpoints.source import CheckpointSource, likely_past, likely_source
+from pretrain_engine.checkpoints.source import (
+    CheckpointSource,
+    likely_past,
+    likely_resumed,
+    likely_source,
+    unread_start,
+)
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.config.inheriting import TOKENIZER_KEYWORDS
+from pretrain_engine.config.inheriting import BALANCING, TOKENIZER_KEYWORDS
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.stage_checks import the_past_is_unchanged
@@ -21,12 +27,13 @@ from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.keywords import changes_a_tensor, complete, differing, of_the_model
-from pretrain_engine.optim.muon import SPLIT_OF_EARLIER_RELEASES
 from pretrain_engine.planning.sources import vocabulary_of
 
 if TYPE_CHECKING:
     from pretrain_engine.hf.published import Published
 
+_KIND, _WEIGHT = BALANCING
+_NO_PAST = Past()
 _USUAL_SEQUENCE = 4096  # a published model's context is often far beyond what it was mostly trained on
 
 
@@ -37,6 +44,7 @@ class InheritedConfig:
     provenance: dict[str, Any] | None = None
     tokenizer_copy: str | None = None  # in the checkpoint
     tokenizer_keywords: dict[str, Any] = field(default_factory=dict)  # that made that copy
+    earlier_defaults: dict[str, Any] = field(default_factory=dict)  # with which the run began, and goes on
 
     def has_copy_for(self, s: Settings) -> bool:
         """Whether the copy stands for the run's tokenizer. A hub that is down, or has changed, then does no harm."""
@@ -62,27 +70,33 @@ class ResolvedRun:
         return self.stages[timeline.stage_after(timeline.past.at.iteration).number]
 
 
-def resolve(request: Request, find: Callable[[], CheckpointSource | None]) -> ResolvedRun:
-    """`find` looks for the checkpoint: with all ranks in a job, and alone for a plan."""
+def resolve(request: Request, find: Callable[[], CheckpointSource | None], unfound: Past = _NO_PAST) -> ResolvedRun:
+    """`find` looks for the checkpoint: with all ranks in a job, and alone for a plan. Without one, `unfound` holds."""
     try:
         source = find()
         inherited = inherited_config(source, request)
     except ConfigError as source_error:
         try:
-            return ResolvedRun(request.stages(), None, InheritedConfig(), source_error.details)
+            return ResolvedRun(request.stages(past=request.unread_past), None, InheritedConfig(), source_error.details)
         except ConfigError as error:
             has_its_own_shape = request.given.keys() & {"preset", "num_layers"}
             further = error.details if has_its_own_shape else []  # else they lack only what it would have given
             raise ConfigError(*source_error.details, *further) from None
-    return ResolvedRun(request.stages(inherited.keywords, source.past if source else Past()), source, inherited)
+    return ResolvedRun(request.stages(inherited.keywords, source.past if source else unfound), source, inherited)
 
 
 def resolve_for_a_plan(request: Request) -> tuple[list[Settings], int, list[str]]:
     """Each stage's settings, the vocabulary's size, and notes on what was assumed. Checkpoints are not verified."""
-    resolved = resolve(request, lambda: likely_source(request) if request.inherits else None)
+    resumed = likely_resumed(request)
+    unfound = Past(is_known=resumed is None)
+    resolved = resolve(request, lambda: likely_source(request) if request.inherits else None, unfound)
+    if resumed and not request.inherits:  # the plan is of the whole run, under the defaults that it has
+        assert resumed.saved
+        resolved = replace(resolved, stages=request.stages(_of_its_training(resumed, resumed.saved, request), unfound))
     # The checkpoint may lie on the cluster.
     notes = [f"The shape is that of the keywords alone. {problem}" for problem in resolved.source_problems]
     notes += map(str, request.problems_of(the_past_is_unchanged, past=likely_past(request)))
+    notes += (f"A start would be refused. {problem}" for problem in unread_start(request, resumed))
     return resolved.stages, vocabulary_of(resolved.settings, resolved.inherited.tokenizer_copy, notes), notes
 
 
@@ -91,21 +105,25 @@ def inherited_config(source: CheckpointSource | None, request: Request) -> Inher
     if source is None:
         return InheritedConfig()
     if source.published:
-        return _of_a_published_model(source.published)
+        return _of_a_published_model(source.published, request)
     if source.saved:
         return _of_our_checkpoint(source, source.saved, request)
     if not request.inherits:  # it lies in `save`, and later starts will have the keywords alone too
         return InheritedConfig()
     from pretrain_engine.checkpoints import megatron_args  # slow to import, and a plan seldom needs it
 
-    return InheritedConfig(megatron_args.keywords_of(source.folder))
+    keywords = megatron_args.keywords_of(source.folder)
+    balancing = _balancing_of(keywords, request)
+    return InheritedConfig({name: value for name, value in keywords.items() if name not in BALANCING} | balancing)
 
 
-def _of_a_published_model(name: str) -> InheritedConfig:
+def _of_a_published_model(name: str, request: Request) -> InheritedConfig:
     from pretrain_engine.hf.published import Published  # the same
 
     published = Published(name)
     keywords = published.model | published.family.advised
+    if not request.value("preset"):  # as in transformers, a router that is trained gets no balancing loss unasked
+        keywords |= _balancing_of(keywords | {_WEIGHT: 0.0}, request)
     if keywords.get("mtp_num_layers"):  # as with the balancing losses, its weight is the user's to set
         keywords["mtp_loss_scaling_factor"] = 0.0
     keywords["seq_length"] = min(published.model["max_position_embeddings"], _USUAL_SEQUENCE)
@@ -119,9 +137,10 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
     provenance = saved.model.get(model_facts.PROVENANCE)
     copy = str(source.folder / TOKENIZER_FOLDER) if saved.tokenizer else None
     made_by = {name: saved.keywords.get(name) for name in ("tokenizer_model", "special_tokens", "chat_template")}
-    of_the_optimizer = _of_its_optimizer(saved) if source.continued else {}
+    of_the_training = _of_its_training(source, saved, request)
+    earlier_defaults = _earlier_defaults(saved, request) if source.continued else {}
     if not request.inherits:
-        return InheritedConfig(of_the_optimizer, None, provenance, copy, made_by)
+        return InheritedConfig(of_the_training, None, provenance, copy, made_by, earlier_defaults)
     if request.own_model:
         keywords = of_the_model(saved.keywords)
     else:
@@ -131,19 +150,42 @@ def _of_our_checkpoint(source: CheckpointSource, saved: CheckpointMetadata, requ
     keywords |= {name: saved.keywords[name] for name in carried if saved.keywords.get(name)}
     if "mtp_loss_scaling_factor" in saved.keywords:  # or modules that were only carried along would start to train
         keywords["mtp_loss_scaling_factor"] = saved.keywords["mtp_loss_scaling_factor"]
-    if saved.keywords.get("moe_router_load_balancing_type") == "sinkhorn":  # the one kind that changes the routing
-        keywords["moe_router_load_balancing_type"] = "sinkhorn"
     if source.continued and request.value("stages") and "context" in saved.counters:  # its stage's own do not last
         keywords = {name: value for name, value in keywords.items() if name not in CONTEXT} | saved.counters["context"]
     if copy and source.keyword != "save":
         keywords["tokenizer_model"] = copy
-    return InheritedConfig(keywords | of_the_optimizer, None, provenance, copy, made_by)
+    return InheritedConfig(keywords | of_the_training, None, provenance, copy, made_by, earlier_defaults)
 
 
-def _of_its_optimizer(saved: CheckpointMetadata) -> dict[str, Any]:
-    """A run that an earlier release began goes on with that release's Muon."""
-    split = saved.keywords.get("muon_split", SPLIT_OF_EARLIER_RELEASES)
-    return {"muon_split": split} if saved.keywords["optimizer"] == "muon" and split else {}
+def _of_its_training(source: CheckpointSource, saved: CheckpointMetadata, request: Request) -> dict[str, Any]:
+    """What carries over beside the model. So a default that has changed since does not change the run."""
+    if not source.continued:
+        routes_differently = saved.keywords.get(_KIND) == "sinkhorn"
+        return _balancing_of(saved.keywords, request) if routes_differently or not request.value("preset") else {}
+    keywords = _balancing_of(saved.keywords, request) | _earlier_defaults(saved, request)
+    if saved.keywords["optimizer"] == "muon" and saved.keywords["muon_split"]:
+        keywords["muon_split"] = saved.keywords["muon_split"]
+    return keywords
+
+
+def _earlier_defaults(saved: CheckpointMetadata, request: Request) -> dict[str, Any]:
+    """Until the user chooses otherwise."""
+    defaults = dict(saved.counters["earlier_defaults"])
+    given = request.given
+    decay = defaults.get("lr_decay_iters")
+    if given.get("lr_decay_iters", decay) != decay or given.get("lr_decay_style") == "WSD":
+        defaults.pop("lr_decay_iters", None)
+    return defaults
+
+
+def _balancing_of(stored: Mapping[str, Any], request: Request) -> dict[str, Any]:
+    """A kind and its weight belong together, so the stored ones give way to either that the user changes."""
+    kind = stored.get(_KIND)
+    if not stored.get("num_experts") or request.value(_KIND) not in (None, kind):
+        return {}
+    if request.value(_WEIGHT) is not None and (kind == "none" or isinstance(kind, list)):
+        return {}
+    return {name: stored[name] for name in BALANCING if stored.get(name) is not None}
 
 
 def _require_its_activation(source: CheckpointSource, saved: CheckpointMetadata, request: Request) -> None:

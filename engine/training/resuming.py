@@ -1,20 +1,28 @@
 """What training does about its checkpoint beyond loading it: a finished run, a changed model, and tidying up."""
 
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints import compatibility, folders
 from pretrain_engine.checkpoints.evidence import Evidence
+from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.source import CheckpointSource
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.models.keywords import differing
+from pretrain_engine.config.stages import CONTEXT
+from pretrain_engine.models import activation
+from pretrain_engine.models.keywords import changes_a_tensor, differing
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training import probing
 from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Result
 from pretrain_engine.training.preflight import PreflightResult
+
+_OR_ALLOW = "or pass allow_model_change=True to train those weights in another model"
 
 
 def result_if_finished(checked: PreflightResult, length_keyword: str, ranks: Ranks) -> Result | None:
@@ -38,18 +46,55 @@ def result_if_finished(checked: PreflightResult, length_keyword: str, ranks: Ran
     return Result(saved.iteration, saved.loss, source.folder)
 
 
-def doubts_about_the_model(source: CheckpointSource, trainer: Trainer, s: Settings, ranks: Ranks) -> list[str]:
-    """A warning and no refusal, since a branch may mean to change the model. Every rank must call it."""
+def another_function(source: CheckpointSource | None, s: Settings) -> Iterator[Problem]:
+    """Where the keywords give the checkpoint's weights another meaning. A branch may change a keyword on purpose."""
+    if not (source and source.saved) or s.allow_model_change:
+        return
+    before = source.saved.keywords
+    if source.keyword == "save":
+        for name in changed_functions(before, s):
+            is_reported_elsewhere = changes_a_tensor(name, before.get(name), s.value(name)) or name == "activation"
+            if not (is_reported_elsewhere or name in CONTEXT):
+                cause = f"{name}={s.value(name)!r}, but {source.folder} was trained with {name}={before.get(name)!r}."
+                yield Problem(cause, f"Change it back, {_OR_ALLOW}.", keywords=[name])
+        if bool(s.activation) != bool(before.get("activation")):
+            cause = f"activation={s.activation!r}, but {source.folder} was trained with {before.get('activation')!r}."
+            yield Problem(cause, f"Change it back, {_OR_ALLOW}.", keywords=["activation"])
+    was_plain_rope = source.saved.model.get("position_embedding_type") == "rope"
+    if was_plain_rope and before.get("position_embedding_type") == s.position_embedding_type == "yarn":
+        yield Problem(
+            f"{source.folder} was trained with plain RoPE, because of use_rotary_position_embeddings, and this run "
+            "has YaRN.",
+            f"Use position_embedding_type='rope' without YaRN's keywords, {_OR_ALLOW}.",
+            keywords=["position_embedding_type"],
+        )
+
+
+def another_activation(source: CheckpointSource | None, s: Settings) -> Iterator[Problem]:
+    """The user's function may have been edited under the same name."""
+    if not (source and source.saved) or s.allow_model_change:
+        return
+    before = source.saved.keywords.get("activation")
+    is_on_purpose = source.keyword != "save" and s.activation != before
+    if not is_on_purpose and activation.is_another_function(s, source.saved.model):
+        yield Problem(
+            f"activation={s.activation!r} computes other values than the function that {source.folder} was trained "
+            f"with, {before!r}.",
+            f"Give that function, {_OR_ALLOW}.",
+            keywords=["activation"],
+        )
+
+
+def require_the_trained_model(source: CheckpointSource, trainer: Trainer, s: Settings, ranks: Ranks) -> None:
+    """A provider or a hook may have changed the model in a way that no keyword shows. Every rank must call it."""
     evidence = Evidence.of(source.saved.model) if source.saved else None
-    if not (evidence and source.saved) or changed_functions(source.saved.keywords, s):
-        return []
+    if not (evidence and source.saved) or s.allow_model_change or changed_functions(source.saved.keywords, s):
+        return
     contradiction = probing.contradiction(evidence, trainer, s, ranks)
-    if contradiction is None:
-        return []
-    return [
-        f"Warning: This run's model is not the one that trained {source.folder}: {contradiction}. "
-        "To go on with that one, give the model provider and the callbacks of that run."
-    ]
+    with ranks.checked_together() as problems:
+        if contradiction:
+            cause = f"This run's model is not the one that trained {source.folder}: {contradiction}."
+            problems.append(Problem(cause, f"Give the model provider and the callbacks of that run, {_OR_ALLOW}."))
 
 
 def changed_functions(before: dict[str, Any], s: Settings) -> list[str]:
@@ -60,9 +105,10 @@ def changed_functions(before: dict[str, Any], s: Settings) -> list[str]:
 
 
 def take_over(
-    save: Path | None, source: CheckpointSource | None, order: DataOrder | None, ranks: Ranks, *, is_first_start: bool
+    save: Path | None, checked: PreflightResult, order: DataOrder | None, ranks: Ranks, *, is_first_start: bool
 ) -> tuple[Ledger, list[str]]:
     """Tidies what a kill or damage has left, now that the run is sure to start. Also returns warnings."""
+    source = checked.source
     own = source if source and source.keyword == "save" else None
     ledger = Ledger()
     warnings = []
@@ -83,5 +129,24 @@ def take_over(
             ledger.data_order = order.as_json() if order else None
             if is_first_start and not own:  # it may be another run's, which left no checkpoint
                 ledger.rollback = None
+            origin = _origin_of(checked)
+            noted = Origin.from_json(ledger.origin)
+            if not own and not (origin and noted and origin.fingerprint == noted.fingerprint):
+                ledger.set_aside = None  # they are another run's
+            ledger.origin = asdict(origin) if origin else None
             ledger.write(save)
     return ranks.from_rank(0, ledger), warnings
+
+
+def _origin_of(checked: PreflightResult) -> Origin | None:
+    source = checked.source
+    s = checked.settings
+    if source is None:
+        return None
+    if source.keyword == "save" and source.saved:
+        return Origin.from_json(source.saved.counters["origin"])
+    if source.keyword == "save":  # stock Megatron began the run, and only the keywords tell with what
+        return Origin("pretrained_checkpoint", s.pretrained_checkpoint) if s.pretrained_checkpoint else None
+    published = checked.inherited.published
+    folder = published.weight_files()[0].parent if published else source.folder
+    return Origin.of(source.keyword, s.value(source.keyword), folder)

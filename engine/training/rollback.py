@@ -1,68 +1,104 @@
 """Takes a save folder back to before a spike, so that the next start-up goes on from there."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from pretrain_engine.checkpoints import checksums, folders, retention
+from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
+from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.training.report import Report
 from pretrain_engine.training.spikes import SpikeGuard
 
 
-def roll_back(first: int, spikes: SpikeGuard, s: Settings, ledger: Ledger, report: Report, ranks: Ranks) -> None:
-    """`first` is the first step to leave out. No save may be under way. Every rank must call it.
+@dataclass(frozen=True)
+class Rollback:
+    """Every rank must call its methods, while no save is under way. `first` is the first step to leave out."""
 
-    After a kill in here, the run goes on from a checkpoint that is left, and meets the same spike again.
-    """
-    save = Path(str(s.save))
-    checkpoints = ranks.from_rank(0, folders.by_iteration(save))
-    target = _target(first, checkpoints, s, ranks)
-    spikes.leave_out_from(max(first, target + 1))
-    where = checkpoints.get(target, "the run's start")
-    left_out = [step for step in spikes.skipped if step > target]
-    report.log(f"Rolling back to {where}, to go on without {in_ranges(left_out)}.")
-    if ranks.is_first:
+    spikes: SpikeGuard
+    settings: Settings
+    ledger: Ledger
+    report: Report
+    ranks: Ranks
+
+    def target(self, first: int) -> int | None:
+        """The newest sound checkpoint's step before `first`, or else the nearest thing to it. None if there is none."""
+        s = self.settings
+        checkpoints = self._checkpoints()
+        earlier = [iteration for iteration in checkpoints if iteration < first]
+        for iteration in earlier:
+            if self._is_sound(checkpoints[iteration]):
+                return iteration
+        began = s.timeline.past.began.iteration
+        has_pruned = min(checkpoints, default=began) > began + s.save_interval
+        if not (earlier or has_pruned) and self._can_start_again():
+            return began
+        for iteration in reversed(checkpoints):
+            if iteration >= first and self._is_sound(checkpoints[iteration]):
+                return iteration
+        return None
+
+    def go_back(self, first: int, target: int) -> None:
+        """After a kill in here, the run goes on from a checkpoint that is left, and meets the same spike again."""
+        save = Path(str(self.settings.save))
+        checkpoints = self._checkpoints()
+        self.spikes.leave_out_from(max(first, target + 1))
+        where = checkpoints.get(target, "the run's start")
+        left_out = [step for step in self.spikes.skipped if step > target]
+        self.report.log(f"Rolling back to {where}, to go on without {in_ranges(left_out)}.")
+        if not self.ranks.is_first:
+            return
+        later = [folder for iteration, folder in checkpoints.items() if iteration > target]
         if target in checkpoints:
             folders.point_trackers_at(save, target)
+            self._discard(later)
+        elif self.ledger.origin:
+            folders.remove_trackers(save)
+            self._set_aside(later, save)
         else:
             folders.remove_trackers(save)
-        for folder in (folder for iteration, folder in checkpoints.items() if iteration > target):
-            report.log(_discarded(folder, ledger))
-        ledger.rollback = {"to": target, "decisions": spikes.decisions()}
-        ledger.write(save)
+            self._discard(later)
+        self.ledger.rollback = {"to": target, "decisions": self.spikes.decisions()}
+        self.ledger.write(save)
 
+    def _checkpoints(self) -> dict[int, Path]:
+        return self.ranks.from_rank(0, folders.by_iteration(Path(str(self.settings.save))))
 
-def _target(first: int, checkpoints: dict[int, Path], s: Settings, ranks: Ranks) -> int:
-    """The newest sound checkpoint before `first`, or else the nearest thing to it."""
-    earlier = [iteration for iteration in checkpoints if iteration < first]
-    for iteration in earlier:
-        if _is_sound(checkpoints[iteration], ranks):
-            return iteration
-    began = s.timeline.past.began.iteration
-    has_pruned = min(checkpoints, default=began) > began + s.save_interval
-    source = s.load or s.pretrained_checkpoint
-    may_be_gone = bool(checkpoints and source and not ranks.from_rank(0, Path(source).expanduser().exists()))
-    if not (earlier or has_pruned or may_be_gone):
-        return began
-    for iteration in reversed(checkpoints):
-        if iteration >= first and _is_sound(checkpoints[iteration], ranks):
-            return iteration
-    raise SharedTrainingError(
-        f"A spike calls for a rollback, and every checkpoint in {s.save} is damaged. Restore one from a copy, and run "
-        "the same command again."
-    )
+    def _is_sound(self, folder: Path) -> bool:
+        if self.ranks.from_rank(0, folders.is_megatrons(folder)):
+            return self.ranks.from_rank(0, folder == folders.megatrons_latest(folder.parent))
+        return checksums.shared_damage(folder, self.ranks) is None
 
+    def _can_start_again(self) -> bool:
+        """Whether the next start-up would begin with the very weights that the run began with."""
+        s = self.settings
+        origin = Origin.from_json(self.ledger.origin)
+        if origin is None:
+            return not (s.load or s.pretrained_checkpoint)
+        name = s.value(origin.keyword)
+        folder = origin.find_in(name) if name else None
+        if self.ranks.any_has([folder is None])[0] or folder is None:
+            return False
+        has_checksums = self.ranks.from_rank(0, (folder / checksums.FILE).exists())
+        return not has_checksums or self._is_sound(folder)
 
-def _is_sound(folder: Path, ranks: Ranks) -> bool:
-    return checksums.shared_damage(folder, ranks) is None
+    def _discard(self, later: list[Path]) -> None:
+        for folder in later:
+            if retention.is_wholly_of(self.ledger.id, folder):
+                folders.delete(folder)
+                self.report.log(f"Deleted {folder}, which the spike may have harmed.")
+            else:
+                self.report.log(f"{folder} is set aside as {folders.set_aside(folder, 'rolled_back').name}.")
 
-
-def _discarded(folder: Path, ledger: Ledger) -> str:
-    if retention.is_wholly_of(ledger.id, folder):
-        folders.delete(folder)
-        return f"Deleted {folder}, which the spike may have harmed."
-    return f"{folder} is set aside as {folders.set_aside(folder, 'rolled_back').name}."
+    def _set_aside(self, later: list[Path], save: Path) -> None:
+        """The origin is another run's, which may delete it at any time. So ours stay until there is a new one."""
+        self.ledger.set_aside = self.ledger.set_aside or []
+        self.ledger.write(save)  # from here on, a folder without checkpoints starts from that origin
+        for folder in later:
+            aside = folders.set_aside(folder, "rolled_back")
+            self.ledger.set_aside.append(aside.name)
+            self.report.log(f"{folder} is set aside as {aside.name}, until the run has saved again.")
 
 
 def in_ranges(steps: list[int]) -> str:

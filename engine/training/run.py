@@ -2,8 +2,6 @@
 
 import errno
 import gc
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,17 +13,19 @@ import torch
 
 from pretrain_engine.callbacks import by_name
 from pretrain_engine.checkpoints.lock import SaveLock
+from pretrain_engine.checkpoints.source import unread_start
 from pretrain_engine.checkpoints.writer import not_written
 from pretrain_engine.config.errors import Problem, TrainingError, collect_into
-from pretrain_engine.config.idle import idle_keywords
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
+from pretrain_engine.config.run_checks import BEFORE_TRAINING
 from pretrain_engine.config.stages import in_stage
 from pretrain_engine.runtime.device import device_problems, with_device_defaults
 from pretrain_engine.runtime.failures import failing_together
 from pretrain_engine.runtime.provider_calls import Providers, accepts
 from pretrain_engine.runtime.run_state import RunState
 from pretrain_engine.runtime.signals import Signals
+from pretrain_engine.runtime.staging import staging_folder
 from pretrain_engine.training import places, resuming, startup
 from pretrain_engine.training.assembly import started_loop
 from pretrain_engine.training.data_checks import data_problems
@@ -96,13 +96,14 @@ def _checked(run: OngoingRun) -> PreflightResult:
     ranks = process.ranks
     save = places.save_folder(run.job.request.value("save"))
     places.lock_an_existing_folder(save, ranks, run.lock)
-    resolved = startup.resolve(run.job.request, ranks, run.checkpoints, run.began_with)
-    if resolved.source and resolved.source.keyword != "save":
-        run.began_with = resolved.source.folder
+    resolved = startup.resolve(run.job.request, ranks, run.checkpoints)
     logs = run.logs = run.logs or ranks.from_rank(0, places.log_folder(resolved.settings, save))
     first_checks: list[FurtherCheck] = [
         # For a run that resumes, a log folder that fails is only a warning.
         lambda checked: places.folder_problems(save, logs if ranks.is_first and not checked.resumed else None),
+        lambda checked: unread_start(run.job.request, checked.source),
+        lambda checked: (problem for check in BEFORE_TRAINING for problem in check(checked.settings)),
+        lambda checked: resuming.another_function(checked.source, checked.settings),
         lambda checked: data_problems(checked.settings, checked.tokenizer),
         lambda checked: places.logger_problems(checked.settings, ranks),
         lambda checked: _forward_step_problems(checked.settings, process.providers),
@@ -116,14 +117,13 @@ def _checked(run: OngoingRun) -> PreflightResult:
     if run.is_first_start:
         run.checkpoints = save or _handover_folder(run, checked, logs)
         places.claim(run.checkpoints, ranks, run.lock, resumes=checked.resumed is not None)
-        s = replace(s, warnings=(*s.warnings, *idle_keywords(s, ranks.world_size, is_gpu=process.device.is_gpu)))
         s = replace(s, warnings=(*s.warnings, *run.lock.warnings))
     else:
         s = replace(s, warnings=())
     # Those two are about the checkpoint that the job started from, or in a branch with stages about that of `load`.
     if checked.resumed and (not run.is_first_start or (s.stages and s.load)):
         s = replace(s, no_load_optim=None, no_load_rng=None)
-    return replace(checked, settings=replace(s, save=str(save) if save else None, tensorboard_dir=str(logs)))
+    return replace(checked, settings=replace(s, save=str(save) if save else s.save, tensorboard_dir=str(logs)))
 
 
 def _handover_folder(run: OngoingRun, checked: PreflightResult, logs: Path) -> Path | None:
@@ -134,8 +134,7 @@ def _handover_folder(run: OngoingRun, checked: PreflightResult, logs: Path) -> P
     folder = None
     if ranks.is_first:
         logs.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=".stages-", dir=logs))
-        run.stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = run.stack.enter_context(staging_folder(logs))
     return ranks.from_rank(0, folder)
 
 

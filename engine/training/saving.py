@@ -3,18 +3,20 @@
 import math
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pretrain_engine.checkpoints import compatibility, evidence, folders, replicas, retention, writer
+from pretrain_engine.checkpoints import compatibility, folders, replicas, retention, writer
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.snapshot import Snapshots
+from pretrain_engine.config.variables import with_references
 from pretrain_engine.runtime.megatron_compat import checkpoint_writing
 from pretrain_engine.runtime.ranks import SharedTrainingError
 from pretrain_engine.runtime.trainer import Trainer
@@ -22,7 +24,7 @@ from pretrain_engine.training import data_order, spikes
 from pretrain_engine.training.batch_source import BatchSource
 from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
-from pretrain_engine.training.probing import take_evidence
+from pretrain_engine.training.probing import evidence_facts
 from pretrain_engine.training.report import Report
 from pretrain_engine.training.startup import LoadedRun
 
@@ -56,6 +58,7 @@ class Saver:
         self._report = report
         self._takes_evidence = target.takes_evidence
         self._pending: tuple[int, Future[list[str]]] | None = None  # an iteration, and what pruning will have to say
+        self._saved_at = time.monotonic()
         self._snapshots = Snapshots(self._trainer, run.optimizer_state, self._settings)
         self._writers = self._ranks.for_thread(self._settings.distributed_timeout_minutes)
         self._tokenizer = started.checked.tokenizer
@@ -69,10 +72,27 @@ class Saver:
     def wants(self, iteration: int) -> bool:
         """Without `save`, only what the next stage needs."""
         s = self._settings
+        if self.newest == folders.folder_of(self._folder, iteration):
+            return False
         return bool(s.save) or iteration == s.stage.end.iteration < s.train_iters
 
-    def begin(self, at: Position, callbacks: dict[str, Any], seconds: dict[str, float], score: Record | None) -> None:
-        """The save before must have been finished."""
+    def is_overdue(self) -> bool:
+        """By this rank's clock. A disk that needs longer than the interval must not hold up the training."""
+        s = self._settings
+        if not (s.save and s.save_interval_minutes) or (self._pending and not self._pending[1].done()):
+            return False
+        return time.monotonic() - self._saved_at >= s.save_interval_minutes * 60
+
+    def begin(
+        self,
+        at: Position,
+        callbacks: dict[str, Any],
+        seconds: dict[str, float],
+        score: Record | None,
+        *,
+        is_timed: bool,
+    ) -> None:
+        """The save before must have been finished. One that `is_timed` lasts only until the next."""
         self._report.flush()  # a resumed run will not write these steps again
         self._require_equal_replicas(at.iteration)
         facts = self._run.architecture.facts | self._evidence()
@@ -87,13 +107,15 @@ class Saver:
             "kernels": self._run.started.kernels.record(),
             spikes.KEY: self._spikes.state(),
             data_order.KEY: self._ledger.data_order,
+            "origin": self._ledger.origin,
+            "earlier_defaults": self._run.started.checked.inherited.earlier_defaults,
         }
         metadata = CheckpointMetadata(
             iteration=at.iteration,
             loss=at.loss if at.loss is not None and math.isfinite(at.loss) else None,
             consumed_samples=at.samples,
             consumed_tokens=at.tokens,
-            keywords=self._settings.as_keywords(),
+            keywords=with_references(self._settings.as_keywords()),
             device=self._run.started.device.kind,
             model=facts,
             tokenizer=self._tokenizer.identity if self._tokenizer else None,
@@ -108,12 +130,16 @@ class Saver:
         def before_publishing() -> None:
             self._report.sync()
             self._note(score)
+            if is_timed:
+                self._ledger.timed.append(metadata.iteration)
+                self._ledger.write(self._folder)
 
         def write() -> list[str]:
             writer.write(snapshot, metadata, small_files, self._folder, self._writers, before_publishing)
             return self._prune()
 
         self._pending = at.iteration, _started(write, in_background=self._settings.async_save)
+        self._saved_at = time.monotonic()
 
     @cached_property
     def _replicas(self) -> replicas.Replicas:
@@ -133,10 +159,7 @@ class Saver:
             self._report.log(f"Warning: {differences[0]}, by no more than rounding. The first rank's copy is saved.")
 
     def _evidence(self) -> dict[str, Any]:
-        found = None
-        if self._takes_evidence:
-            found = take_evidence(self._trainer, self._settings, self._ranks)
-        return {evidence.KEY: asdict(found)} if found else {}
+        return evidence_facts(self._trainer, self._settings, self._ranks) if self._takes_evidence else {}
 
     def is_written(self) -> bool:
         """Whether a save awaits `finish`, which would not have to wait for it."""
@@ -184,7 +207,16 @@ class Saver:
                     notes.append(f"Deleted {folder}.")
                 except OSError as error:
                     notes.append(f"Warning: {folder} could not be deleted: {error.strerror}.")
+            self._forget_what_is_gone()
         return notes
+
+    def _forget_what_is_gone(self) -> None:
+        ledger = self._ledger
+        timed = [at for at in ledger.timed if folders.folder_of(self._folder, at).exists()]
+        if timed != ledger.timed or ledger.set_aside is not None:
+            ledger.timed = timed
+            ledger.set_aside = None
+            ledger.write(self._folder)
 
 
 def _files_in(folder: Path) -> dict[str, bytes]:

@@ -22,6 +22,7 @@ from pretrain_engine.kernels.selection import Selection, select
 from pretrain_engine.models import spec
 from pretrain_engine.optim.choice import kind_named
 from pretrain_engine.optim.groups import ParamGroups
+from pretrain_engine.runtime import loopback
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device, claimed_device
 from pretrain_engine.runtime.megatron_compat.checkpoint_reading import index_read_once
@@ -91,17 +92,15 @@ class LoadedRun[Model: Chunks](BuiltRun[Model]):
 def joined(
     providers: Providers, backend: str | None, timeout_minutes: int, *, on_cpu: bool = False
 ) -> Iterator[Process]:
-    with claimed_device(on_cpu=on_cpu) as device:
+    with claimed_device(on_cpu=on_cpu) as device, loopback.only_on_one_machine():
         ranks = join(device, backend, timeout_minutes)
         with MegatronOutput() as output:
             yield Process(providers, device, ranks, output)
 
 
-def resolve(
-    request: Request, ranks: Ranks, own_checkpoints: Path | None = None, began_with: Path | None = None
-) -> ResolvedRun:
+def resolve(request: Request, ranks: Ranks, own_checkpoints: Path | None = None) -> ResolvedRun:
     with ranks.checked_together():
-        resolved = resolving.resolve(request, lambda: find_source(request, ranks, own_checkpoints, began_with))
+        resolved = resolving.resolve(request, lambda: find_source(request, ranks, own_checkpoints))
     return resolved
 
 
@@ -116,7 +115,7 @@ def start(checked: PreflightResult, process: Process, stack: ExitStack) -> Start
         tokenizer_name=tokenizer.name if tokenizer else None,
         tokenizer_fingerprint=tokenizer.identity["fingerprint"] if tokenizer else None,
         chat_template=tokenizer.backend.chat_template if tokenizer and names_a_template else None,
-        trims_text=continued is None or continued.data.get("trims_text", False),
+        trims_text=continued is None or continued.data["trims_text"],
     )
     earlier_kernels = continued.counters.get("kernels") if continued else None
     kernels = select(_knowing_of_chat(context, ranks), process.device, ranks, checked.tokenizer_size, earlier_kernels)

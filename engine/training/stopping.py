@@ -27,6 +27,10 @@ class Stops:
 
     def agreed(self, *, has_stepped: bool = True) -> str | None:
         """The reason that any rank has. Every rank must call it."""
+        return self.agreed_beside(False, has_stepped=has_stepped)[0]
+
+    def agreed_beside(self, flag: bool, *, has_stepped: bool = True) -> tuple[str | None, bool]:
+        """The same, and whether any rank raises the flag. One exchange serves both, since this is asked every step."""
         # However long start-up took, a job with a time limit makes some progress.
         is_late = has_stepped and self._deadline is not None and time.monotonic() > self._deadline
         reasons = {number.name: number in self._signals.received for number in STOP_SIGNALS}
@@ -36,5 +40,5 @@ class Stops:
             "stop": self._state.is_asked_to_stop(),
         }
         self._signals.has_work_to_lose = True
-        raised = zip(reasons, self._ranks.any_has(list(reasons.values())), strict=True)
-        return next((reason for reason, is_raised in raised if is_raised), None)
+        *raised, is_flagged = self._ranks.any_has([*reasons.values(), flag])
+        return next((reason for reason, is_raised in zip(reasons, raised, strict=True) if is_raised), None), is_flagged

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pretrain_engine.config.idle import unused_here
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.chat.packing import Packs
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.optim.groups import ParamGroups
-from pretrain_engine.optim.schedule import Schedule, Updates
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, Name
-from pretrain_engine.training.position import Position
 from pretrain_engine.training.speed_summary import speed_summary
 from pretrain_engine.training.startup import LoadedRun
 
@@ -38,6 +37,7 @@ def summary(run: LoadedRun[Trainer], data: BatchSource) -> Iterator[str]:
         ("parameters", f"{run.architecture.parameters:,}"),
         *(("group", line) for line in ParamGroups.of(s).summary(run.architecture.sizes)),
         *data.summary(),
+        *(("unused", line) for line in unused_here(s, world_size, is_gpu=device.is_gpu)),
         ("logs", str(s.tensorboard_dir)),
     ]
     for label, text in rows:
@@ -79,19 +79,3 @@ def _training_data(s: Settings, train: Any, length: int | None, samples: int) ->
             yield f"{source['name']}: {size}, {use}"
     else:
         yield f"your provider's: {_samples(length)}" + (f", {samples / length:.3g} epochs" if length else "")
-
-
-def unfinished_decay(s: Settings, schedule: Schedule, at: Position) -> Iterator[str]:
-    """Of the last stage, since an earlier one may well hand over at a high rate."""
-    end = s.timeline.end
-    steps = end.iteration - s.schedule_start.iteration
-    if s.lr_decay_iters <= steps or s.lr_decay_style == "constant" or s.stage.end != end:
-        return
-    updates = Updates(at.updates.steps + end.iteration - at.iteration, at.updates.samples + end.samples - at.samples)
-    decay = "lr_decay_samples" if s.lr_decay_samples else "lr_decay_iters"
-    length = f"the schedule's {steps} steps" if "train_iters" in s.derived else f"train_iters={s.train_iters}"
-    fix = "Lower it" if s.lr_decay_samples else "Pass lr_decay_iters=None"
-    yield (
-        f"{decay}={s.value(decay)} is beyond {length}, so the run ends at a rate of "
-        f"{schedule.rate_after(updates):.3g}, not at min_lr. {fix} to decay over the run."
-    )

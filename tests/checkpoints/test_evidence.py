@@ -136,6 +136,8 @@ def giving_a_factor(batches, model):
 def test_a_model_that_cannot_give_evidence_is_saved_all_the_same(worlds, on_text, pp):
     own = {"model_provider": needing_its_forward_step, "forward_step": giving_a_factor}
     assert worlds(pp).run(run, ".", on_text | own, pp=pp)[0].checkpoint.is_dir()
+    with pytest.raises(ConfigError, match="only with the run's own forward step"):
+        export(Path("save"), Path("model"))
 
 
 def test_gspos_temperature_is_no_part_of_the_evidence(corpus):

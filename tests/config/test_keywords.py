@@ -5,7 +5,7 @@ import pytest
 
 from pretrain_engine import ConfigError, ModelType, PretrainEngine
 from pretrain_engine.config.assignments import read_assignments
-from pretrain_engine.config.idle import idle_keywords
+from pretrain_engine.config.idle import unused_here
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import resolve
 from tests.runs import SHAPE, python
@@ -79,9 +79,10 @@ def problems(**keywords):
 
 def test_llmboost_keywords_have_their_defaults_and_may_all_be_given():
     defaults = resolve(REQUIRED).as_keywords()
-    assert {name: defaults[name] for name in LLMBOOST_DEFAULTS} == LLMBOOST_DEFAULTS
+    decays_over_the_run = {"lr_decay_iters": REQUIRED["train_iters"]}
+    assert {name: defaults[name] for name in LLMBOOST_DEFAULTS} == LLMBOOST_DEFAULTS | decays_over_the_run
     given = resolve(REQUIRED | LLMBOOST_DEFAULTS | {"args_defaults": {}, "save": "s"})
-    assert given.as_keywords() == defaults | {"save": "s"}
+    assert given.as_keywords() == defaults | {"save": "s", "lr_decay_iters": 320000}
     assert given.warnings == ()
 
 
@@ -238,25 +239,25 @@ def test_args_defaults_fill_only_what_is_unset_and_losers_are_logged():
     ]
 
 
-def test_keywords_that_choose_nothing_warn():
-    settings = resolve(REQUIRED | {"use_mcore_models": False, "save_interval": 10})
-    assert settings.warnings == ("No `save` folder is set: nothing of this run will be kept.",)
-    assert list(idle_keywords(settings, 1, is_gpu=False)) == [
-        "save_interval=10 has no effect without save.",
-        "use_mcore_models=False has no effect: the model is always a Megatron Core one.",
+def test_llmboosts_keywords_that_choose_nothing_are_accepted_and_named():
+    settings = resolve(REQUIRED | {"use_mcore_models": False})
+    assert list(unused_here(settings, 1, is_gpu=False)) == [
+        "use_mcore_models=False, since the model is always a Megatron Core one"
     ]
 
 
 @pytest.mark.parametrize(("topk", "chosen"), [(1, 2), (2, 2), (2, 3), (3, 2), (2, 4)])
-def test_routing_by_groups_warns_where_megatron_leaves_experts_without_tokens(topk, chosen):
+def test_routing_by_groups_is_refused_where_megatron_leaves_experts_without_tokens(topk, chosen):
     import torch
     from megatron.core.transformer.moe.moe_utils import group_limited_topk
 
     scores = torch.rand(500, 8, generator=torch.Generator().manual_seed(0))
     reached = group_limited_topk(scores, topk, 500, 8, 4, chosen)[1].unique()
     groups = {"num_experts": 8, "moe_router_num_groups": 4, "moe_router_group_topk": chosen, "moe_router_topk": topk}
-    warnings = "".join(idle_keywords(resolve(REQUIRED | groups), 1, is_gpu=False))
-    assert ("every group scores 0" in warnings) == (len(reached) < 8)
+    if len(reached) < 8:
+        assert "the other experts would never train" in problems(**groups)[0]
+    else:
+        assert resolve(REQUIRED | groups).flags["moe_router_group_topk"] == chosen
 
 
 @pytest.mark.parametrize(

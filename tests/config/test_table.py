@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import sweep
 from benchmarks.draws import fewest_processes
-from pretrain_engine import Callback, PretrainEngine
+from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Effect, Reach
 from tests.runs import ROOT, metric, run
@@ -141,7 +141,7 @@ def both(observe, name, value, more=None, **options):
 
 
 def assert_not_called_idle(name, observed):
-    assert not re.search(rf"{name}=.* has no effect", observed.log)
+    assert not re.search(rf"unused +{name}=", observed.log)
 
 
 @pytest.mark.parametrize(("name", "value"), list(cases(Effect.MODEL, Effect.TRAINING)))
@@ -180,11 +180,15 @@ def test_the_same_run_does_the_same_work(observe, keywords):
 
 @pytest.mark.parametrize(("name", "value"), list(cases(Effect.NONE)))
 def test_it_changes_nothing_and_says_so(observe, name, value):
+    if name == "no_position_embedding":  # it asks for another model than position_embedding_type does
+        with pytest.raises(ConfigError, match="no effect without position_embedding_type='learned_absolute'"):
+            PretrainEngine(**BASE | {name: value})
+        return
     options = {"traces": True, "with_te": needs_te(name)}
     usual, changed = observe({}, **options), observe({name: value}, **options)
     assert (changed.course, changed.work) == (usual.course, usual.work)
     is_restated = name == "use_rotary_position_embeddings"
-    assert (f"{name}={value!r} has no effect: {TABLE[name].instead}." in changed.log) != is_restated
+    assert (f"{name}={value!r}, since {TABLE[name].instead}" in changed.log) != is_restated
 
 
 def test_a_providers_flags_reach_it():
@@ -223,13 +227,13 @@ def test_a_row_without_values_has_a_test_of_its_own_or_a_reader_in_megatron(name
 EXPERTS = {"num_experts": 4}
 IDLE = [  # a keyword, and the settings beside which it does nothing
     ({"mup_width_mult": 3.0}, {"use_mup": True}),
-    ({"moe_router_load_balancing_type": "seq_aux_loss"}, EXPERTS),
+    ({"moe_router_load_balancing_type": "seq_aux_loss"}, {}),
+    ({"save_interval": 10}, {}),
     ({"moe_aux_loss_coeff": 0.1}, EXPERTS | {"moe_router_load_balancing_type": "none"}),
     ({"moe_router_score_function": "sigmoid"}, EXPERTS | {"moe_router_load_balancing_type": "sinkhorn"}),
     ({"moe_router_topk_scaling_factor": 2.0}, EXPERTS | {"moe_router_load_balancing_type": "sinkhorn"}),
     ({"moe_router_pre_softmax": True}, EXPERTS | {"moe_router_score_function": "sigmoid"}),
     ({"moe_router_num_groups": 2}, EXPERTS),
-    ({"moe_router_dtype": "fp32"}, EXPERTS),
     ({"moe_token_drop_policy": "position"}, EXPERTS),
     ({"moe_shared_expert_gate": True}, EXPERTS),
     ({"lr_warmup_init": 5e-4}, {}),
@@ -245,21 +249,28 @@ IDLE = [  # a keyword, and the settings beside which it does nothing
     ({"no_rope_freq": 2}, {"position_embedding_type": "none"}),
     ({"mscale": 2.0}, {"position_embedding_type": "yarn"}),
     ({"yarn_beta_fast": 0.9}, {"position_embedding_type": "yarn"}),
-    ({"ddp_bucket_size": 2000}, {}),
 ]
+FOR_ELSEWHERE = [({"ddp_bucket_size": 2000}, {}), ({"moe_router_dtype": "fp32"}, EXPERTS), ({"sp": False}, {})]
 
 
 @pytest.mark.parametrize(("idle", "beside"), IDLE, ids=lambda value: ",".join(value))
-def test_an_idle_keyword_is_named_by_the_plan(idle, beside):
+def test_an_idle_keyword_is_refused(idle, beside):
+    (name,) = idle
+    with pytest.raises(ConfigError, match=f"{name} has no effect without .*remove {name}"):
+        PretrainEngine(**BASE | beside | idle)
+
+
+@pytest.mark.parametrize(("idle", "beside"), FOR_ELSEWHERE, ids=lambda value: ",".join(value))
+def test_a_keyword_for_another_machine_or_layout_is_named_by_the_plan(idle, beside):
     ((name, value),) = idle.items()
-    warnings = PretrainEngine(**BASE | beside | idle).plan(1, "cpu").warnings
-    assert any(warning.startswith(f"{name}={value!r} has no effect") for warning in warnings)
+    (line,) = PretrainEngine(**BASE | beside | idle).plan(1, "cpu").unused
+    assert line.startswith(f"{name}={value!r}, which needs")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("idle", "beside"), IDLE, ids=lambda value: ",".join(value))
-def test_an_idle_keyword_is_named_at_start_up_and_does_change_nothing(observe, idle, beside):
+@pytest.mark.parametrize(("idle", "beside"), FOR_ELSEWHERE, ids=lambda value: ",".join(value))
+def test_a_keyword_for_another_machine_or_layout_is_named_at_start_up_and_changes_nothing(observe, idle, beside):
     ((name, value),) = idle.items()
     changed = observe(beside | idle)
     assert changed.course == pytest.approx(observe(beside).course, rel=1e-6)
-    assert f"Warning: {name}={value!r} has no effect" in changed.log
+    assert f"unused      {name}={value!r}, which needs" in changed.log

@@ -1,10 +1,11 @@
 """The settings without which other keywords do nothing."""
 
+from dataclasses import replace
 from typing import Any
 
 from pretrain_engine.config.table.rows import Condition
 
-_BALANCING_LOSSES = {"aux_loss", "seq_aux_loss", "global_aux_loss"}
+BALANCING_LOSSES = {"aux_loss", "seq_aux_loss", "global_aux_loss"}
 
 
 def setting(name: str, *values: Any, is_required: bool = False, **example: Any) -> Condition:
@@ -22,16 +23,16 @@ def above_one(name: str) -> Condition:
     return Condition(f"{name} above 1", lambda run: getattr(run, name) > 1, {name: 2})
 
 
+def varying(condition: Condition) -> Condition:
+    return replace(condition, varies=True)
+
+
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def balancing_losses(run: Any) -> set[str]:
-    return _BALANCING_LOSSES & set(_as_list(run.moe_router_load_balancing_type or "aux_loss"))
-
-
-def has_balancing_weight(run: Any) -> bool:
-    return any(_as_list(run.moe_aux_loss_coeff))
+    return BALANCING_LOSSES & set(_as_list(run.moe_router_load_balancing_type or "aux_loss"))
 
 
 def _has_replicas(run: Any) -> bool:
@@ -79,7 +80,9 @@ DELTA_NET = Condition(
 )
 WINDOW = given("window_size", [3, 0])
 NEW_WEIGHTS = Condition(
-    "weights that start at random", lambda run: run.own_model or not (run.load or run.pretrained_checkpoint)
+    "weights that start at random",
+    lambda run: run.own_model or not (run.load or run.pretrained_checkpoint),
+    varies=True,  # a branch takes its trunk's recipe
 )
 
 EXPERTS = given("num_experts", 4)
@@ -104,7 +107,10 @@ CHANGING_DECAY = Condition(
 )
 
 SIXTEEN_BITS = Condition(
-    "bf16 or fp16", lambda run: run.fp16 or (run.is_gpu is not False if run.bf16 is None else run.bf16), {"bf16": True}
+    "bf16 or fp16",
+    lambda run: run.fp16 or (run.is_gpu is not False if run.bf16 is None else run.bf16),
+    {"bf16": True},
+    varies=True,
 )
 FP16 = setting("fp16", True, is_required=True)
 DYNAMIC_SCALE = Condition("a loss scale that changes, which loss_scale prevents", lambda run: not run.loss_scale)
@@ -113,19 +119,23 @@ DELAYED_SCALING = setting("fp8_recipe", "delayed")
 BF16_ENDS = setting("first_last_layers_bf16", True, num_layers=4)
 
 GPU = Condition("a GPU", lambda run: run.is_gpu is not False)
-NCCL = Condition("NCCL", lambda run: run.is_gpu is not False and run.distributed_backend != "gloo")
+NCCL = Condition("NCCL", lambda run: run.is_gpu is not False and run.distributed_backend != "gloo", varies=True)
 TE = Condition(
     "Transformer Engine",
     lambda run: run.transformer_impl == "transformer_engine" or (run.is_gpu is not False and not run.transformer_impl),
+    varies=True,
 )
-LOCAL = Condition("transformer_impl='local'", lambda run: run.transformer_impl != "transformer_engine")
-TP = above_one("tp")
-PP = above_one("pp")
-CP = above_one("cp")
-EP = above_one("ep")
-SP = setting("sp", True)
+LOCAL = Condition("transformer_impl='local'", lambda run: run.transformer_impl != "transformer_engine", varies=True)
+TP = varying(above_one("tp"))
+PP = varying(above_one("pp"))
+CP = varying(above_one("cp"))
+EP = varying(above_one("ep"))
+SP = varying(setting("sp", True))
 INTERLEAVED = Condition(
-    "an interleaved pipeline", _is_interleaved, {"num_layers": 4, "pp": 2, "virtual_pipeline_model_parallel_size": 2}
+    "an interleaved pipeline",
+    _is_interleaved,
+    {"num_layers": 4, "pp": 2, "virtual_pipeline_model_parallel_size": 2},
+    varies=True,
 )
 REPLICAS = Condition("data or context parallelism", _has_replicas, {"processes": 2})
 SHARDED_OPTIMIZER = setting("use_distributed_optimizer", True)
@@ -141,8 +151,13 @@ GRAPHS = Condition("cuda_graph_impl", lambda run: run.cuda_graph_impl != "none",
 TP_OVERLAP = setting("tp_comm_overlap", True)
 
 OWN_DATA = Condition("a dataset provider of your own", lambda run: run.own_data)
-SAVE = given("save", "save")
-A_CHECKPOINT = Condition("save or load", lambda run: run.save or run.load, {"save": "save"})
+SAVE = Condition("save", lambda run: run.save is not None, {"save": "save"})  # False says that nothing is to be kept
+A_CHECKPOINT = Condition("save or load", lambda run: run.save is not None or run.load, {"save": "save"})
+ANY_WEIGHTS = Condition(
+    "save, load or pretrained_checkpoint",
+    lambda run: A_CHECKPOINT.holds(run) or run.pretrained_checkpoint,
+    {"save": "save"},
+)
 PROFILE = setting("profile", True, profile_step_start=1)
 WANDB = given("wandb_project", "project")
 REAL_TOKENIZER = Condition("a tokenizer other than NullTokenizer", lambda run: run.tokenizer_type != "NullTokenizer")

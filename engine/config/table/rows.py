@@ -55,7 +55,8 @@ class Condition:
     words: str  # that follow "without"
     holds: Callable[[Any], object]  # of `Values`
     example: Mapping[str, Any] = field(default_factory=dict)  # keywords under which it holds, perhaps with `processes`
-    is_required: bool = False  # a keyword that lacks it is refused, and not only warned of
+    is_required: bool = False  # each stage with the keyword needs it, and an inherited keyword is dropped without it
+    varies: bool = False  # between starts of one script, as the layout does. A keyword that lacks it is not refused
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The keywords that name a run's data and files, and say what it logs and when it stops."""
 
+from dataclasses import replace
+
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Condition, nothing, run, training
 
@@ -11,12 +13,12 @@ _HAS_HELD_OUT_DATA = Condition(
     "validation data",
     lambda run: run.own_data or run.valid_data_path or run.split or (run.mock_data and run.eval_iters > 0),
 )
-_VALIDATES = Condition("an eval_iters other than 0", lambda run: run.eval_iters != 0)
+_VALIDATES = Condition("an eval_iters other than 0", lambda run: run.eval_iters != 0, varies=True)
 _LEAVES_STEPS_OUT = c.setting("on_spike", "skip", "rollback")
 
 
 def _or_tasks(condition: Condition) -> Condition:
-    return Condition(condition.words, lambda run: run.eval_tasks or condition.holds(run))
+    return replace(condition, holds=lambda run: run.eval_tasks or condition.holds(run))
 
 
 ROWS = {
@@ -41,6 +43,7 @@ ROWS = {
     "split": training(),
     "mock_data": training(),
     "dataloader_type": training("cyclic", when=c.OWN_DATA),
+    "max_left_out": run(when=Condition("real data", lambda run: not run.mock_data)),
     "data_cache_path": run(),
     "valid_data_path": run(when=_VALIDATES),
     "test_data_path": run(when=_VALIDATES),
@@ -63,6 +66,7 @@ ROWS = {
     # Checkpoints
     "save": run("save"),
     "save_interval": run(1, when=c.SAVE),
+    "save_interval_minutes": run(1e-6, when=c.SAVE),
     "async_save": run(when=c.SAVE),
     "keep_last": run(1, when=c.SAVE, beside={"save_interval": 1}),
     "keep_best": run(1, when=c.SAVE, beside={"save_interval": 1}),
@@ -71,6 +75,7 @@ ROWS = {
     "load": training(),
     "pretrained_checkpoint": training(),
     "allow_data_change": run(when=c.A_CHECKPOINT),
+    "allow_model_change": run(when=c.ANY_WEIGHTS),
     "no_load_optim": training(when=c.A_CHECKPOINT),
     "no_load_rng": training(when=c.A_CHECKPOINT),
     # Stopping

@@ -10,7 +10,9 @@ _ONE_INSTANCE = Condition(
     "num_distributed_optimizer_instances=1", lambda run: run.num_distributed_optimizer_instances == 1
 )
 _WIDER_ROUTER = Condition(
-    "a model in 16 bits, where it is 'fp32'", lambda run: run.moe_router_dtype == "fp64" or c.SIXTEEN_BITS.holds(run)
+    "a model in 16 bits, where it is 'fp32'",
+    lambda run: run.moe_router_dtype == "fp64" or c.SIXTEEN_BITS.holds(run),
+    varies=True,
 )
 _BUCKETS = (c.REPLICAS, c.OVERLAPPED_REDUCE)
 _USER_BUFFERS = (c.TP, c.SP, c.TP_OVERLAP)
@@ -49,8 +51,8 @@ ROWS = {
     "ddp_num_buckets": speed(3, when=_BUCKETS),
     "ddp_pad_buckets_for_high_nccl_busbw": speed(True, when=(c.REPLICAS, c.SHARDED_OPTIMIZER)),
     "ddp_reduce_scatter_with_fp32_accumulation": speed(True, when=(c.REPLICAS, c.SHARDED_OPTIMIZER)),
-    "grad_reduce_in_bf16": speed(True, when=c.setting("bf16", True, None)),
-    "accumulate_allreduce_grads_in_fp32": speed(True, when=c.setting("fp16", True)),
+    "grad_reduce_in_bf16": speed(True, when=c.varying(c.setting("bf16", True, None))),
+    "accumulate_allreduce_grads_in_fp32": speed(True, when=c.varying(c.setting("fp16", True))),
     "overlap_p2p_comm": layout(False, when=c.INTERLEAVED, beside={"pp": 4, "num_layers": 8}),
     "overlap_p2p_comm_warmup_flush": layout(True, when=c.INTERLEAVED),
     "clone_scatter_output_in_embedding": speed(

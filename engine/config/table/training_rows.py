@@ -3,18 +3,17 @@
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Condition, Reach, nothing, training
 
-_IS_WEIGHED = Condition(
-    "moe_aux_loss_coeff",
-    lambda run: c.has_balancing_weight(run) or not c.balancing_losses(run),
-    {"moe_aux_loss_coeff": 0.05},
-)
 _HAS_A_LOSS = Condition("a moe_router_load_balancing_type that is a loss", c.balancing_losses)
 _POSITIONS = Condition(
     "RoPE or learned positions",
     lambda run: run.own_model or run.position_embedding_type not in ("alibi", "none"),
     {"position_embedding_type": "learned_absolute"},
 )
-_SCHEDULED = Condition("a rate that decays", lambda run: run.lr_decay_style != "constant" or run.lr_warmup_fraction)
+_SCHEDULED = Condition(
+    "a rate that decays",
+    lambda run: run.lr_decay_style != "constant" or run.lr_warmup_fraction,
+    varies=True,  # LLMBoost's and Megatron's scripts give the decay's length beside any style
+)
 _ONE_WEIGHT_DECAY = c.setting("weight_decay_incr_style", "constant")
 _EXPERT_BIAS = c.setting("moe_router_enable_expert_bias", True, is_required=True, moe_router_score_function="sigmoid")
 _NO_STEPS = {"train_iters": None}
@@ -71,7 +70,7 @@ ROWS = {
     "decoupled_min_lr": training(1e-3, when=(c.given("decoupled_lr", 3e-3), c.DECAY)),
     "override_opt_param_scheduler": nothing(True, instead="a resumed run always takes its schedule from the keywords"),
     # Experts
-    "moe_router_load_balancing_type": training("seq_aux_loss", "global_aux_loss", when=(c.EXPERTS, _IS_WEIGHED)),
+    "moe_router_load_balancing_type": training("aux_loss", "global_aux_loss", "none", when=c.EXPERTS),
     "moe_aux_loss_coeff": training(0.05, when=(c.EXPERTS, _HAS_A_LOSS)),
     "moe_z_loss_coeff": training(0.01, when=c.EXPERTS),
     "moe_router_bias_update_rate": training(0.05, when=(c.EXPERTS, _EXPERT_BIAS)),

@@ -1,0 +1,68 @@
+"""Completes the description of a checkpoint that an earlier release wrote, as it is read.
+
+So the rest of the engine knows only today's form, and a run goes on under the defaults with which it began. The files
+stay as they are. Each step tells by a missing entry that it is needed.
+"""
+
+from typing import Any
+
+from pretrain_engine.config.training_presets import FAST_GROUPS
+
+type Content = dict[str, Any]  # of `pretrain_engine.json`
+
+_FIXED_DECAY_STEPS = 320000  # the default of lr_decay_iters, before it became the run's length
+
+
+def migrate(content: Content) -> None:
+    keywords = content["keywords"]
+    counters = content["counters"]
+    _complete_the_position(content)
+    content["data"].setdefault("trims_text", False)
+    if keywords["optimizer"] == "muon":
+        keywords.setdefault("muon_split", ["gate_up"])  # queries, keys and values were orthogonalised together
+    if "earlier_defaults" not in counters:
+        counters["earlier_defaults"] = _earlier_defaults(keywords, counters)
+        if keywords.get("num_experts") and keywords.get("moe_aux_loss_coeff") is None:
+            keywords["moe_aux_loss_coeff"] = 0.0  # experts had no balancing loss unless it was given a weight
+    if "origin" not in counters:
+        counters["origin"] = _origin_by_name(keywords)
+
+
+def _complete_the_position(content: Content) -> None:
+    """From before stages, batch ramps and restarted schedules."""
+    counters = content["counters"]
+    skipped_steps = content["iteration"] - counters["schedule_steps"]
+    updated_samples = content["consumed_samples"] - skipped_steps * content["keywords"]["global_batch_size"]
+    counters.setdefault("schedule_samples", updated_samples)
+    counters.setdefault("schedule_origin", [0, 0, 0])
+    counters.setdefault("skipped_in_a_row", 0)
+    counters.setdefault("began", [0, 0, 0])
+
+
+def _earlier_defaults(keywords: Content, counters: Content) -> Content:
+    defaults: Content = {}
+    if _had_the_fixed_decay(keywords, counters):
+        defaults["lr_decay_iters"] = _FIXED_DECAY_STEPS
+    if keywords.get("training_preset") and keywords.get("param_groups") != FAST_GROUPS:
+        defaults["param_groups"] = {}  # the user's groups took the place of the preset's
+    return defaults
+
+
+def _had_the_fixed_decay(keywords: Content, counters: Content) -> bool:
+    if keywords.get("preset") or keywords.get("training_preset"):  # they decayed over the run
+        return False
+    if keywords["lr_decay_iters"] == _FIXED_DECAY_STEPS:
+        return bool(keywords["lr_decay_style"] != "WSD")
+    # The checkpoint's stage may have a schedule of its own. An earlier stage without one then tells of the run's.
+    for stage in counters.get("stages", [])[:-1]:
+        given = stage["keywords"]
+        if not any(name.startswith("lr_") for name in stage["own"]):
+            return not given.keys() & {"lr_decay_iters", "lr_decay_samples"} and given.get("lr_decay_style") != "WSD"
+    return False
+
+
+def _origin_by_name(keywords: Content) -> Content | None:
+    for keyword in ("load", "pretrained_checkpoint"):
+        if keywords.get(keyword):
+            return {"keyword": keyword, "name": keywords[keyword]}
+    return None
