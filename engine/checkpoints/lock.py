@@ -4,14 +4,18 @@ import errno
 import fcntl
 import os
 import socket
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pretrain_engine.config.errors import ConfigError, Problem
 
 FILE = ".lock"
 _PATIENCE_SECONDS = 2  # a job that was just killed may still be going down
+_BEAT_SECONDS = 2.0
+_SILENT_BEATS = 5  # after which a holder counts as dead
 _SHOWS_WITHIN_SECONDS = 65  # NFS remembers for up to a minute that a file was not there
 
 _held: set[int] = set()
@@ -39,27 +43,31 @@ def shows_here(save: Path) -> bool:
 
 
 class SaveLock:
-    """An `flock`, which the system lifts when its process ends."""
+    """An `flock`, which the system lifts when its process ends.
+
+    Some shared disks have no locks, and some keep them to one node. So the holder also keeps rewriting the file, and
+    empties it at its end. A job that finds another node's name there watches whether it still changes.
+    """
 
     def __init__(self) -> None:
-        self._descriptor: int | None = None
+        self._stack = ExitStack()
+        self._is_taken = False
         self.warnings: list[str] = []
 
     def __enter__(self) -> "SaveLock":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._descriptor in _held:
-            _held.remove(self._descriptor)
-            os.close(self._descriptor)
+        self._stack.close()
 
     def take(self, save: Path) -> None:
-        if self._descriptor is not None:
+        if self._is_taken:
             return
         save.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(save / FILE, os.O_RDWR | os.O_CREAT, 0o666)
-        if not self._lock(descriptor, save):
-            holder = os.read(descriptor, 300).decode(errors="replace") or "another process"
+        path = save / FILE
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        if not _acquired(descriptor, path):
+            holder = _lines_of(path)[0] or "another process"
             os.close(descriptor)
             raise ConfigError(
                 Problem(
@@ -68,24 +76,70 @@ class SaveLock:
                     keywords=["save"],
                 )
             )
-        self._descriptor = descriptor
+        self._is_taken = True
         _held.add(descriptor)
-        with suppress(OSError):  # on a full disk the lock holds all the same
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        self._stack.callback(_let_go, descriptor)
+        self._stack.enter_context(_showing_life(path))
 
-    def _lock(self, descriptor: int, save: Path) -> bool:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return True
-            except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EAGAIN):
-                    self.warnings.append(
-                        f"The file system of {save} has no locks ({error.strerror}), so nothing keeps a second job out."
-                    )
-                    return True
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.1)
+
+def _let_go(descriptor: int) -> None:
+    if descriptor in _held:
+        _held.remove(descriptor)
+        os.close(descriptor)
+
+
+def _lines_of(path: Path) -> list[str]:
+    """The holder, and its count of heartbeats. NFS shows another node's writes only to one who opens the file anew."""
+    return path.read_bytes().strip(b"\0").decode(errors="replace").split("\n")
+
+
+def _acquired(descriptor: int, path: Path) -> bool:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            was_held_here = _lines_of(path)[0].endswith(f" on {socket.gethostname()}")
+            return was_held_here or not _holder_lives(path)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):  # the file system has no locks
+                return not _holder_lives(path)
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+
+
+def _holder_lives(path: Path) -> bool:
+    deadline = time.monotonic() + _SILENT_BEATS * _BEAT_SECONDS
+    first = _lines_of(path)
+    latest = first
+    while latest[0] and latest == first and time.monotonic() < deadline:
+        time.sleep(0.1)
+        latest = _lines_of(path)
+    return bool(latest[0]) and latest != first
+
+
+@contextmanager
+def _showing_life(path: Path) -> Iterator[None]:
+    ended = threading.Event()
+
+    def write(text: str) -> None:
+        with suppress(OSError), path.open("r+b") as file:  # on a full disk the flock holds all the same
+            file.write(text.encode())
+            file.truncate()
+
+    def beat() -> None:
+        beats = 0
+        while not ended.wait(_BEAT_SECONDS):
+            beats += 1
+            write(f"{holder}\n{beats}")
+
+    holder = f"process {os.getpid()} on {socket.gethostname()}"
+    write(holder)
+    thread = threading.Thread(target=beat, name="save lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        write("")

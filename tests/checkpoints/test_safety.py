@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -180,10 +180,16 @@ def test_a_second_job_is_refused_and_a_dead_jobs_lock_blocks_nothing(unbroken):
     assert metric(".") == metric(unbroken)
 
 
-def test_a_file_system_without_locks_gets_a_warning(capsys):
-    with patch.object(fcntl, "flock", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
-        run(".", KEYWORDS, train_iters=1)
-    assert "has no locks (Function not implemented)" in capsys.readouterr().out
+@pytest.mark.parametrize("error", [OSError(errno.ENOSYS, "Function not implemented"), None], ids=["none", "local"])
+def test_a_second_job_is_kept_out_where_the_disk_shares_no_locks(error, monkeypatch):
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=error))
+    with lock.SaveLock() as first:
+        with patch("socket.gethostname", lambda: "node7"):
+            first.take(Path("save"))
+        assert " on node7." in refusal(".", KEYWORDS)
+    Path("save/.lock").write_text("process 1 on node7\n12")  # as a killed job leaves it
+    assert run(".", KEYWORDS, train_iters=1).iteration == 1
 
 
 def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(unbroken):
