@@ -18,10 +18,13 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.variables import state_with_references, state_with_values
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.data.order import keyed_number
-from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.model_state import named_state
+from pretrain_engine.runtime.ranks import Ranks, SharedTrainingError
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.report import Report
 from pretrain_engine.training.stopping import Stops
+
+_PAIRS = "pretrain_engine: keys and values"
 
 
 def built_in_callbacks(s: Settings, ranks: Ranks, stack: ExitStack) -> Iterator[Callback]:
@@ -49,9 +52,32 @@ def _state_of(callback: Callback) -> Any:
     """A copy that later steps cannot change, or the reason why JSON cannot hold it."""
     state = callback.state_dict()
     try:
-        return json.loads(json.dumps(state))
-    except (TypeError, ValueError) as error:
+        return json.loads(json.dumps(_for_json(state)))
+    except (TypeError, ValueError, RecursionError) as error:
         return error
+
+
+def _for_json(value: Any) -> Any:
+    """JSON would turn a dict's keys into text, such as step numbers, and takes no number of torch's or NumPy's."""
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, dict):
+        if any(isinstance(key, tuple) for key in value):
+            raise TypeError("a dict has a tuple as a key")
+        return {_PAIRS: _for_json(list(value.items()))}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, dict) and _PAIRS in value:
+        return dict(_from_json(value[_PAIRS]))
+    if isinstance(value, dict):
+        return {key: _from_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_from_json(item) for item in value]
+    return value
 
 
 def _is_among(callback: Callback, callbacks: list[Callback]) -> bool:
@@ -90,6 +116,9 @@ class Hooks:
         self._seed = s.seed
         self._trainer = trainer
         self._report = report
+        self._ranks = ranks
+        self._unsaved: list[Problem] = []
+        self._state_names = self._names_in_the_model() if s.save else None  # until the first step is over
         seen: Counter[str] = Counter()
         self._with_state = {}
         for callback in (each for each in callbacks if overrides(each, "state_dict")):
@@ -124,6 +153,17 @@ class Hooks:
                 if not _is_among(callback, self._restarting):
                     (self._restarting if self._run._has_lent_the_model else self._lasting.started).append(callback)
 
+    def _names_in_the_model(self) -> set[str]:
+        return {name for model in self._trainer.models for name in named_state(model)}
+
+    def _refuse_new_state(self) -> None:
+        """A resume loads the checkpoint before it calls any hook, so such state would have no place to go."""
+        with self._ranks.checked_together() as problems:
+            for name in sorted(self._names_in_the_model().difference(self._state_names or ())):
+                cause = f"{name} was added to the model after it was built, so a resume could not restore it."
+                fix = "Add it in the model provider. A buffer that need not be saved takes persistent=False."
+                problems.append(Problem(cause, fix))
+
     def let_go_of_the_model(self, iteration: int) -> None:
         """Before the job builds it anew."""
         self.call("on_train_end", iteration, among=self._restarting)
@@ -131,6 +171,12 @@ class Hooks:
         self._run._optimizer = None
 
     def call(self, hook: str, iteration: int, *arguments: Any, among: list[Callback] | None = None) -> None:
+        if self._unsaved and hook in ("on_checkpoint_saved", "on_train_end"):
+            said = " ".join(map(str, self._unsaved))
+            raise SharedTrainingError(f"{said} The last checkpoint has all else, and the run can go on from it.")
+        if hook == "on_step_end" and self._state_names is not None:  # a module may add a buffer at its first call
+            self._refuse_new_state()
+            self._state_names = None
         if self._gathers.get(hook):
             self._trainer.gather_weights()
         listeners = [each for each in (self._callbacks if among is None else among) if overrides(each, hook)]
@@ -144,16 +190,17 @@ class Hooks:
                 )
 
     def states(self) -> dict[str, Any]:
+        """Every rank must call it. One that cannot be saved ends the run, but only once the rest has been."""
         states = {name: _state_of(callback) for name, callback in self._with_state.items()}
-        for name in [name for name, state in states.items() if isinstance(state, Exception)]:
-            problem = _not_json(self._with_state[name], states.pop(name))
-            self._report.log(f"Warning: {problem} The checkpoint is saved without it.")
+        unfit = [name for name, state in states.items() if isinstance(state, Exception)]
+        problems = [_not_json(self._with_state[name], states.pop(name)) for name in unfit]
+        self._unsaved = self._ranks.from_rank(0, problems)
         return {name: state_with_references(state) for name, state in states.items()}
 
     def load_states(self, states: dict[str, Any]) -> None:
         for name, callback in self._with_state.items():
             if name in states:
-                callback.load_state_dict(state_with_values(states[name]))
+                callback.load_state_dict(_from_json(state_with_values(states[name])))
             else:
                 self._report.log(f"The checkpoint has no state for the callback {name}, which starts fresh.")
         for name in sorted(states.keys() - self._with_state.keys()):

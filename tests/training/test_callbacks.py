@@ -15,7 +15,7 @@ from benchmarks import engine_runs
 from benchmarks.engine_runs import records, stored
 from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.hf.export import export
-from tests.runs import NO_TOKENIZER, close_to, metric, names, refusal, run
+from tests.runs import NO_TOKENIZER, close_to, failure, metric, names, refusal, run
 
 
 class Noting(Callback):
@@ -96,19 +96,32 @@ def test_mistakes_in_callbacks_show_before_the_run():
     assert "Noting.state_dict() cannot be saved" in refusal(".", NO_TOKENIZER, callbacks=[with_a_tensor])
 
 
-def test_state_that_goes_wrong_later_does_not_cost_the_checkpoint(capsys):
+def test_state_that_goes_wrong_later_ends_the_run_with_its_checkpoint():
     class Souring(Noting):
         def on_step_end(self, run, record):
             self.losses = {1, 2}
 
-    run(".", NO_TOKENIZER, callbacks=[Souring()], exit_interval=1)
-    run(".", NO_TOKENIZER, callbacks=[Souring()], exit_interval=1)
-    shown = capsys.readouterr().out
-    assert ("is saved without it" in shown, "no state for the callback Souring" in shown, names()) == (
-        True,
-        True,
-        [1, 2],
-    )
+    said = failure(".", NO_TOKENIZER, callbacks=[Souring()], save_interval=2, async_save=False)
+    assert "Souring.state_dict() cannot be saved" in said and names() == [2]
+
+
+def test_state_by_step_numbers_comes_back_as_it_was():
+    class ByStep(Noting):
+        def on_step_end(self, run, record):
+            self.losses = dict(self.losses) | {run.iteration: torch.tensor(0.5)}
+
+    run(".", NO_TOKENIZER, callbacks=[ByStep()], exit_interval=2)
+    resumed = ByStep()
+    run(".", NO_TOKENIZER, callbacks=[resumed])
+    assert resumed.losses == dict.fromkeys([1, 2, 3, 4], 0.5)
+
+
+def test_a_buffer_that_a_callback_adds_to_the_model_is_refused():
+    class Adding(Callback):
+        def on_train_start(self, run):
+            run.models[0].decoder.layers[0].mlp.register_buffer("count", torch.zeros(1))
+
+    assert "decoder.layers.0.mlp.count was added" in refusal(".", NO_TOKENIZER, callbacks=[Adding()])
 
 
 SAMPLES = engine_runs.random_samples(NO_TOKENIZER, ids=10)
