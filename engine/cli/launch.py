@@ -26,7 +26,4 @@ def launch(
         print(f"Submitted job {job.facts()['slurm_jobs'][-1]}: {processes} on each of {planned.options.nodes} nodes.")
     else:
         print(f"Started {processes}.")
-        unused = planned.options.only_for_slurm
-        if unused:
-            print(f"Warning: without --slurm, launch's {', '.join(unused)} are not used.")
     print(f"  tail -f {shlex.quote(str(job.log))}\n  pretrain-engine status {save}\n  pretrain-engine stop {save}")

@@ -85,6 +85,9 @@ class Launch:
                 "Add --slurm, or set launch.nodes=1.",
                 keywords=["launch.nodes"],
             )
+        for name in [] if self.through_slurm else options.only_for_slurm:
+            fix = f"Add --slurm, or set launch.{name}=null."
+            yield Problem(f"launch.{name} needs Slurm.", fix, keywords=[f"launch.{name}"])
         may_bring_files = self.through_slurm and (options.container or options.setup)
         processes = options.nodes * self.devices
         yield from self.spec.problems_before_starting(processes, needs_its_files=starts and not may_bring_files)

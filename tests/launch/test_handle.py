@@ -131,6 +131,7 @@ def test_a_run_that_was_not_launched_has_a_handle_too(worlds):
     [
         ({"save": None}, {}, "needs `save`"),
         ({}, {"nodes": 2}, "needs Slurm"),
+        ({}, {"setup": ["module load cuda"]}, "launch.setup needs Slurm"),
         ({"tp": 2}, {"devices": 3}, "need a multiple of 2 processes"),
         ({"data_path": "typo"}, {}, "there is no typo.bin"),
         ({"forward_step": lambda *_: None}, {}, "no import path"),

@@ -37,7 +37,16 @@ def test_a_run_resumes_exactly_within_a_rollout_and_between_two(corpus):
         gspo(".", given, PROMPTS[1:], num_rollout=9, global_batch_size=8)
 
 
-def test_each_epoch_has_every_prompt_that_fits_and_the_others_are_counted(corpus):
+def test_a_run_that_would_skip_many_prompts_is_refused(corpus):
+    rows = [*PROMPTS[:3], {"prompt": "the cat " * 30}]
+    with pytest.raises(ConfigError, match="25% of prompts do not have 1 to 18 tokens"):
+        gspo(".", keywords(corpus), rows)
+    with pytest.raises(ConfigError, match="25% of eval_prompts"):
+        gspo(".", keywords(corpus), eval_prompts=rows)
+
+
+def test_each_epoch_has_every_prompt_that_fits_and_the_others_are_counted(corpus, monkeypatch):
+    monkeypatch.setattr("pretrain_engine.objectives.gspo.prompts.MOST_SKIPPED", 0.2)
     seen = []
 
     async def reward(sample):

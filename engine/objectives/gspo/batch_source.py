@@ -22,7 +22,7 @@ from pretrain_engine.models.keywords import of_the_model
 from pretrain_engine.objectives.gspo import rollout as stored
 from pretrain_engine.objectives.gspo.colocated import Colocated
 from pretrain_engine.objectives.gspo.generation import Generator
-from pretrain_engine.objectives.gspo.keywords import HELD_OUT, RolloutSettings
+from pretrain_engine.objectives.gspo.keywords import HELD_OUT, RolloutSettings, idle_keywords
 from pretrain_engine.objectives.gspo.loss import CLIPPED, MicroBatch, Response, reference_step
 from pretrain_engine.objectives.gspo.policy import Policy
 from pretrain_engine.objectives.gspo.prompts import Prompt, Prompts, Row, rows_of_file
@@ -93,6 +93,7 @@ class Rollouts(BatchSource):
         self._stepping: list[Response] = []
         self._first_sample = 0
         with ranks.checked_together() as problems:
+            problems += idle_keywords(task.settings, has_eval_prompts=task.eval_prompts is not None)
             if ranks.is_first:
                 with collect_into(problems):
                     self._open_prompts(checked)
@@ -106,7 +107,7 @@ class Rollouts(BatchSource):
             problems += self._continue(checked)
 
     def _open_prompts(self, checked: PreflightResult) -> None:
-        def opened(given: str | list[Row]) -> Prompts:
+        def opened(keyword: str, given: str | list[Row]) -> Prompts:
             prompts = Prompts(
                 rows_of_file(given) if isinstance(given, str) else given,
                 self._tokenizer.backend,
@@ -116,11 +117,13 @@ class Rollouts(BatchSource):
                 adds_special_tokens=bool(checked.inherited.provenance),
             )
             prompts.draw(0, 1)
+            if not checked.continued:  # a run goes on as it began
+                prompts.refuse_if_many_do_not_fit(keyword)
             return prompts
 
-        self._prompts = opened(self._task.prompts)
+        self._prompts = opened("prompts", self._task.prompts)
         if self._task.eval_prompts is not None:
-            held_out = opened(self._task.eval_prompts)
+            held_out = opened("eval_prompts", self._task.eval_prompts)
             self._held_out = held_out.all_that_fit()
             self._too_long_held_out = held_out.count - len(self._held_out)
 
@@ -412,11 +415,6 @@ class Rollouts(BatchSource):
         yield "prompts", f"{source['name']}: {source['rows']:,} rows, {epochs:.3g} epochs"
 
     def warnings(self) -> Iterator[str]:
-        r = self._task.settings
-        if not r.urls and r.rollout_timeout_minutes != RolloutSettings.rollout_timeout_minutes:
-            yield f"rollout_timeout_minutes={r.rollout_timeout_minutes!r} has no effect without rollout servers."
-        if self._task.eval_prompts is None and r.rollout_eval_interval != RolloutSettings.rollout_eval_interval:
-            yield f"rollout_eval_interval={r.rollout_eval_interval} has no effect without eval_prompts."
         if self._too_long_held_out:
             yield f"{self._too_long_held_out:,} of eval_prompts are too long for seq_length, and are left out."
 
