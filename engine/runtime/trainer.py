@@ -64,7 +64,7 @@ class Trainer(Chunks):
         self.has_whole_weights = True
         self._may_gather = True
         self._guard = StepGuard(self.optimizer, self.models)
-        self._gather_waits = [GatherWaits(chunk) for chunk in self.chunks if chunk.use_forward_hook]
+        self._gather_waits = {chunk: GatherWaits(chunk) for chunk in self.chunks if chunk.use_forward_hook}
         self._experts = None
         if self.config.num_moe_experts:
             self._experts = ExpertMetrics(self.models, self.config)
@@ -99,7 +99,12 @@ class Trainer(Chunks):
             get_model_config(chunk).moe_grad_scale_func = lambda: self.optimizer.scale_loss(scale)
 
     def _guarded_forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
+        waits = self._gather_waits.get(model)
+        if waits:
+            waits.before_forward_step()
         output, loss_func = self.forward(batches, model, **options)
+        if waits:
+            waits.after_forward_step(output)
         return output, lambda output: self._guard.noting(*loss_func(output))
 
     def step(self, batches: Batches, length: int, batch_size: int, veto: Veto | None = None) -> Step:
@@ -125,7 +130,7 @@ class Trainer(Chunks):
                 lambda **options: self._graphs.around(get_forward_backward_func())(**options | {"seq_length": length}),
                 iteration=state.iteration,
             )
-        for waits in self._gather_waits:
+        for waits in self._gather_waits.values():
             waits.after_step()
         self.set_position(state.iteration + 1, state.consumed_train_samples + batch_size)
         is_vetoed = self._guard.has_vetoed

@@ -121,8 +121,17 @@ def reading_uncalled_modules(pre_process=True, post_process=True, **options):
     return model
 
 
-def test_a_weight_that_is_read_without_a_call_of_its_module_is_current(worlds):
-    train("one", reading_uncalled_modules, save=None)
-    worlds(2).run(train, "two", reading_uncalled_modules, save=None, ddp_bucket_size=16)
+def reading_ahead(pre_process=True, post_process=True, **options):
+    """The output layer is called, but only after its weight has been read."""
+    model = gpt_model_provider(pre_process, post_process, **options)
+    model.embedding.register_forward_hook(lambda _embedding, _inputs, rows: rows + model.output_layer.weight[:9].sum(0))
+    return model
+
+
+@pytest.mark.parametrize("provider", [reading_uncalled_modules, reading_ahead])
+def test_a_weight_that_is_read_outside_the_call_of_its_module_is_current(worlds, provider):
+    keywords = {"save": None, "untie_embeddings_and_output_weights": True}
+    train("one", provider, **keywords)
+    worlds(2).run(train, "two", provider, **keywords, ddp_bucket_size=16)
     for key in ("loss", "grad_norm"):
         assert metric("two", key) == pytest.approx(metric("one", key), rel=1e-5)

@@ -1,53 +1,83 @@
-"""Has the overlapped gather end before a weight is read, also where its module is never called.
+"""Has the overlapped gather end before a weight is read, also outside the call of its module.
 
 DDP waits for a weight's gather when the module that owns it is called. But Megatron reads an overlapped shared
 expert's gate without that call, and so does a user's `ParameterList`, or `F.linear(x, self.proj.weight)`. They would
-read the last step's values. The first step waits for all weights at once, and shows which modules are called.
-From then on, the weights of any other are awaited by the nearest module around it that is.
+get the last step's values. So the first step waits for all weights at once, and shows how they are used. After it:
+
+- the weights of a module that is never called are awaited by the nearest module around it that is;
+- those that are read earlier still are awaited before the forward step.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 
 class GatherWaits:
+    """Of one model chunk. Times are autograd's, which numbers its operations as they happen."""
+
     def __init__(self, chunk: Any) -> None:
         self._model = chunk.module
         self._wait_for = chunk._make_forward_pre_hook()
-        self._called: dict[torch.nn.Module, None] | None = {}  # in their order, until the first step is over
-        self._uncalled_in: dict[torch.nn.Module, list[torch.nn.Module]] = {}
+        self._is_first_step = True
+        self._first_calls: dict[Module, int] = {}
+        self._first_reads: dict[torch.Tensor, int] = {}
+        self._uncalled_in: dict[Module, list[Module]] = defaultdict(list)
+        # Megatron fails in the next step on a gather that nothing has waited for.
+        self._read_early: list[Module] = list(self._model.modules())
         chunk.disable_forward_pre_hook(param_sync=False)
         chunk._make_forward_pre_hook = lambda: self._before_call  # CUDA graphs take theirs from it too
         chunk.enable_forward_pre_hook()
-        for module, handle in chunk.remove_forward_pre_hook_handles.items():
-            module._forward_pre_hooks.move_to_end(handle.id, last=False)  # a user's hook may read the weights
 
-    def _before_call(self, module: torch.nn.Module, *_: Any) -> None:
-        if self._called is not None and module.training:
-            if not self._called:  # Megatron fails in the next step on a gather that nothing has waited for
-                for each in self._model.modules():
-                    self._wait_for(each)
-            self._called[module] = None
+    def before_forward_step(self) -> None:
+        for module in self._read_early:
+            self._wait_for(module)
+
+    def _before_call(self, module: Module, *_: Any) -> None:
+        if self._is_first_step and module.training:
+            self._first_calls.setdefault(module, torch.autograd._get_sequence_nr())
         self._wait_for(module)
         for uncalled in self._uncalled_in.get(module, ()):
             self._wait_for(uncalled)
 
+    def after_forward_step(self, output: Any) -> None:
+        if self._is_first_step and not self._first_reads:
+            for parameter, time in _reads_behind(output):
+                self._first_reads[parameter] = min(time, self._first_reads.get(parameter, time))
+
     def after_step(self) -> None:
-        called = self._called
-        if not called:
-            return
-        self._called = None
-        uncalled_in = defaultdict(list)
+        if self._is_first_step:
+            self._is_first_step = False
+            self._read_early = []
+            self._place_waits(self._model, None)
+            self._first_reads.clear()  # on a later pipeline stage, they hold its input too
 
-        def visit(module: torch.nn.Module, nearest_called: torch.nn.Module) -> None:
-            if module in called:
-                nearest_called = module
-            elif list(module.parameters(recurse=False)):
-                uncalled_in[nearest_called].append(module)
-            for child in module.children():
-                visit(child, nearest_called)
+    def _place_waits(self, module: Module, nearest_called: Module | None) -> None:
+        if module in self._first_calls:
+            nearest_called = module
+        weights = list(module.parameters(recurse=False))
+        reads = [self._first_reads[weight] for weight in weights if weight in self._first_reads]
+        if weights and (nearest_called is None or any(time < self._first_calls[nearest_called] for time in reads)):
+            self._read_early.append(module)
+        elif weights and nearest_called is not None and nearest_called is not module:
+            self._uncalled_in[nearest_called].append(module)
+        for child in module.children():
+            self._place_waits(child, nearest_called)
 
-        visit(self._model, next(iter(called)))  # a schedule plan calls the layers' parts, and not the model
-        self._uncalled_in = dict(uncalled_in)
+
+def _reads_behind(output: Any) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each use of a weight that has gone into the output, with its time."""
+    tensors = torch.utils._pytree.tree_leaves(output)
+    waiting = [tensor.grad_fn for tensor in tensors if torch.is_tensor(tensor) and tensor.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for earlier, _ in node.next_functions:
+            if hasattr(earlier, "variable"):
+                yield earlier.variable, node._sequence_nr()
+            elif earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
