@@ -25,7 +25,7 @@ _WORDS = {
     ".inf": math.inf,
     "-.inf": -math.inf,
 }
-_TEXT = (value_types.Text, value_types.Location, value_types.Function)
+_TEXT = (value_types.Text, value_types.Location, value_types.LocationOrOff, value_types.Function)
 _STRUCTURED = (value_types.Sources, value_types.Shares, value_types.Names)
 
 
@@ -93,6 +93,9 @@ def typed(name: str, tree: Any) -> Any:
     flag = megatron_flags().get(name)
     if declared is value_types.Stages and isinstance(tree, list):
         return [_stage(each) if isinstance(each, dict) else _scalars(each) for each in tree]
+    is_a_bare_word = isinstance(tree, str) and not isinstance(tree, Quoted)
+    if declared is value_types.LocationOrOff and is_a_bare_word and tree.lower() == "false":
+        return False
     if declared is value_types.Shares and isinstance(tree, list):
         return _scalars(tree)
     is_text = declared in (*_TEXT, *_STRUCTURED) or (flag and flag.type == "str") or tree in get_args(declared)

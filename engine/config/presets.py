@@ -1,4 +1,4 @@
-"""Named architectures, each with its tokenizer and training defaults. A released preset never changes its model."""
+"""Named architectures, each with its tokenizer and training defaults. A released preset never changes its tensors."""
 
 from dataclasses import dataclass, field
 from math import gcd
@@ -219,10 +219,10 @@ PRESETS = {
         _balanced_by("aux_loss", 1e-2),
     ),
     "qwen3-0.6b": Preset(
-        _shape(28, 1024, 3072, 16, 8, 151936, 40960) | _QWEN3 | _TIED, "Qwen/Qwen3-0.6B-Base", 4096, 5e-4
+        _shape(28, 1024, 3072, 16, 8, 151936, 32768) | _QWEN3 | _TIED, "Qwen/Qwen3-0.6B-Base", 4096, 5e-4
     ),
     "qwen3-30b-a3b": Preset(
-        _shape(48, 2048, 6144, 32, 4, 151936, 40960)
+        _shape(48, 2048, 6144, 32, 4, 151936, 32768)
         | _QWEN3
         | {"num_experts": 128, "moe_router_topk": 8, "moe_ffn_hidden_size": 768},
         "Qwen/Qwen3-30B-A3B-Base",

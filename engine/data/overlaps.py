@@ -72,7 +72,14 @@ def overlaps(stages: Sequence[Settings], prepared: Callable[[str], str] | None =
         for use in by_content[content[held.file]]:
             if use.stage <= held.stage and use.meets(held):
                 found.setdefault((held.keyword, held.source, use.source), (held, use))
-    return [_overlap(held, use, files_of) for held, use in found.values()]
+
+    def is_a_copy_of_all(name: str) -> bool:
+        """Of the training data, as for a first trial. Nobody takes that for held out."""
+        files = files_of(name)
+        are_links = {file.inode for file in files} & {use.file.inode for use in trained}
+        return not are_links and {content[file] for file in files} == {content[use.file] for use in trained}
+
+    return [_overlap(held, use, files_of, is_a_copy_of_all) for held, use in found.values()]
 
 
 def unmeant_overlaps(s: Settings) -> Iterator[Problem]:
@@ -145,7 +152,7 @@ def _excerpts(file: _File) -> object:
     return file.size, digest.hexdigest()
 
 
-def _overlap(held: _Use, trained: _Use, files_of: _Listing) -> Overlap:
+def _overlap(held: _Use, trained: _Use, files_of: _Listing, is_a_copy_of_all: Callable[[str], bool]) -> Overlap:
     stage = f" of stage {trained.stage}" if trained.stage != held.stage else ""
     if held.keyword == "split":
         cause = f"split holds out a part of {held.source}, and {trained.source} in the data_path{stage} trains on it."
@@ -154,7 +161,7 @@ def _overlap(held: _Use, trained: _Use, files_of: _Listing) -> Overlap:
 
     held_paths = {os.path.abspath(file.path) for file in files_of(held.source)}
     trained_files = files_of(trained.source)
-    is_meant = held_paths == {os.path.abspath(file.path) for file in trained_files}
+    is_meant = held_paths == {os.path.abspath(file.path) for file in trained_files} or is_a_copy_of_all(held.source)
     cause = f"{held.keyword} holds out {held.source}, and {trained.source} in the data_path{stage} trains on it"
     if not is_meant:
         cause += f" as {trained.file.path}"

@@ -71,6 +71,7 @@ trainer:
       num_hidden_layers: 2
       max_position_embeddings: 16
       dropout_rate: 0.0
+      attention_dropout_rate: 0.0
       attention_kernel: optimized_beta
     optimizer:
       AdamW: {betas: [0.9, 0.95], weight_decay: 0.1}
@@ -104,6 +105,7 @@ model:
   num_hidden_layers: 2
   max_position_embeddings: 16
   dropout_rate: 0.0
+  attention_dropout_rate: 0.0
   mixed_precision: False
 optimizer:
   optimizer_type: AdamW

@@ -171,7 +171,7 @@ def test_a_clusters_job_runs_here_resumes_and_equals_its_recipe(command):
 
     assert command("megatron", *flags, "--write-recipe", "job.yaml")[0] == 0
     assert len(yaml.safe_load(Path("job.yaml").read_text())) < 40
-    PretrainEngine.from_yaml("job.yaml", save=None, tensorboard_dir="recipe/logs").run()
+    PretrainEngine.from_yaml("job.yaml", save=False, tensorboard_dir="recipe/logs").run()
     assert len(metric(".")) == 4
     assert metric("recipe") == metric(".")
     assert "already there" in command("megatron", *flags, "--write-recipe", "job.yaml")[2]

@@ -24,8 +24,10 @@ _SWITCHES = [  # of the keywords that start so
     ("save_interval", "save"),
     ("keep_", "save"),
 ]
-# They stay also with their default. For the last, the engine's own is not Megatron's.
-_WORTH_SEEING = ("lr", "seq_length", "weight_decay", "fp8_recipe")
+# They stay also with their default. The engine's own fp8_recipe is not Megatron's, and mock data must be asked for.
+_WORTH_SEEING = """
+    lr seq_length weight_decay fp8_recipe mock_data moe_router_load_balancing_type moe_aux_loss_coeff
+""".split()
 _MAY_BE_UNAVAILABLE = """
     transformer_impl distributed_backend cuda_graph_impl moe_token_dispatcher_type overlap_moe_expert_parallel_comm
     wandb_project
@@ -37,11 +39,12 @@ def finish(job: Translation, overrides: Mapping[str, Any]) -> None:
     if job.has_gaps:
         raise ConfigError(*job.problems)
     job.keywords = {name: value for name, value in job.keywords.items() if value is not None}
-    if "stages" not in job.keywords and not job.keywords.keys() & {"lr_decay_iters", "lr_decay_samples"}:
-        job.keywords["lr_decay_iters"] = None  # the end of the run, and not the engine's 320,000
-    if job.keywords.get("num_experts") and job.keywords.get("tp", 1) > 1:
-        job.keywords["sp"] = True  # which experts need here. It is a matter of layout alone
+    _state_the_balancing(job, overrides)
     applied_to_keywords(job, overrides)
+    if job.keywords.get("num_experts") and job.keywords.get("tp", 1) > 1 and "sp" not in overrides:
+        job.keywords["sp"] = True  # which experts need here. It is a matter of layout alone
+    if "save" not in job.keywords and "data_path" in job.keywords:
+        job.notes.append("The job names no folder for its checkpoints. A long run must have one, or decline it.")
     ramp_the_batch(job)
     _drop_the_idle(job, kept=overrides)
     _drop_the_usual(job, kept=overrides)
@@ -52,6 +55,24 @@ def finish(job: Translation, overrides: Mapping[str, Any]) -> None:
     if any(name in _MAY_BE_UNAVAILABLE or _is_for_te(name) for name in job.keywords):
         job.keywords.setdefault("skip_unavailable", True)
     job.keywords = {name: job.keywords[name] for name in sorted(job.keywords, key=_place)}
+
+
+def _state_the_balancing(job: Translation, overrides: Mapping[str, Any]) -> None:
+    """The other trainers balance their experts only with a weight, and the engine does by default."""
+    keywords = job.keywords
+    weights = keywords.get("moe_aux_loss_coeff", 0)
+    if not keywords.get("num_experts"):
+        return
+    if any(weights if isinstance(weights, list) else [weights]):
+        keywords.setdefault("moe_router_load_balancing_type", "aux_loss")
+        return
+    keywords.pop("moe_aux_loss_coeff", None)
+    is_chosen = overrides.keys() & {"moe_router_load_balancing_type", "moe_aux_loss_coeff"}
+    if is_chosen or keywords.get("moe_router_load_balancing_type") in ("none", "sinkhorn", "quantile_balancing"):
+        return
+    keywords["moe_router_load_balancing_type"] = "none"
+    if not keywords.get("moe_router_enable_expert_bias"):
+        job.notes.append("The job does not balance its experts, so a few of them may take most of the tokens.")
 
 
 def _drop(job: Translation, name: str, reason: str) -> None:
@@ -82,17 +103,23 @@ def _drop_the_usual(job: Translation, kept: Mapping[str, Any]) -> None:
     """What the engine would choose anyway."""
     inherits = job.keywords.keys() & {"load", "pretrained_checkpoint"}
     for name in [name for name in job.keywords if name in TABLE and name not in (*kept, *_WORTH_SEEING)]:
-        if name == "lr_decay_iters" or (inherits and name in KEYWORDS and is_model_keyword(name)):
+        if inherits and name in KEYWORDS and is_model_keyword(name):
             continue
         others = {each: value for each, value in job.keywords.items() if each != name}
         following = dependent_defaults(others, own_data=False)
-        changes_others = dependent_defaults(job.keywords, own_data=False).items() - following.items()
+        present = dependent_defaults(job.keywords, own_data=False)
+        changes_others = any(
+            present.get(each) != following.get(each) for each in (present | following).keys() - job.keywords.keys()
+        )
         if job.keywords[name] == following.get(name, default_of(name)) and not changes_others:
             del job.keywords[name]
 
 
 def _problems_beyond_speed(job: Translation, kept: Mapping[str, Any]) -> list[Problem]:
-    """A setting for speed that the engine would refuse in this job is left out."""
+    """A setting that the engine would refuse in this job is left out, if it is for speed or would do nothing.
+
+    The engine's own checks tell, since whether a setting acts may depend on what they derive.
+    """
     while True:
         problems: list[Problem] = []
         with collect_into(problems):
@@ -101,12 +128,16 @@ def _problems_beyond_speed(job: Translation, kept: Mapping[str, Any]) -> list[Pr
             (name, problem)
             for problem in problems
             for name in problem.keywords
-            if name in job.keywords and name not in kept and is_only_for_speed(name)
+            if name in job.keywords and name not in kept and (is_only_for_speed(name) or _calls_it_idle(problem, name))
         )
         name, problem = next(dispensable, (None, None))
         if not (name and problem):
             return problems
-        _drop(job, name, problem.cause.removesuffix("."))
+        _drop(job, name, IDLE if _calls_it_idle(problem, name) else problem.cause.removesuffix("."))
+
+
+def _calls_it_idle(problem: Problem, name: str) -> bool:
+    return problem.cause.startswith(f"{name} has no effect without")
 
 
 def _without_waiting(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The `key=value` arguments of `convert`: each is for the job's file, or else is one of our keywords."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pretrain_engine.config import lengths
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.foreign import yaml_files
+from pretrain_engine.config.foreign.batch_ramp import ramp_the_batch
 from pretrain_engine.config.foreign.interpolation import variables_of
 from pretrain_engine.config.foreign.translation import Translation
 from pretrain_engine.config.keywords import KEYWORDS
 from pretrain_engine.config.recipes import Recipe
 from pretrain_engine.config.spelling import read_keywords
 from pretrain_engine.config.stages import RUN_LENGTHS
+from pretrain_engine.config.timeline import Length, Mark, Past, steps_of
 
 _REPLACES = dict.fromkeys([*RUN_LENGTHS, "stages"], " ".join(RUN_LENGTHS)) | {
     "bf16": "fp16",
@@ -20,8 +23,20 @@ _REPLACES = dict.fromkeys([*RUN_LENGTHS, "stages"], " ".join(RUN_LENGTHS)) | {
     "mock_data": "data_path valid_data_path test_data_path split",
     "data_path": "mock_data",
     "valid_data_path": "split",
+    "test_data_path": "split",
+    "split": "valid_data_path test_data_path",
     "step_batch_size_schedule": "global_batch_size",
 }
+for _alternatives in (
+    "lr_decay_iters lr_decay_samples",
+    "lr_wsd_decay_iters lr_wsd_decay_samples",
+    "lr_warmup_iters lr_warmup_samples lr_warmup_fraction",
+):
+    _REPLACES |= dict.fromkeys(_alternatives.split(), _alternatives)
+_ACTIVATIONS = "swiglu openai_gelu squared_relu quick_geglu geglu activation"
+_REPLACES |= dict.fromkeys(_ACTIVATIONS.split(), f"{_ACTIVATIONS} gated_activation")
+# A keyword that the job has at the value of another goes with that one.
+_FOLLOWS = {"num_query_groups": "num_attention_heads", "projection_init_std": "init_method_std"}
 
 
 def split(arguments: Sequence[str]) -> dict[str, str]:
@@ -65,24 +80,66 @@ def applied_to(tree: dict[str, Any], texts: dict[str, str]) -> dict[str, Any]:
     return as_keywords(ours)
 
 
+def written_into(tree: dict[str, Any], ours: Mapping[str, Any], places: Mapping[str, Sequence[str]]) -> None:
+    """Sets the file's own keys for our keywords too, so that what the file or its trainer derives from them follows."""
+    for name, paths in places.items():
+        for path in paths if ours.get(name) is not None else ():
+            *parents, last = path.split(".")
+            section: Any = tree
+            for key in parents:
+                section = section.get(key) if isinstance(section, dict) else None
+            if section and isinstance(section, dict):
+                section[last] = ours[name]
+
+
+def with_its_steps(ours: Mapping[str, Any], first_reading: Callable[[], Translation]) -> dict[str, Any]:
+    """For formats that count in steps: with `train_iters` for a length in samples or tokens, which needs the batch."""
+    name = next((name for name in RUN_LENGTHS if name != "train_iters" and ours.get(name)), None)
+    if name is None:
+        return dict(ours)
+    job = first_reading()
+    job.keywords = {key: value for key, value in job.keywords.items() if value is not None and key != "stages"}
+    applied_to_keywords(job, ours)
+    ramp_the_batch(job)
+    sizes = lengths.sizes_of(job.keywords)
+    if job.has_gaps or not sizes or not job.keywords.get("seq_length"):  # the second reading reports why
+        return dict(ours)
+    _, end = steps_of(0, Mark(), Length(RUN_LENGTHS[name], ours[name]), sizes, job.keywords["seq_length"], Past())
+    return {**ours, "train_iters": end.iteration}
+
+
+def _note_a_decay_that_stays(job: Translation, overrides: Mapping[str, Any]) -> None:
+    length = next((name for name in RUN_LENGTHS if overrides.get(name)), None)
+    decays = ("lr_decay_iters", "lr_decay_samples")
+    decay = next((name for name in decays if job.keywords.get(name)), None)
+    if length and decay and job.states_its_decay and not overrides.keys() & decays:
+        job.notes.append(
+            f"The job states the length of its decay, so {decay} is still {job.keywords[decay]:,}. To stretch it over "
+            f"{length}={overrides[length]:,}, add {decay}=null to the command."
+        )
+
+
 def applied_to_keywords(job: Translation, overrides: Mapping[str, Any]) -> None:
     """What the job says in other words gives way to an override, and what merely followed a keyword follows it."""
     keywords = job.keywords
     overrides = dict(overrides)
     if "stages" in keywords and "stages" not in overrides:
-        overrides.pop("train_iters", None)  # the stages have been cut to it
+        for name in RUN_LENGTHS:  # the stages have been cut to it
+            overrides.pop(name, None)
         for name in overrides.keys() & {"lr", "min_lr"}:
             cause = f"{name} would not reach the stages that the job's schedulers have become."
             job.problems.append(Problem(cause, "Override the schedulers' own keys."))
+    _note_a_decay_that_stays(job, overrides)
     for name in [name for name in overrides if overrides[name]]:
         for replaced in _REPLACES.get(name, "").split():
             keywords.pop(replaced, None)
     if overrides.get("tokenizer_model") and keywords.get("tokenizer_type") == "NullTokenizer":
         del keywords["tokenizer_type"]
-    if "num_attention_heads" in overrides and keywords.get("num_query_groups") == keywords.get("num_attention_heads"):
-        keywords["num_query_groups"] = overrides["num_attention_heads"]
+    for follower, leader in _FOLLOWS.items():
+        if leader in overrides and follower in keywords and keywords[follower] == keywords.get(leader):
+            keywords[follower] = overrides[leader]
     Recipe(keywords, job.launch).override(overrides)
-    job.keywords = {name: value for name, value in keywords.items() if value is not None or name == "lr_decay_iters"}
+    job.keywords = {name: value for name, value in keywords.items() if value is not None}
     job.launch = {name: value for name, value in job.launch.items() if value not in (None, [], {})}
 
 

@@ -32,6 +32,7 @@ class Translation:
     notes: list[str] = field(default_factory=list)  # where the training differs, or something had to be assumed
     problems: list[Problem] = field(default_factory=list)
     ramp: tuple[str, list[Any]] | None = None  # a setting that ramps the batch. It needs the final sizes
+    states_its_decay: bool = False  # whose length then does not follow the run's
     has_gaps: bool = False  # a value could not be read, so a check of the keywords would only mislead
 
     def leave_out(self, name: str, reason: str) -> None:

@@ -25,6 +25,15 @@ _LACKING = {
     "SelectiveGrad": "the engine freezes only whole parameters, through `param_groups`",
     "WeightCompression": "the engine does not compress weights",
 }
+_IN_THE_MODEL = {
+    "num_layers": ["num_hidden_layers"],
+    "ffn_hidden_size": ["filter_size"],
+    "moe_router_topk": ["moe.top_k", "moe_params.top_k"],
+}
+_PLACES = {  # of the keywords from which other settings are derived
+    name: [f"{section}.{key}" for section in ("trainer.init.model", "model") for key in keys]
+    for name, keys in _IN_THE_MODEL.items()
+}
 _TYPES = {"bfloat16": {"bf16": True}, "cbfloat16": {"bf16": True}, "float16": {"fp16": True}}
 
 
@@ -35,7 +44,6 @@ def is_one(tree: dict[str, Any]) -> bool:
 
 
 def translate(tree: dict[str, Any], texts: dict[str, str]) -> Translation:
-    job = Translation()
     phases = tree.get("trainer")
     if isinstance(phases, list):
         if len(phases) != 1 or not isinstance(phases[0], dict):
@@ -43,6 +51,14 @@ def translate(tree: dict[str, Any], texts: dict[str, str]) -> Translation:
             raise ConfigError(Problem(cause, "Convert a file with the first, and write the others as `stages`."))
         tree = tree | {"trainer": phases[0].get("trainer", phases[0])}
     ours = overrides.applied_to(tree, texts)
+    job = _read(tree, overrides.with_its_steps(ours, lambda: _read(tree, ours)))
+    finish(job, ours)
+    return job
+
+
+def _read(tree: dict[str, Any], ours: dict[str, Any]) -> Translation:
+    job = Translation()
+    overrides.written_into(tree, ours, _PLACES)
     with interpolated(tree) as config:
         root = Section(job, config)
         if "trainer" in root:
@@ -52,7 +68,6 @@ def translate(tree: dict[str, Any], texts: dict[str, str]) -> Translation:
             _params(root, ours)
         root.pass_over(" ".join(variables_of(tree)))
         root.refuse_the_rest()
-    finish(job, ours)
     return job
 
 
@@ -72,8 +87,8 @@ def _trainer(trainer: Section, ours: Mapping[str, Any]) -> None:
         held_out = trainer.section("validate_all").sections("val_dataloaders")
     data.translate(fit.section("train_dataloader"), held_out, of_the_model)
     _accumulation(loop, is_on_a_wafer=is_on_a_wafer)
-    model.translate(of_the_model)
-    _loop(loop)
+    model.translate(of_the_model, ours)
+    _loop(loop, ours)
     _precision(precision, is_enabled=precision.get("enabled", bool, True), of_the_type=precision)
     _clipping(precision)
     precision.leave_out(HARDWARE, "precision_opt_level log_loss_scale")
@@ -81,10 +96,10 @@ def _trainer(trainer: Section, ours: Mapping[str, Any]) -> None:
     chosen = init.section("optimizer")
     name = next(iter(chosen.unread()), "AdamW")
     rate = optimizer.translate(name, chosen.section(name), corrects_bias=True)
-    schedule.of_a_trainer(init, rate, ours)
+    schedule.of_a_trainer(init, rate)
 
     checkpoint = init.section("checkpoint")
-    _saving(init, checkpoint.get("steps", int))
+    _saving(init, checkpoint, "steps")
     checkpoint.leave_out(CHECKPOINTS)
     _refuse_a_checkpoint(fit, "ckpt_path")
     logging = init.section("logging")
@@ -108,8 +123,8 @@ def _params(root: Section, ours: Mapping[str, Any]) -> None:
     data.translate(root.section("train_input"), root.sections("eval_input"), of_the_model)
     _accumulation(of_the_optimizer, is_on_a_wafer=run.get("target_device", str, "CSX").upper() == "CSX")
     _precision(of_the_optimizer, is_enabled=of_the_model.get("mixed_precision", bool, True), of_the_type=of_the_model)
-    model.translate(of_the_model)
-    _loop(run)
+    model.translate(of_the_model, ours)
+    _loop(run, ours)
     _clipping(of_the_optimizer)
     job.keywords["log_params_norm"] = of_the_optimizer.get("log_summaries", bool)
 
@@ -118,12 +133,12 @@ def _params(root: Section, ours: Mapping[str, Any]) -> None:
     is_early = any(key in of_the_optimizer for key in ("weight_decay_rate", "beta1"))
     name = of_the_optimizer.get("optimizer_type", str, "AdamW")
     rate = optimizer.translate(name, of_the_optimizer, corrects_bias=not is_early, reads_rate=schedule_is_a_number)
-    schedule.of_params(job, pieces, rate, ours)
+    schedule.of_params(job, pieces, rate)
     of_the_optimizer.require(
         "disable_lr_steps_reset", False, "each part of the engine's schedule counts from its start"
     )
 
-    _saving(run, run.get("checkpoint_steps", int))
+    _saving(run, run, "checkpoint_steps")
     if job.keywords.get("save"):
         run.copy("max_checkpoints", "keep_last", int)
     _refuse_a_checkpoint(run, "checkpoint_path")
@@ -137,10 +152,11 @@ def _params(root: Section, ours: Mapping[str, Any]) -> None:
     root.leave_out(HARDWARE, "csconfig description")
 
 
-def _loop(loop: Section) -> None:
+def _loop(loop: Section, ours: Mapping[str, Any]) -> None:
     job = loop.job
     limits = [loop.size(key) for key in ("max_steps", "num_steps") if key in loop]
-    steps = job.keywords["train_iters"] = min(limits) if limits else loop.size("max_steps")
+    steps = ours.get("train_iters") or (min(limits) if limits else loop.size("max_steps"))
+    job.keywords["train_iters"] = steps
     if "num_epochs" in loop:
         job.notes.append(f"The run has {steps:,} steps, also if {loop.name('num_epochs')} would have ended it earlier.")
     loop.pass_over("num_epochs steps_per_epoch")
@@ -173,11 +189,15 @@ def _clipping(section: Section) -> None:
     section.require("max_gradient_value", None, "the engine clips the gradient's norm")
 
 
-def _saving(section: Section, interval: int | None) -> None:
+def _saving(section: Section, of_the_interval: Section, key: str) -> None:
+    is_stated = key in of_the_interval.unread()
+    interval = of_the_interval.get(key, int)
     if interval:
         section.job.keywords |= {"save": section.get("model_dir", str, "model_dir"), "save_interval": interval}
     else:
         section.copy("model_dir", "tensorboard_dir", str)
+        if is_stated:
+            section.job.keywords["save"] = False
 
 
 def _refuse_a_checkpoint(section: Section, key: str) -> None:

@@ -1,13 +1,14 @@
 """The Model Zoo's GPT-2 class, of which its Llama, Mistral and Mixtral are settings. An absent key gets its default."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from pretrain_engine.config.foreign import activations
 from pretrain_engine.config.foreign.section import Section
 from pretrain_engine.config.foreign.translation import HARDWARE, IDLE, LOGGING
 
-_OF_THIS_CLASS = "gpt2 gpt3 llama mistral mixtral gemma2 btlm bloom jais mpt santacoder starcoder".split()
+_OF_THIS_CLASS = "gpt2 gpt3 llama llamamodel mistral mixtral gemma2 btlm bloom jais mpt santacoder starcoder".split()
 _ACTIVATIONS = {
     "gelu": activations.GELU,
     "gelu_new": activations.TANH_GELU,
@@ -47,7 +48,7 @@ class _Initializer(NamedTuple):
     cutoff: float | None  # in standard deviations
 
 
-def translate(model: Section) -> None:
+def translate(model: Section, ours: Mapping[str, Any]) -> None:
     job = model.job
     keywords = job.keywords
     name = model.get("name", str, model.get("model_name", str, "gpt2"))
@@ -82,7 +83,7 @@ def translate(model: Section) -> None:
     for key, (usual, reason) in _ONLY_AS_USUAL.items():
         model.require(key, usual, reason)
 
-    head_size = _attention(model)
+    head_size = _attention(model, ours)
     _positions(model, head_size)
     _biases(model)
     _dropout(model)
@@ -98,12 +99,15 @@ def translate(model: Section) -> None:
     )
 
 
-def _attention(model: Section) -> int:
-    """Returns the size of a head."""
+def _attention(model: Section, ours: Mapping[str, Any]) -> int:
+    """Returns the size of a head in the file, of which its `rotary_dim` is a share."""
     keywords = model.job.keywords
     heads = keywords["num_attention_heads"]
-    head_size = max(1, model.size("attention_inner_dim", keywords["hidden_size"]) // heads)
-    if head_size * heads != keywords["hidden_size"]:
+    width = model.size("attention_inner_dim", None)
+    in_the_file = max(1, (width or keywords["hidden_size"]) // heads)
+    known = keywords | {name: value for name, value in ours.items() if value}
+    head_size = known.get("kv_channels") or max(1, (width or known["hidden_size"]) // known["num_attention_heads"])
+    if head_size * known["num_attention_heads"] != known["hidden_size"]:
         keywords["kv_channels"] = head_size
     shares_keys = model.choose(
         "attention_module", {"aiayn_attention": False, "multiquery_attention": True}, "aiayn_attention"
@@ -121,7 +125,7 @@ def _attention(model: Section) -> int:
         keywords["window_size"] = [window - 1, 0]  # theirs counts the token itself
     if model.get("sliding_window_every_other_decoder_layer", bool):
         keywords["window_attn_skip_freq"] = [layer % 2 for layer in range(min(keywords["num_layers"], 10_000))]
-    return int(head_size)
+    return int(in_the_file)
 
 
 def _positions(model: Section, head_size: int) -> None:
@@ -143,7 +147,8 @@ def _positions(model: Section, head_size: int) -> None:
     # same model, and this form exports.
     if "rotary_dim" not in model:
         job.notes.append("Without rotary_dim, RoPE turns a quarter of each head, as in the Model Zoo's later releases.")
-    keywords["rotary_percent"] = model.size("rotary_dim", max(1, head_size // 4)) / head_size
+    usual = keywords["hidden_size"] // keywords["num_attention_heads"] // 4  # whatever attention_inner_dim is
+    keywords["rotary_percent"] = model.size("rotary_dim", max(1, usual)) / head_size
     model.copy("rope_theta", "rotary_base", int)
     if factor == 1:
         return
@@ -174,7 +179,8 @@ def _biases(model: Section) -> None:
 def _dropout(model: Section) -> None:
     keywords = model.job.keywords
     rate = keywords["hidden_dropout"] = model.get("dropout_rate", float, 0.1)
-    keywords["attention_dropout"] = model.get("attention_dropout_rate", float, rate)
+    is_stated = "attention_dropout_rate" in model.unread()  # only a stated null means the layers' rate
+    keywords["attention_dropout"] = model.get("attention_dropout_rate", float, rate if is_stated else 0.1)
     for key in ("embedding_dropout_rate", "embd_pdrop"):
         model.require(key, rate, "the embeddings have the same dropout as the layers")
 
@@ -184,6 +190,8 @@ def _experts(moe: Section) -> None:
     keywords = job.keywords
     experts = moe.get("num_experts", int, 1)
     if experts < 2:
+        if experts + moe.get("num_shared_experts", int, 0) > 1:
+            moe.refuse("num_shared_experts", "the engine has shared experts only beside several routed ones")
         moe.leave_out(IDLE)
         return
     top_k = moe.size("top_k", 1)
@@ -246,6 +254,8 @@ def _first_weights(model: Section) -> None:
     for key, same in (("ffn_initializer", layers), ("ffn_output_layer_initializer", projection)):
         if _initializer(model, key, same) != same:
             model.refuse(key, "the feed-forward layer starts as attention does")
+    if keywords["untie_embeddings_and_output_weights"] and layers.std != usual.std:
+        job.notes.append(f"The output layer starts with init_method_std, and not with the job's {usual.std}.")
     if {embedding.cutoff, projection.cutoff} != {layers.cutoff} or (
         layers.cutoff and keywords["untie_embeddings_and_output_weights"]
     ):

@@ -1,6 +1,6 @@
 """Cerebras' schedulers, one after another: as one of the engine's schedules where they fit, and else as stages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import isclose
@@ -21,21 +21,21 @@ class _Piece:
     steps: int | None  # None: to the end of the run
 
 
-def of_a_trainer(init: Section, rate: float, ours: Mapping[str, Any]) -> None:
+def of_a_trainer(init: Section, rate: float) -> None:
     schedulers = init.sections("schedulers")
     if len(schedulers) > 1:
         reason = "several schedulers side by side are for groups of parameters, and the engine has one for all"
         init.job.refuse(init.name("schedulers"), reason, "To chain them, put them under SequentialLR.")
-    _translate(init.job, [piece for each in schedulers for piece in _of_a_class(each)], rate, ours)
+    _translate(init.job, [piece for each in schedulers for piece in _of_a_class(each)], rate)
 
 
-def of_params(job: Translation, entries: list[Section], rate: float, ours: Mapping[str, Any]) -> None:
+def of_params(job: Translation, entries: list[Section], rate: float) -> None:
     pieces: list[_Piece] = []
     for entry in entries:
         if entry.get("main_scheduler", str, "sequential").lower().startswith("chained"):
             entry.refuse("main_scheduler", "the engine multiplies no schedules")
         pieces += _pieces(entry.get("scheduler", str, REQUIRED), entry)
-    _translate(job, pieces, rate, ours)
+    _translate(job, pieces, rate)
 
 
 def _of_a_class(entry: Section) -> Iterator[_Piece]:
@@ -70,17 +70,18 @@ def _pieces(name: str, options: Section) -> Iterator[_Piece]:
         options.pass_over()
 
 
-def _translate(job: Translation, pieces: list[_Piece], rate: float, ours: Mapping[str, Any]) -> None:
+def _translate(job: Translation, pieces: list[_Piece], rate: float) -> None:
     pieces = pieces or [_Piece("constant", rate, rate, None)]
     if any(piece.shape == "cosine" and piece.first < piece.last for piece in pieces):
         job.notes.append("The rate rises in a straight line here, where the job's rose along a cosine.")
-    steps = ours.get("train_iters", job.keywords["train_iters"])
+    steps = job.keywords["train_iters"]
     keywords = _as_one_schedule(pieces, steps)
     if keywords is None:
-        job.keywords |= {"lr": max(max(each.first, each.last) for each in pieces), "min_lr": 0.0}
+        job.keywords["lr"] = max(max(each.first, each.last) for each in pieces)
         job.keywords |= {"stages": list(_as_stages(pieces, steps)), "train_iters": None}
     else:
         job.keywords |= keywords
+        job.states_its_decay = True
 
 
 def _as_one_schedule(pieces: list[_Piece], steps: int) -> dict[str, Any] | None:

@@ -65,7 +65,7 @@ def translate(
         if not takes_the_shape:
             _model(job, overrides, is_fused_gelu=is_fused_gelu)
         _batches(job, overrides, processes)
-        _scale_for_a_sum(job)
+        _scale_for_a_sum(job, overrides)
     finish(job, overrides)
     return job
 
@@ -202,7 +202,7 @@ def _model(job: Translation, overrides: Mapping[str, Any], *, is_fused_gelu: boo
     if not keywords.get("num_experts"):
         keywords.pop("num_experts", None)
 
-    is_gelu = not any(known.get(name) for name in ("swiglu", "squared_relu", "quick_geglu"))
+    is_gelu = not any(known.get(name) for name in ("swiglu", "squared_relu", "quick_geglu", "geglu", "activation"))
     if is_gelu and is_fused_gelu and not known["disable_bias_linear"]:
         keywords["openai_gelu"] = True  # Megatron's fused GELU is the tanh form
 
@@ -217,18 +217,20 @@ def _batches(job: Translation, overrides: Mapping[str, Any], processes: int | No
         job.notes.append(
             f"Without --global-batch-size, a step has one micro-batch for each replica, and here there are {replicas}."
         )
-    if "train_samples" in keywords:  # Megatron then counts the whole schedule in samples
-        keywords.setdefault("lr_decay_samples", keywords["train_samples"])
+    job.states_its_decay = bool(keywords.keys() & {"lr_decay_iters", "lr_decay_samples"})
+    counts_samples = "train_samples" in keywords and not overrides.keys() & {"train_iters", "train_tokens", "stages"}
+    if counts_samples and not job.states_its_decay:  # Megatron then counts the whole schedule in samples
+        keywords["lr_decay_samples"] = known["train_samples"]
     for name in ("lr_warmup_iters", "lr_warmup_samples"):
         if keywords.get(name) == 0:
             del keywords[name]
 
 
-def _scale_for_a_sum(job: Translation) -> None:
+def _scale_for_a_sum(job: Translation, overrides: Mapping[str, Any]) -> None:
     """Megatron scales a micro-batch's mean loss, and the engine its sum."""
     keywords = job.keywords
     given = [name for name in _LOSS_SCALES if keywords.get(name)]
-    if not (keywords.get("fp16") and given):
+    if not ((keywords | dict(overrides)).get("fp16") and given):
         return
     tokens = keywords.get("micro_batch_size", 1) * keywords.get("seq_length", 1)
     divisor = 2 ** math.ceil(math.log2(max(1, tokens)))

@@ -18,7 +18,10 @@ from pretrain_engine.config.keywords import KEYWORDS
 _FLAGS = "MODEL_ARGS"
 _ENVIRONMENTS = ("ENV_VARS", "MODEL_ENV_VARS")
 # As keywords, these also replace what the file says in other words.
-_KEYWORDS_FIRST = ("train_iters", "train_samples", "bf16", "fp16", "num_query_groups")
+_KEYWORDS_FIRST = """
+    train_iters train_samples bf16 fp16 num_query_groups lr_decay_iters lr_decay_samples lr_warmup_iters
+    lr_warmup_samples lr_warmup_fraction lr_wsd_decay_iters lr_wsd_decay_samples
+""".split()
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?[-=]([^}]*))?\}|([A-Za-z_]\w*))")
 
 
@@ -41,8 +44,8 @@ def translate(tree: dict[str, Any], texts: Mapping[str, str]) -> Translation:
         flag = name_of(name)
         if name in mentioned or name.isupper():  # one list of variables may serve many files
             supplied[name] = text
-        elif flag in _KEYWORDS_FIRST and text not in ("null", "None"):
-            ours[name] = text
+        elif (flag in _KEYWORDS_FIRST and text not in ("null", "None")) or (name, text.lower()) == ("save", "false"):
+            ours[flag] = text
         elif flag in flags or flag in megatron_flags() or name.startswith("--"):
             flags[flag] = (name, None if text in ("null", "None") else text)
         else:

@@ -17,6 +17,19 @@ _PRECISIONS = {
     for name, keywords in {"bf16": {"bf16": True}, "16": {"fp16": True}, "32": {"bf16": False}}.items()
     for suffix in ("", "-mixed", "-true")
 }
+_PLACES = {  # of the keywords from which NeMo, or a ${...} in its usual files, derives other settings
+    "train_iters": ["trainer.max_steps"],
+    "eval_interval": ["trainer.val_check_interval"],
+    "seq_length": ["model.encoder_seq_length", "model.data.seq_length"],
+    "lr": ["model.optim.lr"],
+    "weight_decay": ["model.optim.weight_decay"],
+    "lr_warmup_iters": ["model.optim.sched.warmup_steps"],
+    "tp": ["model.tensor_model_parallel_size"],
+    "pp": ["model.pipeline_model_parallel_size"],
+} | {
+    name: [f"model.{name}"]
+    for name in "num_layers hidden_size ffn_hidden_size init_method_std micro_batch_size global_batch_size".split()
+}
 _OF_LIGHTNING = """
     accelerator logger enable_* *_sampler* benchmark strategy plugins profiler deterministic default_root_dir
     sync_batchnorm detect_anomaly amp_*
@@ -28,10 +41,18 @@ def is_one(tree: dict[str, Any]) -> bool:
 
 
 def translate(path: Path, tree: dict[str, Any], texts: dict[str, str]) -> Translation:
-    job = Translation()
+    start = Translation()
     texts = dict(texts)
-    tree = launcher.composed(path, tree, texts, job)
+    tree = launcher.composed(path, tree, texts, start)
     ours = overrides.applied_to(tree, texts)
+    in_steps = overrides.with_its_steps(ours, lambda: _read(tree, ours, Translation()))
+    job = _read(tree, in_steps, start)
+    finish(job, ours)
+    return job
+
+
+def _read(tree: dict[str, Any], ours: dict[str, Any], job: Translation) -> Translation:
+    overrides.written_into(tree["training"] if isinstance(tree.get("training"), dict) else tree, ours, _PLACES)
     with interpolated(tree) as config:
         root = Section(job, config)
         top = root.section("training") if "training" in root else root
@@ -52,7 +73,6 @@ def translate(path: Path, tree: dict[str, Any], texts: dict[str, str]) -> Transl
         launcher.translate(root, top, run, tree)
         root.pass_over(" ".join(variables_of(tree)))
         root.refuse_the_rest()
-    finish(job, ours)
     return job
 
 
@@ -125,6 +145,8 @@ def _experiment(manager: Section, name: str, *, has_a_folder: bool) -> None:
             keywords |= {"keep_best": best, "keep_last": 1}
         elif best >= 0:
             keywords["keep_last"] = max(1, best)
+    else:
+        keywords["save"] = False
     saving.leave_out(CHECKPOINTS)
 
     ema = manager.section("ema")

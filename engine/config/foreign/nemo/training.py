@@ -58,7 +58,7 @@ def translate(model: Section, ours: Mapping[str, Any]) -> None:
         )
     optim = model.section("optim")
     _optimizer(optim, decays_everything=model.get("do_layer_norm_weight_decay", bool, False))
-    _schedule(optim.section("sched"), ours.get("train_iters", keywords["train_iters"]))
+    _schedule(optim.section("sched"), keywords["train_iters"])
 
 
 def _data(data: Section, *, is_named: bool) -> None:
