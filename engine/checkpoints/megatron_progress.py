@@ -10,6 +10,7 @@ from pretrain_engine.checkpoints.megatron_args import arguments_in, common_state
 from pretrain_engine.checkpoints.metadata import OF_MEGATRON, CheckpointMetadata
 from pretrain_engine.checkpoints.tensors import reading, stored_entries
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.data.text_method import TEXT_METHOD
 
 # A run says where its own keywords differ from these.
 _COMPARED = """
@@ -40,7 +41,7 @@ def read(folder: Path) -> CheckpointMetadata:
         device="",  # so its random state is left alone
         model={},
         tokenizer=None,
-        data={"trims_text": True},
+        data={"trims_text": True, "text_method": TEXT_METHOD},
         counters={
             "schedule_steps": updates,
             "schedule_samples": updated_samples,

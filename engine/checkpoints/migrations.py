@@ -7,6 +7,7 @@ stay as they are. Each step tells by a missing entry that it is needed.
 from typing import Any
 
 from pretrain_engine.config.training_presets import FAST_GROUPS
+from pretrain_engine.data.text_method import FIRST_TEXT_METHOD
 
 type Content = dict[str, Any]  # of `pretrain_engine.json`
 
@@ -18,6 +19,7 @@ def migrate(content: Content) -> None:
     counters = content["counters"]
     _complete_the_position(content)
     content["data"].setdefault("trims_text", False)
+    content["data"].setdefault("text_method", FIRST_TEXT_METHOD)
     if keywords["optimizer"] == "muon":
         keywords.setdefault("muon_split", ["gate_up"])  # queries, keys and values were orthogonalised together
     if "earlier_defaults" not in counters:

@@ -15,10 +15,16 @@ def prepare(
     text_key: TextKey = "text",
     split_at: SplitAt = None,
     skip_bad: SkipBad = False,
-    bos: Annotated[bool, typer.Option(help="Begin each document with the tokenizer's start token.")] = False,
+    bos: Annotated[
+        bool | None,
+        typer.Option(help="Begin each document with the tokenizer's start token.", show_default=False),
+    ] = None,
     parse_special_tokens: Annotated[
-        bool, typer.Option("--parse-special-tokens", help="Read text that spells a special token as that token.")
-    ] = False,
+        bool | None, typer.Option(help="Read text that spells a special token as that token.", show_default=False)
+    ] = None,
+    max_left_out: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Stop if more of the input than this is lost.")
+    ] = 0.05,
     chat_template: Annotated[
         str | None,
         typer.Option(metavar="TEMPLATE", help="For conversations: Jinja, its file, or a tokenizer with one."),
@@ -49,7 +55,13 @@ def prepare(
     template = chat_template and chat_template_named(chat_template)
     loaded = load_tokenizer(tokenizer).with_chat_format(add_token or [], template)
     choices = preparation.Choices(
-        bos=bos, parses_special=parse_special_tokens, shard=part, workers=workers, gigatoken=gigatoken, may_spawn=True
+        bos=bos,
+        parses_special=parse_special_tokens,
+        max_left_out=max_left_out,
+        shard=part,
+        workers=workers,
+        gigatoken=gigatoken,
+        may_spawn=True,
     )
     with shown_progress() as on_start:
         prepared = preparation.prepare(corpus, loaded, prefix, choices, on_start)
@@ -57,7 +69,7 @@ def prepare(
     print(f"Wrote {written['tokens']:,} tokens of {written['documents']:,} documents to {prefix}.bin.")
     for remark in prepared.remarks:
         print(remark)
-    if not bos and loaded.adds_a_start_token and "chat" not in written:
+    if bos is None and loaded.adds_a_start_token and "chat" not in written:
         print("No start tokens were written, although this tokenizer adds one to a prompt. --bos writes them.")
 
 

@@ -19,7 +19,7 @@ def samples(
     step: Annotated[int, typer.Option(min=1, metavar="N", help="From 1. It need not have been trained yet.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show the text that a step trains on."""
+    """Show the text that a step trains on. Where only some of it is predicted, that is in double brackets."""
     if not save.expanduser().is_dir():
         raise ConfigError(Problem(f"There is no folder {save}.", "Give a run's `save` folder."))
     with stdout_kept_clear() if as_json else nullcontext():
@@ -31,4 +31,7 @@ def samples(
         return
     for number, sample in enumerate(found, 1):
         print(f"--- step {step}, sample {number} of {len(found)}: {sample.source} from {sample.start:,}")
-        print(_CONTROL.sub(lambda control: f"\\x{ord(control[0]):02x}", sample.text))
+        text = sample.text
+        if not all(sample.loss_mask):
+            text = "".join(f"\u27e6{part}\u27e7" if is_predicted else part for part, is_predicted in sample.parts)
+        print(_CONTROL.sub(lambda control: f"\\x{ord(control[0]):02x}", text))

@@ -8,6 +8,7 @@ from typing import Self
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data import text_cache
+from pretrain_engine.data.text_method import FIRST_TEXT_METHOD
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.runtime.provider_context import ProviderContext
 
@@ -24,6 +25,10 @@ class RunText:
     special_tokens: Sequence[str] = ()
     added_tokens: Sequence[str] = ()
     chat_template: str | None = None  # the run's, if a keyword gives it
+    # The defaults are for what the first release recorded of a run.
+    method: int = FIRST_TEXT_METHOD
+    bos: bool = False
+    max_left_out: float = 1.0
 
     @classmethod
     def of(cls, context: ProviderContext) -> Self:
@@ -39,6 +44,9 @@ class RunText:
             special_tokens=s.flags.get("special_tokens", ()),
             added_tokens=s.added_tokens,
             chat_template=context.chat_template,
+            method=context.text_method,
+            bos=context.expects_start_tokens and context.text_method != FIRST_TEXT_METHOD,
+            max_left_out=s.max_left_out,
         )
 
     @cached_property
@@ -75,6 +83,8 @@ class RunText:
         label = f"{self.given} {self.fingerprint}"
         if self.chat_template:
             label += f" {self.chat_template}"
+        if self.method != FIRST_TEXT_METHOD:
+            label += f" {self.method} {self.bos} {self.max_left_out}"
         prefix = None
         if self.source != self.given:
             prefix = text_cache.remembered(text, label, folder, trims=self.trims)
@@ -90,4 +100,13 @@ class RunText:
 
     def _in_the_cache(self, text: str, tokenizer: Tokenizer) -> str:
         folder = text_cache.cache_folder(self.cache)
-        return text_cache.prepared(text, tokenizer, folder, trims=self.trims, for_chat=self._for_chat_of(self.source))
+        return text_cache.prepared(
+            text,
+            tokenizer,
+            folder,
+            trims=self.trims,
+            for_chat=self._for_chat_of(self.source),
+            method=self.method,
+            bos=self.bos,
+            max_left_out=self.max_left_out,
+        )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,10 +12,12 @@ from filelock import FileLock
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
-from pretrain_engine.data.preparing.prepare import prepare
+from pretrain_engine.data.preparing.losses import MAX_LEFT_OUT
+from pretrain_engine.data.preparing.prepare import Choices, prepare
 from pretrain_engine.data.preparing.progress import shown_progress
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.text.reading import ReadOptions
+from pretrain_engine.data.text_method import FIRST_TEXT_METHOD, TEXT_METHOD
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.machine import cache_home
@@ -52,23 +55,47 @@ def remembered(name: str, tokenizer_label: str, cache: Path, *, trims: bool) -> 
 
 
 def prepared(
-    name: str, tokenizer: Tokenizer, cache: Path, *, trims: bool = True, for_chat: Tokenizer | None = None
+    name: str,
+    tokenizer: Tokenizer,
+    cache: Path,
+    *,
+    trims: bool = True,
+    for_chat: Tokenizer | None = None,
+    method: int = TEXT_METHOD,
+    bos: bool = False,
+    max_left_out: float = MAX_LEFT_OUT,
 ) -> str:
-    """The prefix of the text's tokens. Of the ranks that share the cache, one prepares and the others wait."""
+    """The prefix of the text's tokens. Of the ranks that share the cache, one prepares and the others wait.
+
+    A run that began with the first `method` gets the tokens that it has had, as long as they are in the cache.
+    """
     chat_tokenizer = for_chat or tokenizer
+    choices = Choices(bos=bos or None, max_left_out=max_left_out)
+    if method == FIRST_TEXT_METHOD:  # which refused no loss
+        choices = Choices(parses_special=False, max_left_out=1)
     try:
-        corpus, prefix = _corpus_and_prefix(name, repr(Definition.of(tokenizer)), cache, trims)
+        definition = repr(Definition.of(tokenizer, bos=bos))
         # Conversations also depend on the template. A cached dataset of the hub must open without a look at it.
         template = ChatTemplate.of(chat_tokenizer.backend)
         as_chat = repr((chat_tokenizer.identity["fingerprint"], template and (template.source, template.variables)))
-        chat_prefix = f"{prefix}-{hashlib.sha256(as_chat.encode()).hexdigest()[:16]}"
-        for candidate in (prefix, chat_prefix):
-            if Path(candidate + ".idx").exists():
-                return candidate
+        # The choices are in the name, so that what one run was allowed to lose is not served to a stricter one.
+        details = (chat_tokenizer.adds_a_start_token, template and template.source_for_tools, choices.max_left_out)
+        labels = [f"{definition} {method} {details}"]
+        if method == FIRST_TEXT_METHOD:
+            labels.insert(0, definition)
+        for label in labels:
+            corpus, prefix = _corpus_and_prefix(name, label, cache, trims)
+            chat_prefix = f"{prefix}-{hashlib.sha256(as_chat.encode()).hexdigest()[:16]}"
+            for candidate in (prefix, chat_prefix):
+                if Path(candidate + ".idx").exists():
+                    return candidate
         corpus = corpus or Corpus.find([name])
         if corpus.holds_conversations():
             prefix = chat_prefix
             tokenizer = chat_tokenizer
+            # The first method wrote no start token before a prompt.
+            is_a_pair_as_before = method == FIRST_TEXT_METHOD and not template
+            choices = replace(choices, bos=False if is_a_pair_as_before else None)
         reason = why_unwritable(cache)
         if reason:
             raise ConfigError(
@@ -84,7 +111,7 @@ def prepared(
                 print(f"Preparing {name} into {cache}.", flush=True)
                 try:
                     with shown_progress() as on_start:
-                        outcome = prepare(corpus, tokenizer, prefix, on_start=on_start)
+                        outcome = prepare(corpus, tokenizer, prefix, choices, on_start)
                 except ConfigError as error:
                     failure.write_text(str(error), encoding="utf-8")
                     raise

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import chdir, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +31,7 @@ class StepSample:
     tokens: list[int]
     text: str
     loss_mask: list[int]  # 1 for each token after the first that is predicted
+    parts: list[tuple[str, bool]]  # of the text, and whether each is predicted
 
 
 def samples_of(save: Path, step: int) -> list[StepSample]:
@@ -46,7 +47,9 @@ def samples_of(save: Path, step: int) -> list[StepSample]:
     copy = str(checkpoint.absolute() / TOKENIZER_FOLDER) if checkpoint and saved and saved.tokenizer else None
     positions = order.positions_of(step)
     try:
-        dataset = _dataset(periods, reading, copy)
+        masks_ends = any(first <= step <= last for first, last in reading.get("steps_that_mask_ends", ()))
+        rules = DocumentRules(reading["eod"], eod_mask_loss=True) if masks_ends else DocumentRules()
+        dataset = _dataset(periods, reading, copy, rules)
         dataset.length = positions.stop
         with _as_the_run_saw_it(periods[-1]):
             name = copy or reading["text"]["source"]
@@ -112,21 +115,25 @@ def _as_the_run_saw_it(period: BlendPeriod) -> Any:
     return chdir(os.getcwd())
 
 
-def _dataset(periods: list[BlendPeriod], reading: dict[str, Any], tokenizer_copy: str | None) -> TrainingSamples:
+def _dataset(
+    periods: list[BlendPeriod], reading: dict[str, Any], tokenizer_copy: str | None, rules: DocumentRules
+) -> TrainingSamples:
     """That of the last period, whose sources go on from those before."""
     position = periods[0].position
     assert position
-    dataset = _opened(periods[0], reading, tokenizer_copy)
+    dataset = _opened(periods[0], reading, tokenizer_copy, rules)
     raise_if_any(_changed_sources(dataset, position))
     dataset.continue_from(position, periods[0].samples)
     for before, period in pairwise(periods):
         position = dataset.position_after(period.samples)
-        dataset = _opened(period, reading, tokenizer_copy)
+        dataset = _opened(period, reading, tokenizer_copy, rules)
         dataset.continue_from(position, period.samples, before.keywords["seq_length"])
     return dataset
 
 
-def _opened(period: BlendPeriod, reading: dict[str, Any], tokenizer_copy: str | None) -> TrainingSamples:
+def _opened(
+    period: BlendPeriod, reading: dict[str, Any], tokenizer_copy: str | None, rules: DocumentRules
+) -> TrainingSamples:
     keywords = period.keywords
     length = keywords["seq_length"]
     with _as_the_run_saw_it(period):
@@ -141,7 +148,7 @@ def _opened(period: BlendPeriod, reading: dict[str, Any], tokenizer_copy: str | 
             sources = open_sources(
                 blend, keywords["split"], {}, {}, length, partial(open_source, prepared=text.prepared)
             )
-        return TrainingSamples(sources.train, length, keywords["seed"], 0, DocumentRules())
+        return TrainingSamples(sources.train, length, keywords["seed"], 0, rules)
 
 
 def _changed_sources(dataset: TrainingSamples, position: dict[str, Any]) -> Iterator[Problem]:
@@ -158,8 +165,19 @@ def _sample(dataset: TrainingSamples, position: int, tokenizer: Tokenizer | None
     shown = ids
     if isinstance(token_range, Packs):  # without the padding, and what follows the last predicted token
         shown = ids[: int(sample["loss_mask"].nonzero().max()) + 2]
-    if tokenizer:
-        text = tokenizer.backend.decode(shown, clean_up_tokenization_spaces=False)
-    else:
-        text = " ".join(map(str, ids))
-    return StepSample(token_range.stream.name, start, ids, text, sample["loss_mask"].int().tolist())
+    mask = sample["loss_mask"].int().tolist()
+    if not tokenizer:
+        shown = ids
+
+    def decoded(some: list[int]) -> str:
+        if tokenizer:
+            return str(tokenizer.backend.decode(some, clean_up_tokenization_spaces=False))
+        return " ".join(map(str, some))
+
+    parts = []
+    before: list[int] = []  # some tokenizers drop the space at the start of what they decode
+    for is_predicted, run in groupby(zip(shown, [0, *mask], strict=False), lambda pair: bool(pair[1])):
+        some = [number for number, _ in run]
+        parts.append((decoded([*before, *some])[len(decoded(before)) :], is_predicted))
+        before = some
+    return StepSample(token_range.stream.name, start, ids, decoded(shown), mask, parts)

@@ -1,7 +1,7 @@
-"""Samples text from a checkpoint, a Hugging Face folder or a hub id, with transformers' generation."""
+"""Samples from a checkpoint, a Hugging Face folder or a hub id, with transformers' generation."""
 
-import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,72 +11,115 @@ import transformers
 from pretrain_engine.checkpoints import folders, foreign
 from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.tokenizer import explain_failure, load_tokenizer
+from pretrain_engine.data.chat.encoding import ChatPrompts
+from pretrain_engine.data.chat.records import NotAConversation
+from pretrain_engine.data.text.reading import is_unicode
+from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.hf.evidence_check import require_the_trained_model
 from pretrain_engine.hf.export import export
+from pretrain_engine.hf.loading import end_ids, load_model
+from pretrain_engine.models import facts as model_facts
+from pretrain_engine.runtime.staging import scratch_folder
 
 
-def _load(name: str, source: str) -> Any:
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype="auto" if torch.cuda.is_available() else torch.float32,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # for the report to name them
-        )
-    except Exception as error:  # of many kinds, from several libraries
-        raise ConfigError(explain_failure("model", source, error)) from error
-    unfit = sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])])
-    if unfit:
-        raise ConfigError(
-            Problem(
-                f"{source} has no fitting weights for {', '.join(unfit[:3])}.",
-                "Check that its files are complete, and that its config.json belongs to them.",
-            )
-        )
-    # Its own settings, such as a penalty on repeats, would act beside the options.
-    model.generation_config = transformers.GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
-    return model
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 takes the likeliest token each time
+    top_p: float
+    seed: int
 
 
 def generate(source: str, prompt: str, *, max_new_tokens: int, temperature: float, top_p: float, seed: int) -> str:
-    """The prompt and its continuation. A temperature of 0 takes the likeliest token each time."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    path = Path(source).expanduser()
-    is_ours = not foreign.is_hugging_face(source)
-    with ExitStack() as stack:
-        name = str(path) if path.exists() else source
-        if is_ours:
-            checkpoint = folders.require(path)
-            if CheckpointMetadata.read(checkpoint).tokenizer is None:
-                raise ConfigError(
-                    Problem(f"{checkpoint} has no Hugging Face tokenizer.", "Export it, and add one to that folder.")
-                )
-            name = stack.enter_context(tempfile.TemporaryDirectory())
-            export(checkpoint, Path(name))
-        model = _load(name, source)
-        if is_ours:
-            require_the_trained_model(checkpoint, model)
-        tokenizer = load_tokenizer(name)
+    """The prompt and its continuation."""
+    _require_text(prompt)
+    model = _Model(source, Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed))
+    backend = model.tokenizer.backend
+    ids = backend.encode(prompt, add_special_tokens=model.knows_start_tokens) or [model.tokenizer.identity["eod"] or 0]
+    continuation = model.continuation(ids, end_ids(model.module, backend, of_a_chat=False))
+    return str(backend.decode([*ids, *continuation], skip_special_tokens=True))
 
-        # `prepare` adds no start token, so a model trained here has seen none.
-        ids = tokenizer.backend.encode(prompt, add_special_tokens=not is_ours) or [tokenizer.identity["eod"] or 0]
-        context = getattr(model.config, "max_position_embeddings", None) or len(ids) + max_new_tokens
+
+def chat(
+    source: str, questions: Iterable[str], sampling: Sampling, system: str | None, options: Mapping[str, Any]
+) -> Iterator[str]:
+    """The answer to each of a user's turns in one conversation. `options` go to the chat template."""
+    model = _Model(source, sampling)
+    backend = model.tokenizer.backend
+    prompts = ChatPrompts.of(backend)
+    if not prompts:
+        raise ConfigError(Problem(f"{source} has no chat template, as a base model has none.", "Remove --chat."))
+    ends = end_ids(model.module, backend)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for question in questions:
+        _require_text(f"{system}{question}{options}")
+        messages.append({"role": "user", "content": question})
+        try:
+            ids = prompts.ids(messages, options)
+        except NotAConversation as error:
+            raise ConfigError(Problem(f"The conversation {error}.", "Change it, or its options.")) from error
+        written = [each for each in model.continuation(ids, ends) if each not in ends]
+        answer = str(backend.decode(written, skip_special_tokens=True))
+        messages.append({"role": "assistant", "content": answer})
+        yield answer
+
+
+def _require_text(text: str) -> None:
+    if not is_unicode(text):
+        raise ConfigError(Problem("The prompt has bytes that are not UTF-8.", "Check the terminal's encoding."))
+
+
+class _Model:
+    module: Any  # transformers'
+    tokenizer: Tokenizer
+
+    def __init__(self, source: str, sampling: Sampling) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._sampling = sampling
+        self.knows_start_tokens = True
+        path = Path(source).expanduser()
+        if foreign.is_hugging_face(source):
+            self._load(str(path) if path.exists() else source, source)
+        else:
+            self._load_a_checkpoint(folders.require(path), source)
+        self.module.to("cuda" if torch.cuda.is_available() else "cpu")
+        # Its own settings, such as a penalty on repeats, would act beside the options.
+        ends = self.module.generation_config.eos_token_id
+        self.module.generation_config = transformers.GenerationConfig(eos_token_id=ends)
+        torch.manual_seed(sampling.seed)
+
+    def _load(self, name: str, source: str) -> None:
+        self.module = load_model(name, source)
+        self.tokenizer = load_tokenizer(name)
+
+    def _load_a_checkpoint(self, checkpoint: Path, source: str) -> None:
+        saved = CheckpointMetadata.read(checkpoint)
+        if saved.tokenizer is None:
+            raise ConfigError(
+                Problem(f"{checkpoint} has no Hugging Face tokenizer.", "Export it, and add one to that folder.")
+            )
+        with scratch_folder() as folder:
+            export(checkpoint, folder)
+            self._load(str(folder), source)
+            require_the_trained_model(checkpoint, self.module)
+        self.knows_start_tokens = bool(saved.model.get(model_facts.PROVENANCE) or saved.data.get("start_tokens"))
+
+    def continuation(self, ids: list[int], ends: list[int]) -> list[int]:
+        s = self._sampling
+        context = getattr(self.module.config, "max_position_embeddings", None) or len(ids) + s.max_new_tokens
         if len(ids) >= context:
             raise ConfigError(
                 Problem(f"The prompt has {len(ids)} tokens, and the model's context is {context}.", "Shorten it.")
             )
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        inputs = torch.tensor([ids], device=device)
-        sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
-        torch.manual_seed(seed)
-        output = model.to(device).generate(
+        inputs = torch.tensor([ids], device=self.module.device)
+        sampling = {"do_sample": True, "temperature": s.temperature, "top_p": s.top_p, "top_k": 0}
+        output = self.module.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
-            max_new_tokens=min(max_new_tokens, context - len(ids)),
-            pad_token_id=tokenizer.identity["eod"],
-            **(sampling if temperature else {"do_sample": False}),
+            max_new_tokens=min(s.max_new_tokens, context - len(ids)),
+            eos_token_id=ends or None,
+            pad_token_id=self.tokenizer.identity["eod"],
+            **(sampling if s.temperature else {"do_sample": False}),
         )
-    return str(tokenizer.backend.decode(output[0], skip_special_tokens=True))
+        return list(output[0, len(ids) :].tolist())

@@ -19,6 +19,8 @@ class ProviderContext:
     tokenizer_fingerprint: str | None
     chat_template: str | None  # the text of the one that the keyword names
     trims_text: bool  # False for a run that began before .txt files were trimmed, which keeps the tokens it has had
+    text_method: int  # with which the run began
+    expects_start_tokens: bool  # the model descends from a published one whose tokenizer adds one to a prompt
     # The ids that the model predicts. None until it is built, and for a model that is no `GPTModel`.
     token_id_limit: int | None = None
 

@@ -1,21 +1,28 @@
-"""Whether a run has conversations among its data, which the model must know before it is built, and their warnings."""
+"""Whether a run has conversations among its data, which the model must know before it is built, and if they fit it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.data.chat.packing import Packs
+from pretrain_engine.data.chat.packing import Conversations, Packs
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.locating import locate
+from pretrain_engine.data.preparing.losses import too_much
 from pretrain_engine.data.samples import TrainingSamples
+from pretrain_engine.data.sources import token_files_of
 from pretrain_engine.data.text.corpus import Corpus
+from pretrain_engine.data.text_method import FIRST_TEXT_METHOD
 from pretrain_engine.data.token_files import has_a_mask, read_description
 from pretrain_engine.data.token_ranges import Share
 from pretrain_engine.data.tokenizer import Tokenizer
+from pretrain_engine.runtime.provider_context import provider_context
 
 
 def sources_named(s: Settings) -> list[str]:
@@ -55,19 +62,80 @@ def predicted_share(train: Any) -> float:
     return fmean(list(shares), train.blend.shares)
 
 
+def later_chat_problems(s: Settings, prepared: Callable[[str], str]) -> Iterator[Problem]:
+    """Of a stage to come."""
+    has_chat = any_is_chat(sources_named(s), None if s.own_data else prepared)
+    return chat_problems(replace(s, has_chat=has_chat))
+
+
+def unfit_sources(shares: Iterable[Share], s: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
+    """Conversations that the run would lose many of, or would train in another format than it exports."""
+    for source in _chat_sources(shares):
+        too_long = int((source.lengths > s.seq_length + 1).sum())
+        if too_long > s.max_left_out * len(source.lengths):
+            fitting = int(np.sort(source.lengths)[-1 - int(s.max_left_out * len(source.lengths))]) - 1
+            cause = _too_long(source, s.seq_length)
+            yield too_much(cause, f"Use a seq_length of {fitting:,} or more, shorten them", s.max_left_out)
+        if tokenizer and _has_another_template(source, tokenizer):
+            yield Problem(
+                f"{source.name} was prepared with another chat template than the run's, which the export will have.",
+                "Give the run that chat_template, or prepare the data again.",
+            )
+
+
+def problems_of_a_runs_sources(shares: list[Share], s: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
+    context = provider_context()
+    if context.text_method == FIRST_TEXT_METHOD:  # the run goes on as it began
+        return
+    yield from unfit_sources(shares, s, tokenizer)
+    if context.expects_start_tokens:
+        yield from _sources_without_start_tokens(shares)
+
+
+def _sources_without_start_tokens(shares: Iterable[Share]) -> Iterator[Problem]:
+    for source in dict.fromkeys(share.stream for share in shares):
+        for described in _descriptions(source):
+            has_a_template = described.get("chat", {}).get("template")
+            may_spell_them = described.get("parses_special_tokens") or described.get("declines_bos")
+            if described.get("bos") is False and not has_a_template and not may_spell_them:
+                yield Problem(
+                    f"{source.name} was prepared without start tokens, and this model's prompts begin with one.",
+                    "Prepare it again with --bos, or with --no-bos if that is meant.",
+                )
+                break
+
+
+def has_start_tokens(shares: Iterable[Share]) -> bool:
+    return any(described.get("bos") for share in shares for described in _descriptions(share.stream))
+
+
 def chat_warnings(shares: Iterable[Share], tokenizer: Tokenizer | None) -> Iterator[str]:
-    template = ChatTemplate.of(tokenizer.backend) if tokenizer else None
-    for packs in (each for each in shares if isinstance(each, Packs)):
-        name = packs.stream.name
-        if packs.too_long:
-            yield (
-                f"{packs.too_long:,} of the {len(packs.lengths):,} conversations of {name} are too long for "
-                f"seq_length={packs.seq_length}, and are left out. The longest has {packs.lengths.max():,} tokens."
-            )
-        described = (read_description(part.name) or {} for part in packs.stream.tokens.parts)
-        digests = {each.get("chat", {}).get("template") for each in described}
-        if tokenizer and digests - {None, template and template.digest}:
-            yield (
-                f"{name} was prepared with another chat template than the run's, which the export will have. "
-                "Give the run that chat_template, or prepare the data again."
-            )
+    """Of what `unfit_sources` lets pass."""
+    packs = {each.stream: each.seq_length for each in shares if isinstance(each, Packs)}
+    for source, seq_length in packs.items():
+        if source.lengths.max() > seq_length + 1:
+            yield f"{_too_long(source, seq_length)}, and are left out. The longest has {source.lengths.max():,} tokens."
+        if tokenizer and _has_another_template(source, tokenizer):
+            yield f"{source.name} was prepared with another chat template than the run's. The run goes on as it began."
+
+
+def _chat_sources(shares: Iterable[Share]) -> list[Conversations]:
+    return list(dict.fromkeys(each.stream for each in shares if isinstance(each, Packs)))
+
+
+def _descriptions(source: Any) -> Iterator[dict[str, Any]]:
+    return (read_description(file.name) or {} for file in token_files_of(source))
+
+
+def _too_long(source: Conversations, seq_length: int) -> str:
+    lengths = source.lengths[source.lengths > seq_length + 1]
+    return (
+        f"{len(lengths):,} of the {len(source.lengths):,} conversations of {source.name}, with "
+        f"{lengths.sum() / source.lengths.sum():.0%} of its tokens, are too long for seq_length={seq_length}"
+    )
+
+
+def _has_another_template(source: Conversations, tokenizer: Tokenizer) -> bool:
+    template = ChatTemplate.of(tokenizer.backend)
+    digests = {each.get("chat", {}).get("template") for each in _descriptions(source)}
+    return bool(digests - {None, template and template.digest})

@@ -1,6 +1,7 @@
 """Checks that the run's data exists, opens, and was made with its tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from pretrain_engine.config import data_paths
@@ -15,8 +16,10 @@ from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.sources import close_files, open_source, open_sources
 from pretrain_engine.data.streams import FileStream
 from pretrain_engine.data.token_files import read_description
+from pretrain_engine.data.token_ranges import Share
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.provider_context import provider_context
+from pretrain_engine.training.chat_sources import later_chat_problems, problems_of_a_runs_sources
 
 
 def data_problems(settings: Settings, tokenizer: Tokenizer | None) -> Iterator[Problem]:
@@ -59,23 +62,29 @@ def held_out_overlaps(stages: list[Settings]) -> list[Overlap]:
     return found or overlaps(stages, RunText.of(provider_context()).prepared)
 
 
-def later_text_problems(stages: list[Settings]) -> Iterator[Problem]:
+def later_text_problems(stages: list[Settings], tokenizer: Tokenizer | None = None) -> Iterator[Problem]:
     """Prepares the text of the stages to come, so that its mistakes show on the first day."""
-    open_one = partial(open_source, prepared=RunText.of(provider_context()).prepared)
-    for s in (each for each in stages if not (each.own_data or each.mock_data)):
+    for s in (each for each in stages if not each.mock_data):
+        prepared = RunText.of(replace(provider_context(), settings=s)).prepared
         problems: list[Problem] = []
         with collect_into(problems):
-            valid = data_paths.named_prefixes("valid", s.valid_data_path)
-            open_sources(
-                data_paths.weighted_prefixes(s.data_path),
-                s.split,
-                valid,
-                {},
-                s.seq_length,
-                open_one,
-                accepts_changes=s.allow_data_change,
-            )
+            problems += later_chat_problems(s, prepared)
+            if not s.own_data:
+                problems += problems_of_a_runs_sources(_shares_of(s, prepared), s, tokenizer)
         yield from (in_stage(problem, str(s.stage)) for problem in problems)
+
+
+def _shares_of(s: Settings, prepared: Callable[[str], str]) -> list[Share]:
+    sources = open_sources(
+        data_paths.weighted_prefixes(s.data_path),
+        s.split,
+        data_paths.named_prefixes("valid", s.valid_data_path),
+        {},
+        s.seq_length,
+        partial(open_source, prepared=prepared),
+        accepts_changes=s.allow_data_change,
+    )
+    return [*(share for share, _ in sources.train), *(share for each in sources.valid.values() for share in each)]
 
 
 def _parts_without_a_document(settings: Settings) -> Iterator[Problem]:

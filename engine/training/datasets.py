@@ -21,7 +21,7 @@ from pretrain_engine.data.loader import ByPosition, Feed, Replica, feed_of, seed
 from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
-from pretrain_engine.data.token_ranges import Rows
+from pretrain_engine.data.token_ranges import Rows, Share
 from pretrain_engine.runtime.chunks import Batches, from_first_tp_rank
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.provider_context import provider_context
@@ -29,7 +29,12 @@ from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.architecture import Architecture
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPass, Name
-from pretrain_engine.training.chat_sources import chat_warnings, predicted_share
+from pretrain_engine.training.chat_sources import (
+    chat_warnings,
+    has_start_tokens,
+    predicted_share,
+    problems_of_a_runs_sources,
+)
 from pretrain_engine.training.data_checks import held_out_overlaps
 from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Position
@@ -84,6 +89,7 @@ class DatasetBatchSource(BatchSource):
         self._holder, position = ranks.first(None if own_position is None else (ranks.rank, own_position)) or (0, {})
         with ranks.checked_together() as problems:
             problems += self._problems(position)
+            problems += problems_of_a_runs_sources(self._shares(), settings, self._tokenizer)
             if source:
                 problems += compatibility.data_problems(source, settings, position)
             if saved and not settings.allow_data_change:
@@ -92,6 +98,9 @@ class DatasetBatchSource(BatchSource):
             train = sets.get(TRAIN)
             if saved and isinstance(train, TrainingSamples):
                 train.continue_from(saved.data, saved.consumed_samples, saved.keywords["seq_length"])
+        had_start_tokens = bool(source and source.saved and source.saved.data.get("start_tokens"))
+        has_them = isinstance(self.train, TrainingSamples) and has_start_tokens(self.train.ranges)
+        self._start_tokens = had_start_tokens or ranks.from_rank(self._holder, has_them)
         position = self.position_after(continued.consumed_samples if continued else 0)
         self._order = DataOrder.from_here_on(saved, [settings, *run.checked.later_stages], position, _reading(settings))
 
@@ -180,7 +189,9 @@ class DatasetBatchSource(BatchSource):
     def position_after(self, consumed: int) -> dict[str, Any]:
         """The data's position, as a checkpoint keeps it. Every rank must call it."""
         position = self._ranks.from_rank(self._holder, self._position(consumed)) or {}
-        return position | {"trims_text": provider_context().trims_text, _MAY_OVERLAP: self._may_overlap}
+        context = provider_context()
+        position |= {"trims_text": context.trims_text, "text_method": context.text_method}
+        return position | {"start_tokens": self._start_tokens, _MAY_OVERLAP: self._may_overlap}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""
@@ -213,13 +224,16 @@ class DatasetBatchSource(BatchSource):
     def order(self) -> DataOrder:
         return self._order
 
+    def _shares(self) -> list[Share]:
+        ours = [each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples)]
+        return [part for each in ours for part in each.ranges]
+
     def warnings(self) -> Iterator[str]:
         yield from (f"{each.problem.cause} Its loss is that of training data." for each in self._overlaps)
         if isinstance(self.train, TrainingSamples):
             yield from _joined_samples(self.train, self.samples)
-        ours = [each for each in self._chunks[0].values() if isinstance(each, TrainingSamples | HeldOutSamples)]
-        yield from dict.fromkeys(chat_warnings((part for each in ours for part in each.ranges), self._tokenizer))
-        for files in {part.stream: 0 for each in ours for part in each.ranges if isinstance(part, Rows)}:
+        yield from dict.fromkeys(chat_warnings(self._shares(), self._tokenizer))
+        for files in {part.stream: 0 for part in self._shares() if isinstance(part, Rows)}:
             if files.unread:
                 yield (
                     f"The rows {', '.join(files.unread)} of {files.name} are not read. "
@@ -337,8 +351,14 @@ def _changed_tokens(saved: CheckpointMetadata, position: dict[str, Any], s: Sett
 def _reading(s: Settings) -> dict[str, Any]:
     """What `samples` needs to make the same tokens of the run's sources."""
     tokenizer = run_tokenizer()
-    mock = {"vocab_size": tokenizer.vocab_size, "eod": tokenizer.eod} if s.mock_data else {}
-    return mock | {"mock_is_split": s.eval_iters > 0, "text": asdict(RunText.of(provider_context()))}
+    reading = {"mock_is_split": s.eval_iters > 0, "text": asdict(RunText.of(provider_context()))}
+    if s.mock_data:
+        reading |= {"vocab_size": tokenizer.vocab_size, "eod": tokenizer.eod}
+    masking = [stage for stage in s.timeline.stages if stage.keywords.get("eod_mask_loss")]
+    if masking:
+        steps = [[stage.start.iteration + 1, stage.end.iteration] for stage in masking]
+        reading |= {"eod": tokenizer.eod, "steps_that_mask_ends": steps}
+    return reading
 
 
 def _joined_samples(train: TrainingSamples, consumed: int) -> Iterator[str]:

@@ -26,7 +26,7 @@ from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.ranks import SharedConfigError
 from pretrain_engine.runtime.session import run_tokenizer
 from pretrain_engine.training.batch_source import HeldOutPass
-from pretrain_engine.training.chat_sources import chat_warnings
+from pretrain_engine.training.chat_sources import chat_warnings, unfit_sources
 from pretrain_engine.training.data_checks import source_problems
 from pretrain_engine.training.metrics import Record, scalars
 from pretrain_engine.training.preflight import PreflightResult
@@ -36,7 +36,7 @@ from pretrain_engine.training.validation import score
 _ACTING = """
     tp pp cp ep sp expert_tensor_parallel_size decoder_*_pipeline_num_layers account_for_*_in_pipeline_split
     micro_batch_size bf16 fp16 transformer_impl use_flash_attn moe_grouped_gemm moe_token_dispatcher_type
-    moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code chat_template
+    moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code chat_template max_left_out
 """
 
 
@@ -100,7 +100,9 @@ def _records(
             raise ConfigError(
                 Problem(f"{text} is text, and {source.name} has no Hugging Face tokenizer.", "Give token files.")
             )
-        return text_cache.prepared(text, tokenizer, text_cache.cache_folder(s.data_cache_path))
+        folder = text_cache.cache_folder(s.data_cache_path)
+        bos = bool(checked.inherited.provenance) and tokenizer.adds_a_start_token
+        return text_cache.prepared(text, tokenizer, folder, bos=bos, max_left_out=s.max_left_out)
 
     try:
         with scorer.ranks.checked_together() as problems:
@@ -109,6 +111,8 @@ def _records(
             sources = open_sources([], None, sets, {}, s.seq_length, partial(open_source, prepared=prepared))
         scorer.require_the_trained_model(checked)
         shares = [share for ranges in sources.valid.values() for share in ranges]
+        with scorer.ranks.checked_together() as problems:
+            problems += unfit_sources(shares, s, tokenizer)
         has_chat = any(isinstance(share, Packs) for share in shares)
         with scorer.loaded(replace(checked, settings=replace(s, has_chat=has_chat))) as run:
             warnings = (f"Warning: {warning}" for warning in chat_warnings(shares, tokenizer))

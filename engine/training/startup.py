@@ -16,6 +16,7 @@ from pretrain_engine.checkpoints.source import find_source
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.data.run_text import RunText
+from pretrain_engine.data.text_method import TEXT_METHOD
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.kernels.backend import running_kernels
 from pretrain_engine.kernels.selection import Selection, select
@@ -116,6 +117,8 @@ def start(checked: PreflightResult, process: Process, stack: ExitStack) -> Start
         tokenizer_fingerprint=tokenizer.identity["fingerprint"] if tokenizer else None,
         chat_template=tokenizer.backend.chat_template if tokenizer and names_a_template else None,
         trims_text=continued is None or continued.data["trims_text"],
+        text_method=continued.data["text_method"] if continued else TEXT_METHOD,
+        expects_start_tokens=bool(checked.inherited.provenance and tokenizer and tokenizer.adds_a_start_token),
     )
     earlier_kernels = continued.counters.get("kernels") if continued else None
     kernels = select(_knowing_of_chat(context, ranks), process.device, ranks, checked.tokenizer_size, earlier_kernels)

@@ -4,12 +4,22 @@ import json
 import random
 import re
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+from tokenizers.processors import TemplateProcessing
+
+from pretrain_engine.data.preparing.prepare import prepare
+from pretrain_engine.data.text.corpus import Corpus
+from pretrain_engine.data.text.reading import ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
 
 WORDS = "the a cat dog bird river sees follows hears under over quickly red small and never".split()
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "a", "parameters": SCHEMA}}]
 
 
 def template(name):
@@ -18,6 +28,7 @@ def template(name):
 
 def markers_of(source):
     patterns = (r"<\|\w+\|>", "<\uff5c[^\uff5c]+\uff5c>", r"<(?:start|end)_of_turn>", r"\[/?[A-Z_]{4,}\]")
+    patterns += (r"<\|\w+>", r"<\w+\|>")
     built = ["<|user|>", "<|assistant|>"] if "'<|' +" in source else []
     return sorted({*re.findall("|".join(patterns), source), *built})
 
@@ -57,3 +68,24 @@ def write_rows(path, rows):
 
 def write_chats(path, chats):
     return write_rows(path, [{"messages": messages} for messages in chats])
+
+
+def with_a_start_token(corpus, folder):
+    """Saves the tests' small tokenizer so that it begins a prompt with <s>, as Llama's does."""
+    backend = load_tokenizer(str(corpus / "tokenizer")).backend
+    backend.add_special_tokens({"bos_token": "<s>"})
+    backend.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 300)])
+    backend.save_pretrained(folder)
+    return load_tokenizer(str(folder))
+
+
+def tokens_and_mask(tokenizer, *files, **options):
+    remarks = prepare(Corpus.find(files, ReadOptions(**options)), tokenizer, "out").remarks
+    return np.fromfile("out.bin", np.uint16).tolist(), np.fromfile("out.mask", np.uint8).tolist(), remarks
+
+
+def predicted(tokenizer, record):
+    """Its ids, and the text of each stretch of them that is predicted."""
+    ids, mask, _ = tokens_and_mask(tokenizer, write_rows("chats.jsonl", [record]))
+    runs = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
+    return ids, [tokenizer.backend.decode([each for each, _ in run]) for is_predicted, run in runs if is_predicted]

@@ -3,7 +3,6 @@
 import csv
 import json
 import random
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +17,23 @@ from pretrain_engine.data.preparing.prepare import Choices, prepare
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.data.sources import open_sources
 from pretrain_engine.data.text.corpus import Corpus
-from pretrain_engine.data.text.reading import ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
-from tests.data.chats import assistant, conversations, template, user, with_template, write_chats, write_rows
+from tests.data.chats import (
+    CALL,
+    TOOLS,
+    assistant,
+    conversations,
+    predicted,
+    template,
+    tokens_and_mask,
+    user,
+    with_template,
+    write_chats,
+    write_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("training_day")
 
-CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "a", "parameters": SCHEMA}}]
 ENDS = {
     "smollm2": "<|im_end|>",
     "qwen2_5": "<|im_end|>",
@@ -42,17 +49,6 @@ ENDS = {
 @pytest.fixture(scope="module")
 def chatting(corpus):
     return lambda name: with_template(corpus, template(name))
-
-
-def tokens_and_mask(tokenizer, *files, **options):
-    remarks = prepare(Corpus.find(files, ReadOptions(**options)), tokenizer, "out").remarks
-    return np.fromfile("out.bin", np.uint16).tolist(), np.fromfile("out.mask", np.uint8).tolist(), remarks
-
-
-def predicted(tokenizer, record):
-    ids, mask, _ = tokens_and_mask(tokenizer, write_rows("chats.jsonl", [record]))
-    runs = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
-    return ids, [tokenizer.backend.decode([each for each, _ in run]) for is_predicted, run in runs if is_predicted]
 
 
 @pytest.mark.parametrize(("name", "end"), ENDS.items())

@@ -17,13 +17,12 @@ from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.text.reading import Reading, ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
-from tests.data.chats import WORDS, template, with_template
+from tests.data.chats import SCHEMA, WORDS, template, with_template
 
 pytestmark = pytest.mark.usefixtures("training_day")
 
 ODD = ["", " ", "\n", "a", "  the cat \n", "\n\nred", "assistant", "user\n", '{"a": "b\\n"}', "<b>bird</b>", "[]"]
 ODD += ["%s {{ x }}", "na\u00efve \u4e2d \U0001f600", "\ufdd1", "<tool_response>dog</tool_response>", "a /no_think"]
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": name, "description": "a", "parameters": SCHEMA}} for name in "fg"]
 
 # A token of the format stands as {name}. Each pattern matches one turn of the assistant, and its group is what the

@@ -111,7 +111,7 @@ def test_a_blend_of_chat_and_text_resumes_exactly_through_stages(base, corpus, c
     stages = [{"iters": 1, "data_path": str(corpus / "a")}, {"iters": 3}, {"iters": 2, "seq_length": 128}]
     keywords = {"pretrained_checkpoint": base, "chat_template": "format.jinja", "add_tokens": CHATML_TOKENS}
     keywords |= {"data_path": blend, "split": "9,1", "stages": stages, "seq_length": 64, "hidden_dropout": 0.1}
-    keywords |= {"micro_batch_size": 2, "global_batch_size": 4}
+    keywords |= {"micro_batch_size": 2, "global_batch_size": 4, "max_left_out": 0.9}
     run("whole", keywords)
     run(".", keywords, exit_interval=3)
     Path("format.jinja").unlink()
@@ -119,7 +119,7 @@ def test_a_blend_of_chat_and_text_resumes_exactly_through_stages(base, corpus, c
     assert metric(".") == metric("whole")
     ours, theirs = (stored(Path(folder, "save/iter_0000006")) for folder in (".", "whole"))
     assert all(torch.equal(ours[key], theirs[key]) for key in theirs)
-    assert "conversations of chats.jsonl are too long for seq_length=64" in Path("logs/train.log").read_text()
+    assert "are too long for seq_length=64, and are left out" in Path("logs/train.log").read_text()
 
     samples = json.loads(command("samples", "save", "--step", 5, "--json")[1])
     chat, text = (next(each for each in samples if each["source"] == name) for name in blend)
@@ -140,8 +140,6 @@ def test_prepared_chats_serve_a_run_and_eval(chatty, base, corpus, command):
         (record,) = json.loads(command("eval", chatty, "--data", data, "--json")[1])
         assert record["loss"] == pytest.approx(expected, rel=1e-5)
 
-    run(".", STEP, pretrained_checkpoint=chatty, data_path="ready", chat_template=template("qwen2_5"))
-    assert "ready was prepared with another chat template" in Path("logs/train.log").read_text()
     assert "has another vocabulary" in refusal("plain", STEP, pretrained_checkpoint=base, data_path="ready")
     assert "none is ever cut" in refusal("short", STEP, pretrained_checkpoint=chatty, data_path="ready", seq_length=8)
     Path("ready.mask").unlink()

@@ -21,9 +21,6 @@ from pretrain_engine.data.preparing import cutting
 from pretrain_engine.data.preparing.encoders import Definition, joined, without_postprocessing
 from pretrain_engine.data.text.reading import Reading
 
-# Raise it when the same records get other tokens or another mask, so that no cache serves the old ones.
-METHOD = 2
-
 _AT_ONCE = 2**18  # characters; the tokenizer needs some hundred bytes for each
 _LONGEST_UNCUT = 2**21  # characters
 _GIVE_A_TEMPLATE = "Give one as chat_template and its tokens as add_tokens, or --chat-template and --add-token."

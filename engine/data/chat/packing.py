@@ -91,10 +91,6 @@ class Packs:
         return int(self.lengths.sum())
 
     @property
-    def too_long(self) -> int:
-        return int((self.lengths > self.seq_length + 1).sum())
-
-    @property
     def padding_share(self) -> float:
         room = self.seq_length + 1
         return 1 - int(self.lengths[self.lengths <= room].sum()) / (self._packing.count * room)

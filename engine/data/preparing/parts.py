@@ -15,14 +15,16 @@ from typing import Any
 import numpy as np
 
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.chat.encoding import METHOD, ChatEncoder
+from pretrain_engine.data.chat.encoding import ChatEncoder
 from pretrain_engine.data.chat.records import Conversation
 from pretrain_engine.data.chat.template import ChatTemplate
-from pretrain_engine.data.preparing.cutting import Segment, batches, segments
+from pretrain_engine.data.preparing.cutting import OVERLAP, Segment, batches, segments
 from pretrain_engine.data.preparing.encoders import Definition, Encode, Encoded, reference_encoder
 from pretrain_engine.data.preparing.giga import Gigatoken
+from pretrain_engine.data.preparing.losses import Coverage
 from pretrain_engine.data.text.corpus import Input, with_text
 from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
+from pretrain_engine.data.text_method import TEXT_METHOD
 from pretrain_engine.data.token_files import MASK, id_type
 from pretrain_engine.runtime.files import replace_text, sync
 
@@ -48,7 +50,7 @@ class Recipe:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr((astuple(self), METHOD)).encode()).hexdigest()
+        return hashlib.sha256(repr((astuple(self), TEXT_METHOD)).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class PartMaker:
         if recipe.tries_gigatoken:
             fast = Gigatoken.tried(recipe.definition, self._reference, threads)
         self._encode: Encode = fast or self._reference
+        self._coverage = Coverage(recipe.definition.json)
         self._marker = re.compile("|".join([_USUAL_MARKER, *map(re.escape, recipe.markers)]))
 
     def make(self, part: Part) -> None:
@@ -96,13 +99,14 @@ class PartMaker:
         reading = Reading(self._recipe.options)
         done = reported = 0  # bytes: of the inputs before the present one, and in all
 
+        findings: Counter[str] = Counter()
+
         def pieces() -> Iterator[Piece]:
             nonlocal done
             for each in part.inputs:
-                yield from with_text(each.read(reading), reading.counts)
+                yield from _noting_what_is_unread(each, reading, findings)
                 done += each.size
 
-        findings: Counter[str] = Counter()
         mine = _every(_of_one_kind(pieces(), is_chat=self._recipe.is_chat), *self._recipe.every)
         made = self._of_chat(mine, reading, findings) if self._recipe.is_chat else self._of_text(mine, findings)
         suffixes = (".ids", ".lengths", MASK) if self._recipe.is_chat else (".ids", ".lengths")
@@ -112,6 +116,7 @@ class PartMaker:
             for ids, *rest in made:
                 for file, values in zip(files, (ids.astype(id_type(definition.vocab_size)), *rest), strict=True):
                     file.write(values.data)
+                findings["tokens"] += len(ids)
                 if definition.unknown not in (None, definition.eod):
                     unknown += int(np.count_nonzero(ids == definition.unknown))
                 read = max(reported, min(done + reading.position(), part.size))
@@ -132,6 +137,7 @@ class PartMaker:
             if not self._recipe.definition.parses_special:
                 markers = (self._marker.search(segment.text, 0, _SEARCHED_FOR_MARKERS) for segment in batch)
                 findings.update(f"marker {marker[0]}" for marker in markers if marker)
+            self._count_characters([each.text[OVERLAP:] if each.dropped else each.text for each in batch], findings)
             yield documents.add(batch, encoded)
 
     def _of_chat(
@@ -140,13 +146,23 @@ class PartMaker:
         """The same, and the mask."""
         recipe = self._recipe
         encoder = ChatEncoder(recipe.definition, recipe.template, parses_special=recipe.parses_typed_tokens)
-        conversations = (text for text, _ in pieces if isinstance(text, Conversation))
-        for batch in encoder.encoded(conversations, reading):
+
+        def conversations() -> Iterator[Conversation]:
+            for text, _ in pieces:
+                assert isinstance(text, Conversation)
+                self._count_characters([text], findings)
+                yield text
+
+        for batch in encoder.encoded(conversations(), reading):
             ids, masks = zip(*batch, strict=True)
             mask = np.concatenate(masks).astype(np.uint8)
             findings["predicted"] += int(mask.sum())
             yield np.concatenate(ids), np.array(list(map(len, ids)), dtype=np.int64), mask
         findings["reasoning"] += encoder.lacking_earlier_reasoning
+
+    def _count_characters(self, texts: list[str], findings: Counter[str]) -> None:
+        findings["characters"] += sum(map(len, texts))
+        findings["lacking characters"] += self._coverage.lacking_in(texts)
 
     def _encoded(self, stream: Iterable[Segment]) -> Iterator[tuple[list[Segment], Encoded]]:
         """Two batches are under way at once, so that no core idles while this thread reads and writes."""
@@ -198,6 +214,20 @@ class _Documents:
         self._is_open = not is_last[-1]
         self._carried = len(ids) + self._carried - int(ends[-1])
         return ids, np.diff(ends).astype(np.int64)
+
+
+def _noting_what_is_unread(source: Input, reading: Reading, findings: Counter[str]) -> Iterator[Piece]:
+    """A fault that `skip_bad` passes over may be one record, or all the rest of a file."""
+    reached = 0
+    skipped = reading.counts.skipped
+    for piece in with_text(source.read(reading), reading.counts):
+        if reading.options.skip_bad and piece[0]:
+            reached = reading.position()
+        yield piece
+        if piece[0]:
+            skipped = reading.counts.skipped
+    if reading.counts.skipped > skipped:
+        findings["unread bytes"] += max(0, source.size - reached)
 
 
 def _of_one_kind(pieces: Iterator[Piece], *, is_chat: bool) -> Iterator[Piece]:

@@ -15,11 +15,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.data import token_files
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.giga import Differs
+from pretrain_engine.data.preparing.losses import MAX_LEFT_OUT, Losses, are_many
 from pretrain_engine.data.preparing.parts import OnProgress, Part, Recipe
 from pretrain_engine.data.preparing.workers import available_cores, make_parts
 from pretrain_engine.data.text.corpus import NO_TEXT, Corpus, Input, TextFile
@@ -35,8 +36,10 @@ _SMALL_FILE = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    bos: bool = False
-    parses_special: bool = False
+    # For these two, None is the default and False is the user's word that the input is meant so.
+    bos: bool | None = None
+    parses_special: bool | None = None
+    max_left_out: float = MAX_LEFT_OUT
     shard: tuple[int, int] | None = None  # (I, N)
     workers: int | None = None
     gigatoken: bool = True
@@ -79,15 +82,21 @@ def prepare(
     """`on_start` gets the bytes that are left to read, and returns what to tell of the progress."""
     choices = choices or Choices()
     is_chat = corpus.holds_conversations()
-    if is_chat and choices.bos:
-        cause = "--bos is for plain text. Conversations get the tokens that their chat template gives them."
+    template = ChatTemplate.of(tokenizer.backend) if is_chat else None
+    if template and (choices.bos is not None or choices.parses_special):
+        option = {True: "--bos", False: "--no-bos", None: "--parse-special-tokens"}[choices.bos]
+        cause = f"{option} is for plain text. Conversations get the tokens that their chat template gives them."
         raise ConfigError(Problem(cause, "Remove it."))
-    definition = Definition.of(tokenizer, bos=choices.bos, parses_special=choices.parses_special or is_chat)
+    bos = bool(choices.bos)
+    if is_chat and not template and choices.bos is None:  # a prompt begins as it will when the model is asked
+        bos = tokenizer.adds_a_start_token
+    parses_special = bool(choices.parses_special)
+    definition = Definition.of(tokenizer, bos=bos, parses_special=parses_special or is_chat)
     inputs, every = _shard_of(corpus.inputs, *(choices.shard or (0, 1)))
     is_large = sum(each.size if isinstance(each, TextFile) else _WORTH_GIGATOKEN for each in inputs) >= _WORTH_GIGATOKEN
     tries_gigatoken = choices.gigatoken and is_large and not is_chat and bool(find_spec("gigatoken"))
-    template = ChatTemplate.of(tokenizer.backend) if is_chat else None
-    recipe = Recipe(definition, corpus.options, every, tries_gigatoken, is_chat, template, tokenizer.chat_markers)
+    markers = tokenizer.chat_markers
+    recipe = Recipe(definition, corpus.options, every, tries_gigatoken, is_chat, template, markers, parses_special)
     remarks = []
     with _workplace(prefix) as folder:
         while True:
@@ -113,13 +122,23 @@ def prepare(
         unknown = sum(outcome["unknown"] for outcome in outcomes)
         facts = {
             "tokenizer": tokenizer.identity,
-            "bos": choices.bos,
-            "parses_special_tokens": choices.parses_special,
+            "bos": bos,
+            "parses_special_tokens": parses_special,
             "empty_documents": counts.empty,
             "skipped": counts.skipped,
             "unknown_tokens": unknown,
         }
         findings = sum((Counter(outcome.get("findings")) for outcome in outcomes), Counter[str]())
+        losses = _losses(corpus, outcomes, counts, findings, recipe)
+        examples = " ".join(f"{example}." for example in [*counts.examples, *counts.left_out][:3])
+        problems = list(losses.problems(choices.max_left_out))
+        if problems and examples:
+            problems[0] = problems[0].with_advice(f"Among what is left out: {examples}")
+        raise_if_any(problems)
+        if choices.parses_special is None:
+            _require_few_markers(findings, losses.documents)
+        if choices.bos is False:
+            facts["declines_bos"] = True
         if is_chat:
             facts["chat"] = {"template": template and template.digest, "predicted_tokens": findings["predicted"]}
         if choices.shard:
@@ -141,12 +160,54 @@ def prepare(
     return Prepared(description, [*counts.remarks(), *remarks])
 
 
+def _losses(
+    corpus: Corpus, outcomes: list[dict[str, Any]], counts: Counts, findings: Counter[str], recipe: Recipe
+) -> Losses:
+    """A shard that takes every N-th document has met the faults of all."""
+    documents = sum(outcome["sizes"][".lengths"] for outcome in outcomes) // 8
+    size = sum(each.size for each in corpus.inputs)
+    # An archive's members have no size here, and count as its average file does.
+    other_files = [Path(name) for name in counts.left_out]
+    usual_size = size // (documents + len(other_files) or 1)
+    return Losses(
+        documents=documents * recipe.every[1],
+        skipped=counts.skipped,
+        files=len(corpus.inputs),
+        other_files=len(other_files),
+        size=size,
+        other_size=sum(file.stat().st_size if file.is_file() else usual_size for file in other_files),
+        unread_size=findings["unread bytes"],
+        characters=findings["characters"],
+        lacking_characters=findings["lacking characters"],
+        tokens=findings["tokens"],
+        unknown_tokens=sum(outcome["unknown"] for outcome in outcomes),
+    )
+
+
+def _markers_among(findings: Counter[str]) -> Counter[str]:
+    return Counter({name.removeprefix("marker "): n for name, n in findings.items() if name.startswith("marker ")})
+
+
+def _require_few_markers(findings: Counter[str], documents: int) -> None:
+    """Conversations that are already rendered would teach the model to spell its markers, and never to stop."""
+    markers = _markers_among(findings)
+    if are_many(markers.total(), documents):
+        cause = f"{markers.total():,} of {documents:,} texts hold chat markers such as {markers.most_common(1)[0][0]}."
+        fix = (
+            "Give conversations as `messages`. Or pass --parse-special-tokens to read the markers as tokens, or "
+            "--no-parse-special-tokens to split them like any text."
+        )
+        raise ConfigError(Problem(cause, fix))
+
+
 def _remarks_on(findings: Counter[str], tokens: int) -> Iterator[str]:
     if findings["predicted"]:
         yield f"They are conversations, and {findings['predicted'] / tokens:.1%} of their tokens are predicted."
     if findings["reasoning"]:
         yield f"The chat template leaves out the reasoning of earlier turns in {findings['reasoning']:,}."
-    markers = Counter({name.removeprefix("marker "): n for name, n in findings.items() if name.startswith("marker ")})
+    if findings["lacking characters"]:
+        yield f"Warning: the tokenizer has no token for {findings['lacking characters']:,} characters."
+    markers = _markers_among(findings)
     if markers:
         yield (
             f"Warning: {markers.total():,} texts hold chat markers such as {markers.most_common(1)[0][0]}, which are "
