@@ -131,6 +131,9 @@ class _Reader:
                 Problem(f"The recipe {self.path} cannot be read: {error.strerror}.", "Check the path.")
             ) from error
         except yaml.MarkedYAMLError as error:
+            if "\xa0".encode() in self.path.read_bytes():  # which nobody can see
+                cause = f"{self._place(error.problem_mark)}: this is not valid YAML, and the file has no-break spaces."
+                raise ConfigError(Problem(cause, "Text from a web page often does. Type plain ones.")) from error
             raise ConfigError(
                 Problem(
                     f"{self._place(error.problem_mark)}: this is not valid YAML ({error.problem}).",

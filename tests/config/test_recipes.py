@@ -102,6 +102,7 @@ def test_every_mistake_is_reported_at_once_with_its_line():
         (BASE + "\tlr: 1", "line 5: this is not valid YAML"),
         (BASE + "---\nlr: 1", "line 5: this is not valid YAML"),
         (BASE + "data_path: &a [*a]", "holds itself"),
+        (BASE + "lr:\xa01\ntp: 2", "has no-break spaces"),
         (BASE + "launch: 2", "launch must hold keys"),
         (BASE + "engine: other", "engine='other'"),
         ("", "holds no keywords"),

@@ -122,3 +122,10 @@ def test_what_would_do_nothing_is_left_out_and_what_acts_stays(settings):
     found = settings(IN_SAMPLES.replace("  --lr:", flags))
     assert (found.get("apply_wd_to_qk_layernorm"), found["lr_warmup_init"]) == (None, 1e-5)
     assert "--apply-wd-to-qk-layernorm" in comments()
+
+
+def test_documents_are_kept_apart_only_at_a_known_end_token(settings, command):
+    job = jobs.CEREBRAS.replace("shuffle: true", "use_vsl: true")
+    assert settings(job, "null_tokenizer_eod_id=2")["reset_attention_mask"]
+    status, _, errors = command("convert", "job.yaml", "--output", "other.yaml")
+    assert (status, "does not name the token that ends one" in errors) == (2, True)

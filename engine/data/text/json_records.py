@@ -22,7 +22,10 @@ def read_json_lines(lines: Lines, reading: Reading) -> Iterator[Piece]:
             record = _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            reading.fault(f"{lines.where()} is not valid JSON ({reason})", "Put one JSON object on each line")
+            fix = "Put one JSON object on each line"
+            if line.lstrip().startswith("["):
+                fix += ". Name a file that holds an array .json"
+            reading.fault(f"{lines.where()} is not valid JSON ({reason})", fix)
         else:
             yield from reading.of_record(record, lines.where)
 

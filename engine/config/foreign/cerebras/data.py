@@ -1,5 +1,6 @@
 """Cerebras' data loaders, which read the HDF5 files that the engine reads too."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -19,7 +20,7 @@ _OF_LOADING = """
 """
 
 
-def translate(train: Section, held_out: list[Section], model: Section) -> None:
+def translate(train: Section, held_out: list[Section], model: Section, ours: Mapping[str, Any]) -> None:
     job = train.job
     keywords = job.keywords
     keywords["max_position_embeddings"] = model.size("max_position_embeddings", 1024)
@@ -46,7 +47,9 @@ def translate(train: Section, held_out: list[Section], model: Section) -> None:
     train.require("data_transforms", None, "the built-in dataset changes no sample")
     if train.get("use_vsl", bool):
         keywords |= {"reset_attention_mask": True, "reset_position_ids": True}
-        job.notes.append("Documents are kept apart at the tokenizer's end token, so give the data's tokenizer_model.")
+        if not ours.keys() & {"tokenizer_model", "null_tokenizer_eod_id"}:
+            cause = f"{train.name('use_vsl')} keeps documents apart, and the job does not name the token that ends one."
+            job.problems.append(Problem(cause, "Add the data's tokenizer_model=NAME, or null_tokenizer_eod_id=ID."))
     if not train.get("shuffle", bool, False):
         job.notes.append("The engine shuffles the samples, which this job read in the order of its files.")
     train.leave_out(LOADING, _OF_LOADING)

@@ -85,7 +85,7 @@ def _trainer(trainer: Section, ours: Mapping[str, Any]) -> None:
     held_out = fit.sections("val_dataloader")
     if not held_out:
         held_out = trainer.section("validate_all").sections("val_dataloaders")
-    data.translate(fit.section("train_dataloader"), held_out, of_the_model)
+    data.translate(fit.section("train_dataloader"), held_out, of_the_model, ours)
     _accumulation(loop, is_on_a_wafer=is_on_a_wafer)
     model.translate(of_the_model, ours)
     _loop(loop, ours)
@@ -120,7 +120,7 @@ def _params(root: Section, ours: Mapping[str, Any]) -> None:
     run = root.section("runconfig")
     of_the_model = root.section("model")
     of_the_optimizer = root.section("optimizer")
-    data.translate(root.section("train_input"), root.sections("eval_input"), of_the_model)
+    data.translate(root.section("train_input"), root.sections("eval_input"), of_the_model, ours)
     _accumulation(of_the_optimizer, is_on_a_wafer=run.get("target_device", str, "CSX").upper() == "CSX")
     _precision(of_the_optimizer, is_enabled=of_the_model.get("mixed_precision", bool, True), of_the_type=of_the_model)
     model.translate(of_the_model, ours)
