@@ -43,7 +43,7 @@ setup(
             *("pyarrow", "h5py", "datasets", "sentencepiece", "protobuf"),
         ],
         "fast": ["gigatoken>=0.10"],
-        "serve": ["transformers[serving]"],
+        "serve": ["starlette>=0.47", "uvicorn>=0.30"],
         "tasks": ["lm-eval>=0.4.13"],
         "wandb": ["wandb"],
         "dev": [

@@ -42,7 +42,7 @@ def serve(
         )
         stack.enter_context(endpoint)
         endpoint.wait_until_ready(float("inf"))
-        lines = [*endpoint.warnings, f"Serving {endpoint.model!r} at {endpoint.url}/v1, with {endpoint.server}."]
+        lines = [f"Serving {endpoint.model!r} at {endpoint.url}/v1, with {endpoint.server}."]
         if not endpoint.has_chat_template:
             lines.append("It is a base model: it has no chat template. Use /v1/completions, not /v1/chat/completions.")
         print(*lines, sep="\n", flush=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from pretrain_engine.checkpoints.metadata import CheckpointMetadata
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.data.tokenizer import load_tokenizer, stop_ids
 from pretrain_engine.launch.supervisor import free_port
-from pretrain_engine.runtime.machine import cache_home
+from pretrain_engine.runtime.staging import StagingFolder, scratch_parent
 from pretrain_engine.serving import servers
 from pretrain_engine.serving.named import NamedServer
 
@@ -35,7 +34,6 @@ class Endpoint:
     model: str  # its name in requests
     server: str  # "vllm", "sglang" or "transformers"
     has_chat_template: bool
-    warnings: list[str]
     _api_key: str | None = field(repr=False)
     _stop_ids: list[int] = field(repr=False)  # of the chat template's end of turn
     _pid: int = field(repr=False)  # of the supervisor
@@ -87,20 +85,21 @@ class Endpoint:
             raise ConfigError(
                 Problem(f"devices={devices} is for vLLM and SGLang.", "Install one of them, or remove it.")
             )
-        scratch = _new_scratch()
+        scratch = StagingFolder(scratch_parent("served"))
         try:
-            model, served_name, tokenizer, warnings = _prepared(source, ours, scratch)
+            model, served_name, tokenizer = _prepared(source, ours, scratch.path)
             if earlier:  # only now, so that a mistake above leaves it running
                 earlier.stop()
             served_name = servers.served_name(server, served_name)
-            command, variables = servers.command(server, model, served_name, host, port, api_key, devices)
-            supervisor, log = _supervised(command, variables, scratch, named, show_log=show_log)
+            arguments = [server, model, served_name, host, port, api_key, devices]
+            supervisor, log = _supervised(arguments, scratch, named, show_log=show_log)
         except BaseException:
-            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.remove()
             raise
+        scratch.lock.close()  # the supervisor holds it now
         reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://{f'[{reached}]' if ':' in reached else reached}:{port}"
-        facts = [url, served_name, server, bool(tokenizer.chat_template), warnings, api_key, stop_ids(tokenizer)]
+        facts = [url, served_name, server, bool(tokenizer.chat_template), api_key, stop_ids(tokenizer)]
         if named:
             named.note({"pid": supervisor.pid, "facts": facts})
         return cls._of(facts, supervisor.pid, supervisor, log, name)
@@ -116,7 +115,7 @@ class Endpoint:
 
     @classmethod
     def _of(cls, facts: list[Any], *rest: Any) -> Self:
-        return cls(*facts, *rest)
+        return cls(*facts[:4], *facts[-2:], *rest)  # an earlier release's file has one more between them
 
     def wait_until_ready(self, timeout: float = 1800) -> Self:
         """Raises TimeoutError after `timeout` seconds, and ConfigError with the log's end if the server fails."""
@@ -214,7 +213,10 @@ class Endpoint:
         if not self._log or self._log.closed:
             return ""
         start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
-        return f" Its log ends:\n{os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors='replace').strip()}"
+        tail = os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors="replace").strip()
+        if self._api_key:  # a server may print its arguments, and users pass our errors on
+            tail = tail.replace(self._api_key, "***")
+        return f" Its log ends:\n{tail}"
 
 
 def _free_port(host: str, port: int) -> int:
@@ -238,9 +240,9 @@ def _sigterm_held_back() -> Iterator[None]:
 
 
 def _supervised(
-    command: list[str], variables: dict[str, str], scratch: Path, named: NamedServer | None, *, show_log: bool
+    arguments: list[Any], scratch: StagingFolder, named: NamedServer | None, *, show_log: bool
 ) -> tuple["subprocess.Popen[bytes]", IO[bytes] | None]:
-    """Starts the server under a supervisor. Also returns its log."""
+    """Starts `servers.command(*arguments)` under a supervisor. Also returns its log."""
     with named.claim() if named else nullcontext() as lock, _sigterm_held_back():
         log: IO[bytes] | None = None
         if named:
@@ -253,11 +255,11 @@ def _supervised(
             stdout=log,
             stderr=log,
             start_new_session=True,
-            pass_fds=[lock.fileno()] if lock else [],
+            pass_fds=[file.fileno() for file in (lock, scratch.lock) if file],
         )
     assert supervisor.stdin
     with supervisor.stdin:
-        supervisor.stdin.write(json.dumps([command, variables, None if named else os.getpid(), str(scratch)]).encode())
+        supervisor.stdin.write(json.dumps([arguments, None if named else os.getpid(), str(scratch.root)]).encode())
     return supervisor, log
 
 
@@ -282,19 +284,9 @@ def _fits_a_header(text: object) -> bool:
     return isinstance(text, str) and text.isascii() and text.isprintable() and " " not in text
 
 
-def _new_scratch() -> Path:
-    """In the cache, since the temporary folder is often too small for a model."""
-    with suppress(OSError):
-        folder = cache_home() / "served"
-        folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(dir=folder))
-    return Path(tempfile.mkdtemp())
-
-
-def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, Any, list[str]]:
-    """What the server loads, the model's name, its tokenizer, and warnings."""
+def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, Any]:
+    """What the server loads, the model's name, and its tokenizer."""
     path = Path(source).expanduser()
-    warning = None
     if path.exists():
         model = str(path.absolute())
         name = path.resolve().name
@@ -312,4 +304,4 @@ def _prepared(source: str, ours: Path | None, scratch: Path) -> tuple[str, str, 
         export(ours, scratch, check=partial(require_the_trained_model, ours))
         model = str(scratch)
         name = ours.resolve().parent.name
-    return model, name, load_tokenizer(model).backend, [warning] if warning else []
+    return model, name, load_tokenizer(model).backend

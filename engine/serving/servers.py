@@ -2,13 +2,17 @@
 
 import ipaddress
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from pretrain_engine.config.errors import ConfigError, Problem, one_of
+from pretrain_engine.launch.sglang_command import kept_private
+from pretrain_engine.runtime import loopback
 
 API_KEY = "PRETRAIN_ENGINE_API_KEY"  # a variable
 
-_PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["fastapi", "uvicorn", "openai", "accelerate"]}
+_PACKAGES = {"vllm": ["vllm"], "sglang": ["sglang"], "transformers": ["starlette", "uvicorn"]}
 
 
 def choose(server: str | None, *, has_gpu: bool) -> str:
@@ -41,18 +45,24 @@ def served_name(server: str, name: str) -> str:
     return name.replace(":", "-") if server == "sglang" else name
 
 
+@contextmanager
 def command(
     server: str, model: str, name: str, host: str, port: int, api_key: str | None, devices: int
-) -> tuple[list[str], dict[str, str]]:
-    """Its words, and its further variables. A key goes among the variables where it can, since `ps` shows the words."""
+) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Its words and its further variables, for as long as the block lasts. No key is among the words."""
     common = [f"--host={host}", f"--port={port}", f"--served-model-name={name}"]
+    key = {API_KEY: api_key or ""}
     if server == "vllm":
         words = ["vllm.entrypoints.cli.main", "serve", model, *common, f"--tensor-parallel-size={devices}"]
-        return [sys.executable, "-m", *words], {"VLLM_API_KEY": api_key} if api_key else {}
-    if server == "sglang":
-        words = ["sglang.launch_server", f"--model-path={model}", *common, f"--tp-size={devices}"]
+        variables = {"VLLM_HOST_IP": loopback.ADDRESS, **loopback.INTERFACES}  # where its own processes meet
         if api_key:
-            words.append(f"--api-key={api_key}")
-        return [sys.executable, "-m", *words], {}
-    words = ["pretrain_engine.serving.transformers_server", model, name, host, str(port)]
-    return [sys.executable, "-m", *words], {API_KEY: api_key or ""}
+            variables["VLLM_API_KEY"] = api_key
+            # vLLM's own check leaves routes open, and some of those run the model
+            words += ["--middleware", "pretrain_engine.serving.api_key.RequireKey"]
+        yield [sys.executable, "-m", *words], key | variables
+    elif server == "sglang":
+        words = ["sglang.launch_server", f"--model-path={model}", *common, f"--tp-size={devices}"]
+        with kept_private([sys.executable, "-m", *words], api_key) as private:
+            yield private
+    else:
+        yield [sys.executable, "-m", "pretrain_engine.serving.transformers_server", model, name, host, str(port)], key

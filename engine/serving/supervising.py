@@ -1,15 +1,18 @@
 """The process between an `Endpoint` and its server. It outlives a killed caller just long enough to clear up."""
 
 import json
-import shutil
 import sys
+from pathlib import Path
 
 from pretrain_engine.launch.supervisor import supervise
+from pretrain_engine.runtime import staging
+from pretrain_engine.serving import servers
 
 if __name__ == "__main__":
-    command, variables, parent, scratch = json.load(sys.stdin)
+    arguments, parent, scratch = json.load(sys.stdin)
     try:
-        ending = supervise(command, parent, variables)
+        with servers.command(*arguments) as (command, variables):
+            ending = supervise(command, parent, variables)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        staging.remove(Path(scratch))
     sys.exit(ending and f"The server failed: {ending}.")

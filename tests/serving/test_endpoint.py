@@ -1,5 +1,6 @@
 """Serving a base model. The example's test chats with a tuned one."""
 
+import json
 import os
 import re
 import shutil
@@ -8,18 +9,31 @@ import socket
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
 import openai
 import pytest
 import urllib3
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.testclient import TestClient
 
 from pretrain_engine import ConfigError, Endpoint
 from pretrain_engine.hf.generate import generate
 from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.serving import servers
 from tests.runs import python, run
+
+FAILING_SERVER = """
+import json, os, pathlib, sys
+key = pathlib.Path(sys.argv[-1]).read_text() if "--config" in sys.argv else os.environ.get("VLLM_API_KEY")
+pathlib.Path("seen.json").write_text(json.dumps([sys.argv, key]))
+sys.exit(f"{sys.argv[1:]} {key}")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +117,7 @@ def test_mistakes_show_before_anything_starts(base):
 @pytest.mark.parametrize(("server", "module"), [("vllm", "entrypoints/cli/main.py"), ("sglang", "launch_server.py")])
 def test_an_installed_server_is_started_and_its_failure_is_told(base, monkeypatch, server, module):
     (file := Path("installed", server, module)).parent.mkdir(parents=True)
-    file.write_text("import os, sys; sys.exit(f\"{sys.argv[1:]} {os.environ.get('VLLM_API_KEY')}\")")
+    file.write_text(FAILING_SERVER)
     monkeypatch.syspath_prepend("installed")
     monkeypatch.setenv("PYTHONPATH", f"{Path('installed').absolute()}:{os.environ.get('PYTHONPATH', '')}")
     assert (servers.choose(None, has_gpu=True), servers.choose(None, has_gpu=False)) == (server, "transformers")
@@ -111,9 +125,18 @@ def test_an_installed_server_is_started_and_its_failure_is_told(base, monkeypatc
     with Endpoint.launch(base, server=server, api_key="secret", devices=2) as endpoint:
         with pytest.raises(ConfigError, match=r"Use `complete\(prompt\)`"):
             endpoint.chat("a")
-        with pytest.raises(ConfigError, match=r"(?s)has ended.*host=127.0.0.1.*size=2.*secret.*status 1"):
+        with pytest.raises(ConfigError, match=r"(?s)has ended.*host=127.0.0.1.*size=2.*\*\*\*.*status 1") as raised:
             endpoint.wait_until_ready(60)
-    assert not exports() and "secret" not in repr(endpoint)
+    words, key = json.loads(Path("seen.json").read_text())
+    assert "secret" in key and "secret" not in f"{words} {raised.value} {endpoint!r}"
+    assert not exports()
+    if server == "vllm":  # as vLLM loads it
+        module, _, name = words[words.index("--middleware") + 1].rpartition(".")
+        monkeypatch.setenv(servers.API_KEY, "secret")
+        routes = [Route(path, lambda _request: Response()) for path in ("/health", "/invocations")]
+        guarded = TestClient(Starlette(routes=routes, middleware=[Middleware(getattr(import_module(module), name))]))
+        assert [guarded.get(route.path).status_code for route in routes] == [200, 401]
+        assert guarded.get("/invocations", headers={"Authorization": "Bearer secret"}).status_code == 200
 
 
 def test_sglang_gets_a_name_without_a_colon(base, monkeypatch):
@@ -151,7 +174,7 @@ def test_a_named_endpoint_outlives_its_script_and_can_be_replaced_and_stopped(ba
 
 def test_chat_gives_the_reasoning_of_an_answer_that_has_nothing_else():
     message = {"role": "assistant", "content": None, "reasoning_content": "hm"}
-    endpoint = Endpoint("", "", "vllm", True, [], None, [7], 0, None, None)
+    endpoint = Endpoint("", "", "vllm", True, None, [7], 0, None, None)
     with patch.object(Endpoint, "_choice", return_value={"message": message}) as choice:
         assert (endpoint.chat("a"), endpoint.chat_message("a")) == ("hm", message)
     assert choice.call_args.args[1]["stop_token_ids"] == [7]
