@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.foreign import blends
 from pretrain_engine.config.foreign.section import REQUIRED, Section
 from pretrain_engine.config.foreign.translation import LOADING, VALIDATION
