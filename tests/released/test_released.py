@@ -59,3 +59,22 @@ def test_a_released_run_of_muon_keeps_its_whole_qkv_matrices_through_every_resum
     expected = pytest.approx(json.loads(Path("later_losses.json").read_text()), rel=1e-5)
     assert metric(".") == expected
     assert metric("changed") != expected
+
+
+@pytest.mark.parametrize("name", ["unbalanced_experts", "fast_with_groups"])
+def test_a_released_run_goes_on_under_the_defaults_with_which_it_began(name):
+    """Each holds step 3 of 8, and the keywords as they were given.
+
+    In that release the rate decayed over 320,000 steps, experts had no balancing loss, `param_groups` replaced the
+    fast preset's, and mock data needed no keyword.
+    """
+    shutil.copytree(Path(__file__).with_name(name), ".", dirs_exist_ok=True)
+    keywords = json.loads(Path("keywords.json").read_text())
+    run("branch", keywords, load="save", save=None)
+    run(".", keywords, mock_data=None, exit_interval=5)
+    run(".", keywords, mock_data=None)
+    run("today", keywords, save=None)
+    expected = pytest.approx(json.loads(Path("later_losses.json").read_text()), rel=1e-5)
+    assert metric(".") == expected
+    assert metric("branch") == expected
+    assert metric("today")[3:] != expected

@@ -12,8 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.engine_runs import records, stored
 from pretrain_engine import Callback
+from pretrain_engine.hf.export import export
 from pretrain_engine.training.spike_rule import RecentSteps
-from tests.runs import NO_TOKENIZER, failure, metric, names, run
+from tests.runs import NO_TOKENIZER, failure, metric, names, refusal, run
 
 BATCH = 4
 TINY = NO_TOKENIZER | {"num_layers": 2, "global_batch_size": BATCH, "dataloader_type": "single", "train_iters": 50}
@@ -98,6 +99,103 @@ def test_a_branch_rolls_back_to_where_it_began_although_its_parent_has_gone_on()
     keywords = {"load": "parent/save", "on_spike": "rollback", "save_interval": 100, "callbacks": [Parent()]}
     run(".", with_junk(28), train_iters=36, **keywords)
     assert (metric(".", "iteration"), left_out()) == (list(range(6, 37)), [26, 27, 28])
+
+
+class At(Callback):
+    """Does something once, after a step."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, run, record):
+        if run.iteration == self.step and self.action:
+            action, self.action = self.action, None
+            action()
+
+
+def crash():
+    raise InterruptedError
+
+
+@pytest.fixture(scope="module")
+def trunk(tmp_path_factory):
+    """It has a checkpoint of step 2, and one of step 30."""
+    folder = tmp_path_factory.mktemp("trunk")
+    run(folder, with_junk(), train_iters=2)
+    run(folder, with_junk(), train_iters=30, save_interval=100)
+    return folder / "save"
+
+
+FROM_THE_TRUNK = with_junk(28) | {"train_iters": 32, "on_spike": "rollback", "save_interval": 100}
+
+
+def take(trunk, step):
+    shutil.copytree(trunk / f"iter_{step:07d}", f"trunk/iter_{step:07d}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["load", "pretrained_checkpoint"])
+def test_a_resumed_run_rolls_back_to_the_very_checkpoint_that_it_began_with(trunk, start):
+    take(trunk, 2)
+    keywords = FROM_THE_TRUNK | {start: "trunk"}
+    run("fresh", keywords, on_spike="warn", iterations_to_skip=[26, 27, 28])
+    run(".", keywords, exit_interval=27)
+    take(trunk, 30)
+    with pytest.raises(InterruptedError):  # after the rollback, and before any new checkpoint
+        run(".", keywords, callbacks=[At(10, crash)])
+    assert [path.name for path in Path("save").glob("*iter_0*")] == ["rolled_back_iter_0000027"]
+    run(".", keywords)
+    assert_same_end(".", "fresh")
+    assert [path.name for path in Path("save").glob("*iter_0*")] == ["iter_0000032"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["pruned", "damaged", "not named"])
+def test_a_rollback_keeps_the_runs_only_checkpoint_if_its_start_is_lost(trunk, fate):
+    take(trunk, 2)
+    keywords = FROM_THE_TRUNK | {"load": "trunk"}
+    run(".", keywords, exit_interval=27)
+    if fate == "pruned":
+        take(trunk, 30)
+        shutil.rmtree("trunk/iter_0000002")
+    elif fate == "damaged":
+        Path("trunk/iter_0000002/__0_0.distcp").write_bytes(b"")
+    else:
+        del keywords["load"]
+    assert run(".", keywords).iteration == 32
+    assert (names(), left_out()) == ([27, 32], [28])
+
+
+@pytest.mark.slow
+def test_a_run_with_nothing_to_roll_back_to_goes_on_without_the_spike(trunk):
+    take(trunk, 2)
+    prune = At(5, partial(shutil.rmtree, "trunk/iter_0000002"))
+    assert run(".", FROM_THE_TRUNK, load="trunk", callbacks=[prune]).iteration == 32
+    assert (left_out(), spikes()) == ([28], [(28, "rollback")])
+
+
+@pytest.mark.slow
+def test_a_rollback_can_be_undone_if_its_start_goes_before_the_next_checkpoint(trunk):
+    take(trunk, 2)
+    keywords = FROM_THE_TRUNK | {"pretrained_checkpoint": "trunk"}
+    run(".", keywords, exit_interval=27)
+    with pytest.raises(InterruptedError):
+        run(".", keywords, callbacks=[At(10, crash)])
+    take(trunk, 30)
+    shutil.rmtree("trunk/iter_0000002")
+    assert "rename rolled_back_iter_0000027 to iter_0000027" in refusal(".", keywords)
+    Path("save/rolled_back_iter_0000027").rename("save/iter_0000027")
+    assert run(".", keywords).iteration == 32
+
+
+@pytest.mark.slow
+def test_a_fine_tune_of_a_published_model_rolls_back_to_it(on_text):
+    export(run("base", on_text, train_iters=1).checkpoint, Path("model"))
+    keywords = FROM_THE_TRUNK | {"pretrained_checkpoint": "model", "tokenizer_type": None, "vocab_size": None}
+    run("fresh", keywords, on_spike="warn", iterations_to_skip=[26, 27, 28])
+    run(".", keywords, exit_interval=27)
+    run(".", keywords)
+    assert_same_end(".", "fresh")
 
 
 @pytest.mark.slow
