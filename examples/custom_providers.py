@@ -105,7 +105,6 @@ if __name__ == "__main__":
         global_batch_size=16,
         train_iters=100,
         lr=3e-3,
-        lr_decay_iters=None,
         log_interval=10,
         save="runs/custom/checkpoints",
         tensorboard_dir="runs/custom/logs",

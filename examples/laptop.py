@@ -23,7 +23,6 @@ if __name__ == "__main__":
         train_iters=200,
         lr=3e-3,
         lr_warmup_iters=2,
-        lr_decay_iters=None,
         tokenizer_model="runs/demo/tokenizer",
         data_path="runs/demo/data/train",
         valid_data_path="runs/demo/data/valid",

@@ -2,7 +2,7 @@
 
     torchrun --nproc_per_node 8 examples/llama.py
 
-It trains on mock data until you add `data_path`. The tokenizer is gated: accept its terms on the
+It trains on mock data until you give `data_path` in place of `mock_data`. The tokenizer is gated: accept its terms on the
 Hugging Face hub and log in first.
 """
 
@@ -38,6 +38,7 @@ if __name__ == "__main__":
         te_fp8=0,
         tokenizer_model="meta-llama/Meta-Llama-3-8B",
         tensorboard_dir="logs/log_0.txt",  # a folder, whatever its name
+        mock_data=True,
         save="runs/llama/checkpoints",
         args_defaults={"tokenizer_type": "GPT2BPETokenizer"},  # fills only what is unset, so it is not used
     )

@@ -29,7 +29,8 @@ These are the keywords of `PretrainEngine` and of `pretrain-engine train`. They 
 - A default gives way to a keyword that contradicts it: `use_distributed_optimizer=False` alone also
   turns off `overlap_param_gather`. Two keywords that contradict each other are an error.
 - "Changes" says what a keyword can change. One that changes the layout, speed or memory leaves the training as it
-  is, beyond rounding. A keyword that lacks what it "needs" is refused, or named in a warning at start-up and in `plan`.
+  is, beyond rounding. A keyword that lacks what it "needs" is refused. One that only needs another machine or layout is
+  listed as `unused` at start-up and in `plan`, so that one script runs everywhere.
 - A keyword's name in Megatron works too: `tensor_model_parallel_size` for `tp`, `add_bias_linear` for
   the opposite of `disable_bias_linear`.
 - Six defaults differ from LLMBoost's. `tp` is 1, not 8, so that it starts on one device. `mock_data`

@@ -52,7 +52,6 @@ class SaveLock:
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._is_taken = False
-        self.warnings: list[str] = []
 
     def __enter__(self) -> "SaveLock":
         return self

@@ -148,6 +148,14 @@ def unread_start(request: Request, source: CheckpointSource | None) -> Iterator[
         yield from another_start(Origin.from_json(source.saved.counters["origin"]), *named, source.folder)
 
 
+def damaged_start(source: CheckpointSource | None) -> Iterator[Problem]:
+    """A run does the lost steps of its own again. One that starts from another's would go without them."""
+    if source and source.saved and source.keyword != "save":
+        for folder, damage in source.damaged.items():
+            fix = f"Copy it again, or give {source.keyword}={str(source.folder)!r} to start from that earlier one."
+            yield Problem(f"{folder} is damaged: {damage}.", fix, keywords=[source.keyword])
+
+
 def likely_source(request: Request) -> CheckpointSource | None:
     """The same in one process, if the newest checkpoint is sound."""
     found = _candidates(request)

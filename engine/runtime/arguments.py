@@ -13,6 +13,7 @@ from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.flag_policy import CARRIED_OUT_HERE, FIXED, matches
 from pretrain_engine.config.keywords import KEYWORDS, Settings, megatron_arg
+from pretrain_engine.config.rates import wsd_decay_steps
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.te_choices import te_args
 
@@ -36,6 +37,7 @@ def megatron_args(settings: Settings, device: Device, overrides: Mapping[str, An
         "save_tokenizer_assets": False,  # the checkpoint's metadata brings the tokenizer
         # A wait for the GPU. The engine's guard has all ranks agree already, on all but FP16's overflows.
         "check_optimizer_step_success": settings.fp16,
+        "save": settings.save or None,
         "tensorboard_dir": None,  # or Megatron opens a writer of its own
     }
     if settings.chunks == 1:
@@ -126,7 +128,7 @@ def _unusable_fusions(s: Settings, device: Device) -> Iterator[str]:
 def _schedule_args(settings: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if settings.lr_decay_style == "WSD":
-        values["lr_wsd_decay_iters"] = max(1, settings.lr_decay_iters // 5)
+        values["lr_wsd_decay_iters"] = wsd_decay_steps(settings.lr_decay_iters)
     if settings.fp16:
         # A micro-batch's loss is a sum over its tokens here, so its gradients are that much larger
         # than those of a mean, for which 2**16 is a sound start and 1 the usual floor. With very few

@@ -48,7 +48,7 @@ def started_loop(ongoing: OngoingRun, checked: PreflightResult, stack: ExitStack
     stack.callback(data.close)
     if ongoing.is_first_start and checked.later_stages:
         with process.ranks.checked_together() as problems:
-            problems += later_text_problems(checked.later_stages)
+            problems += later_text_problems(checked.later_stages, checked.tokenizer)
     heartbeat = Heartbeat()
     run = startup.load(startup.build_for_training(started, heartbeat, stack))
     return _loop(ongoing, run, data, at, heartbeat, stack)

@@ -13,6 +13,7 @@ from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.run_checks import BEFORE_TRAINING
 from pretrain_engine.config.stage_checks import the_past_is_unchanged
+from pretrain_engine.data.overlaps import unmeant_overlaps
 from pretrain_engine.training.objective import BaseObjective
 
 
@@ -54,4 +55,6 @@ class JobSpec:
         yield from unread_start(self.request, likely_resumed(self.request))
         if needs_its_files:
             yield from self.request.problems_of(missing_data, past=past)
+            if not past.at.iteration:  # a run that has begun goes on as it began
+                yield from self.request.problems_of(unmeant_overlaps, past=past)
             yield from self.objective.missing_files()

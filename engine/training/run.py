@@ -13,7 +13,7 @@ import torch
 
 from pretrain_engine.callbacks import by_name
 from pretrain_engine.checkpoints.lock import SaveLock
-from pretrain_engine.checkpoints.source import unread_start
+from pretrain_engine.checkpoints.source import damaged_start, unread_start
 from pretrain_engine.checkpoints.writer import not_written
 from pretrain_engine.config.errors import Problem, TrainingError, collect_into
 from pretrain_engine.config.keywords import Settings
@@ -102,6 +102,7 @@ def _checked(run: OngoingRun) -> PreflightResult:
         # For a run that resumes, a log folder that fails is only a warning.
         lambda checked: places.folder_problems(save, logs if ranks.is_first and not checked.resumed else None),
         lambda checked: unread_start(run.job.request, checked.source),
+        lambda checked: damaged_start(checked.source),
         lambda checked: (problem for check in BEFORE_TRAINING for problem in check(checked.settings)),
         lambda checked: resuming.another_function(checked.source, checked.settings),
         lambda checked: data_problems(checked.settings, checked.tokenizer),
@@ -117,7 +118,6 @@ def _checked(run: OngoingRun) -> PreflightResult:
     if run.is_first_start:
         run.checkpoints = save or _handover_folder(run, checked, logs)
         places.claim(run.checkpoints, ranks, run.lock, resumes=checked.resumed is not None)
-        s = replace(s, warnings=(*s.warnings, *run.lock.warnings))
     else:
         s = replace(s, warnings=())
     # Those two are about the checkpoint that the job started from, or in a branch with stages about that of `load`.
