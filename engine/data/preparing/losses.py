@@ -13,7 +13,7 @@ from pretrain_engine.config.errors import Problem
 
 MAX_LEFT_OUT = 0.05
 # In a small input, a stray line or a README is a large share and no cause for alarm.
-_FEW = 10  # records or files
+_FEW = 10  # records, files, characters or tokens
 _FEW_BYTES = 2**20
 _AT_ONCE = 2**20  # characters
 _LACKING = "\ufdd0lacking"
@@ -51,10 +51,10 @@ class Losses:
             share = self.other_size / size
             cause = f"{self.other_files:,} of {files:,} files, {share:.0%} by size, have no known format"
             yield too_much(cause, "Convert them, name only the others, as in 'FOLDER/*.txt'", limit)
-        if exceeds(self.lacking_characters, self.characters):
+        if exceeds(self.lacking_characters, self.characters, _FEW):
             cause = f"The tokenizer has no token for {self.lacking_characters:,} of {self.characters:,} characters"
             yield too_much(cause, _COVERING_TOKENIZER, limit)
-        elif exceeds(self.unknown_tokens, self.tokens):
+        elif exceeds(self.unknown_tokens, self.tokens, _FEW):
             cause = f"{self.unknown_tokens:,} of {self.tokens:,} tokens are the unknown token"
             yield too_much(cause, _COVERING_TOKENIZER, limit)
 
