@@ -12,6 +12,7 @@ from pretrain_engine.data.text_method import FIRST_TEXT_METHOD
 type Content = dict[str, Any]  # of `pretrain_engine.json`
 
 _FIXED_DECAY_STEPS = 320000  # the default of lr_decay_iters, before it became the run's length
+_QWEN3_CHAT_CONTEXT = 40960  # which the presets of Qwen3's base models had
 
 
 def migrate(content: Content) -> None:
@@ -20,6 +21,8 @@ def migrate(content: Content) -> None:
     _complete_the_position(content)
     content["data"].setdefault("trims_text", False)
     content["data"].setdefault("text_method", FIRST_TEXT_METHOD)
+    holds_data_out = any(keywords.get(name) for name in ("valid_data_path", "test_data_path", "split", "stages"))
+    content["data"].setdefault("trains_on_held_out_data", holds_data_out)  # it may have, since nothing looked
     if keywords["optimizer"] == "muon":
         keywords.setdefault("muon_split", ["gate_up"])  # queries, keys and values were orthogonalised together
     if "earlier_defaults" not in counters:
@@ -47,6 +50,9 @@ def _earlier_defaults(keywords: Content, counters: Content) -> Content:
         defaults["lr_decay_iters"] = _FIXED_DECAY_STEPS
     if keywords.get("training_preset") and keywords.get("param_groups") != FAST_GROUPS:
         defaults["param_groups"] = {}  # the user's groups took the place of the preset's
+    contexts = [value for name, value in keywords.items() if name.endswith("max_position_embeddings")]
+    if keywords.get("preset") in ("qwen3-0.6b", "qwen3-30b-a3b") and _QWEN3_CHAT_CONTEXT in contexts:
+        defaults["max_position_embeddings"] = _QWEN3_CHAT_CONTEXT
     return defaults
 
 

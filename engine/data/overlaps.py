@@ -67,7 +67,7 @@ def overlaps(stages: Sequence[Settings], prepared: Callable[[str], str] | None =
     for use in trained:
         by_content[content[use.file]].append(use)
 
-    found = {}
+    found: dict[tuple[str, str, str], tuple[_Use, _Use]] = {}  # the first file for each pair of sources
     for held in held_out:
         for use in by_content[content[held.file]]:
             if use.stage <= held.stage and use.meets(held):

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.token_ranges import Rows, Share
+from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.chunks import Batches, from_first_tp_rank
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.provider_context import provider_context
@@ -73,7 +74,7 @@ class DatasetBatchSource(BatchSource):
         with ranks.checked_together() as problems:
             self._overlaps = held_out_overlaps([settings, *run.checked.later_stages])
             # A run that an earlier release let start like this goes on as it began.
-            is_excused = bool(saved and saved.data.get(_MAY_OVERLAP, _had_held_out_data(saved.keywords)))
+            is_excused = bool(saved and saved.data.get(_MAY_OVERLAP))
             unmeant = [each.problem for each in self._overlaps if not each.is_meant]
             self._may_overlap = is_excused and bool(unmeant)
             problems += [] if is_excused else unmeant
@@ -90,6 +91,8 @@ class DatasetBatchSource(BatchSource):
         with ranks.checked_together() as problems:
             problems += self._problems(position)
             problems += problems_of_a_runs_sources(self._shares(), settings, self._tokenizer)
+            if not saved and run.process.providers.forward_step is gpt_forward_step:  # another may see to it itself
+                problems += _unread_spans(self._shares(), settings)
             if source:
                 problems += compatibility.data_problems(source, settings, position)
             if saved and not settings.allow_data_change:
@@ -235,10 +238,7 @@ class DatasetBatchSource(BatchSource):
         yield from dict.fromkeys(chat_warnings(self._shares(), self._tokenizer))
         for files in {part.stream: 0 for part in self._shares() if isinstance(part, Rows)}:
             if files.unread:
-                yield (
-                    f"The rows {', '.join(files.unread)} of {files.name} are not read. "
-                    "To keep documents apart, use reset_attention_mask."
-                )
+                yield f"The rows {', '.join(files.unread)} of {files.name} are not read."
         blends = [
             name
             for (kind, name), each in self._chunks[0].items()
@@ -324,8 +324,16 @@ class DatasetBatchSource(BatchSource):
         close_files()
 
 
-def _had_held_out_data(keywords: Mapping[str, Any]) -> bool:
-    return any(keywords.get(name) for name in ("valid_data_path", "test_data_path", "split", "stages"))
+def _unread_spans(shares: Iterable[Share], s: Settings) -> Iterator[Problem]:
+    if s.reset_attention_mask or "reset_attention_mask" in s.explicit:
+        return
+    for files in dict.fromkeys(part.stream for part in shares if isinstance(part, Rows)):
+        if "attention_span" in files.unread:
+            yield Problem(
+                f"{files.name} was packed to keep its documents apart, and its attention_span is not read.",
+                "Add reset_attention_mask=True, which goes by the end token, or False to let them see one another.",
+                keywords=["reset_attention_mask"],
+            )
 
 
 def _with_other_tokens(before: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, str]]:

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from pretrain_engine import ConfigError
+from pretrain_engine.checkpoints.migrations import migrate
 from pretrain_engine.config.presets import PRESETS
-from pretrain_engine.config.resolve import resolve
+from pretrain_engine.config.resolve import Request, resolve
 from pretrain_engine.hf.families import family_for
 from pretrain_engine.models.keywords import of_the_model
 from pretrain_engine.models.spec import ModelSpec
@@ -96,3 +97,16 @@ def test_a_preset_gives_way_to_keywords(preset, given, expected):
 def test_a_misspelt_preset_is_the_only_mistake():
     with pytest.raises(ConfigError, match=r"^preset='Llama-3-8b' is not known. Did you mean 'llama3-8b'\?"):
         resolve(STEPS | {"preset": "Llama-3-8b"})
+
+
+@pytest.mark.parametrize("preset", ["qwen3-0.6b", "qwen3-30b-a3b"])
+def test_qwen3_has_the_base_models_context(preset):
+    assert resolve(STEPS | {"preset": preset}).max_position_embeddings == 32768
+
+
+def test_a_run_that_began_with_the_chat_models_context_keeps_it():
+    content = json.loads((ROOT / "tests/released/format_2/save/iter_0000003/pretrain_engine.json").read_text())
+    content["keywords"] |= {"preset": "qwen3-0.6b", "max_position_embeddings": 40960}
+    migrate(content)
+    given = STEPS | {"preset": "qwen3-0.6b"}
+    assert Request(given).stages(content["counters"]["earlier_defaults"])[0].max_position_embeddings == 40960

@@ -171,6 +171,8 @@ def test_features_name_the_rows(samples, capsys):
 
     run(".", KEYWORDS, data_path="h5", forward_step=checking, train_iters=1)
     assert "The rows attention_span of h5 are not read" in capsys.readouterr().out
+    assert "packed to keep its documents apart" in refusal("usual", KEYWORDS, data_path="h5")
+    assert run("chosen", KEYWORDS, data_path="h5", reset_attention_mask=False, train_iters=1).iteration == 1
 
 
 def test_the_corpus_variant_trains_as_token_files_do(counting):

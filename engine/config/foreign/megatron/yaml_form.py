@@ -82,7 +82,7 @@ def _entries(tree: dict[str, Any], variables: Mapping[str, str]) -> dict[str, st
         name = found[1] or found[3]
         return variables.get(name, placeholder(name) if found[2] is None else found[2])
 
-    entries = {}
+    entries: dict[str, str] = {}
     for key in _ENVIRONMENTS:
         if isinstance(tree.get(key), dict):
             entries |= {name: _VARIABLE.sub(content, str(value or "")) for name, value in tree[key].items()}
