@@ -2,8 +2,8 @@
 
     torchrun --nproc_per_node 8 examples/llama.py
 
-It trains on mock data until you give `data_path` in place of `mock_data`. The tokenizer is gated: accept its terms on the
-Hugging Face hub and log in first.
+It trains on mock data until you give `data_path` in place of `mock_data`. The tokenizer is gated:
+accept its terms on the Hugging Face hub and log in first.
 """
 
 from pretrain_engine import ModelType, PretrainEngine
