@@ -12,7 +12,7 @@ from pretrain_engine import Callback, ConfigError, PretrainEngine, RunHandle
 from pretrain_engine.providers import gpt_forward_step
 from tests.runs import NO_TOKENIZER, ROOT, metric, python, run
 
-KEYWORDS = NO_TOKENIZER | {"train_iters": 8, "save_interval": 2, "async_save": False}
+KEYWORDS = NO_TOKENIZER | {"mock_data": True, "train_iters": 8, "save_interval": 2, "async_save": False}
 SAVE = "my run's $(touch pwned)"
 STEERING = """
 import os, signal, time
@@ -129,7 +129,7 @@ def test_a_run_that_was_not_launched_has_a_handle_too(worlds):
 @pytest.mark.parametrize(
     ("keywords", "options", "words"),
     [
-        ({"save": None}, {}, "needs `save`"),
+        ({"save": None, "save_interval": None, "async_save": None}, {}, "needs `save`"),
         ({}, {"nodes": 2}, "needs Slurm"),
         ({}, {"setup": ["module load cuda"]}, "launch.setup needs Slurm"),
         ({"tp": 2}, {"devices": 3}, "need a multiple of 2 processes"),

@@ -18,6 +18,8 @@ from pretrain_engine import ConfigError, PretrainEngine
 from tests.launch.test_handle import until
 from tests.runs import NO_TOKENIZER, metric, run
 
+KEYWORDS = NO_TOKENIZER | {"mock_data": True}
+
 pytestmark = [
     pytest.mark.skipif("PRETRAIN_ENGINE_SLURM" not in os.environ, reason="opt in with `make slurm-check`"),
     pytest.mark.timeout(1200),
@@ -90,7 +92,7 @@ def cluster():
 
 def test_signal_save_requeue_finish_and_no_further_requeue(cluster):
     Path("pacing.py").write_text(PACING)
-    keywords, save = NO_TOKENIZER | {"train_iters": 100}, "it's a $(touch pwned) 100% run"
+    keywords, save = KEYWORDS | {"train_iters": 100}, "it's a $(touch pwned) 100% run"
     engine = PretrainEngine(**keywords, save=save, callbacks="pacing:SlowUntilRequeued")
     handle = engine.launch(slurm=True, devices=2, time="00:03:00", sbatch_args=["--comment=two words"])
     (job,) = slurm("squeue", "--noheader", "--format=%i").split()
@@ -115,7 +117,7 @@ def test_a_preempted_job_saves_waits_its_turn_and_finishes(cluster, monkeypatch)
     monkeypatch.setenv("SBATCH_EXPORT", "NONE")
     monkeypatch.setenv("SBATCH_NO_REQUEUE", "1")
     Path("pacing.py").write_text(PACING.replace("time.sleep", "assert os.environ['MINE'] == 'set'; time.sleep"))
-    keywords = NO_TOKENIZER | {"train_iters": 100}
+    keywords = KEYWORDS | {"train_iters": 100}
     engine = PretrainEngine(**keywords, save="save", callbacks="pacing:SlowUntilRequeued")
     handle = engine.launch(slurm=True, devices=2, env={"MINE": "set", "SLURM_CONF": os.environ["SLURM_CONF"]})
     (job,) = slurm("squeue", "--noheader", "--format=%i").split()
@@ -134,14 +136,14 @@ def test_a_queued_job_shows_and_stops_whatever_the_users_filters(cluster, monkey
     with monkeypatch.context() as users:
         for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
             users.setenv(name, "urgent")
-        handle = PretrainEngine(**NO_TOKENIZER, save="save").launch(slurm=True, sbatch_args=["--begin=now+1hour"])
+        handle = PretrainEngine(**KEYWORDS, save="save").launch(slurm=True, sbatch_args=["--begin=now+1hour"])
         assert handle.status == "queued"
         handle.stop()
     assert (handle.status, slurm("squeue", "--noheader")) == ("stopped", "")
 
 
 def test_a_stop_ends_the_running_job_and_the_one_that_waits_for_it(cluster):
-    engine = PretrainEngine(**NO_TOKENIZER | {"train_iters": 10**6}, save="save")
+    engine = PretrainEngine(**KEYWORDS | {"train_iters": 10**6}, save="save")
     with pytest.raises(ConfigError, match=r"Slurm refuses the job .*[Ii]nvalid partition"):
         engine.launch(slurm=True, partition="typo")
     handle = [engine.launch(slurm=True) for _ in range(2)][-1]

@@ -21,7 +21,9 @@ AWKWARD = 'it\'s "a" $(touch pwned) `touch pwned` ${HOME} %j \\\n#SBATCH --hold'
 
 
 def script(keywords, **options):
-    return launch_of(PretrainEngine(**NO_TOKENIZER | {"save": "save"} | keywords), slurm=True, **options).rehearse()
+    return launch_of(
+        PretrainEngine(**NO_TOKENIZER | {"save": "save", "mock_data": True} | keywords), slurm=True, **options
+    ).rehearse()
 
 
 def directives(text):
