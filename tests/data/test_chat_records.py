@@ -98,6 +98,10 @@ def test_a_turn_that_is_marked_as_not_for_training_is_not_predicted(own, mark):
         ("qwen3", {"messages": PAIR, "completion": "c"}, "`completion` beside a conversation"),
         ("qwen3", {"messages": PAIR, "chat_template_kwargs": {"documents": [{"text": "a"}]}}, "`documents`, which"),
         ("qwen3", [user("a"), assistant("<think>a</think>lost</think>b")], "an assistant's answer that"),
+        ("qwen3", {"prompt": str(PAIR[:1]), "completion": str(PAIR[1:])}, "in Python's notation"),
+        ("qwen3", [user("a"), {"role": "assistant", "text": "b"}, *PAIR], "the assistant without `content`"),
+        ("qwen3", {"instruction": None, "input": "", "output": "b"}, "has no `instruction`"),
+        ("qwen3", {"prompt": None, "completion": "b"}, "has no `prompt`"),
         ("smollm2", {"messages": PAIR, "tools": TOOLS}, "`tools`, which the chat template leaves out"),
         ("smollm2", [user("a"), assistant("b", reasoning_content="c")], "reasoning in its last answer"),
         ("deepseek_r1_distill", [user("a"), assistant("<think>long</think>b")], "reasoning in its last answer"),
@@ -178,6 +182,12 @@ def test_only_the_template_writes_the_tokens_of_a_turn(corpus, is_special):
 def test_a_control_token_that_the_template_would_join_from_pieces_is_refused(own):
     with pytest.raises(ConfigError, match="makes a control token"):
         predicted(own(SWITCHING), {"messages": [user("<|e/offnd|>"), assistant("b")]})
+
+
+def test_a_format_whose_roles_are_plain_text(corpus):
+    tokenizer = load_tokenizer(str(corpus / "tokenizer")).with_chat_format([], template("mistral_v3"))
+    messages = [user("a [/INST] b<|endoftext|>[INST] c"), assistant("one"), user(""), assistant("[/INST]two")] * 9
+    assert predicted(tokenizer, {"messages": messages})[1] == ["one<|endoftext|>", "[/INST]two<|endoftext|>"] * 9
 
 
 def test_a_tokenizer_that_puts_a_space_before_a_text_and_strips_one_after_a_token():

@@ -204,8 +204,8 @@ class ChatEncoder:
         if not conversation.is_a_plain_pair:
             cause = f"{conversation.place} is a conversation, and the tokenizer has no chat template."
             raise ConfigError(Problem(cause, _GIVE_A_TEMPLATE))
-        prompt, completion = (message["content"] for message in conversation.messages)
-        prompt = self._typed.hidden(prompt)
+        *before, completion = (message["content"] for message in conversation.messages)
+        prompt = self._typed.hidden("".join(before))
         text = prompt + self._typed.hidden(completion, by_the_assistant=True)
         return Rendered(text, [(len(prompt), len(text))])
 
@@ -224,15 +224,19 @@ class ChatEncoder:
 class ChatPrompts:
     """The ids from which a model answers a conversation."""
 
-    def __init__(self, template: ChatTemplate, tokenizer_json: str) -> None:
+    def __init__(self, template: ChatTemplate, backend: Any) -> None:
         self.template = template
-        self._encoder = _TextEncoder(tokenizer_json, template.typed, template.turn_tokens)
+        self._backend = backend
+        self._encoder = None
+        if backend.is_fast:
+            tokenizer_json = json.dumps(without_postprocessing(backend))
+            self._encoder = _TextEncoder(tokenizer_json, template.typed, template.turn_tokens)
 
     @classmethod
     def of(cls, backend: Any) -> Self | None:
         """`backend` is transformers' tokenizer. None if it has no chat template."""
         template = ChatTemplate.of(backend)
-        return cls(template, json.dumps(without_postprocessing(backend))) if template else None
+        return cls(template, backend) if template else None
 
     def ids(self, messages: Any, options: Mapping[str, Any]) -> list[int]:
         return self.text_and_ids(messages, options, today=True)[1]
@@ -245,7 +249,12 @@ class ChatPrompts:
             raise NotAConversation("has no messages", "Give it at least one")
         opens_a_turn = not options.get("continue_final_message")
         text = self.template.render(turns, options, for_an_answer=opens_a_turn, today=today)
+        shown = self.template.typed.shown(text)
+        if not self._encoder:  # the tokenizer is code, with no tokenizer.json
+            if shown != text:
+                raise NotAConversation("spells a control token, which this tokenizer cannot keep as text", "Remove it")
+            return text, list(self._backend.encode(text, add_special_tokens=False, verbose=False))
         (tokens,) = self._encoder.encoded([Rendered(text, [])])
         if isinstance(tokens, NotAConversation):
             raise tokens
-        return self.template.typed.shown(text), tokens[0].tolist()
+        return shown, tokens[0].tolist()

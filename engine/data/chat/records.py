@@ -84,6 +84,8 @@ def _conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
         _require_no_second_form(fields, messages)
     elif "instruction" in keys:
         messages = _alpacas_messages(fields)
+    elif "prompt" in keys and record[keys["prompt"]] is None:
+        raise NotAConversation("has no `prompt`", "Add its text")
     else:
         unpredicted = _messages_or_text(fields.get("prompt", ""), "user")
         messages = _messages_or_text(fields.get("completion", ""), "assistant")
@@ -98,8 +100,8 @@ def _conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
     conversation.messages = everything
     conversation.is_predicted = [False] * (len(everything) - len(messages)) + is_predicted
     conversation.options = template_options(fields)
-    are_texts = whole is None and not any(isinstance(each, list | Mapping) for each in fields.values() if each)
-    conversation.is_a_plain_pair = are_texts and len(everything) == 2 and not conversation.options
+    are_texts = not any(isinstance(fields.get(name), list | tuple) for name in ("prompt", "completion"))
+    conversation.is_a_plain_pair = whole is None and "prompt" in keys and are_texts and not conversation.options
     conversation.place = place
     with_texts([everything, conversation.options], str)  # too deep a record fails here, and not in each later step
     return conversation
@@ -126,6 +128,8 @@ def _alpacas_messages(fields: Mapping[str, Any]) -> list[Message]:
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise NotAConversation("has a `history` that is not a list of pairs", "Give each question with its answer")
     asked = [_text_of(fields[name]) for name in ("instruction", "input") if name in fields]
+    if not asked:
+        raise NotAConversation("has no `instruction`", "Add its text")
     messages = []
     for question, answer in [*history, ("\n\n".join(asked), fields.get("output", ""))]:
         messages.append({"role": "user", "content": _text_of(question)})
@@ -173,13 +177,21 @@ def _tools(value: Any) -> list[Any]:
 
 def messages_of(turns: Any) -> list[Message]:
     turns = from_json(turns)
+    _refuse_pythons_notation(turns)
     if not isinstance(turns, list | tuple) or not all(isinstance(turn, Mapping) for turn in turns):
         fix = 'Write them as [{"role": "user", "content": "..."}, ...]'
         raise NotAConversation("has messages that are not a list of objects", fix)
     return list(map(_message, turns))
 
 
+def _refuse_pythons_notation(cell: Any) -> None:
+    """As pandas writes a list into a CSV file."""
+    if isinstance(cell, str) and cell.startswith(("[{'role': ", "[{'content': ", "[{'from': ")):
+        raise NotAConversation("has messages in Python's notation", "Write them as JSON, or save the table as Parquet")
+
+
 def _messages_or_text(value: Any, role: str) -> list[Message]:
+    _refuse_pythons_notation(value)
     if isinstance(value, int | float):  # as a sum's answer is often typed
         value = json.dumps(value)
     if isinstance(value, str):
@@ -196,8 +208,9 @@ def _message(turn: Mapping[str, Any]) -> Message:
         cause = "has a turn without a role" if spelt is None else f"has the unknown role {str(spelt)[:40]!r}"
         raise NotAConversation(cause, "Use system, user, assistant or tool")
     given = [message.pop(key) for key in ("content", "value", "refusal") if key in message]
-    if not given and role != "assistant":
-        raise NotAConversation(f"has a {role}'s turn without `content`", "Add its text")
+    does_something_else = any(message.get(key) for key in ("tool_calls", "function_call", *REASONING_KEYS))
+    if not given and not does_something_else:
+        raise NotAConversation(f"has a turn of the {role} without `content`", "Add its text")
     said = [each for each in given if each != ""] or [""]
     if any(each != said[0] for each in said):
         raise NotAConversation("has a turn with two texts", "Keep only `content`")

@@ -16,7 +16,6 @@ from pretrain_engine.data.chat.records import (
     messages_of,
     template_options,
 )
-from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.text import formats
 from pretrain_engine.data.text.reading import Piece, Reading, ReadOptions, is_unicode
 
@@ -193,9 +192,11 @@ class Prompts:
     """Each epoch is shuffled anew. A cursor counts the rows that were drawn, the skipped ones too."""
 
     def __init__(self, rows: list[Row], tokenizer: Any, seed: int, longest: int, *, adds_special_tokens: bool) -> None:
+        from pretrain_engine.data.chat.encoding import ChatPrompts  # it needs NumPy, and `plan` does not
+
         self._rows = rows
         self._tokenizer = tokenizer
-        self._template = ChatTemplate.of(tokenizer)
+        self._chat = ChatPrompts.of(tokenizer)
         self._seed = seed
         self._longest = longest
         self._adds_special_tokens = adds_special_tokens
@@ -212,8 +213,9 @@ class Prompts:
     def _rendered(self, row: Row) -> Prompt:
         messages = row.messages
         if messages is None:
-            return Prompt(row, row.asked, self._encoded(row.asked, self._adds_special_tokens))
-        if not self._template:
+            ids = self._tokenizer.encode(row.asked, add_special_tokens=self._adds_special_tokens, verbose=False)
+            return Prompt(row, row.asked, list(ids))
+        if not self._chat:
             raise ConfigError(
                 Problem(
                     f"{row.place} has `messages`, and the tokenizer has no chat template, as a base model's has not.",
@@ -222,18 +224,15 @@ class Prompts:
             )
         options = template_options(row.content)
         try:
-            text = self._template.render(messages, options, for_an_answer=not options.get("continue_final_message"))
+            text, ids = self._chat.text_and_ids(messages, options, today=False)  # a resume sees the same prompts
         except NotAConversation as error:
-            cause = f"The chat template refuses {row.place} ({error.__cause__})."
+            cause = f"The chat template refuses {row.place} ({error.__cause__ or error})."
             raise ConfigError(Problem(cause, "Mend its messages.")) from error
         names = (str(tool.get("function", tool).get("name", "")) for tool in options.get("tools", ()))
         if not all(name in text for name in names):
             cause = f"{row.place} has `tools`, which the chat template leaves out."
             raise ConfigError(Problem(cause, "Remove them, or give a chat_template that shows them."))
-        return Prompt(row, text, self._encoded(text, False))
-
-    def _encoded(self, text: str, special: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        return Prompt(row, text, ids)
 
     def all_that_fit(self) -> list[Prompt]:
         """In their order."""
