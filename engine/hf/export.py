@@ -74,7 +74,8 @@ def export(
             for file, content in conversion.json_files(shard_bytes).items():
                 (aside / file).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
             if saved.tokenizer:
-                write_tokenizer(checkpoint / TOKENIZER_FOLDER, tokenizer, aside)
+                has_seen_none = bool(saved.data.get("lacks_start_tokens"))
+                write_tokenizer(checkpoint / TOKENIZER_FOLDER, tokenizer, aside, without_start_token=has_seen_none)
             for file, tensors in conversion.weight_files(matrices.read, shard_bytes):
                 save_file(tensors, aside / file, {"format": "pt"})
                 del tensors

@@ -1,10 +1,12 @@
 """Gives an export the run's tokenizer, in a form that `AutoTokenizer` reads as it was in training."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 from pretrain_engine.config.errors import ConfigError, Problem
@@ -27,14 +29,18 @@ class TokenizerAsTrained({_PLAIN_CLASS}):
 '''
 
 
-def write_tokenizer(saved: Path, tokenizer: Any, export: Path) -> None:
+def write_tokenizer(saved: Path, tokenizer: Any, export: Path, *, without_start_token: bool) -> None:
     """`tokenizer` is the one in the checkpoint's folder `saved`. The export must have its config.json already."""
     for path in saved.rglob("*"):
         if path.is_file():
-            copy = export / path.relative_to(saved)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+            target = export / path.relative_to(saved)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
     config = json.loads((export / _CONFIG).read_bytes())
+    if without_start_token and tokenizer.is_fast and tokenizer.encode(""):
+        tokenizer = _adding_no_tokens(tokenizer)
+        tokenizer.backend_tokenizer.save(str(export / "tokenizer.json"))
+        config |= {"add_bos_token": False, "add_eos_token": False}  # or a class such as Llama's would add its own
     config.pop("auto_map", None)  # its code is not in the checkpoint
     if config.get("tokenizer_class") == "TokenizersBackend":  # the name that transformers 5 alone knows it by
         config["tokenizer_class"] = _PLAIN_CLASS
@@ -54,6 +60,13 @@ def write_tokenizer(saved: Path, tokenizer: Any, export: Path) -> None:
                 "Please report this, with your version of transformers.",
             )
         )
+
+
+def _adding_no_tokens(tokenizer: Any) -> Any:
+    """A model that has never seen its tokenizer's start token would get a token that it knows nothing of."""
+    plain = copy.deepcopy(tokenizer)
+    plain.backend_tokenizer.post_processor = processors.TemplateProcessing(single="$A", pair="$A $B:1")
+    return plain
 
 
 def _write_config(config: dict[str, Any], export: Path) -> None:

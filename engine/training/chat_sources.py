@@ -109,6 +109,16 @@ def has_start_tokens(shares: Iterable[Share]) -> bool:
     return any(described.get("bos") for share in shares for described in _descriptions(share.stream))
 
 
+def lack_start_tokens(shares: Iterable[Share]) -> bool:
+    """Whether that is known. Megatron's own token files do not say, and a template or a text may spell the token."""
+    found = [described for share in shares for described in _descriptions(share.stream)]
+    for described in found:
+        may_spell_them = described.get("chat", {}).get("template") or described.get("parses_special_tokens")
+        if described.get("bos") is not False or may_spell_them:
+            return False
+    return bool(found)
+
+
 def chat_warnings(shares: Iterable[Share], tokenizer: Tokenizer | None) -> Iterator[str]:
     """Of what `unfit_sources` lets pass."""
     packs = {each.stream: each.seq_length for each in shares if isinstance(each, Packs)}

@@ -33,6 +33,7 @@ from pretrain_engine.training.batch_source import TRAIN, BatchSource, HeldOutPas
 from pretrain_engine.training.chat_sources import (
     chat_warnings,
     has_start_tokens,
+    lack_start_tokens,
     predicted_share,
     problems_of_a_runs_sources,
 )
@@ -104,6 +105,9 @@ class DatasetBatchSource(BatchSource):
         had_start_tokens = bool(source and source.saved and source.saved.data.get("start_tokens"))
         has_them = isinstance(self.train, TrainingSamples) and has_start_tokens(self.train.ranges)
         self._start_tokens = had_start_tokens or ranks.from_rank(self._holder, has_them)
+        lacked_them = source is None or bool(source.saved and source.saved.data.get("lacks_start_tokens"))
+        lacks_them = isinstance(self.train, TrainingSamples) and lack_start_tokens(self.train.ranges)
+        self._lacks_start_tokens = lacked_them and ranks.from_rank(self._holder, lacks_them)
         position = self.position_after(continued.consumed_samples if continued else 0)
         self._order = DataOrder.from_here_on(saved, [settings, *run.checked.later_stages], position, _reading(settings))
 
@@ -194,7 +198,8 @@ class DatasetBatchSource(BatchSource):
         position = self._ranks.from_rank(self._holder, self._position(consumed)) or {}
         context = provider_context()
         position |= {"trims_text": context.trims_text, "text_method": context.text_method}
-        return position | {"start_tokens": self._start_tokens, _MAY_OVERLAP: self._may_overlap}
+        position |= {"start_tokens": self._start_tokens, "lacks_start_tokens": self._lacks_start_tokens}
+        return position | {_MAY_OVERLAP: self._may_overlap}
 
     def samples_of(self, first: int, micro_batches: list[int]) -> list[int]:
         """The positions in the micro-batches that each rank names, of the step from sample `first` on."""

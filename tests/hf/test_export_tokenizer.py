@@ -71,6 +71,23 @@ def test_a_run_that_began_with_the_rules_of_the_class_goes_on_with_them(on_text,
     assert metric(".") == metric("whole")
 
 
+@pytest.mark.parametrize(("data", "start"), [("without", []), ("with", [0]), ("undescribed", [0])])
+def test_a_prompt_gets_no_start_token_where_the_model_is_known_to_have_seen_none(command, on_text, corpus, data, start):
+    tokenizer = AutoTokenizer.from_pretrained(corpus / "tokenizer")
+    tokenizer.add_bos_token = True
+    tokenizer.save_pretrained("starting")
+    options = ["--tokenizer", "starting", "--output", "data", "--workers", 1, *(["--bos"] if data != "without" else [])]
+    assert command("prepare", corpus / "a.jsonl", *options)[0] == 0
+    if data == "undescribed":  # as Megatron's own files are
+        Path("data.json").unlink()
+    keywords = on_text | {"tokenizer_model": "starting", "data_path": "data", "train_iters": 2}
+    run(".", keywords, exit_interval=1)
+    export(run(".", keywords).checkpoint, Path("model"))
+    expected = [*start, *ids_by("starting/tokenizer.json")]
+    assert AutoTokenizer.from_pretrained("model").encode(TEXT) == expected
+    assert Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids == expected
+
+
 def test_a_kind_of_tokenizer_that_the_models_class_cannot_hold_is_read_from_its_file():
     tokenizer = Tokenizer(models.WordLevel({"</s>": 0, "the": 1, "cat": 2, "?": 3}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
