@@ -4,6 +4,8 @@ So the rest of the engine knows only today's form, and a run goes on under the d
 stay as they are. Each step tells by a missing entry that it is needed.
 """
 
+import math
+import os
 from typing import Any
 
 from pretrain_engine.config.training_presets import FAST_GROUPS
@@ -19,10 +21,9 @@ def migrate(content: Content) -> None:
     keywords = content["keywords"]
     counters = content["counters"]
     _complete_the_position(content)
-    content["data"].setdefault("trims_text", False)
-    content["data"].setdefault("text_method", FIRST_TEXT_METHOD)
-    holds_data_out = any(keywords.get(name) for name in ("valid_data_path", "test_data_path", "split", "stages"))
-    content["data"].setdefault("trains_on_held_out_data", holds_data_out)  # it may have, since nothing looked
+    _complete_the_data(content["data"], keywords)
+    if not counters.get("data_order"):
+        counters["data_order"] = _data_order(content)
     if keywords["optimizer"] == "muon":
         keywords.setdefault("muon_split", ["gate_up"])  # queries, keys and values were orthogonalised together
     if "earlier_defaults" not in counters:
@@ -42,6 +43,62 @@ def _complete_the_position(content: Content) -> None:
     counters.setdefault("schedule_origin", [0, 0, 0])
     counters.setdefault("skipped_in_a_row", 0)
     counters.setdefault("began", [0, 0, 0])
+
+
+def _complete_the_data(data: Content, keywords: Content) -> None:
+    data.setdefault("trims_text", False)
+    data.setdefault("text_method", FIRST_TEXT_METHOD)
+    holds_data_out = any(keywords.get(name) for name in ("valid_data_path", "test_data_path", "split", "stages"))
+    data.setdefault("trains_on_held_out_data", holds_data_out)  # it may have, since nothing looked
+
+
+def _data_order(content: Content) -> Content:
+    """As a `DataOrder`. It can tell only of the steps since the blend or the batch size last changed."""
+    keywords = content["keywords"]
+    batch_size = keywords["global_batch_size"]
+    seq_length = keywords["seq_length"]
+    iteration = content["iteration"]
+    samples = content["consumed_samples"]
+    tokens = content["consumed_tokens"]
+    has_had_one_size = samples == iteration * batch_size and tokens == samples * seq_length
+    if has_had_one_size:
+        iteration = math.ceil(content["data"].get("blend_start", 0) / batch_size)
+        samples = iteration * batch_size
+        tokens = samples * seq_length
+    start = {"iteration": iteration, "samples": samples, "tokens": tokens}
+    period = {
+        "iteration": iteration,
+        "samples": samples,
+        "keywords": {name: keywords[name] for name in ("data_path", "split", "mock_data", "seq_length", "seed")},
+        "folder": os.getcwd(),
+        "position": content["data"],
+    }
+    return {
+        "segments": [{"start": start, "batch_size": batch_size, "seq_length": seq_length}],
+        "periods": [period],
+        "steps": keywords["train_iters"],
+        "reading": _reading(content),
+    }
+
+
+def _reading(content: Content) -> Content:
+    """How the run made tokens of its sources."""
+    keywords = content["keywords"]
+    tokenizer = content["tokenizer"] or {}
+    vocab_size = tokenizer.get("vocab_size") or content["model"].get("vocab_size")
+    text = {
+        "tokenizer_type": keywords["tokenizer_type"],
+        "given": str(keywords["tokenizer_model"]),
+        "source": str(keywords["tokenizer_model"]),
+        "fingerprint": tokenizer.get("fingerprint"),
+        "cache": keywords.get("data_cache_path"),
+        "trims": content["data"]["trims_text"],
+    }
+    if tokenizer:
+        eod = tokenizer["eod"]
+    else:
+        eod = keywords.get("null_tokenizer_eod_id", (vocab_size or 1) - 1)
+    return {"text": text, "vocab_size": vocab_size, "eod": eod, "mock_is_split": keywords["eval_iters"] > 0}
 
 
 def _earlier_defaults(keywords: Content, counters: Content) -> Content:

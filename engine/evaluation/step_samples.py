@@ -39,7 +39,7 @@ def samples_of(save: Path, step: int) -> list[StepSample]:
     order = _order_with(save, step)
     checkpoint = folders.find(save)
     saved = CheckpointMetadata.read(checkpoint) if checkpoint else None
-    reading = order.reading or _reading_of(saved)
+    reading = order.reading
     periods = order.periods_leading_to(step)
     if not (periods[0].position or {}).get("sources") or "rollouts" in (periods[0].position or {}):
         cause = f"Step {step} of {save} trains on the run's own dataset, which only its own code can read."
@@ -85,24 +85,6 @@ def _order_with(save: Path, step: int) -> DataOrder:
         raise ConfigError(Problem(cause, "Give a run's `save` folder, or one of its iter_* folders."))
     cause = f"An earlier release trained step {step} on another blend or batch size, and kept no record of that."
     raise ConfigError(Problem(cause, f"Give a step from {known_from} on, or a checkpoint of that time."))
-
-
-def _reading_of(saved: CheckpointMetadata | None) -> dict[str, Any]:
-    """For a checkpoint of an earlier release."""
-    assert saved
-    keywords = saved.keywords
-    identity = saved.tokenizer or {}
-    size = identity.get("vocab_size") or saved.model.get("vocab_size")
-    text = {
-        "tokenizer_type": keywords["tokenizer_type"],
-        "given": str(keywords["tokenizer_model"]),
-        "source": str(keywords["tokenizer_model"]),
-        "fingerprint": identity.get("fingerprint"),
-        "cache": keywords.get("data_cache_path"),
-        "trims": saved.data.get("trims_text", False),
-    }
-    eod = identity["eod"] if identity else keywords.get("null_tokenizer_eod_id", (size or 1) - 1)
-    return {"text": text, "vocab_size": size, "eod": eod, "mock_is_split": keywords["eval_iters"] > 0}
 
 
 def _as_the_run_saw_it(period: BlendPeriod) -> Any:

@@ -51,17 +51,7 @@ class DataOrder:
 
     @classmethod
     def of(cls, saved: CheckpointMetadata) -> Self:
-        """A checkpoint of an earlier release tells only of the steps since its blend or its batch size changed."""
-        if saved.counters.get(KEY):
-            return cls.from_json(saved.counters[KEY])
-        keywords = saved.keywords
-        size = keywords["global_batch_size"]
-        start = Mark(saved.iteration, saved.consumed_samples, saved.consumed_tokens)
-        if start.samples == start.iteration * size and start.tokens == start.samples * keywords["seq_length"]:
-            steps = -(-saved.data.get("blend_start", 0) // size)
-            start = Mark(steps, steps * size, steps * size * keywords["seq_length"])
-        period = BlendPeriod(start.iteration, start.samples, _deciding(keywords), os.getcwd(), saved.data)
-        return cls([Segment(start, size, keywords["seq_length"])], [period], keywords["train_iters"])
+        return cls.from_json(saved.counters[KEY])
 
     @classmethod
     def from_here_on(

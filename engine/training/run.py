@@ -120,8 +120,10 @@ def _checked(run: OngoingRun) -> PreflightResult:
         places.claim(run.checkpoints, ranks, run.lock, resumes=checked.resumed is not None)
     else:
         s = replace(s, warnings=())
-    # Those two are about the checkpoint that the job started from, or in a branch with stages about that of `load`.
-    if checked.resumed and (not run.is_first_start or (s.stages and s.load)):
+    # Those two are about the checkpoint that the job started from, and in a branch about that of `load`. Otherwise the
+    # same command would lose the optimizer at each resume.
+    is_a_branch = s.load and checked.resumed and checked.resumed.past.began.iteration
+    if checked.resumed and (is_a_branch or not run.is_first_start):
         s = replace(s, no_load_optim=None, no_load_rng=None)
     return replace(checked, settings=replace(s, save=str(save) if save else s.save, tensorboard_dir=str(logs)))
 

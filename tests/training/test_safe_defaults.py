@@ -142,6 +142,20 @@ def test_a_resume_with_another_function_is_refused_unless_it_is_allowed():
     assert run(".", gelu, squared_relu=True, allow_model_change=True).iteration == 3
 
 
+def test_a_branch_with_a_fresh_optimizer_keeps_that_optimizer_when_it_resumes(parents):
+    branch = TINY | {"load": parents / "a/save", "seed": 1, "no_load_optim": True, "train_iters": 6}
+    run("unbroken", branch, save=None)
+    run(".", branch, exit_interval=4)
+    run(".", branch)
+    assert metric(".") == metric("unbroken")
+
+
+def test_a_run_does_not_start_from_behind_another_runs_damaged_checkpoint(parents):
+    shutil.copytree(parents / "a/save", "a")
+    Path("a/iter_0000002/__0_0.distcp").write_bytes(b"")
+    assert "give pretrained_checkpoint='a/iter_0000001'" in refusal(".", TINY, pretrained_checkpoint="a")
+
+
 def test_a_stage_that_is_appended_to_a_finished_decay_needs_its_own_rate():
     run(".", TINY)
     staged = TINY | {"train_iters": None}
