@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-all lint install-check generated benchmark gpu-check gpu-bundle gpu-bundle-check slurm-check
+.PHONY: setup demo test test-all lint install-check lower-bounds-check generated benchmark gpu-check gpu-bundle gpu-bundle-check slurm-check
 
 setup: $(READY)
 
@@ -31,6 +31,9 @@ lint: $(READY)
 
 install-check: $(READY)
 	scripts/install_check.sh
+
+lower-bounds-check: $(READY)
+	scripts/lower_bounds.sh $(ARGS)
 
 # The files that are made from declarations. Tests fail while they are out of date.
 generated: $(READY)

@@ -1,5 +1,6 @@
 """The rules that keep the source's parts apart."""
 
+import ast
 import re
 
 import pytest
@@ -43,6 +44,17 @@ class Ours:
         return other._apply_scaling(self._forward_impl)
 """
     assert not list(private_names.findings(source, megatrons))
+
+
+def test_no_private_name_is_imported_from_a_library():
+    """Those come and go between the versions that setup.py allows. torch has no public name for a few things."""
+    found = []
+    for file in (file for folder in ("engine", "providers") for file in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                found += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+    allowed = ("pretrain_engine.", "megatron.", "torch.")  # Megatron's version is fixed
+    assert not [name for name in found if re.search(r"\._(?!_)", name) and not name.startswith(allowed)]
 
 
 def test_nothing_outside_its_folder_names_gspo():

@@ -193,9 +193,10 @@ class Endpoint:
         import urllib3
 
         method = "GET" if body is None else "POST"
-        headers = {"Authorization": f"Bearer {self._api_key or 'none'}"}
+        headers = {"Authorization": f"Bearer {self._api_key or 'none'}", "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body)  # in ASCII, so that the server judges any text
         try:
-            return urllib3.request(method, self.url + path, json=body, headers=headers, timeout=seconds, retries=False)
+            return urllib3.request(method, self.url + path, body=data, headers=headers, timeout=seconds, retries=False)
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionError(f"The server at {self.url} does not answer ({error}).") from error
 
