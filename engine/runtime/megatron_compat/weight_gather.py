@@ -10,6 +10,7 @@ get the last step's values. So the first step waits for all weights at once, and
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ class GatherWaits:
         # Megatron fails in the next step on a gather that nothing has waited for.
         self._read_early: list[Module] = list(self._model.modules())
         chunk.disable_forward_pre_hook(param_sync=False)
-        chunk._make_forward_pre_hook = lambda: self._before_call  # CUDA graphs take theirs from it too
+        # CUDA graphs call these hooks themselves, and refuse one that does not bear the name of DDP's module.
+        hook = wraps(self._wait_for)(partial(self._before_call))
+        chunk._make_forward_pre_hook = lambda: hook
         chunk.enable_forward_pre_hook()
 
     def before_forward_step(self) -> None:
@@ -71,7 +74,7 @@ class GatherWaits:
 def _reads_behind(output: Any) -> Iterator[tuple[torch.Tensor, int]]:
     """Each use of a weight that has gone into the output, with its time."""
     tensors = torch.utils._pytree.tree_leaves(output)
-    waiting = [tensor.grad_fn for tensor in tensors if torch.is_tensor(tensor) and tensor.grad_fn]
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors if torch.is_tensor(tensor) and tensor.grad_fn]
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
