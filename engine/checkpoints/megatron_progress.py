@@ -10,7 +10,7 @@ from pretrain_engine.checkpoints.megatron_args import arguments_in, common_state
 from pretrain_engine.checkpoints.metadata import OF_MEGATRON, CheckpointMetadata
 from pretrain_engine.checkpoints.tensors import reading, stored_entries
 from pretrain_engine.config.errors import ConfigError, Problem
-from pretrain_engine.data.text_method import TEXT_METHOD
+from pretrain_engine.config.text_method import TEXT_METHOD
 
 # A run says where its own keywords differ from these.
 _COMPARED = """

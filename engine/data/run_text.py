@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.text_method import FIRST_TEXT_METHOD
 from pretrain_engine.data import text_cache
-from pretrain_engine.data.text_method import FIRST_TEXT_METHOD
 from pretrain_engine.data.tokenizer import Tokenizer, load_tokenizer
 from pretrain_engine.runtime.provider_context import ProviderContext
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.text_method import FIRST_TEXT_METHOD, TEXT_METHOD
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.preparing.losses import MAX_LEFT_OUT
@@ -17,7 +18,6 @@ from pretrain_engine.data.preparing.prepare import Choices, prepare
 from pretrain_engine.data.preparing.progress import shown_progress
 from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.text.reading import ReadOptions
-from pretrain_engine.data.text_method import FIRST_TEXT_METHOD, TEXT_METHOD
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.machine import cache_home

@@ -11,6 +11,7 @@ import numpy as np
 from pretrain_engine.config import data_paths
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
+from pretrain_engine.config.text_method import FIRST_TEXT_METHOD
 from pretrain_engine.data.chat.packing import Conversations, Packs
 from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.locating import locate
@@ -18,7 +19,6 @@ from pretrain_engine.data.preparing.losses import too_much
 from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.data.sources import token_files_of
 from pretrain_engine.data.text.corpus import Corpus
-from pretrain_engine.data.text_method import FIRST_TEXT_METHOD
 from pretrain_engine.data.token_files import has_a_mask, read_description
 from pretrain_engine.data.token_ranges import Share
 from pretrain_engine.data.tokenizer import Tokenizer

@@ -15,8 +15,8 @@ from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import find_source
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
+from pretrain_engine.config.text_method import TEXT_METHOD
 from pretrain_engine.data.run_text import RunText
-from pretrain_engine.data.text_method import TEXT_METHOD
 from pretrain_engine.hf.importing import Importer
 from pretrain_engine.kernels.backend import running_kernels
 from pretrain_engine.kernels.selection import Selection, select

@@ -185,7 +185,7 @@ class ChatTemplate:
         if arguments is None:
             arguments = "{}" if self._takes_arguments_only_as_text else {}
         call = {"id": "call00001", "type": "function", "function": {"name": _FUNCTION, "arguments": arguments}}
-        messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         if answer is not None:
             messages.append({"role": "tool", "tool_call_id": "call00001", "content": answer})
         return self._probe(*messages, for_an_answer=answer is not None).partition(_FUNCTION)[2]

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.config.text_method import TEXT_METHOD
 from pretrain_engine.data.chat.encoding import ChatEncoder
 from pretrain_engine.data.chat.records import Conversation
 from pretrain_engine.data.chat.template import ChatTemplate
@@ -24,7 +25,6 @@ from pretrain_engine.data.preparing.giga import Gigatoken
 from pretrain_engine.data.preparing.losses import Coverage
 from pretrain_engine.data.text.corpus import Input, with_text
 from pretrain_engine.data.text.reading import Counts, Piece, Reading, ReadOptions
-from pretrain_engine.data.text_method import TEXT_METHOD
 from pretrain_engine.data.token_files import MASK, id_type
 from pretrain_engine.runtime.files import replace_text, sync
 
