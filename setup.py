@@ -20,7 +20,7 @@ setup(
         # Megatron imports triton, which CPU-only builds of torch do not bring.
         "triton; sys_platform == 'linux'",
         "einops",  # Megatron needs it for some layouts, and does not ask for it
-        "filelock>=3.12",
+        "filelock>=3.13.1",
         "numpy>=2.0.2",
         "tokenizers>=0.23.1",
         "transformers>=5.19",  # which SGLang pins

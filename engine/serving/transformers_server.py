@@ -33,7 +33,7 @@ from pretrain_engine.serving.served_model import ServedModel
 
 _MOST_BYTES = 4 * 2**20  # of a request: about a million tokens
 _AT_ONCE = 8  # requests that take turns, each with its KV cache. Further ones wait
-_ROUTES = {
+_ROUTES: dict[str, tuple[type[Options], Callable[..., Steps]]] = {
     "/completions": (CompletionOptions, completions),
     "/chat/completions": (ChatOptions, chat_completions),
     "/responses": (ResponseOptions, responses),
