@@ -45,8 +45,7 @@ def test_a_run_that_would_skip_many_prompts_is_refused(corpus):
         gspo(".", keywords(corpus), eval_prompts=rows)
 
 
-def test_each_epoch_has_every_prompt_that_fits_and_the_others_are_counted(corpus, monkeypatch):
-    monkeypatch.setattr("pretrain_engine.objectives.gspo.prompts.MOST_SKIPPED", 0.2)
+def test_each_epoch_has_every_prompt_that_fits_and_the_others_are_counted(corpus):
     seen = []
 
     async def reward(sample):
@@ -58,7 +57,15 @@ def test_each_epoch_has_every_prompt_that_fits_and_the_others_are_counted(corpus
     Path("tokenizer/chat_template.jinja").write_text("{{ messages[0].content }}{{ '>' if add_generation_prompt }}")
     chat = {"messages": [{"role": "user", "content": "<b>a*"}], "prompt": None, "level": 3}
     rows = iter([*PROMPTS[:3], {"prompt": "the cat " * 30}, chat])
-    gspo(".", keywords(corpus), rows, reward, tokenizer_model="tokenizer", num_rollout=5, global_batch_size=None)
+    gspo(
+        ".",
+        keywords(corpus, max_left_out=0.2),
+        rows,
+        reward,
+        tokenizer_model="tokenizer",
+        num_rollout=5,
+        global_batch_size=None,
+    )
 
     samples = [sample for sample, _ in seen]
     epochs = [[sample.prompt for sample in samples[start : start + 16 : 4]] for start in (0, 16)]

@@ -82,6 +82,7 @@ class Rollouts(BatchSource):
         self._too_long_held_out = 0
         self._reference: Reference | None = None
         self._began_with = _first_weights(checked)
+        self._start_tokens = _start_token_facts(checked)
         self._has_first_weights = checked.continued is None
         self._measured: list[Any] = []
         self._generator: Generator | None = None
@@ -113,12 +114,12 @@ class Rollouts(BatchSource):
                 self._tokenizer.backend,
                 self._settings.seed,
                 self._longest_prompt,
-                # `prepare` adds no start token, so a model that was trained here alone has seen none.
-                adds_special_tokens=bool(checked.inherited.provenance),
+                # A model that was trained here alone has seen a start token only if its data had them.
+                adds_special_tokens=bool(checked.inherited.provenance or self._start_tokens.get("start_tokens")),
             )
             prompts.draw(0, 1)
             if not checked.continued:  # a run goes on as it began
-                prompts.refuse_if_many_do_not_fit(keyword)
+                prompts.refuse_if_many_do_not_fit(keyword, self._settings.max_left_out)
             return prompts
 
         self._prompts = opened("prompts", self._task.prompts)
@@ -387,7 +388,7 @@ class Rollouts(BatchSource):
     def position_after(self, consumed: int) -> dict[str, Any]:
         sources = [self._source | {"cursor": self._cursor}]
         counts = {"rollouts": self._count, "steps_a_rollout": self._steps_a_rollout}
-        return {"sources": sources, **counts, "began_with": self._began_with}
+        return {"sources": sources, **counts, **self._start_tokens, "began_with": self._began_with}
 
     def files(self) -> dict[str, bytes]:
         """Within a rollout, the weights that made it are gone, so it is kept whole."""
@@ -438,6 +439,13 @@ def _first_weights(checked: PreflightResult) -> str | None:
         return began_with
     path = Path(source.name).expanduser()
     return str(path.absolute()) if path.exists() else source.name
+
+
+def _start_token_facts(checked: PreflightResult) -> dict[str, bool]:
+    """What the checkpoint says of them. This run's pass it on, for a resume, `generate` and `export`."""
+    saved = checked.source.saved if checked.source else None
+    data = saved.data if saved else {}
+    return {name: data[name] for name in ("start_tokens", "lacks_start_tokens") if name in data}
 
 
 def _short(text: str) -> str:

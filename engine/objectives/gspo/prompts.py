@@ -20,7 +20,6 @@ from pretrain_engine.data.text import formats
 from pretrain_engine.data.text.reading import Piece, Reading, ReadOptions, is_unicode
 
 _FORM = 'Write a row as {"prompt": "text"} or {"messages": [{"role": "user", "content": "text"}]}, with any "label".'
-MOST_SKIPPED = 0.05  # of the rows, for their length
 _ROWS_FOR_A_SHARE = 256
 _NAMED = 3
 _READ = {"prompt", "messages", "label", "tools", "chat_template_kwargs"}
@@ -239,18 +238,18 @@ class Prompts:
         prompts = map(self._rendered, self._rows)
         return [prompt for prompt in prompts if 0 < len(prompt.ids) <= self._longest]
 
-    def refuse_if_many_do_not_fit(self, keyword: str) -> None:
+    def refuse_if_many_do_not_fit(self, keyword: str, max_left_out: float) -> None:
         """Of a long list, rows from all over stand for the rest, so that start-up renders few."""
         sample = self._rows[:: -(-self.count // _ROWS_FOR_A_SHARE)]
         lengths = [len(self._rendered(row).ids) for row in sample]
         share = sum(not 0 < length <= self._longest for length in lengths) / len(lengths)
-        if share > MOST_SKIPPED:
+        if share > max_left_out:
             raise ConfigError(
                 Problem(
                     f"{share:.0%} of {keyword} do not have 1 to {self._longest:,} tokens, which is seq_length less "
-                    f"rollout_max_response_len, and at most {MOST_SKIPPED:.0%} may be skipped. They have "
+                    f"rollout_max_response_len, and max_left_out is {max_left_out:g}. They have "
                     f"{min(lengths):,} to {max(lengths):,}.",
-                    "Change one of the two, or remove those rows.",
+                    "Change one of the two lengths, remove those rows, or accept the loss with a larger max_left_out.",
                     keywords=["seq_length", "rollout_max_response_len"],
                 )
             )
