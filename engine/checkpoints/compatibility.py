@@ -12,6 +12,7 @@ from pretrain_engine.config.keywords import KEYWORDS, Settings
 from pretrain_engine.config.variables import with_references
 from pretrain_engine.models.keywords import changes_a_tensor
 
+OR_ALLOW_THE_CHANGE = "or pass allow_model_change=True to use those weights in another model"
 _OR_ELSE = {
     "save": "or give `save` a new folder to start afresh",
     "load": "or remove `load` to start afresh",

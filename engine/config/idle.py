@@ -46,7 +46,12 @@ def idle_keywords(stages: Sequence[Settings], is_restated: Callable[[str], bool]
 
 
 def _problem(name: str, s: Settings) -> Problem | None:
-    need = None if _asks_for_nothing(name, s) else unmet_need(name, s)
+    if _asks_for_nothing(name, s):
+        return None
+    row = TABLE[name]
+    if row.instead and row.effect is not Effect.NONE:
+        return Problem(f"{name} has no effect: {row.instead}.", "Remove it.", keywords=[name])
+    need = unmet_need(name, s)
     if need is None:
         return None
     return Problem(f"{name} has no effect without {need}.", f"Add that, or remove {name}.", keywords=[name])

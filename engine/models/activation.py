@@ -132,20 +132,20 @@ def _named(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return own_activation
 
 
-def own_values(s: Settings) -> list[float]:
+def own_values(s: Settings, device: Any) -> list[float]:
     """The user's function at fixed points, by which a checkpoint knows it again under any name."""
     import torch
 
-    points = torch.linspace(-4, 4, 16, dtype=torch.float32, device=torch.cuda.current_device()).view(1, -1)
+    points = torch.linspace(-4, 4, 16, dtype=torch.float32, device=device).view(1, -1)
     with torch.no_grad():
         return list(s.function("activation")(points).nan_to_num().flatten().tolist())
 
 
-def is_another_function(s: Settings, facts: Mapping[str, Any]) -> bool:
+def is_another_function(s: Settings, facts: Mapping[str, Any], device: str) -> bool:
     """Than the one that a checkpoint's model had."""
     if not s.activation or VALUES not in facts:
         return False
-    pairs = zip(own_values(s), facts[VALUES], strict=True)
+    pairs = zip(own_values(s, device), facts[VALUES], strict=True)
     return not all(math.isclose(now, then, rel_tol=1e-4, abs_tol=1e-5) for now, then in pairs)
 
 

@@ -77,7 +77,7 @@ def read_architecture(
     if isinstance(first_chunk, GPTModel):
         facts |= model_facts.of_gpt(first_chunk, settings, limit)
     if settings.activation:
-        facts[activation.VALUES] = activation.own_values(settings)
+        facts[activation.VALUES] = activation.own_values(settings, torch.cuda.current_device())
     spec = model_facts.nearest_spec(facts, settings, limit or args.vocab_size)
     if provenance:
         facts[model_facts.PROVENANCE] = provenance

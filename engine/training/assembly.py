@@ -40,8 +40,6 @@ def started_loop(ongoing: OngoingRun, checked: PreflightResult, stack: ExitStack
     if started.settings.optimizer not in OPTIMIZERS:  # only now, since the user's function may call `get_args`
         with process.ranks.checked_together():
             try_factory(started.settings, started.device.kind)
-    with process.ranks.checked_together() as problems:
-        problems += resuming.another_activation(checked.source, started.settings)
     at = Position.after(checked.continued, started.settings)
     Trainer.set_position(at.iteration, at.samples)
     data = ongoing.job.objective.batch_source(process.providers, started)

@@ -37,6 +37,7 @@ _ACTING = """
     tp pp cp ep sp expert_tensor_parallel_size decoder_*_pipeline_num_layers account_for_*_in_pipeline_split
     micro_batch_size bf16 fp16 transformer_impl use_flash_attn moe_grouped_gemm moe_token_dispatcher_type
     moe_router_dtype reset_* eod_mask_loss data_cache_path trust_remote_code chat_template max_left_out
+    allow_model_change
 """
 
 

@@ -14,7 +14,7 @@ from pretrain_engine.config.errors import Problem, collect_into
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layout_checks import layout_problems
 from pretrain_engine.data.tokenizer import Tokenizer
-from pretrain_engine.models.activation import try_own_activation
+from pretrain_engine.models.activation import is_another_function, try_own_activation
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.training.new_tokens import with_room_for_them
@@ -77,6 +77,7 @@ def preflight(
         if settings.activation:
             with collect_into(problems):
                 try_own_activation(settings, device.kind)
+                problems += _another_activation(source, settings, device)
 
         later_stages = resolved.stages[settings.stage.number + 1 :]
         result = PreflightResult(settings, tokenizer, source, resolved.inherited, later_stages)
@@ -90,6 +91,17 @@ def preflight(
         elif not (resolved.source_problems or settings.own_model or settings.value("perform_initialization")):
             problems.append(NO_FIRST_WEIGHTS)
     return result
+
+
+def _another_activation(source: CheckpointSource | None, s: Settings, device: Device) -> Iterator[Problem]:
+    """The user's function may have been edited under the same name."""
+    if source and source.saved and not s.allow_model_change and is_another_function(s, source.saved.model, device.kind):
+        yield Problem(
+            f"activation={s.activation!r} computes other values than the function that {source.folder} was trained "
+            f"with, {source.saved.keywords['activation']!r}.",
+            f"Give that function, {compatibility.OR_ALLOW_THE_CHANGE}.",
+            keywords=["activation"],
+        )
 
 
 def _disagreements(mine: dict[str, object], first_ranks: dict[str, object]) -> Iterator[Problem]:

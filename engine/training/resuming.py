@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain_engine.checkpoints import compatibility, folders
+from pretrain_engine.checkpoints.compatibility import OR_ALLOW_THE_CHANGE
 from pretrain_engine.checkpoints.evidence import Evidence
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
@@ -13,7 +14,6 @@ from pretrain_engine.checkpoints.source import CheckpointSource
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.stages import CONTEXT
-from pretrain_engine.models import activation
 from pretrain_engine.models.keywords import changes_a_tensor, differing
 from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.trainer import Trainer
@@ -21,8 +21,6 @@ from pretrain_engine.training import probing
 from pretrain_engine.training.data_order import DataOrder
 from pretrain_engine.training.position import Result
 from pretrain_engine.training.preflight import PreflightResult
-
-_OR_ALLOW = "or pass allow_model_change=True to train those weights in another model"
 
 
 def result_if_finished(checked: PreflightResult, length_keyword: str, ranks: Ranks) -> Result | None:
@@ -56,32 +54,17 @@ def another_function(source: CheckpointSource | None, s: Settings) -> Iterator[P
             is_reported_elsewhere = changes_a_tensor(name, before.get(name), s.value(name)) or name == "activation"
             if not (is_reported_elsewhere or name in CONTEXT):
                 cause = f"{name}={s.value(name)!r}, but {source.folder} was trained with {name}={before.get(name)!r}."
-                yield Problem(cause, f"Change it back, {_OR_ALLOW}.", keywords=[name])
+                yield Problem(cause, f"Change it back, {OR_ALLOW_THE_CHANGE}.", keywords=[name])
         if bool(s.activation) != bool(before.get("activation")):
             cause = f"activation={s.activation!r}, but {source.folder} was trained with {before.get('activation')!r}."
-            yield Problem(cause, f"Change it back, {_OR_ALLOW}.", keywords=["activation"])
+            yield Problem(cause, f"Change it back, {OR_ALLOW_THE_CHANGE}.", keywords=["activation"])
     was_plain_rope = source.saved.model.get("position_embedding_type") == "rope"
     if was_plain_rope and before.get("position_embedding_type") == s.position_embedding_type == "yarn":
         yield Problem(
             f"{source.folder} was trained with plain RoPE, because of use_rotary_position_embeddings, and this run "
             "has YaRN.",
-            f"Use position_embedding_type='rope' without YaRN's keywords, {_OR_ALLOW}.",
+            f"Use position_embedding_type='rope' without YaRN's keywords, {OR_ALLOW_THE_CHANGE}.",
             keywords=["position_embedding_type"],
-        )
-
-
-def another_activation(source: CheckpointSource | None, s: Settings) -> Iterator[Problem]:
-    """The user's function may have been edited under the same name."""
-    if not (source and source.saved) or s.allow_model_change:
-        return
-    before = source.saved.keywords.get("activation")
-    is_on_purpose = source.keyword != "save" and s.activation != before
-    if not is_on_purpose and activation.is_another_function(s, source.saved.model):
-        yield Problem(
-            f"activation={s.activation!r} computes other values than the function that {source.folder} was trained "
-            f"with, {before!r}.",
-            f"Give that function, {_OR_ALLOW}.",
-            keywords=["activation"],
         )
 
 
@@ -94,7 +77,9 @@ def require_the_trained_model(source: CheckpointSource, trainer: Trainer, s: Set
     with ranks.checked_together() as problems:
         if contradiction:
             cause = f"This run's model is not the one that trained {source.folder}: {contradiction}."
-            problems.append(Problem(cause, f"Give the model provider and the callbacks of that run, {_OR_ALLOW}."))
+            problems.append(
+                Problem(cause, f"Give the model provider and the callbacks of that run, {OR_ALLOW_THE_CHANGE}.")
+            )
 
 
 def changed_functions(before: dict[str, Any], s: Settings) -> list[str]:

@@ -15,7 +15,7 @@ from pretrain_engine.hf.generate import generate
 from pretrain_engine.providers import gpt_forward_step, gpt_model_provider
 from pretrain_engine.training import scoring
 from tests.rl import tasks
-from tests.runs import run
+from tests.runs import refusal, run
 
 NOT_IT = "is not the one that trained: its losses on 16 fixed tokens differ by"
 
@@ -87,13 +87,12 @@ def test_the_mean_of_a_hooked_model_is_guarded_too_and_a_harmless_ones_is_not(on
     average(inputs, Path("large"), check=False)
 
 
-def test_a_run_that_goes_on_without_the_hook_is_warned(on_text):
+def test_a_run_that_goes_on_without_the_hook_is_refused(on_text):
     run(".", on_text, model_provider=hooked, exit_interval=1)
     run(".", on_text, model_provider=hooked, exit_interval=2)
     run("branch", on_text, pretrained_checkpoint="save", model_provider=hooked, rotary_base=500, save=None)
-    assert not any("is not the one" in Path(folder, "logs/train.log").read_text() for folder in (".", "branch"))
-    run(".", on_text)
-    assert "Warning: This run's model is not the one that trained" in Path("logs/train.log").read_text()
+    assert "This run's model is not the one that trained" in refusal(".", on_text)
+    assert run(".", on_text, allow_model_change=True).iteration == 4
 
 
 @pytest.mark.slow

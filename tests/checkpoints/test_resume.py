@@ -125,7 +125,9 @@ def test_another_model_tokenizer_or_data_is_refused_by_name(keywords, corpus):
     assert "hidden_size=64, but save/iter_0000002 was trained with hidden_size=32" in refusal(
         ".", keywords, hidden_size=64
     )
-    assert "linear_qkv.weight is (2, 96, 32) in the model" in refusal(".", keywords, attention_output_gate=True)
+    gated = keywords | {"attention_output_gate": True}
+    assert "attention_output_gate=True, but" in refusal(".", gated)
+    assert "linear_qkv.weight is (2, 96, 32) in the model" in refusal(".", gated, allow_model_change=True)
     assert "The tokenizer other is not the one" in refusal(".", keywords, tokenizer_model="other")
     assert f"is now {corpus / 'b'}" in refusal(".", keywords, data_path=corpus / "b")
     assert "seed=7 gives other samples" in refusal(".", keywords, seed=7)

@@ -120,7 +120,7 @@ def on_a_disk_of_its_own():
 
 
 def test_a_save_folder_that_the_ranks_do_not_share_is_an_error(worlds):
-    worlds(2).run(run, ".", KEYWORDS, save=None, train_iters=1)
+    worlds(2).run(run, ".", KEYWORDS, save=False, train_iters=1)
     for node in ("node0", "node1"):
         Path(node).mkdir()
     for before_the_start, at_the_save, published in worlds(2).run(on_a_disk_of_its_own):
@@ -251,7 +251,7 @@ def test_loading_unpickles_only_plain_data(newest, plant, refused):
     plant(newest)
     (newest / checksums.FILE).unlink()
     checksums.write(newest, {})
-    longer = KEYWORDS | {"load": newest, "save": None, "train_iters": 7}
+    longer = KEYWORDS | {"load": newest, "save": False, "train_iters": 7}
     if refused:
         assert "holds a pickled posix.mkdir, and only tensors and plain data are loaded" in refusal("on", longer)
     else:

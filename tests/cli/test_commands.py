@@ -121,14 +121,18 @@ def test_the_demos_baseline_is_a_distribution_and_beats_counting_single_tokens()
 
 
 def test_an_interrupted_run_can_exit_with_a_status_that_has_it_restarted(command):
-    arguments = ["train", *assignments(NO_TOKENIZER), "save=save", "exit_interval=1"]
+    arguments = ["train", *assignments(NO_TOKENIZER), "save=save", "mock_data=True", "exit_interval=1"]
     statuses = [command(*arguments)[0], *(command(*arguments, "--interrupted-status", 75)[0] for _ in range(4))]
     assert statuses == [0, 75, 75, 0, 0]
 
 
 @pytest.mark.slow
 def test_an_evicted_pods_run_saves_and_exits_with_that_status():
-    arguments = [*assignments(NO_TOKENIZER | {"train_iters": 10**5}), "save=save", "--interrupted-status=75"]
+    arguments = [
+        *assignments(NO_TOKENIZER | {"train_iters": 10**5, "mock_data": True}),
+        "save=save",
+        "--interrupted-status=75",
+    ]
     with subprocess.Popen([sys.executable, "-m", "pretrain_engine", "train", "--nproc=2", *arguments]) as pod:
         try:
             until(lambda: pod.poll() is not None or (Path("save/state.json").exists() and RunHandle("save").metrics()))

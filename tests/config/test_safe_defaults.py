@@ -91,10 +91,6 @@ def test_new_tokens_need_tables_that_train(group):
         Request(keywords | request).stages()
 
 
-def test_a_second_moment_that_could_not_fall_is_refused():
-    assert "Use adam_beta2=0.95" in refusal(use_precision_aware_optimizer=True, exp_avg_sq_dtype="bf16")
-
-
 @pytest.mark.parametrize(
     "keywords",
     [

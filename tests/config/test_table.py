@@ -256,7 +256,7 @@ FOR_ELSEWHERE = [({"ddp_bucket_size": 2000}, {}), ({"moe_router_dtype": "fp32"},
 @pytest.mark.parametrize(("idle", "beside"), IDLE, ids=lambda value: ",".join(value))
 def test_an_idle_keyword_is_refused(idle, beside):
     (name,) = idle
-    with pytest.raises(ConfigError, match=f"{name} has no effect without .*remove {name}"):
+    with pytest.raises(ConfigError, match=f"{name} (has no effect|is for a model with experts)"):
         PretrainEngine(**BASE | beside | idle)
 
 

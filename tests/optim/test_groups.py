@@ -8,7 +8,8 @@ import torch
 
 from benchmarks.engine_runs import stored
 from pretrain_engine import ConfigError, PretrainEngine
-from tests.plain_training import KEYWORDS, assert_same_steps, steps_in, train, train_plainly
+from tests.plain_training import assert_same_steps, steps_in, train, train_plainly
+from tests.runs import NO_TOKENIZER
 
 GROUPS = {
     "decoder.layers.0.input_layernorm.*": {"lr_mult": 0.5},
@@ -83,7 +84,7 @@ def test_a_resume_may_thaw_weights():
 
 def test_a_plan_counts_no_state_for_frozen_weights():
     def state(**keywords):
-        return PretrainEngine(**KEYWORDS, **keywords).plan(device="cpu").stages[0]["optimizer"]
+        return PretrainEngine(**NO_TOKENIZER, **keywords).plan(device="cpu").stages[0]["optimizer"]
 
     assert state() - state(param_groups={"decoder.layers.0.*": {"frozen": True}}) == 9280 * 8
 
@@ -102,7 +103,7 @@ def test_a_plan_counts_no_state_for_frozen_weights():
 )
 def test_a_mistake_is_refused_by_the_constructor(groups, words):
     with pytest.raises(ConfigError) as caught:
-        PretrainEngine(**KEYWORDS, param_groups=groups)
+        PretrainEngine(**NO_TOKENIZER, param_groups=groups)
     assert all(each in str(caught.value) for each in words), caught.value
 
 

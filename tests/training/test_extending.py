@@ -14,7 +14,7 @@ from pretrain_engine.cli.eval import evaluate
 from pretrain_engine.hf.export import export
 from pretrain_engine.providers import gpt_forward_step
 from tests.plain_training import KEYWORDS, SAMPLES, assert_same_steps, steps_in, train, train_plainly
-from tests.runs import ROOT, metric, run
+from tests.runs import NO_TOKENIZER, ROOT, metric, run
 
 LAYOUTS = [{}, {"tp": 2}, {"pp": 2}, {"cp": 2}]
 
@@ -49,7 +49,7 @@ def scaled_by_extra(data_iterator, model):
 
 def test_extra_reaches_providers_from_a_recipe_and_the_checkpoint_keeps_it():
     Path("a.yaml").write_text("extra: {my_weight: 3, note: first}\n")
-    keywords = KEYWORDS | {"train_iters": 1, "forward_step": scaled_by_extra}
+    keywords = NO_TOKENIZER | {"train_iters": 1, "mock_data": True, "forward_step": scaled_by_extra}
     run("plain", keywords, extra={"my_weight": 1})
     places = {"save": "save", "tensorboard_dir": "logs"}
     result = PretrainEngine.from_yaml("a.yaml", "extra.my_weight=0.5", **keywords, **places).run()
@@ -121,10 +121,13 @@ def test_a_checkpoint_runs_an_own_activation_only_when_it_is_named_again(on_text
     evaluate(Path("save"), [held], [f"activation={__file__}:bent"], as_json=True)
     (scored,) = json.loads(capsys.readouterr().out)
     assert scored["loss"] == pytest.approx(records("logs", "valid")[-1]["loss"], rel=1e-5)
-    evaluate(Path("save"), [held], [f"activation={__file__}:plain_silu"])
-    assert "computes other values than the function that" in capsys.readouterr().out
+    another = f"{__file__}:plain_silu"
+    with pytest.raises(ConfigError, match="computes other values than the function that"):
+        evaluate(Path("save"), [held], [f"activation={another}"])
+    with pytest.raises(ConfigError, match="computes other values than the function that"):
+        run(".", on_text | BENT, activation=another, valid_data_path=held, train_iters=5)
+    evaluate(Path("save"), [held], [f"activation={another}", "allow_model_change=True"])
     run("again", on_text | BENT, load="save", valid_data_path=held, train_iters=5)
-    assert "computes other values" not in capsys.readouterr().out
     with pytest.raises(ConfigError, match="activation"):
         export(Path("save/iter_0000004"), Path("model"))
     with pytest.raises(ConfigError, match="activation"):

@@ -79,7 +79,7 @@ class NotingScales(Callback):
 
 
 def test_an_overflow_in_the_dense_part_lowers_the_experts_loss_scale_too(worlds):
-    more = MOE | {"ep": 2, "fp16": True, "hysteresis": 1, "save": None, "callbacks": [NotingScales()]}
+    more = MOE | {"ep": 2, "fp16": True, "hysteresis": 1, "save": False, "callbacks": [NotingScales()]}
     worlds(2).run(run, ".", faults("output_layer.weight", 2) | more)
     assert metric(".", "scale/0", "callback") == metric(".", "scale/1", "callback") == [64, 32, 32]
 

@@ -55,11 +55,11 @@ def test_a_combination_that_cannot_work_is_refused_with_its_fix(keywords, words)
         resolve(NO_TOKENIZER | keywords)
 
 
-def test_a_second_moment_that_bf16_would_freeze_gets_a_warning():
+def test_a_second_moment_that_bf16_would_freeze_is_refused():
     assert (torch.tensor(0.67).bfloat16().float() * 0.999).bfloat16() == torch.tensor(0.67).bfloat16()
     keywords = NO_TOKENIZER | HALF | {"exp_avg_sq_dtype": "bf16", "save": "s"}
-    (warning,) = resolve(keywords).warnings
-    assert "the decay of adam_beta2=0.999 is lost in rounding" in warning
+    with pytest.raises(ConfigError, match=r"the decay of adam_beta2=0\.999 is lost in rounding"):
+        resolve(keywords)
     assert not resolve(keywords | {"adam_beta2": 0.95}).warnings
 
 

@@ -16,7 +16,7 @@ from tests.runs import NO_TOKENIZER, metric, names, refusal, run
 
 RAMP = {"step_batch_size_schedule": "0:4 128:8"}
 LONG = {"seq_length": 32, "global_batch_size": 4, "micro_batch_size": 1, "rotary_base": 50_000}
-LONG |= {"recompute_granularity": "full"}
+LONG |= {"recompute_granularity": "full", "lr": 1e-3}
 MOCK = NO_TOKENIZER | {"train_iters": None, "lr_decay_iters": None, "min_lr": 0}
 
 
