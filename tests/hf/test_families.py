@@ -30,6 +30,10 @@ def test_the_logits_are_transformers_going_in_and_after_training_coming_out(worl
     assert (type(exported), exported.config.vocab_size) == (type(model), VOCABULARY)
     assert exported.config.tie_word_embeddings == model.config.tie_word_embeddings
     assert not torch.allclose(exported(IDS).logits, model(IDS).logits, atol=0.1)
+    if "linear_attention" in (getattr(exported.config, "layer_types", None) or ()):
+        # In FP32, transformers' own delta net is about 1e-4 from its FP64 self.
+        exported.set_experts_implementation("eager")
+        exported.double()
     assert_same_logits(worlds(1), {"pretrained_checkpoint": "save"}, exported)
 
 

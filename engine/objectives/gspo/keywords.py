@@ -172,8 +172,11 @@ def for_the_class(keywords: Mapping[str, Any], r: RolloutSettings | None) -> dic
         defaults["lr"] = 1e-6
     if not any(name.startswith(("lr_decay_", "lr_wsd_", "min_lr")) for name in given):
         defaults["lr_decay_style"] = "constant"
-    if "preset" in given:  # its further losses are for pretraining
-        defaults |= {"max_z_loss_coeff": 0, "moe_aux_loss_coeff": 0}
+    # The further losses of a preset, of a checkpoint and of the defaults are for pretraining.
+    if "preset" in given:
+        defaults["max_z_loss_coeff"] = 0
+    if "moe_router_load_balancing_type" not in given:
+        defaults["moe_aux_loss_coeff"] = 0
     if "moe_router_load_balancing_type" not in given:  # so is the balancing of experts, by default or by a checkpoint
         defaults["moe_aux_loss_coeff"] = 0
     return defaults | given | {"train_iters": r.num_rollout * max(1, r.responses // batch) if r else 10**9}
