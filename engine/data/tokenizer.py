@@ -195,6 +195,10 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
         raise ConfigError(explain_failure("tokenizer", name, error)) from error
     if len(backend) <= len(backend.all_special_ids) + 1:  # what transformers makes of a folder without one
         raise ConfigError(Problem(f"{name} holds no tokenizer.", "Give a folder with a tokenizer.json, or a hub id."))
+    if backend.init_kwargs.get("auto_map") == tokenizer_files.AUTO_MAP:  # a checkpoint's copy must not need that class
+        backend = PreTrainedTokenizerFast.from_pretrained(source)
+        del backend.init_kwargs["auto_map"]
+        return Tokenizer(name, backend, loads_by_name=False)
     as_published = tokenizer_files.as_its_file_says(source, backend)
     if as_published:
         return Tokenizer(name, as_published, loads_by_name=False)

@@ -19,6 +19,8 @@ ALL_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "tiktoken.model"),
     *("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece.bpe.model"),
 )
+# Of an export whose tokenizer `AutoTokenizer` would otherwise rebuild. The class adds nothing.
+AUTO_MAP = {"AutoTokenizer": [None, "tokenization_as_trained.TokenizerAsTrained"]}
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"), ("vocab.json", "vocab.bpe"))
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.tokenizer import PROBE
-from pretrain_engine.data.tokenizer_files import rules_of
+from pretrain_engine.data.tokenizer_files import AUTO_MAP, rules_of
 
 CLASS_FILE = "tokenization_as_trained.py"
 _CONFIG = "tokenizer_config.json"
@@ -49,8 +49,7 @@ def write_tokenizer(saved: Path, tokenizer: Any, export: Path, *, without_start_
         return
 
     # Beside some configs, such as Qwen2's, `AutoTokenizer` takes that model's class unless there is an `auto_map`.
-    auto_map = {"AutoTokenizer": [None, f"{Path(CLASS_FILE).stem}.TokenizerAsTrained"]}
-    _write_config(config | {"tokenizer_class": _PLAIN_CLASS, "auto_map": auto_map}, export)
+    _write_config(config | {"tokenizer_class": _PLAIN_CLASS, "auto_map": AUTO_MAP}, export)
     (export / CLASS_FILE).write_text(_CLASS_SOURCE, encoding="utf-8")
     if not _loads_as(tokenizer, export):
         raise ConfigError(

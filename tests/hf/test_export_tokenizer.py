@@ -37,7 +37,9 @@ def write_with_a_rule_for_digits(corpus, folder):
 def test_a_qwen2_with_its_users_tokenizer_keeps_it_through_export_and_import(on_text, corpus):
     export(run(".", on_text, add_qkv_bias=True, train_iters=1).checkpoint, Path("model"))
     assert json.loads(Path("model/config.json").read_text())["model_type"] == "qwen2"
-    again = run("again", STEPS, pretrained_checkpoint="model", data_path=corpus / "a").checkpoint
+    further = {"pretrained_checkpoint": "model", "data_path": corpus / "a", "trust_remote_code": True, "train_iters": 2}
+    run("again", STEPS | further, exit_interval=1)
+    again = run("again", STEPS | further).checkpoint
     export(again, Path("second"))
     for folder in ("model", "second"):
         for options in ({}, {"trust_remote_code": True}):
