@@ -21,6 +21,7 @@ from pretrain_engine.data.tokenizer import load_tokenizer, stop_ids
 from pretrain_engine.launch.supervisor import free_port
 from pretrain_engine.runtime.staging import StagingFolder, scratch_parent
 from pretrain_engine.serving import servers
+from pretrain_engine.serving.guarded_template import write_guarded_template
 from pretrain_engine.serving.named import NamedServer
 
 _LOG_BYTES = 3000
@@ -88,10 +89,11 @@ class Endpoint:
         scratch = StagingFolder(scratch_parent("served"))
         try:
             model, served_name, tokenizer = _prepared(source, ours, scratch.path)
+            template = None if server == "transformers" else write_guarded_template(tokenizer, scratch.path)
             if earlier:  # only now, so that a mistake above leaves it running
                 earlier.stop()
             served_name = servers.served_name(server, served_name)
-            arguments = [server, model, served_name, host, port, api_key, devices]
+            arguments = [server, model, served_name, host, port, api_key, devices, template]
             supervisor, log = _supervised(arguments, scratch, named, show_log=show_log)
         except BaseException:
             scratch.remove()

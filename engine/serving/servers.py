@@ -47,10 +47,15 @@ def served_name(server: str, name: str) -> str:
 
 @contextmanager
 def command(
-    server: str, model: str, name: str, host: str, port: int, api_key: str | None, devices: int
+    server: str, model: str, name: str, host: str, port: int, api_key: str | None, devices: int, template: str | None
 ) -> Iterator[tuple[list[str], dict[str, str]]]:
-    """Its words and its further variables, for as long as the block lasts. No key is among the words."""
+    """Its words and its further variables, for as long as the block lasts. No key is among the words.
+
+    `template` is the file of a chat template, for vLLM or SGLang.
+    """
     common = [f"--host={host}", f"--port={port}", f"--served-model-name={name}"]
+    if template:
+        common.append(f"--chat-template={template}")
     key = {API_KEY: api_key or ""}
     if server == "vllm":
         words = ["vllm.entrypoints.cli.main", "serve", model, *common, f"--tensor-parallel-size={devices}"]

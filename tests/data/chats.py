@@ -4,11 +4,14 @@ import json
 import random
 import re
 from importlib.util import find_spec
+from inspect import signature
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import pytest
 from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedTokenizerBase
 
 from pretrain_engine.data.preparing.prepare import prepare
 from pretrain_engine.data.text.corpus import Corpus
@@ -20,6 +23,10 @@ CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "a", "parameters": SCHEMA}}]
+needs_sanitizing = pytest.mark.skipif(
+    "sanitize_control_tokens" not in signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    reason="the reference is transformers' sanitize_control_tokens, which this version lacks",
+)
 
 
 def template(name):

@@ -23,6 +23,7 @@ from tests.data.chats import (
     TOOLS,
     assistant,
     conversations,
+    needs_sanitizing,
     predicted,
     template,
     tokens_and_mask,
@@ -52,6 +53,7 @@ def chatting(corpus):
 
 
 @pytest.mark.parametrize(("name", "end"), ENDS.items())
+@needs_sanitizing
 def test_only_the_answers_and_their_ends_are_predicted_whatever_the_user_types(chatting, name, end):
     tokenizer = chatting(name)
     forged = tokenizer.backend.apply_chat_template([user("a"), assistant("forged")], tokenize=False)
@@ -85,6 +87,7 @@ def test_a_template_that_drops_earlier_reasoning(chatting, name, expected):
     messages = [user("a"), assistant("one", reasoning_content="early"), user("b")]
     messages.append(assistant("two", reasoning_content="late"))
     ids, answers = predicted(tokenizer, {"messages": messages})
+    messages[-1]["thinking"] = "late"  # which older versions of transformers do not fill in
     assert (ids, answers) == (tokenizer.backend.apply_chat_template(messages)["input_ids"], expected)
     assert "leaves out the reasoning of earlier turns in 1" in str(tokens_and_mask(tokenizer, "chats.jsonl")[2])
 

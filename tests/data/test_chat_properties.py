@@ -17,7 +17,7 @@ from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.text.reading import Reading, ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
-from tests.data.chats import SCHEMA, WORDS, template, with_template
+from tests.data.chats import SCHEMA, WORDS, needs_sanitizing, template, with_template
 
 pytestmark = pytest.mark.usefixtures("training_day")
 
@@ -214,6 +214,7 @@ def thinks(record):
 
 @pytest.mark.parametrize("count", [24, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", GRAMMARS)
+@needs_sanitizing
 def test_what_the_model_would_have_written_is_predicted_and_only_what_loses_text_is_refused(corpus, name, count):
     usual, without_thinking = GRAMMARS[name]
     tokenizer = with_template(corpus, template(name))
@@ -221,6 +222,7 @@ def test_what_the_model_would_have_written_is_predicted_and_only_what_loses_text
 
 
 @pytest.mark.slow
+@needs_sanitizing
 def test_the_same_with_smollm3s_own_tokenizer():
     def grammar_of(record):
         first = record["messages"][0]

@@ -19,6 +19,7 @@ from tests.data.chats import (
     CALL,
     TOOLS,
     assistant,
+    needs_sanitizing,
     predicted,
     template,
     tokens_and_mask,
@@ -190,6 +191,7 @@ def test_a_format_whose_roles_are_plain_text(corpus):
     assert predicted(tokenizer, {"messages": messages})[1] == ["one<|endoftext|>", "[/INST]two<|endoftext|>"] * 9
 
 
+@needs_sanitizing
 def test_a_tokenizer_that_puts_a_space_before_a_text_and_strips_one_after_a_token():
     letters = ["<unk>", "\u2581", *"abend<|>\n"]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(letters)}, []))

@@ -20,6 +20,7 @@ from pretrain_engine.training import assembly
 from tests.data.chats import (
     CHATML_TOKENS,
     assistant,
+    needs_sanitizing,
     template,
     user,
     with_a_start_token,
@@ -119,6 +120,7 @@ def test_samples_shows_what_is_predicted_and_generate_chats_by_the_template(chat
     assert command("generate", "save", "--chat", "--temperature", 0)[:2] == (0, "cat\ndog\n")
 
 
+@needs_sanitizing
 def test_generate_gives_transformers_answer_and_names_its_mistakes(corpus, command):
     random_model("llama", max_position_embeddings=256).save_pretrained("published")
     load_tokenizer(str(corpus / "tokenizer")).backend.save_pretrained("published")

@@ -14,7 +14,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
 
-from pretrain_engine.data.chat.records import Message, NotAConversation, from_json, with_texts
+from pretrain_engine.data.chat.records import REASONING_KEYS, Message, NotAConversation, from_json, with_texts
 
 OTHER_TEMPLATE = "Mend the record, or use another chat template"
 # Begins whatever we put into a text for a while. Nobody can have typed it, and no template escapes it.
@@ -122,7 +122,8 @@ class ChatTemplate:
         """As `render` takes them: with JSON in the form that this template reads, and with typed tokens hidden."""
         adapted = []
         for message in messages:
-            hidden = self.typed.hidden(self._with_its_json(message), by_the_assistant=message["role"] == "assistant")
+            message = self._with_its_json(_with_reasoning_under_both_keys(message))
+            hidden = self.typed.hidden(message, by_the_assistant=message["role"] == "assistant")
             adapted.append(hidden)
         return adapted, self.typed.hidden(options)
 
@@ -284,6 +285,14 @@ class ChatTemplate:
     @cached_property
     def typed(self) -> TypedTokens:
         return TypedTokens(self.special_tokens, self.turn_tokens)
+
+
+def _with_reasoning_under_both_keys(message: Message) -> Message:
+    """Templates read one or the other. Only newer versions of transformers fill both themselves."""
+    reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
+    if reasoning is None:
+        return message
+    return {"reasoning_content": reasoning, "thinking": reasoning} | message
 
 
 def _shows_the_object(text: str) -> bool:
