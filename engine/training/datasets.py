@@ -22,7 +22,6 @@ from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.token_ranges import Rows, Share
-from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.chunks import Batches, from_first_tp_rank
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.provider_context import provider_context
@@ -92,7 +91,7 @@ class DatasetBatchSource(BatchSource):
         with ranks.checked_together() as problems:
             problems += self._problems(position)
             problems += problems_of_a_runs_sources(self._shares(), settings, self._tokenizer)
-            if not saved and run.process.providers.forward_step is gpt_forward_step:  # another may see to it itself
+            if not (saved or run.process.providers.has_own_forward_step):  # which may see to it itself
                 problems += _unread_spans(self._shares(), settings)
             if source:
                 problems += compatibility.data_problems(source, settings, position)

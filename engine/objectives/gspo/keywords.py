@@ -177,8 +177,6 @@ def for_the_class(keywords: Mapping[str, Any], r: RolloutSettings | None) -> dic
         defaults["max_z_loss_coeff"] = 0
     if "moe_router_load_balancing_type" not in given:
         defaults["moe_aux_loss_coeff"] = 0
-    if "moe_router_load_balancing_type" not in given:  # so is the balancing of experts, by default or by a checkpoint
-        defaults["moe_aux_loss_coeff"] = 0
     return defaults | given | {"train_iters": r.num_rollout * max(1, r.responses // batch) if r else 10**9}
 
 
