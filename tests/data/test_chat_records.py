@@ -146,6 +146,13 @@ def test_a_tools_answer_is_written_as_json_once(corpus, answer):
     assert len(answers) == 2
 
 
+def test_an_option_that_makes_a_call_end_in_another_token(corpus):
+    messages = [user("a"), assistant("", tool_calls=[CALL]), tool("sunny"), assistant("b")]
+    record = {"messages": messages, "chat_template_kwargs": {"builtin_tools": ["weather"]}}
+    answers = predicted(with_template(corpus, template("llama3_1")), record)[1]
+    assert answers == ['<|python_tag|>weather.call(city="Rome")<|eom_id|>', "b<|eot_id|>"]
+
+
 def test_sharegpts_call_under_a_template_that_takes_only_text(corpus):
     said = {"human": "a", "function_call": json.dumps(CALL["function"]), "observation": "sunny", "gpt": "b"}
     record = {"conversations": [{"from": role, "value": value} for role, value in said.items()]}

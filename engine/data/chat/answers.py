@@ -9,7 +9,9 @@ placed in this way is refused. Nothing is carried from one record to the next.
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -149,30 +151,28 @@ class _Prompts:
         late = list(self._openers)
         for turn in {*late[-1:], *(late[4**power - 1] for power in range(16) if 4**power <= len(late))}:
             excerpt = self.before(turn)
-            whole = self._rendered(messages[:turn], options, for_an_answer=True)
+            whole = self._template.render(messages[:turn], options, for_an_answer=True)
             if finder.opening_of(excerpt) != finder.opening_of(whole):
                 self._openers = {}
                 break
 
     def before(self, turn: int, *, for_an_answer: bool = True) -> str:
-        if turn not in self._openers:
-            return self._rendered(self._messages[:turn], self._options, for_an_answer=for_an_answer)
+        render = partial(self._template.render, for_an_answer=for_an_answer)
+        if turn in self._openers:
+            with suppress(NotAConversation):  # a template may hold turns against ones that the excerpt lacks
+                return render(self._excerpt(turn), self._options_of_excerpts)
+        if turn:
+            with suppress(NotAConversation):
+                return render(self._messages[:turn], self._options)
+        # The assistant speaks first, and no prompt can be rendered. Its turn opens as one after a question does.
+        return render([*self._messages[:turn], {"role": "user", "content": "?"}], self._options)
+
+    def _excerpt(self, turn: int) -> list[Message]:
         openers = self._openers[turn]
         if self._messages[0]["role"] in ("system", "developer"):
             openers = [0, *openers]
-        excerpt = with_texts([self._messages[each] for each in openers], _shortened)
-        excerpt += self._messages[openers[-1] + 1 : turn]
-        return self._rendered(excerpt, self._options_of_excerpts, for_an_answer=for_an_answer)
-
-    def _rendered(self, messages: list[Message], options: dict[str, Any], *, for_an_answer: bool) -> str:
-        try:
-            if messages:
-                return self._template.render(messages, options, for_an_answer=for_an_answer)
-        except NotAConversation:
-            pass
-        # The assistant speaks first, and no prompt can be rendered. Its turn opens as one after a question does.
-        asked = [*messages, {"role": "user", "content": "?"}]
-        return self._template.render(asked, options, for_an_answer=for_an_answer)
+        shortened = with_texts([self._messages[each] for each in openers], _shortened)
+        return [*shortened, *self._messages[openers[-1] + 1 : turn]]
 
 
 class AnswerFinder:
@@ -218,6 +218,8 @@ class AnswerFinder:
         earliest = 0  # the end of what the assistant said before
         stop = 0
         for turn, message in enumerate(conversation.messages):
+            if turn not in spans and message.get("tool_calls"):
+                raise NotAConversation(_UNPLACED, OTHER_TEMPLATE)
             if message["role"] != "assistant" or turn not in spans:
                 continue
             first = min(start for start, _ in spans[turn])
