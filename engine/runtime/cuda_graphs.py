@@ -43,6 +43,9 @@ class CudaGraphs:
         self._steps = 0
         self._whole_step: Any = None
         self._layers: Any = None
+        if self._kind == "local":
+            for chunk in chunks:
+                internal_state.replay_in_training_only(chunk)
         if self._kind == "transformer_engine":
             args = get_args()
             self._layers = cuda_graphs.TECudaGraphHelper(
