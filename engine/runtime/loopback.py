@@ -21,7 +21,12 @@ INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
 
 def is_one_machine() -> bool:
     """`MASTER_ADDR` cannot tell: the first of several nodes may know itself as localhost."""
-    return os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE", "1")
+    import torch.distributed as dist
+
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    if dist.is_initialized():  # perhaps by the user's script, from Slurm's or MPI's variables
+        ranks = str(dist.get_world_size())
+    return ranks == os.environ.get("LOCAL_WORLD_SIZE", "1")
 
 
 def only_on_one_machine() -> AbstractContextManager[None]:

@@ -7,9 +7,11 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
+import torch.distributed as dist
 import yaml
 
 from benchmarks.forked_ranks import free_port, rank_variables
@@ -119,5 +121,18 @@ def test_the_first_of_several_nodes_keeps_its_interfaces(monkeypatch):
     variables = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "NCCL_SOCKET_IFNAME": "ib0"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)  # an earlier test may have left a group
     with loopback.only_on_one_machine():
         assert os.environ["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def interface_without_a_launchers_variables():
+    run(".", NO_TOKENIZER, train_iters=1, save=None)  # after which there is a group
+    with patch.dict(os.environ, NCCL_SOCKET_IFNAME="ib0"):
+        del os.environ["WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"]
+        with loopback.only_on_one_machine():
+            return os.environ["NCCL_SOCKET_IFNAME"]
+
+
+def test_a_group_that_the_script_has_made_may_span_several_nodes(worlds):
+    assert worlds(2).run(interface_without_a_launchers_variables) == ["ib0", "ib0"]
