@@ -15,7 +15,7 @@ from pretrain_engine.callbacks.norms import Norms
 from pretrain_engine.callbacks.profiler import Profiler
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.variables import state_with_references, state_with_values
+from pretrain_engine.config.variables import state_with_references, state_with_values, without_secrets
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.data.order import keyed_number
 from pretrain_engine.runtime.model_state import named_state
@@ -59,7 +59,7 @@ def _state_of(callback: Callback) -> Any:
 
 def _for_json(value: Any) -> Any:
     """JSON would turn a dict's keys into text, such as step numbers, and takes no number of torch's or NumPy's."""
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if isinstance(value, dict) and _has_plain_keys(value):
         return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, dict):
         if any(isinstance(key, tuple) for key in value):
@@ -68,6 +68,14 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_for_json(item) for item in value]
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _has_plain_keys(state: dict[Any, Any]) -> bool:
+    """A secret is stored as a reference, which cannot be a key."""
+    if not all(isinstance(key, str) for key in state):
+        return False
+    keys = "\n".join(state)
+    return without_secrets(keys) == keys
 
 
 def _from_json(value: Any) -> Any:

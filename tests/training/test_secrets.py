@@ -35,6 +35,7 @@ class Notify(Callback):
     def __init__(self, url, word):
         self.url = url
         self.word = word
+        self.sent_to = {url: 1}
         self.header = f"Bearer {url.rpartition('/')[2]} for ${{USER}}"
 
     def on_train_start(self, run):
@@ -85,6 +86,7 @@ def test_a_run_gets_the_values_and_writes_the_references(command, monkeypatch):
     assert status == 0, second
     assert "Changed since then" in second[0]
     assert (seen["header"], seen["word"]) == ("Bearer a-newer-5ecret for ${USER}", "q7#z")
+    assert seen["sent_to"] == {"https://example.org/a-newer-5ecret": 1}
     _, *plan = command("plan", "recipe.yaml", "--json")
     assert leaks(*first, *second, *plan, secrets=[*SECRETS.values(), "5ecret"]) == []
 
