@@ -23,7 +23,6 @@ from pretrain_engine.training.metrics import TrainRecords
 from pretrain_engine.training.ongoing import OngoingRun
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.preflight import PreflightResult
-from pretrain_engine.training.probing import is_repeatable
 from pretrain_engine.training.report import Report, ReportedRun, reporting
 from pretrain_engine.training.rollback import Rollback
 from pretrain_engine.training.saving import Saver, SaveTarget
@@ -162,7 +161,7 @@ def _opened_report(
 
 def _looks_stock(run: LoadedRun[Trainer]) -> bool:
     """Only a model that keywords seem to describe is ever rebuilt, so only its checkpoints need evidence."""
-    return not beyond_keywords(run.architecture.facts) and is_repeatable(run.started.settings)
+    return not beyond_keywords(run.architecture.facts)
 
 
 def _may_change_the_model_later(ongoing: OngoingRun) -> bool:

@@ -17,17 +17,12 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.loader import seeded_on_device
 from pretrain_engine.kernels.head import heads_of
 from pretrain_engine.runtime.chunks import Chunks, from_last_stage
+from pretrain_engine.runtime.megatron_compat.routers import routing_by_token
 from pretrain_engine.runtime.provider_context import provider_context
 from pretrain_engine.runtime.ranks import Ranks
 
 _MOST_TOKENS = 64
 _PRIME = 7919
-
-
-def is_repeatable(s: Settings) -> bool:
-    """Otherwise a token's loss depends on the rest of its batch, or on chance. Layers' own graphs replay dropout."""
-    routes_by_batch = s.flags.get("moe_expert_capacity_factor") or s.flags.get("moe_router_force_load_balancing")
-    return not routes_by_batch and s.cuda_graphs != "local"
 
 
 def evidence_facts(chunks: Chunks, s: Settings, ranks: Ranks) -> dict[str, Any]:
@@ -75,7 +70,7 @@ def _losses(chunks: Chunks, s: Settings, ranks: Ranks, tokens: list[int]) -> lis
     count = 1
     if len(chunks.chunks) > 1:
         count = chunks.config.microbatch_group_size_per_vp_stage
-    with seeded_on_device(0), without_a_sampling_temperature(chunks):
+    with seeded_on_device(0), without_a_sampling_temperature(chunks), routing_by_token(chunks.models):
         chunks.evaluate(forward_step, [None] * len(chunks.chunks), count)
     if ranks.any_has([bool(errors)])[0]:
         return None

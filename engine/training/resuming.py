@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrain_engine.checkpoints import compatibility, folders
 from pretrain_engine.checkpoints.compatibility import OR_ALLOW_THE_CHANGE
-from pretrain_engine.checkpoints.evidence import Evidence
+from pretrain_engine.checkpoints.evidence import KNOWN_CHANGE, Evidence
 from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.checkpoints.retention import Ledger
 from pretrain_engine.checkpoints.source import CheckpointSource
@@ -70,10 +70,14 @@ def another_function(source: CheckpointSource | None, s: Settings) -> Iterator[P
 
 def require_the_trained_model(source: CheckpointSource, trainer: Trainer, s: Settings, ranks: Ranks) -> None:
     """A provider or a hook may have changed the model in a way that no keyword shows. Every rank must call it."""
-    evidence = Evidence.of(source.saved.model) if source.saved else None
-    if not (evidence and source.saved) or s.allow_model_change or changed_functions(source.saved.keywords, s):
+    if not source.saved or s.allow_model_change or changed_functions(source.saved.keywords, s):
         return
-    contradiction = probing.contradiction(evidence, trainer, s, ranks)
+    contradiction = None
+    evidence = Evidence.of(source.saved.model)
+    if evidence:
+        contradiction = probing.contradiction(evidence, trainer, s, ranks)
+    elif not s.own_model:  # a provider may make the same change, and no losses are there to tell
+        contradiction = source.saved.model.get(KNOWN_CHANGE)
     with ranks.checked_together() as problems:
         if contradiction:
             cause = f"This run's model is not the one that trained {source.folder}: {contradiction}."

@@ -15,7 +15,7 @@ from pretrain_engine.hf.generate import generate
 from pretrain_engine.providers import gpt_forward_step, gpt_model_provider
 from pretrain_engine.training import scoring
 from tests.rl import tasks
-from tests.runs import refusal, run
+from tests.runs import metric, refusal, run
 
 NOT_IT = "is not the one that trained: its losses on 16 fixed tokens differ by"
 
@@ -64,6 +64,34 @@ def test_a_hooked_model_is_not_exported_scored_or_sampled_as_the_stock_one(on_te
     assert Path("model/config.json").exists()
 
 
+DROPS = {"moe_expert_capacity_factor": 0.3}
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [DROPS, DROPS | {"moe_pad_expert_input_to_capacity": True}, {"moe_router_force_load_balancing": True}],
+    ids=",".join,
+)
+def test_a_hook_is_noticed_where_routing_depends_on_the_batch_and_training_keeps_that_routing(on_text, routing):
+    keywords = on_text | routing | {"num_experts": 4, "init_method_std": 0.2, "train_iters": 2}
+    run("hooked", keywords, model_provider=hooked)
+    with pytest.raises(ConfigError, match=NOT_IT):
+        export(Path("hooked/save"), Path("model"))
+
+    run("stock", keywords)
+    run("harmless", keywords, model_provider=harmless, save_interval=1)
+    export(Path("harmless/save"), Path("model"))
+    assert metric("harmless") == metric("stock")
+
+
+def test_a_dispatcher_pads_again_after_the_evidence(worlds, on_text):
+    keywords = on_text | DROPS | {"moe_pad_expert_input_to_capacity": True, "num_experts": 4, "ep": 2, "train_iters": 2}
+    worlds(2).run(run, "stock", keywords)
+    worlds(2).run(run, "harmless", keywords, model_provider=harmless, save_interval=1)
+    assert metric("harmless") == metric("stock")
+    export(Path("harmless/save"), Path("model"))
+
+
 def test_the_mean_of_a_hooked_model_is_guarded_too_and_a_harmless_ones_is_not(on_text, corpus, monkeypatch):
     run("hooked", on_text, model_provider=hooked, train_iters=1)
     run("harmless", on_text, model_provider=harmless, train_iters=2, save_interval=1)
@@ -77,6 +105,9 @@ def test_the_mean_of_a_hooked_model_is_guarded_too_and_a_harmless_ones_is_not(on
         evaluate("mean", [str(corpus / "held")])
     with pytest.raises(ConfigError, match="it is a mean with hooked/save"):
         generate("mean", "the", max_new_tokens=1, temperature=0, top_p=1, seed=0)
+
+    assert "it is a mean with hooked/save" in refusal("tuned", on_text, pretrained_checkpoint="mean")
+    run("tuned", on_text, pretrained_checkpoint="mean", model_provider=hooked, train_iters=1)
 
     inputs = list(Path("harmless/save").glob("iter_*"))
     average(inputs, Path("sound"))

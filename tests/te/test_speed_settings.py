@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from benchmarks.engine_runs import stored
-from pretrain_engine import Callback
+from pretrain_engine import Callback, ConfigError
+from pretrain_engine.cli.export import export
+from tests.checkpoints.test_evidence import NOT_IT, hooked
 from tests.hf.models import publish, random_model
 from tests.rl import tasks
 from tests.runs import metric, refusal, run
-from tests.te.cases import BF16, CHUNKS, FP8, MOE, TE, course, sound, stopped_and_resumed
+from tests.te.cases import BF16, CHUNKS, FP8, MOE, TE, course, observed, sound, stopped_and_resumed
 
 slow = pytest.mark.slow
 GATHER = {"fp8_param_gather": True}
@@ -159,6 +161,17 @@ def test_replayed_steps_are_the_steps_without_graphs(te_worlds, processes, model
     assert_same_course("graphed", "usual", 1e-3)
     if "num_experts" in model:
         assert metric("graphed", "expert_load_max") == pytest.approx(metric("usual", "expert_load_max"))
+
+
+@pytest.mark.slow
+def test_layers_with_their_own_graphs_validate_and_give_evidence_without_dropout(te_worlds, on_text):
+    keywords = on_text | LOCAL | {"bf16": True, "hidden_dropout": 0.5, "lr": 1e-9, "init_method_std": 0.2}
+    keywords |= {"model_provider": hooked, "valid_data_path": on_text["data_path"], "eval_iters": 1}
+    te_worlds(1).run(run, "usual", keywords)
+    assert te_worlds(1).run(observed, ".", keywords, cuda_graph_impl="local", cuda_graph_warmup_steps=1)[0].replays > 0
+    assert metric(".", kind="valid")[-1] == pytest.approx(metric("usual", kind="valid")[-1], abs=1e-4)
+    with pytest.raises(ConfigError, match=NOT_IT):
+        export(Path("save"), Path("model"))
 
 
 def reads_for_itself(batches, model):

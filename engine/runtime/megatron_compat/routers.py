@@ -1,7 +1,13 @@
-"""Mends three faults of Megatron's MoE layers, each of which changes the result without a word."""
+"""Mends three faults of Megatron's MoE layers, each of which changes the result without a word.
 
+It can also set aside the settings by which a token's experts depend on the rest of its batch.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -9,6 +15,12 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
+
+_BY_TOKEN = {
+    "moe_expert_capacity_factor": None,
+    "moe_pad_expert_input_to_capacity": False,
+    "moe_router_force_load_balancing": False,
+}
 
 
 def mend_experts(model: torch.nn.Module) -> None:
@@ -71,3 +83,17 @@ def _global_aux_loss(
     return router.attach_and_log_load_balancing_loss(
         probs, coefficient, loss, "global_load_balancing_loss", router.tp_cp_group, valid_token_count=own_tokens
     )
+
+
+@contextmanager
+def routing_by_token(models: list[torch.nn.Module]) -> Iterator[None]:
+    """Inside, each token goes to the experts that its router chooses, as in a rebuilt or exported model."""
+    layers = [layer for model in models for layer in model.modules() if isinstance(layer, MoELayer)]
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(patch.multiple(layer.config, **_BY_TOKEN))
+            dispatcher = getattr(layer.token_dispatcher, "_comm_manager", layer.token_dispatcher)  # that of `flex`
+            if getattr(dispatcher, "drop_and_pad", False):
+                # All its attributes are put back: it would take this batch's sizes for those of padded ones.
+                stack.enter_context(patch.dict(vars(dispatcher), drop_and_pad=False, num_permuted_tokens=None))
+        yield
