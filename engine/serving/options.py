@@ -27,8 +27,8 @@ class _Checked(BaseModel):
 
 
 class StreamOptions(_Checked):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class Options(_Checked):

@@ -1,5 +1,7 @@
 """The server's model: from a request's options to its prompt, and from that to the answer's pieces."""
 
+import re
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +13,10 @@ from pretrain_engine.data.chat.records import NotAConversation
 from pretrain_engine.hf.loading import end_ids
 from pretrain_engine.serving.answer_text import BROKEN, MessageParser, Said, StopFilter, TextStream
 from pretrain_engine.serving.decoding import Sampling, Token, continuation
-from pretrain_engine.serving.options import ChoiceOptions, Options, Refusal, TemplateOptions
+from pretrain_engine.serving.options import ChoiceOptions, Objects, Options, Refusal, TemplateOptions
 
 _USUAL_TOKENS = 1024  # of an answer whose request sets no limit
+_OF_THE_TEMPLATE = "chat_template_kwargs"
 
 
 @dataclass(frozen=True)
@@ -94,20 +97,51 @@ class ServedModel:
                 raise Refusal("This server supports only `tools` of the type function, each with a name.", "tools")
             if function.get("strict"):
                 raise Refusal("This server cannot hold a call to its schema. Remove `strict` from `tools`.", "tools")
+        if tools:
+            variables = variables | {"tools": tools}
         try:
-            text, ids = self._chat.text_and_ids(messages, variables | ({"tools": tools} if tools else {}), today=True)
+            messages = self._with_instructions_that_arrive(messages, variables)
+            text, ids = self._chat.text_and_ids(messages, variables, today=True)
         except NotAConversation as error:
             raise Refusal(f"The request {error}. {error.fix}.", "messages") from error
         if any(str(tool["function"]["name"]) not in text for tool in tools):
             raise Refusal(f"The chat template of {self.name} leaves `tools` out. Remove them.", "tools")
         return Prompt(ids, text, is_chat=True, tools=tools)
 
+    def _with_instructions_that_arrive(self, messages: Objects, variables: dict[str, Any]) -> Objects:
+        """OpenAI's newer name for `system` is `developer`, which most templates pass over in silence."""
+        if not self._leaves_out_instructions(messages, variables):
+            return messages
+        renamed = [turn | {"role": "system"} if turn.get("role") == "developer" else turn for turn in messages]
+        if self._leaves_out_instructions(renamed, variables):
+            cause = f"The chat template of {self.name} leaves a system or developer message out."
+            raise Refusal(f"{cause} Join them in the first message.", "messages")
+        return renamed
+
+    def _leaves_out_instructions(self, messages: Objects, variables: dict[str, Any]) -> bool:
+        """A mark stands for each one's text, which a template may edit."""
+        assert self._chat
+        mark = uuid.uuid4().hex
+        marked = list(messages)
+        expected = set()
+        for place, turn in enumerate(messages):
+            if turn.get("role") in ("system", "developer"):
+                marked[place] = turn | {"content": f"{mark}{place}."}
+                expected.add(str(place))
+        if not expected:
+            return False
+        text, _ = self._chat.text_and_ids(marked, variables, today=True)
+        return not expected <= set(re.findall(rf"{mark}(\d+)", text))
+
     def _template_variables(self, given: dict[str, Any], effort: str | None) -> dict[str, Any]:
         assert self._chat
         source = self._chat.template.source
         for name in given:
-            if name not in source and name != "continue_final_message":
-                raise Refusal(f"The chat template of {self.name} has no `{name}`. Remove it.", "chat_template_kwargs")
+            if name == "add_generation_prompt":
+                cause = "This server sets `add_generation_prompt` itself."
+                raise Refusal(f"{cause} To go on with the last turn, use `continue_final_message`.", _OF_THE_TEMPLATE)
+            if name != "continue_final_message" and not re.search(rf"\b{re.escape(name)}\b", source):
+                raise Refusal(f"The chat template of {self.name} has no `{name}`. Remove it.", _OF_THE_TEMPLATE)
         if effort is None:
             return given
         if effort == "none" and "enable_thinking" in source:

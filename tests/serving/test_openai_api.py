@@ -295,6 +295,24 @@ def test_a_response_is_the_chat_of_its_items(served, client):
     )
 
 
+def test_a_developer_message_reaches_a_model_whose_template_knows_only_system_ones(served, client):
+    developer = [{"role": "developer", "content": "the bird"}, user("the cat")]
+    assert "bird" not in served.tokenizer.apply_chat_template(developer, tokenize=False)
+    with saying(served, "a") as prompts:
+        client.chat.completions.create(model="", messages=developer)
+        client.responses.create(model="", input=developer)
+    system = [developer[0] | {"role": "system"}, developer[1]]
+    assert prompts == [served.tokenizer.apply_chat_template(system, add_generation_prompt=True, return_dict=False)] * 2
+
+
+def test_a_system_message_that_the_template_leaves_out_is_refused(corpus):
+    source = "{% for turn in messages if turn.role != 'system' %}{{ turn.content }}{% endfor %}"
+    tokenizer = with_template(corpus, source).backend
+    served = ServedModel("tiny/model", random_model("llama", vocab_size=len(tokenizer)), tokenizer)
+    with client_of(served) as client, pytest.raises(openai.BadRequestError, match="leaves a system"):
+        client.chat.completions.create(model="", messages=[{"role": "system", "content": "a"}, user("a")])
+
+
 def test_options_of_the_template_reach_it(served, client):
     with saying(served, "a") as prompts:
         client.chat.completions.create(**CHAT, reasoning_effort="none")
@@ -333,6 +351,8 @@ def test_no_option_of_openais_client_is_passed_over(client, path, body, theirs, 
         ({"tools": [{"type": "function", "function": WEATHER | {"strict": True}}]}, "Remove `strict`"),
         ({"tools": [{"function": "f"}]}, "each with a name"),
         ({"reasoning_effort": "high"}, "has no `reasoning_effort`"),
+        ({"extra_body": {"chat_template_kwargs": {"thinking": False}}}, "has no `thinking`"),
+        ({"extra_body": {"chat_template_kwargs": {"add_generation_prompt": False}}}, "`continue_final_message`"),
         ({"stream_options": {"include_usage": True}}, "is for a stream"),
         ({"messages": []}, "has no messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
