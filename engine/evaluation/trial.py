@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pretrain_engine.config.errors import ConfigError, raise_if_any
+from pretrain_engine.config.idle import unmet_need
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.layout_checks import UNEVEN_ENDS, layout_problems
@@ -26,7 +27,10 @@ _OF_A_LONG_RUN = (  # the trial has their outcome in steps, and trains on all of
     *("stages", "train_tokens", "train_samples", "step_batch_size_schedule", "lr_restart", *STEPS_OF_SAMPLES),
     *("on_spike", "iterations_to_skip"),
 )
-_FOR_THE_START = ("trust_remote_code", "data_cache_path", "distributed_timeout_minutes", "watchdog_minutes")
+_FOR_THE_START = (
+    *("trust_remote_code", "distributed_timeout_minutes", "watchdog_minutes"),
+    *("data_cache_path", "chat_template", "max_left_out", "allow_data_change"),  # or its data might be refused
+)
 _WIDTHS = ("ffn_hidden_size", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "hidden_size")
 _NARROWEST = 128
 _BY_LAYER = ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq", "cp_comm_type")
@@ -48,7 +52,11 @@ class Trial:
         given |= {name: getattr(s, name) for name in ("bf16", "te_fp8", "transformer_impl")}  # as this device has them
         housekeeping = [name for name in with_effect(given, Effect.RUN) if name not in _FOR_THE_START]
         kept = {name: value for name, value in given.items() if name not in (*housekeeping, *_STARTS, "preset")}
-        self.keywords = without(kept, ["cuda_graph_impl"])  # it starts after more steps than these
+        if s.allow_data_change:  # which is refused without a word on `save`
+            kept["save"] = False
+        # A preset, a checkpoint or another stage may have brought keywords that do nothing in this stage.
+        idle = [name for name in kept if unmet_need(name, s)]
+        self.keywords = without(kept, [*idle, "cuda_graph_impl"])  # graphs start after more steps than these
         if s.load or s.pretrained_checkpoint:
             self.notes.append("The weights start at random.")
         self._leave_out_chance()
@@ -115,6 +123,8 @@ class Trial:
             needed, change = min(helpful, key=lambda option: option[0])
             self.keywords |= change
         changed = {name: value for name, value in self.keywords.items() if before.get(name) != value}
+        if "seq_length" in changed and not self.settings.mock_data:  # conversations may no longer fit
+            self.keywords["max_left_out"] = 1
         if whole and changed:
             self.notes.append(
                 f"One process would need {wording.size(whole)}, and the check takes at most {wording.size(room)} "

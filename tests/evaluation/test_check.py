@@ -108,3 +108,26 @@ def test_on_a_gpu_both_runs_are_valid_and_have_the_users_kernel_set(keywords, bf
     assert left_out not in trial.keywords
     for settings in map(resolve, (trial.keywords, on_one_process(trial.keywords))):
         assert (settings.transformer_impl, settings.bf16, settings.te_fp8) == ("transformer_engine", bf16, False)
+
+
+ANNEALED = {"train_iters": None, "stages": [{"iters": 4}, {"iters": 4, "lr_decay_style": "linear"}]}
+
+
+@pytest.mark.parametrize("keywords", [{"preset": "llama3.2-1b"}, ANNEALED | {"min_lr": 0}], ids=["preset", "stages"])
+def test_the_trial_is_not_refused_for_a_keyword_that_acts_elsewhere(keywords):
+    s = resolve(NO_TOKENIZER | keywords | {"lr_decay_style": "constant"})
+    trial = Trial(with_device_defaults(s, Device("H100", (9, 0), has_te=False)), 1, 100, CARDS["h100"])
+    assert resolve(trial.keywords).lr == s.lr
+
+
+def test_the_trial_accepts_the_data_that_the_run_accepts():
+    accepting = {"max_left_out": 0.5, "chat_template": "own.jinja", "allow_data_change": True}
+    keywords = BATCH | {"preset": "llama3.2-1b", "data_path": "chats"} | accepting
+    s = resolve(keywords | {"num_layers": 2, "seq_length": 128})
+    trial = resolve(Trial(s, 1, 1000, CARDS["h100"]).keywords)
+    assert {name: trial.value(name) for name in accepting} == accepting
+    assert not trial.save
+
+    shortened = resolve(Trial(resolve(keywords | {"seq_length": 32768}), 1, 1000, card_of("cpu")).keywords)
+    assert shortened.seq_length < 32768
+    assert shortened.max_left_out == 1
