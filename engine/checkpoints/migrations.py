@@ -119,11 +119,17 @@ def _had_the_fixed_decay(keywords: Content, counters: Content) -> bool:
     if keywords["lr_decay_iters"] == _FIXED_DECAY_STEPS:
         return bool(keywords["lr_decay_style"] != "WSD")
     # The checkpoint's stage may have a schedule of its own. An earlier stage without one then tells of the run's.
-    for stage in counters.get("stages", [])[:-1]:
+    stages = counters.get("stages", [])
+    for stage in stages[:-1]:
         given = stage["keywords"]
-        if not any(name.startswith("lr_") for name in stage["own"]):
+        if not _has_own_schedule(stage):
             return not given.keys() & {"lr_decay_iters", "lr_decay_samples"} and given.get("lr_decay_style") != "WSD"
-    return False
+    # If none tells, a later stage may still need it. The run's own lr_decay_iters or WSD, if it has one, comes first.
+    return bool(stages) and _has_own_schedule(stages[-1])
+
+
+def _has_own_schedule(stage: Content) -> bool:
+    return any(name.startswith("lr_") for name in stage["own"])
 
 
 def _origin_by_name(keywords: Content) -> Content | None:

@@ -61,12 +61,12 @@ def test_a_released_run_of_muon_keeps_its_whole_qkv_matrices_through_every_resum
     assert metric("changed") != expected
 
 
-@pytest.mark.parametrize("name", ["unbalanced_experts", "fast_with_groups"])
+@pytest.mark.parametrize("name", ["unbalanced_experts", "fast_with_groups", "own_first_schedule"])
 def test_a_released_run_goes_on_under_the_defaults_with_which_it_began(name):
     """Each holds step 3 of 8, and the keywords as they were given.
 
     In that release the rate decayed over 320,000 steps, experts had no balancing loss, `param_groups` replaced the
-    fast preset's, and mock data needed no keyword.
+    fast preset's, and mock data needed no keyword. The last is in a stage whose own schedule hides the run's.
     """
     shutil.copytree(Path(__file__).with_name(name), ".", dirs_exist_ok=True)
     keywords = json.loads(Path("keywords.json").read_text())
