@@ -45,6 +45,19 @@ def mock_data_is_meant(s: Settings) -> Iterator[Problem]:
             return
 
 
+def every_group_can_be_chosen(s: Settings) -> Iterator[Problem]:
+    """Megatron scores a group of experts by its best `topk // group_topk`, and that can be none."""
+    chosen = s.value("moe_router_group_topk")
+    topk = s.moe_router_topk or 2  # Megatron's default
+    if s.num_experts and chosen and topk < chosen < (s.value("moe_router_num_groups") or 0):
+        yield Problem(
+            f"moe_router_group_topk={chosen} is above moe_router_topk={topk}, so every group would score 0. All tokens "
+            "would go to the same groups, and the other experts would never train.",
+            "Lower the one, or raise the other.",
+            keywords=["moe_router_group_topk", "moe_router_topk"],
+        )
+
+
 def one_starting_point(s: Settings) -> Iterator[Problem]:
     if s.load and s.pretrained_checkpoint:
         yield Problem(
@@ -124,5 +137,6 @@ RUN_CHECKS: list[Check] = [
     profiled_steps_exist,
     extra_is_plain,
 ]
-# Only a start refuses these. To plan or score a model, one needs neither its data nor a folder.
-BEFORE_TRAINING: list[Check] = [work_is_kept, mock_data_is_meant]
+# Only a start refuses these. To plan or score a model, one needs neither its data nor a folder, and a
+# checkpoint with such routing must still open.
+BEFORE_TRAINING: list[Check] = [work_is_kept, mock_data_is_meant, every_group_can_be_chosen]

@@ -1,12 +1,9 @@
 """A mixture of experts: a router, the routed experts, and perhaps a shared one."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from pretrain_engine.config import value_types
-from pretrain_engine.config.errors import Problem
-from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import model
@@ -32,19 +29,6 @@ _ROWS = {
 _WHEN_UNSET = {"moe_router_topk": 2}
 
 
-def every_group_can_be_chosen(s: Settings) -> Iterator[Problem]:
-    """Megatron scores a group of experts by its best `topk // group_topk`, and that can be none."""
-    chosen = s.value("moe_router_group_topk")
-    topk = s.moe_router_topk or _WHEN_UNSET["moe_router_topk"]
-    if s.num_experts and chosen and topk < chosen < (s.value("moe_router_num_groups") or 0):
-        yield Problem(
-            f"moe_router_group_topk={chosen} is above moe_router_topk={topk}, so every group would score 0. All tokens "
-            "would go to the same groups, and the other experts would never train.",
-            "Lower the one, or raise the other.",
-            keywords=["moe_router_group_topk", "moe_router_topk"],
-        )
-
-
 @register
 @dataclass(frozen=True, kw_only=True)
 class Experts(Part):
@@ -56,7 +40,6 @@ class Experts(Part):
 
     rows = _ROWS
     when_unset = _WHEN_UNSET
-    checks = (every_group_can_be_chosen,)
     locked = ("num_experts", "moe_ffn_hidden_size", "moe_layer_freq", "moe_shared_expert_intermediate_size")
     config_fields = (
         *("num_moe_experts", "moe_layer_freq", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size"),

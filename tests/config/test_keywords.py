@@ -7,7 +7,8 @@ from pretrain_engine import ConfigError, ModelType, PretrainEngine
 from pretrain_engine.config.assignments import read_assignments
 from pretrain_engine.config.idle import unused_here
 from pretrain_engine.config.layout_checks import layout_problems
-from pretrain_engine.config.resolve import resolve
+from pretrain_engine.config.resolve import Request, resolve
+from pretrain_engine.config.run_checks import BEFORE_TRAINING
 from tests.runs import SHAPE, python
 
 REQUIRED = {name: value for name, value in SHAPE.items() if not name.startswith("lr")} | {"tokenizer_model": "t"}
@@ -254,10 +255,9 @@ def test_routing_by_groups_is_refused_where_megatron_leaves_experts_without_toke
     scores = torch.rand(500, 8, generator=torch.Generator().manual_seed(0))
     reached = group_limited_topk(scores, topk, 500, 8, 4, chosen)[1].unique()
     groups = {"num_experts": 8, "moe_router_num_groups": 4, "moe_router_group_topk": chosen, "moe_router_topk": topk}
-    if len(reached) < 8:
-        assert "the other experts would never train" in problems(**groups)[0]
-    else:
-        assert resolve(REQUIRED | groups).flags["moe_router_group_topk"] == chosen
+    # Only a start refuses it, since `eval` and `export` must open a checkpoint that was trained so.
+    refusals = Request(REQUIRED | groups).problems_of(*BEFORE_TRAINING)
+    assert any("the other experts would never train" in str(each) for each in refusals) == (len(reached) < 8)
 
 
 @pytest.mark.parametrize(
