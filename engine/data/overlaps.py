@@ -68,9 +68,11 @@ def overlaps(stages: Sequence[Settings], prepared: Callable[[str], str] | None =
         by_content[content[use.file]].append(use)
 
     found: dict[tuple[str, str, str], tuple[_Use, _Use]] = {}  # the first file for each pair of sources
+    repeating = _with_a_few_repeats(held_out, by_content, content)
     for held in held_out:
         for use in by_content[content[held.file]]:
-            if use.stage <= held.stage and use.meets(held):
+            is_a_repeat = use.source == held.source in repeating and use.file.inode != held.file.inode
+            if use.stage <= held.stage and use.meets(held) and not (is_a_repeat and held.keyword == "split"):
                 found.setdefault((held.keyword, held.source, use.source), (held, use))
 
     def is_a_copy_of_all(name: str) -> bool:
@@ -80,6 +82,23 @@ def overlaps(stages: Sequence[Settings], prepared: Callable[[str], str] | None =
         return not are_links and {content[file] for file in files} == {content[use.file] for use in trained}
 
     return [_overlap(held, use, files_of, is_a_copy_of_all) for held, use in found.values()]
+
+
+def _with_a_few_repeats(
+    held_out: list[_Use], by_content: dict[object, list[_Use]], content: dict[_File, object]
+) -> set[str]:
+    """The sources where most of what is held out has no copy among the training data.
+
+    A folder of documents often has some twice, such as a licence. So has any file of documents, where nobody sees it.
+    """
+    held_bytes: dict[str, float] = defaultdict(float)
+    copied_bytes: dict[str, float] = defaultdict(float)
+    for held in held_out:
+        size = held.file.size * (held.stop - held.start)
+        held_bytes[held.source] += size
+        if any(use.meets(held) for use in by_content[content[held.file]]):
+            copied_bytes[held.source] += size
+    return {source for source in held_bytes if copied_bytes[source] < held_bytes[source] / 2}
 
 
 def unmeant_overlaps(s: Settings) -> Iterator[Problem]:
@@ -157,6 +176,9 @@ def _overlap(held: _Use, trained: _Use, files_of: _Listing, is_a_copy_of_all: Ca
     if held.keyword == "split":
         cause = f"split holds out a part of {held.source}, and {trained.source} in the data_path{stage} trains on it."
         fix = "Name each file in one source only, with the same split in every stage, or give valid_data_path."
+        if held.source == trained.source and held.file.path != trained.file.path:
+            cause = f"split holds out {held.file.path}, and the run trains on the same content as {trained.file.path}."
+            fix = "Remove one of the two, or give valid_data_path."
         return Overlap(Problem(cause, fix, keywords=["split", "data_path"]), is_meant=False)
 
     held_paths = {os.path.abspath(file.path) for file in files_of(held.source)}

@@ -62,6 +62,23 @@ def test_a_set_may_be_trained_on_once_it_has_served(on_text):
     assert overlaps.overlaps(Request(keywords).stages()) == []
 
 
+def test_a_folder_of_documents_may_hold_one_twice_but_not_all(on_text):
+    from pretrain_engine.config.resolve import Request
+
+    def found():
+        return overlaps.overlaps(Request(on_text | {"data_path": "books", "split": "9,1"}).stages())
+
+    for book in range(10):
+        Path(f"books/{book}").mkdir(parents=True)
+        Path(f"books/{book}/licence.txt").write_text("Free for all.")
+        Path(f"books/{book}/text.txt").write_text(f"This is book {book}. " * 50)
+    assert found() == []
+    shutil.copy("books/0/text.txt", "books/9/text.txt")
+    (overlap,) = found()
+    assert "holds out books/9/" in str(overlap.problem)
+    assert "the same content as books/0/" in str(overlap.problem)
+
+
 def test_a_run_that_began_with_an_overlap_goes_on_as_it_began(on_text, monkeypatch, capsys):
     keywords = on_text | {"data_path": "data", "valid_data_path": "data/valid"}
     with monkeypatch.context() as as_released:
