@@ -47,7 +47,7 @@ def inherited(given: Mapping[str, Any], of_checkpoint: Mapping[str, Any]) -> dic
     if given.get("multi_latent_attention"):  # whose heads have sizes and keys of their own
         drop("num_query_groups kv_channels")
     if given.get("position_embedding_type", "rope") not in ("rope", "yarn"):
-        drop("rotary_*")
+        drop("rotary_* no_rope_freq")
     if given.get("position_embedding_type", "rope") != "rope" or "rotary_seq_len_interpolation_factor" in given:
         drop("use_rope_scaling")
     if given.get("position_embedding_type") == "yarn" or given.get("use_rope_scaling"):

@@ -95,6 +95,9 @@ class Request:
     def as_recipe(self, s: Settings) -> dict[str, Any]:
         """The resolved keywords that repeat the run. What follows from its stages or its lengths is left to follow."""
         varying = set(s.derived)
+        keeps_an_earlier_decay = "lr_decay_iters" in s.inherited and s.lr_decay_iters != s.train_iters
+        if not keeps_an_earlier_decay:  # unless the user gave it, it then follows another train_iters too
+            varying.add("lr_decay_iters")
         if s.stages:
             varying |= {*STAGE_KEYWORDS, "sp", "mock_data"}
         resolved = {name: value for name, value in s.as_keywords().items() if name not in varying}

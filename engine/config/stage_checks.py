@@ -105,20 +105,22 @@ def no_rate_jumps_back(stages: Sequence[Settings]) -> Iterator[Problem]:
     past = stages[0].timeline.past
     if not past.is_known:
         return
+    highest = 0.0  # of the rates that the run has reached
     for before, s in pairwise(stages):
         boundary = s.stage.start.iteration
-        own = s.stage.own_keywords
-        if boundary < past.at.iteration or own.get("lr") is not None or own.get("lr_restart"):
-            continue
         curve = RateCurve.in_steps(before)
         last = rate_after(boundary, before)
         if boundary == past.at.iteration and past.keywords and before.schedule_start == Mark():
             # The stage may have been appended, which stretches a schedule that spans the run.
             curve = RateCurve.in_steps(past.keywords)
             last = min(last, curve.at(boundary))
+        if boundary - before.schedule_start.iteration > curve.warm_up:
+            highest = max(highest, curve.peak)
+        own = s.stage.own_keywords
+        if boundary < past.at.iteration or own.get("lr") is not None or own.get("lr_restart"):
+            continue
         first = rate_after(boundary, s)
-        has_decayed = boundary - before.schedule_start.iteration > curve.warm_up and last < curve.peak / _JUMP
-        if has_decayed and first > _JUMP * last:
+        if last < highest / _JUMP and first > _JUMP * last:
             problem = Problem(
                 f"The rate would jump from {last:.3g}, where {before.stage} ends, back to {first:.3g}.",
                 "Give the stage its own lr, and a lower one unless you mean to undo the decay.",

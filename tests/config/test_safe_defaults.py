@@ -49,6 +49,14 @@ def test_a_stage_after_a_decay_needs_its_own_rate(stages):
         PretrainEngine(**STAGED, stages=[*stages[:-1], stages[-1] | choice])
 
 
+@pytest.mark.parametrize("before", [ANNEAL, {"iters": 10}], ids=["annealed", "stepped down"])
+def test_a_stage_after_one_with_a_low_rate_needs_its_own_too(before):
+    low = {"iters": 10, "lr": 1e-4}
+    message = refusal(**STAGED, stages=[before, low, {"iters": 10}])
+    assert "In stage 2: The rate would jump from 0.0001, where stage 1 ends, back to 0.003" in message
+    PretrainEngine(**STAGED, stages=[low, {"iters": 10}])  # a gentle start is no decay
+
+
 def test_the_plan_shows_each_stages_first_and_last_rate():
     plan = PretrainEngine(**STAGED, stages=[{"iters": 10}, ANNEAL, {"iters": 10, "lr": 1e-4}]).plan(1, "cpu")
     rates = [each[name] for each in plan.training_stages for name in ("first_lr", "last_lr")]
@@ -149,6 +157,7 @@ def test_a_keyword_of_the_run_must_act_in_some_stage_and_a_stages_own_in_that_st
         {"lr": 1e-6, "lr_decay_style": "constant"},
         {"preset": "glm-4.7", "num_layers": 4, "moe_router_load_balancing_type": "none"},
         {"preset": "gpt2"},
+        {"preset": "smollm3-3b", "position_embedding_type": "none", "num_layers": None},
         {"training_preset": "fast", "param_groups": {"*layernorm*": {"lr_mult": 2}}, "save": False},
     ],
     ids=str,
@@ -158,6 +167,15 @@ def test_the_resolved_recipe_is_not_refused_for_what_it_spells_out(keywords):
     (s,) = request.stages()
     recipe = yaml.safe_load(yaml.safe_dump(request.as_recipe(s), sort_keys=False))
     assert resolve(recipe).as_keywords() == s.as_keywords()
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"lr_warmup_iters": 20}, {"lr_decay_iters": None}, {"preset": "gpt2"}], ids=str
+)
+def test_the_decay_of_a_resolved_recipe_follows_another_length(keywords):
+    request = Request(BASE | keywords)
+    recipe = request.as_recipe(request.stages()[0])
+    assert resolve(recipe | {"train_iters": 500}).lr_decay_iters == 500
 
 
 def test_a_plan_and_a_launch_tell_what_a_start_would_refuse(corpus):
