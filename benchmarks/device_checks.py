@@ -62,7 +62,12 @@ SINKS = WINDOW | {"softmax_type": "learnable", "window_attn_skip_freq": 2, "norm
 RECOMPUTE = {"recompute_granularity": "full"}
 OFFLOAD = {"optimizer_cpu_offload": True}
 EXACT = BF16 | {"deterministic_mode": True}
-HALF_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+SHORT_MEMORY = {"adam_beta2": 0.95}  # which a second moment in BF16 can follow
+HALF_MOMENTS = SHORT_MEMORY | {
+    "use_precision_aware_optimizer": True,
+    "exp_avg_dtype": "bf16",
+    "exp_avg_sq_dtype": "bf16",
+}
 FP8_WEIGHTS = FP8 | {"fp8_param_gather": True}
 STEP_GRAPH = {"cuda_graph_impl": "full_iteration"}
 LAYER_GRAPHS = {"cuda_graph_impl": "local"}
@@ -234,13 +239,13 @@ TE_CHECKS: dict[str, Check] = {
     "TE: GSPO": partial(generates_as_it_trains, GSPO | {"transformer_impl": "transformer_engine"}),
 }
 SETTING_CHECKS: dict[str, Check] = {
-    "setting: 16-bit moments": partial(follows, BF16 | HALF_MOMENTS, BF16, 3e-3),
+    "setting: 16-bit moments": partial(follows, BF16 | HALF_MOMENTS, BF16 | SHORT_MEMORY, 3e-3),
     "setting: 16-bit moments resume": partial(resumes, BF16 | HALF_MOMENTS, BF16 | HALF_MOMENTS, 1e-3),
     "setting: a graph of the step": partial(follows, BF16 | STEP_GRAPH, BF16, 1e-3),
     "setting: graphs of the layers": partial(follows, BF16 | LAYER_GRAPHS, BF16, 1e-3),
     "setting: FP8 weights with TE": partial(follows, TE | FP8_WEIGHTS, TE | FP8, 3e-3),
     "setting: FP8 weights with TE resume": partial(resumes, TE | FP8_WEIGHTS, TE | FP8_WEIGHTS, 1e-3),
-    "setting: 16-bit moments with TE": partial(follows, TE | HALF_MOMENTS, TE, 3e-3),
+    "setting: 16-bit moments with TE": partial(follows, TE | HALF_MOMENTS, TE | SHORT_MEMORY, 3e-3),
     "setting: a graph of the step with TE": partial(follows, TE | STEP_GRAPH, TE, 1e-3),
     "setting: graphs of the layers with TE": partial(follows, TE | TE_GRAPHS, TE, 1e-3),
     "setting: graphs around the experts with TE": partial(follows, TE | MOE | ROUTER_GRAPHS, TE | MOE, 3e-3),

@@ -21,6 +21,7 @@ from benchmarks.draws import fewest_processes
 from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.config.table import TABLE
 from pretrain_engine.config.table.rows import Effect, Reach
+from pretrain_engine.evaluation.simplifying import without
 from tests.runs import ROOT, metric, run
 
 BASE = sweep.TINY | {"train_valid_test_datasets_provider": sweep.samples, "save": None}
@@ -137,6 +138,8 @@ def both(observe, name, value, more=None, **options):
     for required in ("train_iters", "global_batch_size"):  # the keyword may have stood in its place
         if beside.get(required, ...) is None:
             del beside[required]
+    alone = without(beside | {name: value}, [name])  # what acts only beside it would be refused
+    beside = {key: each for key, each in beside.items() if key in alone or key == name}
     return observe(beside, **options), changed
 
 

@@ -83,7 +83,7 @@ CASES = [
     (1, "moe-sigmoid", FULL),
     (2, "dense", {}),
     (2, "tied", {}),
-    (2, "dense", {"use_distributed_optimizer": False, "overlap_grad_reduce": False}),
+    (2, "dense", {"use_distributed_optimizer": False, "overlap_grad_reduce": False, "ddp_bucket_size": None}),
     (2, "dense", {"tp": 2}),
     (2, "tied", {"tp": 2, "sp": False}),
     (2, "gpt2", {"tp": 2}),
