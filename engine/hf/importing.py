@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 4096
 _HEAD = "lm_head.weight"
 _EMBEDDING = "embedding.word_embeddings.weight"
 # Masks and tables that older versions of transformers stored.
-_COMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq|rotary_emb\.(cos|sin)_cached)")
+_COMPUTED = re.compile(r".*\.((attn|attention)\.(masked_)?bias|inv_freq|rotary_emb\.(cos|sin)_cached)")
 _VALUE_HEAD = re.compile(r"v_head\.summary\.(weight|bias)")  # which TRL's PPO saves beside the policy
 _OF_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
 _COPY_IN_MTP = re.compile(r"model\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight")  # of the model's own

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
 from pretrain_engine import ConfigError
 from pretrain_engine.cli.eval import evaluate
@@ -46,4 +47,12 @@ def test_tables_of_older_versions_and_a_value_head_change_nothing(worlds, corpus
     tables = [f"model.layers.0.self_attn.rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached")]
     add_tensors(*tables, "v_head.summary.weight", "v_head.summary.bias")
     assert_same_logits(worlds(1), {"pretrained_checkpoint": "published"}, model)
+    assert torch.equal(load_model("published", "published").lm_head.weight, model.lm_head.weight)
+
+
+def test_a_gpt_neo_with_the_masks_of_older_versions_can_be_served():
+    config = GPTNeoConfig(vocab_size=50, hidden_size=16, num_heads=2, num_layers=1, attention_types=[[["global"], 1]])
+    model = GPTNeoForCausalLM(config)
+    model.save_pretrained("published")
+    add_tensors("transformer.h.0.attn.attention.bias", "transformer.h.0.attn.attention.masked_bias")
     assert torch.equal(load_model("published", "published").lm_head.weight, model.lm_head.weight)
