@@ -5,12 +5,16 @@ import random
 import signal
 import socket
 import subprocess
+import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import IO
 
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
+_LAST_LINES_SECONDS = 2
 # Below those that the system hands out, which any connection could take while a server loads its model.
 _QUIET_PORTS = range(10240, 20000)
 
@@ -31,8 +35,12 @@ def supervise(
     parent: int | None,
     variables: Mapping[str, str],
     may_start: Callable[[], bool] = lambda: True,
+    keys: Sequence[str] = (),
 ) -> str | None:
-    """Says how the server ended, unless SIGTERM or the end of any `parent` ended it. It needs a process of its own."""
+    """Says how the server ended, unless SIGTERM or the end of any `parent` ended it. It needs a process of its own.
+
+    `keys` are taken out of the server's output: SGLang 0.5 logs its own as it starts.
+    """
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _frame: signals.append(number))
@@ -48,9 +56,18 @@ def supervise(
     if not came(may_start):
         return None
     try:
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={**os.environ, **variables}, process_group=0)
+        server = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if keys else None,
+            stderr=subprocess.STDOUT if keys else None,
+            env={**os.environ, **variables},
+            process_group=0,
+        )
     except OSError as error:
         return f"{command[0]} cannot be started ({error.strerror})"
+    copying = threading.Thread(target=_copy_without, args=(keys, server.stdout), daemon=True)
+    copying.start()
 
     def has_ended() -> bool:
         """Without collecting it, so that its group's id stays its own."""
@@ -64,4 +81,13 @@ def supervise(
             time.sleep(_POLL_SECONDS)
         os.killpg(server.pid, signal.SIGKILL)
     status = server.wait()
+    copying.join(_LAST_LINES_SECONDS)  # a process that has left its group may hold the pipe for ever
     return f"it ended with status {status}" if by_itself else None
+
+
+def _copy_without(keys: Sequence[str], output: IO[bytes] | None) -> None:
+    for line in output or ():
+        for key in keys:
+            line = line.replace(key.encode(), b"***")
+        with suppress(OSError):  # a full disk must not block the server
+            os.write(sys.stderr.fileno(), line)

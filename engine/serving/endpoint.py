@@ -217,8 +217,6 @@ class Endpoint:
             return ""
         start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
         tail = os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors="replace").strip()
-        if self._api_key:  # a server may print its arguments, and users pass our errors on
-            tail = tail.replace(self._api_key, "***")
         return f" Its log ends:\n{tail}"
 
 

@@ -10,9 +10,10 @@ from pretrain_engine.serving import servers
 
 if __name__ == "__main__":
     arguments, parent, scratch = json.load(sys.stdin)
+    _server, _model, _name, _host, _port, api_key, *_ = arguments
     try:
         with servers.command(*arguments) as (command, variables):
-            ending = supervise(command, parent, variables)
+            ending = supervise(command, parent, variables, keys=[api_key] if api_key else [])
     finally:
         staging.remove(Path(scratch))
     sys.exit(ending and f"The server failed: {ending}.")

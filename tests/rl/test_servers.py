@@ -134,7 +134,9 @@ def start_as_a_launch_does(*words):
     Path("save/rollout_weights").mkdir(parents=True)
     Path("save/rollout_weights/config.json").touch()
     command = [sys.executable, "-m", rollout_server.__name__, "save", "127.0.0.1", "0", *words]
-    subprocess.run(command, env=os.environ | {"SGLANG_API_KEY": "0123secret"}, capture_output=True, timeout=60)
+    variables = os.environ | {"SGLANG_API_KEY": "0123secret"}
+    ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+    return ended.stdout + ended.stderr
 
 
 WITNESS = """
@@ -157,6 +159,11 @@ def test_the_servers_key_is_on_no_command_line_and_a_users_config_still_counts()
     assert variables["SGLANG_ADMIN_API_KEY"] == "0123secret"
     assert variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"].startswith("file://")
     assert (variables["GLOO_SOCKET_IFNAME"], variables["NCCL_SOCKET_IFNAME"]) == ("lo", "=lo")
+
+
+def test_a_key_that_the_server_prints_reaches_no_log():
+    printed = start_as_a_launch_does("sh", "-c", 'echo "admin $SGLANG_ADMIN_API_KEY"; echo "api $SGLANG_API_KEY" >&2')
+    assert "admin ***\napi ***\n" in printed and "0123secret" not in printed
 
 
 def test_a_server_that_cannot_start_tells_the_trainer():

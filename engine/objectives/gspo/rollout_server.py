@@ -63,7 +63,8 @@ def main(save: str, host: str, port: str, *words: str) -> None:
     try:
         with kept_private(whole, os.environ[API_KEY]) as (command, variables):
             variables[ADMIN_KEY] = os.environ.get(ADMIN_KEY) or os.environ[API_KEY]
-            ending = supervise(command, os.getppid(), variables, may_start=(folder / "config.json").exists)
+            keys = [variables[ADMIN_KEY], os.environ[API_KEY]]
+            ending = supervise(command, os.getppid(), variables, (folder / "config.json").exists, keys)
     except ConfigError as error:
         ending = str(error).rstrip(".")
     if ending:

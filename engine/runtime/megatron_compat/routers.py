@@ -16,7 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 
-_BY_TOKEN = {
+_BY_TOKEN: dict[str, Any] = {
     "moe_expert_capacity_factor": None,
     "moe_pad_expert_input_to_capacity": False,
     "moe_router_force_load_balancing": False,
