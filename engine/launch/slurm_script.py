@@ -110,7 +110,7 @@ def script(
         )
     rendezvous = shlex.join(ON_THIS_MACHINE) if options.nodes == 1 else _ACROSS_NODES
     environment = ({"PYTHONPATH": python_path} if python_path else {}) | dict(options.env)
-    section = _with_references(environment, options)
+    section = _with_references(environment, options, server)
     needed = _variables_read(recipe, section)
     guards = [f': "${{{name}?is not set in the job. Export it, and have sbatch pass it on.}}"' for name in needed]
     python = shlex.join(_python(job, options, has_gpus))
@@ -120,7 +120,7 @@ def script(
         servers = _SERVERS.format(
             count=server.nodes,
             module=server.module,
-            command=shlex.join(server.words),
+            command=" ".join(map(_word, section["command"])),
             urls=server.urls_variable,
             key=server.key_variable,
             python=python,
@@ -147,9 +147,10 @@ def script(
     )
 
 
-def _with_references(environment: dict[str, str], options: LaunchOptions) -> dict[str, Any]:
+def _with_references(environment: dict[str, str], options: LaunchOptions, server: SideServer | None) -> dict[str, Any]:
     """The keys that may hold a secret, each as the recipe has it."""
     given = {"env": environment, "setup": list(options.setup), "sbatch_args": list(options.sbatch_args)}
+    given["command"] = list(server.words) if server else []
     section: dict[str, Any] = variables.with_references({"launch": given})["launch"]
     if any(isinstance(each, Reference) and each.startswith("--export") for each in section["sbatch_args"]):
         cause = "launch.sbatch_args has a ${...} in --export, whose value would stand in the script."
@@ -159,7 +160,8 @@ def _with_references(environment: dict[str, str], options: LaunchOptions) -> dic
 
 def _variables_read(recipe: str, section: dict[str, Any]) -> list[str]:
     """Those of the submitter's environment. The script itself sets the others."""
-    references = [each for each in (*section["env"].values(), *section["setup"]) if isinstance(each, Reference)]
+    texts = (*section["env"].values(), *section["setup"], *section["command"])
+    references = [each for each in texts if isinstance(each, Reference)]
     names = [name for text in (recipe, *references) for name in variables.names_in(text)]
     return [name for name in dict.fromkeys(names) if name in os.environ]
 

@@ -206,3 +206,10 @@ def test_slurms_script_gives_the_last_nodes_to_the_servers(corpus):
     assert trainers.startswith("http://n3:30007,http://n4:30007 32 --export=ALL --nodes=2 --ntasks=2 --exclude=n3,n4 ")
     assert "--nodelist=n3,n4" in servers and servers.endswith("0.0.0.0 30007 serve $(touch x) --tp-size 4")
     assert "rollout_urls: ${PRETRAIN_ENGINE_ROLLOUT_URLS}" in Path("save/launch/recipe-7.yaml").read_text()
+
+
+def test_slurms_script_refers_to_a_token_in_the_servers_command(corpus, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123secret")
+    engine = GSPOEngine("rows.jsonl", arbitrary, **keywords(corpus, save="save"))
+    script = launch_of(engine, slurm=True, rollout_devices=1, rollout_command="env T=hf_0123secret sglang").rehearse()
+    assert 'env T="${HF_TOKEN}" sglang --tp-size 1' in script and "0123secret" not in script
