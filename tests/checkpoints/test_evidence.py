@@ -84,6 +84,7 @@ def test_a_hook_is_noticed_where_routing_depends_on_the_batch_and_training_keeps
     assert metric("harmless") == metric("stock")
 
 
+@pytest.mark.slow
 def test_a_dispatcher_pads_again_after_the_evidence(worlds, on_text):
     keywords = on_text | DROPS | {"moe_pad_expert_input_to_capacity": True, "num_experts": 4, "ep": 2, "train_iters": 2}
     worlds(2).run(run, "stock", keywords)
