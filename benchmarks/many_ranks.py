@@ -192,7 +192,7 @@ def _one_rank(layout: str, world_size: int, rank: int, folder: Path) -> dict[str
 
     sys.addaudithook(count_files)
     with _among_copies(phases, folder / "told"), redirect_stdout(sys.stderr):
-        PretrainEngine(**keywords, callbacks=[phases], save=folder / "save").run()
+        PretrainEngine(**keywords, callbacks=[phases], mock_data=True, save=folder / "save").run()
     names = ("all_seconds", "own_seconds", "own_calls", "bytes", "opens", "listings")
     return {
         phase: {name: median(each.get(name, 0) for each in phases.results[phase]) for name in names}

@@ -36,6 +36,7 @@ _KEYWORDS: dict[str, Any] = {
     "global_batch_size": 2,
     "tokenizer_type": "NullTokenizer",
     "vocab_size": 16384,
+    "mock_data": True,
     "bf16": True,
 }
 _INTERVAL = 4
@@ -69,7 +70,7 @@ def _rank(folder: Path, keywords: dict[str, Any], with_evidence: bool) -> None:
         return found
 
     # A callback makes each save take evidence. Ours only measures, so this stands for a run that has none.
-    evidence = nullcontext() if with_evidence else patch.object(saving, "take_evidence", return_value=None)
+    evidence = nullcontext() if with_evidence else patch.object(saving, "evidence_facts", return_value={})
     with patch.object(Replicas, "differences", timed), evidence:
         PretrainEngine(**_KEYWORDS | keywords, tensorboard_dir=folder / "logs", callbacks=waits).run()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -122,6 +122,7 @@ def keywords_of(shape: str, steps: int) -> dict[str, Any]:
     keywords: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=False))
     if "num_experts" in keywords:
         keywords |= {"moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
+        keywords["moe_router_load_balancing_type"] = "none"  # as in the peers
     keywords |= _PARTS.get(shape, {})
     return keywords | {
         "max_position_embeddings": keywords["seq_length"],

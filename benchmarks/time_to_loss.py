@@ -48,7 +48,7 @@ class Side:
 
     def train(self, lr: float, steps: int, seed: int) -> Outcome:
         with tempfile.TemporaryDirectory() as logs, redirect_stdout(io.StringIO()):
-            PretrainEngine(**self.keywords, lr=lr, train_iters=steps, seed=seed, tensorboard_dir=logs).run()
+            PretrainEngine(**self.keywords, lr=lr, train_iters=steps, seed=seed, tensorboard_dir=logs, save=False).run()
             outcome = Outcome(records(logs, "valid")[-1]["loss"], sum(each["step_seconds"] for each in records(logs)))
         print(f"{self.name:<24}lr {lr:<8g}{steps:>4} steps  seed {seed:<6}{outcome.loss:.4f}{outcome.seconds:>7.1f} s")
         self.outcomes[lr, steps, seed] = outcome

@@ -39,6 +39,6 @@ pretrain-engine --help >/dev/null
 if [ "$1" = cpu ]; then
   pretrain-engine train tokenizer_type=NullTokenizer vocab_size=128 num_layers=1 hidden_size=32 ffn_hidden_size=64 \
     num_attention_heads=2 num_query_groups=1 seq_length=16 max_position_embeddings=16 micro_batch_size=1 \
-    global_batch_size=1 train_iters=2 lr_decay_iters=2 save=checkpoints
+    global_batch_size=1 train_iters=2 mock_data=True save=checkpoints
 fi
 rm -r "$PWD"
