@@ -1,8 +1,10 @@
 """Records as users have them: each part is trained on as it is meant, or the record is refused."""
 
 import json
+import random
 import tracemalloc
 from datetime import datetime
+from itertools import compress
 from types import SimpleNamespace
 
 import pytest
@@ -67,6 +69,40 @@ def test_a_mask_does_not_depend_on_the_records_before(own):
 def test_a_switch_far_back_in_a_long_conversation_moves_every_later_answer(own):
     messages = [*PAIR * 12, user("a /off"), assistant("b"), *PAIR * 30]
     assert predicted(own(SWITCHING), {"messages": messages})[1] == ["b<|end|>"] * 43
+
+
+# The latest switch counts, in whichever turn it stands. The prompt shows it only after a user's turn.
+TOGGLING = (
+    "{% set s = namespace(off=false, role='') %}{% for m in messages %}"
+    "{% if m.role == 'assistant' %}<|assistant|>{{ '()' if s.off and s.role == 'user' }}"
+    "{% else %}<|{{ m.role }}|>{% endif %}{{ m.content }}<|end|>{% set s.role = m.role %}"
+    "{% set s.off = '/off' in m.content or (s.off and '/on' not in m.content) %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{{ '()' if s.off and s.role == 'user' }}{% endif %}"
+)
+
+
+@pytest.mark.parametrize("role", ["user", "tool", "system"])
+@pytest.mark.parametrize("padding", ["", "a " * 600], ids=["short", "long"])
+def test_a_switch_that_is_set_and_unset_anywhere_in_a_long_conversation_moves_the_answers_between(own, role, padding):
+    choose = random.Random(role)
+    chats = []
+    for _ in range(6):
+        turns = [choose.choice([user("a"), tool("a")]) for _ in range(60)]
+        off, on = sorted(choose.sample(range(60), 2))
+        turns[off] = {"role": role, "content": f"{padding}/off {padding}"}
+        turns[on] = {"role": role, "content": "/on"}
+        chats.append([each for turn in turns for each in (turn, assistant("b"))])
+    tokenizer = own(TOGGLING)
+    ids, mask, _ = tokens_and_mask(tokenizer, write_chats("chats.jsonl", chats))
+    assert tokenizer.backend.decode(list(compress(ids, mask))) == "b<|end|>" * 6 * 60
+
+
+def test_a_prompt_that_counts_the_turns_is_right_or_the_record_is_refused(own):
+    counting = OWN.replace("|>{{ m.content", "|>{{ '()' if loop.index > 20 }}{{ m.content")
+    tokenizer = own(counting + ASKING + "{{ '()' if add_generation_prompt and messages | length >= 20 }}")
+    assert predicted(tokenizer, {"messages": PAIR * 17})[1] == ["b<|end|>"] * 17
+    with pytest.raises(ConfigError, match=r"line 1, .*depends on more than 512 turns"):
+        predicted(tokenizer, {"messages": PAIR * 2000})
 
 
 def test_system_turns_that_the_template_moves_to_the_top(corpus):

@@ -9,12 +9,11 @@ placed in this way is refused. Nothing is carried from one record to the next.
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from pretrain_engine.data.chat.answer_prompts import AnswerPrompts
 from pretrain_engine.data.chat.records import REASONING_KEYS, Conversation, Message, NotAConversation, with_texts
 from pretrain_engine.data.chat.template import OTHER_TEMPLATE, UNTYPED, ChatTemplate, Span, any_of
 
@@ -23,8 +22,6 @@ _OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _SWITCH_OR_SPACE = re.compile(r"/\w+|\s+")  # a template may take a switch such as /no_think out of a text
 # A template may look at a text, and then marks change what it writes. These kinds of text go without them, in turn.
 _UNMARKED = ((), ("system",), ("system", "user", "tools"), ("system", "user", "tools", "call"))
-_WHOLE_PROMPTS_UP_TO = 16  # turns
-_KEPT_OF_A_LONG_TEXT = 1000  # characters at each end
 _CANDIDATES = 8  # of the places before an answer that have its prompt's last token
 _COMPARED = 1000  # characters before each of those places
 _UNPLACED = "has a turn whose place in the chat template's text cannot be told"
@@ -123,58 +120,6 @@ class _Marked:
         return marked
 
 
-class _Prompts:
-    """What the model is given before each of its answers.
-
-    To render all the turns before each answer would take a time that grows with the square of their number. So in a
-    long conversation an excerpt stands for them, if it ends as the whole prompt does for the last answer and for ever
-    more widely spaced ones.
-    """
-
-    def __init__(self, finder: "AnswerFinder", messages: list[Message], options: dict[str, Any]) -> None:
-        self._template = finder.template
-        self._messages = messages
-        self._options = options
-        self._options_of_excerpts = with_texts(options, _shortened)
-        if "tools" in options:
-            self._options_of_excerpts["tools"] = self._options_of_excerpts["tools"][:1]
-        self._openers: dict[int, list[int]] = {}  # for a turn: the answer before it, and the user's turn before that
-        question: list[int] = []
-        exchange: list[int] = []
-        for turn, message in enumerate(messages):
-            if message["role"] == "user":
-                question = [turn]
-            elif message["role"] == "assistant":
-                if turn > _WHOLE_PROMPTS_UP_TO and exchange:
-                    self._openers[turn] = exchange
-                exchange = [*question, turn]
-        late = list(self._openers)
-        for turn in {*late[-1:], *(late[4**power - 1] for power in range(16) if 4**power <= len(late))}:
-            excerpt = self.before(turn)
-            whole = self._template.render(messages[:turn], options, for_an_answer=True)
-            if finder.opening_of(excerpt) != finder.opening_of(whole):
-                self._openers = {}
-                break
-
-    def before(self, turn: int, *, for_an_answer: bool = True) -> str:
-        render = partial(self._template.render, for_an_answer=for_an_answer)
-        if turn in self._openers:
-            with suppress(NotAConversation):  # a template may hold turns against ones that the excerpt lacks
-                return render(self._excerpt(turn), self._options_of_excerpts)
-        if turn:
-            with suppress(NotAConversation):
-                return render(self._messages[:turn], self._options)
-        # The assistant speaks first, and no prompt can be rendered. Its turn opens as one after a question does.
-        return render([*self._messages[:turn], {"role": "user", "content": "?"}], self._options)
-
-    def _excerpt(self, turn: int) -> list[Message]:
-        openers = self._openers[turn]
-        if self._messages[0]["role"] in ("system", "developer"):
-            openers = [0, *openers]
-        shortened = with_texts([self._messages[each] for each in openers], _shortened)
-        return [*shortened, *self._messages[openers[-1] + 1 : turn]]
-
-
 class AnswerFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
@@ -200,7 +145,8 @@ class AnswerFinder:
             end = self.template.stop_tokens[-1 if messages[-1].get("tool_calls") else 0]  # or it would never stop
         else:
             end = ""
-        predicted = list(self._answers(text + end, marked, conversation, _Prompts(self, messages, options)))
+        prompts = AnswerPrompts(self.template, messages, options)
+        predicted = list(self._answers(text + end, marked, conversation, prompts))
         parts = self.template.split_at_generation_tags(messages, options)
         if parts and "".join(parts) != text:
             raise NotAConversation(_UNPLACED, OTHER_TEMPLATE)
@@ -208,7 +154,7 @@ class AnswerFinder:
             predicted = list(self._within_tags(text + end, predicted, parts))
         return Rendered(text + end, predicted, lacks_earlier_reasoning)
 
-    def _answers(self, text: str, marked: _Marked, conversation: Conversation, prompts: _Prompts) -> Iterator[Span]:
+    def _answers(self, text: str, marked: _Marked, conversation: Conversation, prompts: AnswerPrompts) -> Iterator[Span]:
         spans: dict[int | None, list[Span]] = {}  # of each turn's texts
         for number, said in enumerate(marked.said):
             span = marked.span_of(number)
@@ -279,14 +225,10 @@ class AnswerFinder:
             raise NotAConversation(_NAMES.get(said.kind, of_a_role), OTHER_TEMPLATE)
         return lacks_earlier_reasoning
 
-    def opening_of(self, prompt: str) -> str:
-        """From its last token that begins or ends a turn. Nobody can have typed one."""
-        return prompt[max(0, *(prompt.rfind(token) for token in self.template.turn_tokens)) :]
-
-    def _start_of_answer(self, text: str, earliest: int, first: int, prompts: _Prompts, turn: int) -> int:
+    def _start_of_answer(self, text: str, earliest: int, first: int, prompts: AnswerPrompts, turn: int) -> int:
         """Where its prompt ends in the whole text. `first` is where the assistant's own words begin."""
         prompt = prompts.before(turn)
-        opening = self.opening_of(prompt)
+        opening = self.template.opening_of(prompt)
         place = self._place_of(opening, prompt, text, earliest, first)
         if place is not None and text.startswith(opening, place):
             return place + len(opening)
@@ -349,9 +291,3 @@ def _shared_start(one: str, other: str) -> int:
 
 def _length(text: str) -> int:
     return len(_SWITCH_OR_SPACE.sub("", text))
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= 2 * _KEPT_OF_A_LONG_TEXT:
-        return text
-    return text[:_KEPT_OF_A_LONG_TEXT] + text[-_KEPT_OF_A_LONG_TEXT:]

@@ -133,6 +133,10 @@ class ChatTemplate:
         """As `apply_chat_template` does, but on `TRAINING_DAY` unless `today` is asked for."""
         return self._rendered(self.source_for(options), messages, options, for_an_answer=for_an_answer, today=today)
 
+    def opening_of(self, prompt: str) -> str:
+        """From its last token that begins or ends a turn. Nobody can have typed one."""
+        return prompt[max(0, *(prompt.rfind(token) for token in self.turn_tokens)) :]
+
     def split_at_generation_tags(self, messages: list[Message], options: Mapping[str, Any]) -> list[str] | None:
         """Every second part is in a `{% generation %}` block. None for a template without any.
 
