@@ -34,6 +34,7 @@ from tests.data.chats import (
 
 END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 PAIR = [user("a"), assistant("b")]
+NAN = float("nan")
 OWN = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
 OWN_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
 ASKING = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -128,7 +129,7 @@ def test_a_turn_that_is_marked_as_not_for_training_is_not_predicted(own, mark):
 @pytest.mark.parametrize(
     ("name", "record", "words"),
     [
-        *(("qwen3", [user("a"), assistant("b", weight=each)], "`weight` is") for each in ("n/a", float("nan"), 0.5)),
+        *(("qwen3", [user("a"), assistant("b", weight=each)], "`weight` is") for each in ("n/a", NAN, 0.5)),
         ("qwen3", [user("a"), assistant("b", train_detail=[{"train": False}])], "marks a part of a turn"),
         ("qwen3", {"messages": PAIR, "tools": [{"function": "f"}]}, "`tools` that are not a list of objects"),
         ("qwen3", {"messages": [system("a"), *PAIR], "system": "b"}, "a `system` field and another system turn"),
@@ -139,6 +140,12 @@ def test_a_turn_that_is_marked_as_not_for_training_is_not_predicted(own, mark):
         ("qwen3", [user("a"), {"role": "assistant", "text": "b"}, *PAIR], "the assistant without `content`"),
         ("qwen3", {"instruction": None, "input": "", "output": "b"}, "has no `instruction`"),
         ("qwen3", {"prompt": None, "completion": "b"}, "has no `prompt`"),
+        ("qwen3", {"prompt": NAN, "completion": "b"}, "has no `prompt`"),
+        ("qwen3", {"instruction": "a", "output": NAN}, "has nothing to predict"),
+        ("qwen3", [user("a"), assistant(NAN), *PAIR], "the assistant without `content`"),
+        ("qwen3", [user("a"), assistant("b", function_calls="f()")], "a tool call, which"),
+        ("qwen3", [user("a"), assistant("", tool_calls=[CALL], tool_plan="c")], "words beside a tool call"),
+        ("qwen3", [system("a") | {"functions": json.dumps(TOOLS)}, *PAIR], "`tools`, which"),
         ("smollm2", {"messages": PAIR, "tools": TOOLS}, "`tools`, which the chat template leaves out"),
         ("smollm2", [user("a"), assistant("b", reasoning_content="c")], "reasoning in its last answer"),
         ("deepseek_r1_distill", [user("a"), assistant("<think>long</think>b")], "reasoning in its last answer"),
@@ -162,6 +169,8 @@ def test_a_record_that_would_lose_a_part_is_refused_by_file_and_line(corpus, nam
         ({"system": [{"type": "text", "text": "s"}], "messages": PAIR}, [system("s"), *PAIR]),
         ({"system": "s", "prompt": "a", "messages": [system("s"), *PAIR]}, [system("s"), *PAIR]),
         ({"instruction": "a", "input": "", "output": "b"}, PAIR),
+        ({"instruction": "a", "input": NAN, "output": "b", "system": NAN, "history": NAN}, PAIR),
+        ({"messages": [user("a"), assistant("b", tool_calls="null")], "tools": "null"}, PAIR),
         ({"Instruction": "a", "input": "c", "output": 4}, [user("a\n\nc"), assistant("4")]),
         ({"instruction": "a", "output": "b", "history": [["a", "b"]], "system": "s"}, [system("s"), *PAIR, *PAIR]),
         ({"messages": [user("a"), assistant(None, refusal="b")]}, PAIR),
@@ -180,6 +189,37 @@ def test_a_tools_answer_is_written_as_json_once(corpus, answer):
     ids, answers = predicted(qwen, {"messages": messages})
     assert f"<tool_response>\n{answer if answer == '' else json.dumps(answer)}\n<" in qwen.backend.decode(ids)
     assert len(answers) == 2
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_call_keeps_its_arguments_and_its_id_however_they_are_spelt(own, key):
+    calls = "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    tokenizer = own(OWN.replace("<|end|>", calls + "<|end|>") + ASKING)
+    flat = {"id": CALL["id"], "name": "weather", key: {"city": "Rome"}}
+    ids = predicted(tokenizer, {"messages": [user("a"), assistant("", tool_calls=[flat])]})[0]
+    assert ids == tokenizer.backend.apply_chat_template([user("a"), assistant("", tool_calls=[CALL])])["input_ids"]
+
+
+@pytest.mark.parametrize("content", ["", None])
+def test_calls_in_olmos_own_form_are_predicted(corpus, content):
+    tokenizer = with_template(corpus, template("olmo3_instruct"))
+    calling = assistant(content, function_calls="f(a=1)")
+    result = {"role": "environment", "content": "sunny"}
+    messages = [system("s") | {"functions": json.dumps(TOOLS)}, user("a"), calling, result, assistant("b")]
+    ids, answers = predicted(tokenizer, {"messages": messages})
+    assert ids == tokenizer.backend.apply_chat_template(messages)["input_ids"]
+    assert answers == ["<function_calls>f(a=1)</function_calls><|im_end|>", "b<|endoftext|>"]
+
+
+def test_reasoning_beside_an_empty_text_under_another_of_its_keys(corpus):
+    messages = [user("a"), assistant("b", reasoning_content="", reasoning="hm")]
+    answers = predicted(with_template(corpus, template("qwen3")), {"messages": messages})[1]
+    assert answers == ["<think>\nhm\n</think>\n\nb<|im_end|>"]
+
+
+def test_a_prompt_that_ends_in_special_tokens_which_no_finished_turn_has(corpus):
+    tokenizer = with_template(corpus, template("gemma4_v6"))
+    assert predicted(tokenizer, {"messages": PAIR * 2})[1] == ["b<turn|>"] * 2
 
 
 def test_an_option_that_makes_a_call_end_in_another_token(corpus):

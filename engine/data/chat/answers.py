@@ -14,7 +14,14 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pretrain_engine.data.chat.answer_prompts import AnswerPrompts
-from pretrain_engine.data.chat.records import REASONING_KEYS, Conversation, Message, NotAConversation, with_texts
+from pretrain_engine.data.chat.records import (
+    OTHER_TEXTS,
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    NotAConversation,
+    with_texts,
+)
 from pretrain_engine.data.chat.template import OTHER_TEMPLATE, UNTYPED, ChatTemplate, Span, any_of
 
 _MARK = re.compile(rf"{UNTYPED}m(\d+)x")
@@ -99,9 +106,12 @@ class _Marked:
 
     def _message(self, message: Message, turn: int) -> Message:
         role = message["role"]
-        if role != "assistant":
-            return message | {"content": self._texts(message["content"], turn, role.replace("developer", "system"))}
         marked = dict(message)
+        for key, kind in OTHER_TEXTS.items():
+            if key in message:
+                marked[key] = self._texts(message[key], turn, kind)
+        if role != "assistant":
+            return marked | {"content": self._texts(message["content"], turn, role.replace("developer", "system"))}
         by_text: dict[str, Any] = {}  # one reasoning may stand under several keys
         for key in (key for key in REASONING_KEYS if key in message):
             if str(message[key]) not in by_text:
@@ -154,7 +164,9 @@ class AnswerFinder:
             predicted = list(self._within_tags(text + end, predicted, parts))
         return Rendered(text + end, predicted, lacks_earlier_reasoning)
 
-    def _answers(self, text: str, marked: _Marked, conversation: Conversation, prompts: AnswerPrompts) -> Iterator[Span]:
+    def _answers(
+        self, text: str, marked: _Marked, conversation: Conversation, prompts: AnswerPrompts
+    ) -> Iterator[Span]:
         spans: dict[int | None, list[Span]] = {}  # of each turn's texts
         for number, said in enumerate(marked.said):
             span = marked.span_of(number)

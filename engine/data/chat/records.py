@@ -1,6 +1,7 @@
 """Makes one form of the records that hold conversations: OpenAI's, ShareGPT's, Alpaca's, and prompt and completion."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,11 @@ from typing import Any
 type Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Texts that a few templates take from a turn, such as Olmo 3's and Phi-4-mini's, and the kind of each.
+OTHER_TEXTS = {"function_calls": "call", "tool_plan": "words", "functions": "tools", "tools": "tools"}
+_CONTENT_KEYS = ("content", "value", "refusal")
+_KEYS_BESIDE_CONTENT = ("tool_calls", "function_call", *REASONING_KEYS, *OTHER_TEXTS)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 # The fields that make a conversation. Of the forms that a record has, the first counts.
 _FORMS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
 _OF_ANY_FORM = ("system", "tools", "functions", "chat_template_kwargs")
@@ -35,6 +41,7 @@ _ROLES = {
     "observation": "tool",
     "function_response": "tool",
     "ipython": "tool",
+    "environment": "tool",
 }
 
 
@@ -75,7 +82,7 @@ def conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
 
 def _conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
     keys = chat_keys_among(record)
-    fields = {name: record[key] for name, key in keys.items() if record[key] not in (None, "")}
+    fields = {name: record[key] for name, key in keys.items() if not _is_null(record[key]) and record[key] != ""}
     fields |= {name: messages_if_spelt(fields[name]) for name in fields.keys() & {"prompt", "completion"}}
     whole = fields.get("messages") or fields.get("conversations")
     unpredicted = []
@@ -84,7 +91,7 @@ def _conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
         _require_no_second_form(fields, messages)
     elif "instruction" in keys:
         messages = _alpacas_messages(fields)
-    elif "prompt" in keys and record[keys["prompt"]] is None:
+    elif "prompt" in keys and _is_null(record[keys["prompt"]]):
         raise NotAConversation("has no `prompt`", "Add its text")
     else:
         unpredicted = _messages_or_text(fields.get("prompt", ""), "user")
@@ -107,6 +114,11 @@ def _conversation_of(record: Mapping[str, Any], place: str) -> Conversation:
     return conversation
 
 
+def _is_null(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _require_no_second_form(fields: Mapping[str, Any], messages: list[Message]) -> None:
     """Datasets often repeat a part of the conversation in another field. Anything else there would be lost."""
     if fields.get("messages") and fields.get("conversations"):
@@ -124,7 +136,7 @@ def _require_no_second_form(fields: Mapping[str, Any], messages: list[Message]) 
 
 
 def _alpacas_messages(fields: Mapping[str, Any]) -> list[Message]:
-    history = from_json(fields.get("history") or [])
+    history = from_json(fields.get("history")) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise NotAConversation("has a `history` that is not a list of pairs", "Give each question with its answer")
     asked = [_text_of(fields[name]) for name in ("instruction", "input") if name in fields]
@@ -155,7 +167,7 @@ def _system_turn(fields: Mapping[str, Any], first: Message) -> list[Message]:
 
 
 def template_options(record: Mapping[str, Any]) -> dict[str, Any]:
-    options = from_json(record.get("chat_template_kwargs") or {})
+    options = from_json(record.get("chat_template_kwargs")) or {}
     if not isinstance(options, Mapping):
         raise NotAConversation("has `chat_template_kwargs` that are no object", "Give it names and values")
     options = {name: value for name, value in options.items() if value is not None}  # a table has all keys in each row
@@ -167,7 +179,7 @@ def template_options(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _tools(value: Any) -> list[Any]:
-    tools = from_json(value or [])
+    tools = from_json(value) or []
     if isinstance(tools, list | tuple):
         tools = list(map(from_json, tools))
         if all(isinstance(tool, Mapping) and isinstance(tool.get("function", tool), Mapping) for tool in tools):
@@ -201,15 +213,17 @@ def _messages_or_text(value: Any, role: str) -> list[Message]:
 
 def _message(turn: Mapping[str, Any]) -> Message:
     message = {key: value for key, value in turn.items() if value is not None}
+    for key in (*_CONTENT_KEYS, *_KEYS_BESIDE_CONTENT):  # and not the marks, whose NaN is refused
+        if key in message and _is_null(message[key]):
+            del message[key]
     spelt = message.pop("from", None)
     spelt = message.get("role", spelt)
     role = _ROLES.get(str(spelt).strip().lower())
     if role is None:
         cause = "has a turn without a role" if spelt is None else f"has the unknown role {str(spelt)[:40]!r}"
         raise NotAConversation(cause, "Use system, user, assistant or tool")
-    given = [message.pop(key) for key in ("content", "value", "refusal") if key in message]
-    does_something_else = any(message.get(key) for key in ("tool_calls", "function_call", *REASONING_KEYS))
-    if not given and not does_something_else:
+    given = [message.pop(key) for key in _CONTENT_KEYS if key in message]
+    if not given and not _has_more_than_content(message):
         raise NotAConversation(f"has a turn of the {role} without `content`", "Add its text")
     said = [each for each in given if each != ""] or [""]
     if any(each != said[0] for each in said):
@@ -220,7 +234,7 @@ def _message(turn: Mapping[str, Any]) -> Message:
         calls += _tool_calls(from_json(message["content"]))
         message["content"] = ""
     for key in ("tool_calls", "function_call"):  # the second is OpenAI's older form
-        calls += _tool_calls(from_json(message.pop(key, None) or []))
+        calls += _tool_calls(from_json(message.pop(key, None)) or [])
     if role != "assistant" and (calls or any(message.get(key) for key in REASONING_KEYS)):
         raise NotAConversation(f"has a tool call or reasoning in a {role}'s turn", "Move it to the assistant's")
     if calls:
@@ -258,15 +272,25 @@ def _tool_calls(calls: Any) -> list[dict[str, Any]]:
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise NotAConversation("has a tool call without a function's name", "Give it `name` and `arguments`")
-        found.append(dict(call) if "function" in call else {"type": "function", "function": dict(call)})
+        spelt = next((key for key in _ARGUMENT_KEYS if key in function), None)
+        function = {"arguments" if key == spelt else key: value for key, value in function.items()}
+        if "function" in call:
+            found.append({**call, "function": function})
+        elif "id" in function:
+            found.append({"id": function.pop("id"), "type": "function", "function": function})
+        else:
+            found.append({"type": "function", "function": function})
     return found
 
 
 def _is_predicted(message: Message) -> bool:
     if message["role"] != "assistant":
         return False
-    has_reasoning = any(message.get(key) for key in REASONING_KEYS)
-    return _is_trained(message) and bool(message["content"].strip() or message.get("tool_calls") or has_reasoning)
+    return _is_trained(message) and (bool(message["content"].strip()) or _has_more_than_content(message))
+
+
+def _has_more_than_content(message: Message) -> bool:
+    return any(message.get(key) for key in _KEYS_BESIDE_CONTENT)
 
 
 def _is_trained(turn: Mapping[str, Any]) -> bool:

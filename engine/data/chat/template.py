@@ -185,15 +185,17 @@ class ChatTemplate:
             return self.render(list(messages), {}, for_an_answer=for_an_answer)
         return ""
 
-    def _probe_of_a_call(self, arguments: Any = None, answer: Any = None) -> str:
-        """What follows the function's name. With the tool's answer, it runs to the opening of the next turn."""
+    def _probe_of_a_call(self, arguments: Any = None, answer: Any = None, *, is_finished: bool = False) -> str:
+        """What follows the function's name. With the tool's answer, it runs to the next turn's opening, or its end."""
         if arguments is None:
             arguments = "{}" if self._takes_arguments_only_as_text else {}
         call = {"id": "call00001", "type": "function", "function": {"name": _FUNCTION, "arguments": arguments}}
         messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         if answer is not None:
             messages.append({"role": "tool", "tool_call_id": "call00001", "content": answer})
-        return self._probe(*messages, for_an_answer=answer is not None).partition(_FUNCTION)[2]
+        if is_finished:
+            messages.append(_ANSWER)
+        return self._probe(*messages, for_an_answer=messages[-1]["role"] == "tool").partition(_FUNCTION)[2]
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
@@ -249,7 +251,10 @@ class ChatTemplate:
         before, shown, after = self._probe_of_a_call(answer="probe_answer").partition("probe_answer")
         if not shown:
             return [], []
-        return self._added.findall(before)[len(of_the_call) :], self._added.findall(after)
+        # The prompt may go on with what no finished turn has, such as an empty block of thought.
+        finished = self._probe_of_a_call(answer="probe_answer", is_finished=True).partition("probe_answer")[2]
+        opening = [token for token in self._added.findall(after) if token in finished]
+        return self._added.findall(before)[len(of_the_call) :], opening
 
     @property
     def next_role_ends_a_turn(self) -> bool:
@@ -293,10 +298,11 @@ class ChatTemplate:
 
 def _with_reasoning_under_both_keys(message: Message) -> Message:
     """Templates read one or the other. Only newer versions of transformers fill both themselves."""
-    reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
-    if reasoning is None:
+    given = [message[key] for key in REASONING_KEYS if key in message]
+    if not given:
         return message
-    return {"reasoning_content": reasoning, "thinking": reasoning} | message
+    reasoning = next(filter(None, given), given[0])  # a table's row may have an empty text under the other keys
+    return message | {key: message.get(key) or reasoning for key in ("reasoning_content", "thinking")}
 
 
 def _shows_the_object(text: str) -> bool:
