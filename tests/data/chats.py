@@ -18,6 +18,7 @@ from pretrain_engine.data.text.corpus import Corpus
 from pretrain_engine.data.text.reading import ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
 
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 WORDS = "the a cat dog bird river sees follows hears under over quickly red small and never".split()
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
@@ -30,7 +31,7 @@ needs_sanitizing = pytest.mark.skipif(
 
 
 def template(name):
-    return Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    return (TEMPLATES / f"{name}.jinja").read_text()
 
 
 def markers_of(source):

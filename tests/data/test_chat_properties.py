@@ -7,6 +7,7 @@ import json
 import random
 import re
 from collections import Counter
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from pretrain_engine.data.chat.template import ChatTemplate
 from pretrain_engine.data.preparing.encoders import Definition
 from pretrain_engine.data.text.reading import Reading, ReadOptions
 from pretrain_engine.data.tokenizer import load_tokenizer
-from tests.data.chats import SCHEMA, WORDS, needs_sanitizing, template, with_template
+from tests.data.chats import SCHEMA, TEMPLATES, WORDS, assistant, needs_sanitizing, template, user, with_template
 
 pytestmark = pytest.mark.usefixtures("training_day")
 
@@ -105,10 +106,11 @@ def drawn(choose, typed):
 
 
 def ours(tokenizer, records):
-    """For each record its ids and mask, or the words of its refusal."""
+    """For each record its ids and mask, or the words of its refusal. Those that pass must give the same in a batch."""
     definition = Definition.of(tokenizer, parses_special=True)
     encoder = ChatEncoder(definition, ChatTemplate.of(tokenizer.backend), parses_special=False)
     found = []
+    passed = []
     for record in records:
         reading = Reading(ReadOptions(skip_bad=True))
         try:
@@ -116,7 +118,14 @@ def ours(tokenizer, records):
         except NotAConversation as error:
             found.append(f"the record {error}")
             continue
-        found.append(tuple(each.tolist() for each in batches[0][0]) if batches else reading.counts.examples[0])
+        if not batches:
+            found.append(reading.counts.examples[0])
+            continue
+        found.append(tuple(each.tolist() for each in batches[0][0]))
+        passed.append(conversation_of(record, "the record"))
+    together = chain.from_iterable(encoder.encoded(passed, Reading(ReadOptions())))
+    alone = [each for each in found if not isinstance(each, str)]
+    assert [(ids.tolist(), mask.tolist()) for ids, mask in together] == alone
     return found
 
 
@@ -259,3 +268,27 @@ def test_the_mask_found_without_generation_tags_is_the_one_that_transformers_tak
         assert not backend.decode(differing).strip(), record  # the tags also hold the line end after the end of a turn
         compared += 1
     assert compared > count / 3
+
+
+@pytest.mark.slow
+def test_under_any_published_template_an_answer_begins_where_transformers_ends_its_prompt(corpus):
+    messages = [turn for number in range(20) for turn in (user(f"question {number}"), assistant(f"answer {number}"))]
+    compared = 0
+    for file in sorted(TEMPLATES.glob("*.jinja")):
+        source = file.read_text()
+        tokenizer = with_template(corpus, source)
+        backend = tokenizer.backend
+        has_tags = "endgeneration" in source
+        if has_tags or not ChatTemplate.of(backend).stop_tokens or must_be_refused(backend, "", {"messages": messages}):
+            continue
+        (found,) = ours(tokenizer, [{"messages": messages}])
+        assert not isinstance(found, str), (file.name, found)
+        ids, mask = found
+        starts = np.flatnonzero(np.diff(np.array(mask, dtype=int)) == 1) + 1
+        assert len(starts) == 20, file.name
+        for number, start in enumerate(starts):
+            prompt = backend.apply_chat_template(messages[: 2 * number + 1], add_generation_prompt=True)["input_ids"]
+            if ids[: len(prompt)] == prompt:  # a finished turn may lack the end of its prompt
+                assert start == len(prompt), (file.name, number)
+                compared += 1
+    assert compared > 1000
