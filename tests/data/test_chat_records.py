@@ -222,6 +222,22 @@ def test_a_prompt_that_ends_in_special_tokens_which_no_finished_turn_has(corpus)
     assert predicted(tokenizer, {"messages": PAIR * 2})[1] == ["b<turn|>"] * 2
 
 
+def test_a_text_among_the_options_that_the_template_reads_only_sometimes(own):
+    preface = "{% if messages[0].role != 'system' %}{{ rules }}{{ '!' if effort == 'high' }}{% endif %}"
+    tokenizer = own(preface + OWN + ASKING)
+    options = {"chat_template_kwargs": {"rules": "be kind", "effort": "low"}}
+    assert tokenizer.backend.decode(predicted(tokenizer, {"messages": PAIR} | options)[0]).startswith("be kind<")
+    with pytest.raises(ConfigError, match="line 1, has `rules`, which the chat template leaves out"):
+        predicted(tokenizer, {"messages": [system("s"), *PAIR]} | options)
+
+
+def test_a_function_that_has_a_field_named_function(corpus):
+    tokenizer = with_template(corpus, template("qwen3"))
+    tools = [{"type": "function", "function": {"name": "weather", "function": "tells the weather"}}]
+    ids = predicted(tokenizer, {"messages": PAIR, "tools": tools})[0]
+    assert ids == tokenizer.backend.apply_chat_template(PAIR, tools=tools)["input_ids"]
+
+
 def test_an_option_that_makes_a_call_end_in_another_token(corpus):
     messages = [user("a"), assistant("", tool_calls=[CALL]), tool("sunny"), assistant("b")]
     record = {"messages": messages, "chat_template_kwargs": {"builtin_tools": ["weather"]}}

@@ -95,14 +95,14 @@ class _Marked:
         return with_texts(value, marked)
 
     def _named(self, tool: Mapping[str, Any], turn: int | None, kind: str) -> dict[str, Any]:
-        if "function" in tool:
-            return {**tool, "function": self._named(tool["function"], turn, kind)}
-        named = dict(tool)
-        if "name" in tool:
-            named["name"] = self._texts(tool["name"], turn, kind)
+        function = dict(tool.get("function", tool))
+        if "name" in function:
+            function["name"] = self._texts(function["name"], turn, kind)
         if kind == "call":
-            named["arguments"] = self._texts(tool["arguments"], turn, "arguments")
-        return named
+            function["arguments"] = self._texts(function["arguments"], turn, "arguments")
+        if "function" in tool:
+            return {**tool, "function": function}
+        return function
 
     def _message(self, message: Message, turn: int) -> Message:
         role = message["role"]
@@ -140,8 +140,8 @@ class AnswerFinder:
 
     def rendered(self, conversation: Conversation) -> Rendered:
         messages, options = self.template.adapted(conversation.messages, conversation.options)
-        self._require_options_to_be_read(options)
         text = self.template.render(messages, options)
+        self._require_options_to_be_shown(text, messages, options)
         marked = _Marked(self.template, messages, options, _UNMARKED[0])
         lacks_earlier_reasoning = self._require_all_to_be_shown(marked, messages)
         for unmarked in _UNMARKED[1:]:
@@ -211,11 +211,25 @@ class AnswerFinder:
     def _last_token_of(self, text: str) -> str:
         return next((token for token in self.template.turn_tokens if text.endswith(token)), text)
 
-    def _require_options_to_be_read(self, options: dict[str, Any]) -> None:
+    def _require_options_to_be_shown(self, text: str, messages: list[Message], options: dict[str, Any]) -> None:
         """A switch that the template lacks leaves nothing out, and a text does."""
         for name, value in options.items():
-            if value and isinstance(value, str | list | dict) and name not in self.template.source_for(options):
+            if not value or not isinstance(value, str | list | dict):
+                continue
+            if name not in self.template.source_for(options) or self._has_no_effect(name, text, messages, options):
                 raise NotAConversation(f"has `{name[:40]}`, which the chat template leaves out", OTHER_TEMPLATE)
+
+    def _has_no_effect(self, name: str, text: str, messages: list[Message], options: dict[str, Any]) -> bool:
+        """Whether the template writes the same with other texts in that option, as SmolLM3's may with its own."""
+        value = options[name]
+        is_a_switch = isinstance(value, str) and value.isidentifier()  # such as "low", which may be the default
+        other = with_texts(value, lambda each: each + UNTYPED)
+        if name == "tools" or is_a_switch or other == value:  # the tools have marks
+            return False
+        try:
+            return self.template.render(messages, options | {name: other}) == text
+        except NotAConversation:
+            return False
 
     def _require_all_to_be_shown(self, marked: _Marked, messages: list[Message]) -> bool:
         """Returns whether the reasoning of an earlier turn is left out, which alone may be."""
