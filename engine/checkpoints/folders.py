@@ -135,8 +135,12 @@ def remove_trackers(save: Path) -> None:
 
 
 def set_aside(folder: Path, reason: str = "damaged") -> Path:
-    names = (folder.with_name(f"{reason}_{folder.name}{f'_{n}' if n else ''}") for n in count())
-    return folder.rename(next(name for name in names if not name.exists()))
+    return folder.rename(free_name_beside(folder, reason))
+
+
+def free_name_beside(folder: Path, prefix: str) -> Path:
+    names = (folder.with_name(f"{prefix}_{folder.name}{f'_{n}' if n else ''}") for n in count())
+    return next(name for name in names if not name.exists())
 
 
 def delete(folder: Path) -> None:

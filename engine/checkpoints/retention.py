@@ -57,7 +57,10 @@ class Ledger:
 
 
 def expendable(save: Path, ledger: Ledger, s: Settings, earliest_return: int | None) -> Iterator[Path]:
-    """A rollback may need the newest checkpoint up to the step `earliest_return`, and any after it."""
+    """A rollback may need the newest checkpoint up to the step `earliest_return`, and any after it.
+
+    Call `move_added_files_out` on each before it is deleted.
+    """
     everything = folders.by_iteration(save)
     kept = set(list(everything)[:1])
     if s.stages:
@@ -66,12 +69,10 @@ def expendable(save: Path, ledger: Ledger, s: Settings, earliest_return: int | N
         needed = next((at for at in everything if at <= earliest_return), 0)
         kept |= {at for at in everything if at >= needed}
 
-    def is_ours(at: int) -> bool:
-        return is_wholly_of(ledger.id, everything[at])
-
-    unwanted = [at for at in everything if at in ledger.timed and is_ours(at)]
+    # A timed one goes even if a file was added, or a callback that adds one to each would have them fill the disk.
+    unwanted = [at for at in everything if at in ledger.timed and _added_files(ledger.id, everything[at]) is not None]
     if s.keep_last or s.keep_best:
-        regular = [at for at in everything if at not in ledger.timed and is_ours(at)]
+        regular = [at for at in everything if at not in ledger.timed and is_wholly_of(ledger.id, everything[at])]
         kept |= _worth_keeping(regular, ledger, s)
         unwanted += regular
     yield from (everything[at] for at in unwanted if at not in kept)
@@ -95,10 +96,27 @@ def _worth_keeping(newest_first: list[int], ledger: Ledger, s: Settings) -> set[
 
 def is_wholly_of(run_id: str, folder: Path) -> bool:
     """False also where someone has added a file, such as an export."""
+    return _added_files(run_id, folder) == []
+
+
+def move_added_files_out(run_id: str, folder: Path) -> Path | None:
+    """Returns their new folder, if the checkpoint had any."""
+    added = _added_files(run_id, folder)
+    if not added:
+        return None
+    place = folders.free_name_beside(folder, "added_to")
+    for name in added:
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(place / name)
+    return place
+
+
+def _added_files(run_id: str, folder: Path) -> list[str] | None:
+    """Those that the run did not write. None if the checkpoint itself is not that run's."""
     try:
         if folder.is_symlink() or CheckpointMetadata.read(folder).run_id != run_id:
-            return False
+            return None
         visible = (path for path in folder.rglob("*") if not path.is_dir() and not path.name.startswith(_LITTER))
-        return {str(path.relative_to(folder)) for path in visible} <= {*checksums.listed(folder), checksums.FILE}
+        return sorted({str(path.relative_to(folder)) for path in visible} - {*checksums.listed(folder), checksums.FILE})
     except (ConfigError, OSError, ValueError):
-        return False
+        return None

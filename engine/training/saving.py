@@ -203,6 +203,9 @@ class Saver:
         if self._ranks.is_first:
             for folder in list(retention.expendable(self._folder, self._ledger, self._settings, self._earliest_return)):
                 try:
+                    place = retention.move_added_files_out(self._ledger.id, folder)
+                    if place:
+                        notes.append(f"The files that were added to {folder} are now in {place}.")
                     folders.delete(folder)
                     notes.append(f"Deleted {folder}.")
                 except OSError as error:

@@ -66,6 +66,19 @@ def test_timed_checkpoints_replace_one_another_and_take_no_place_of_keep_last():
     assert listing.seen == [[1], [2], [3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [6, 8]]
 
 
+def test_timed_checkpoints_do_not_pile_up_under_a_callback_that_adds_files():
+    class Noting(Callback):
+        def on_checkpoint_saved(self, run, checkpoint):
+            (checkpoint / "notes").mkdir()
+            (checkpoint / "notes/name.txt").write_text(checkpoint.name)
+
+    keywords = {"train_iters": 4, "save_interval": 2, "keep_last": 1, "async_save": False}
+    run(".", TINY | keywords, save_interval_minutes=EVERY_STEP, callbacks=[Noting()])
+    assert names() == [2, 4]
+    for name in ("iter_0000001", "iter_0000003"):
+        assert Path(f"save/added_to_{name}/notes/name.txt").read_text() == name
+
+
 def test_a_run_that_fails_goes_on_exactly_from_its_timed_checkpoint():
     class Crash(Callback):
         def on_step_end(self, run, record):
