@@ -5,7 +5,7 @@ made themselves. So what a user has added to one of them is described here.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,10 @@ def named_state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def describe_all_state(model: Any) -> None:
     """From now on, the model's `sharded_state_dict` leaves nothing out."""
+    for _, module, name in persistent_buffers(model):
+        buffer = getattr(module, name)
+        if 0 in buffer.stride():  # as after `expand`. Its elements share memory, so nothing could be loaded into it
+            setattr(module, name, buffer.contiguous())
     model.sharded_state_dict = _WholeDescription(model, model.sharded_state_dict)
 
 
@@ -95,8 +99,11 @@ def _entry(model: torch.nn.Module, name: str, tensor: torch.Tensor, prefix: str)
     return ShardedTensor.from_rank_offsets(prefix + ".".join(key), tensor, *splits, replica_id=replica_id)
 
 
-def unstack_unlike_layers(models: list[Any], ranks: Ranks) -> None:
-    """Megatron stacks all layers' tensors under one key, which needs them all alike. Every rank must call it."""
+def unstack_unlike_layers(models: list[Any], ranks: Ranks, stored_keys: Callable[[], Container[str]]) -> None:
+    """Megatron stacks all layers' tensors under one key, which needs them all alike. Every rank must call it.
+
+    `stored_keys` gives those of the checkpoint that the model will load.
+    """
     stacked = {
         (shard.key, tuple(shard.global_shape), int(shard.global_offset[0]))
         for model in models
@@ -106,6 +113,9 @@ def unstack_unlike_layers(models: list[Any], ranks: Ranks) -> None:
     }
     layers = Counter((key, shape) for key, shape, _ in ranks.union(stacked))
     if all(count == shape[0] for (_, shape), count in layers.items()):
+        return
+    stored = stored_keys()
+    if any(key in stored for key, _ in layers):  # an earlier release stacked them with gaps, and such a run keeps that
         return
     for model in models:
         for module in model.modules():

@@ -50,7 +50,6 @@ def read_architecture(
     chunks: Chunks, settings: Settings, args: argparse.Namespace, ranks: Ranks, provenance: dict[str, Any] | None
 ) -> Architecture:
     """Every rank must call it. `provenance` is what a published ancestor has passed on."""
-    model_state.unstack_unlike_layers(chunks.models, ranks)
     if isinstance(chunks, Trainer) and settings.save:
         with ranks.checked_together() as problems:
             problems += model_state.unsaved_state(chunks.models, ranks)

@@ -5,7 +5,7 @@ and `launch` those checks that need no processes. Every rank must take each step
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 from pretrain_engine.checkpoints.optimizer_state import OptimizerState
 from pretrain_engine.checkpoints.source import find_source
+from pretrain_engine.checkpoints.tensors import stored_entries
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.resolve import Request
 from pretrain_engine.config.text_method import TEXT_METHOD
@@ -27,6 +28,7 @@ from pretrain_engine.runtime import loopback
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.device import Device, claimed_device
 from pretrain_engine.runtime.megatron_compat.checkpoint_reading import index_read_once
+from pretrain_engine.runtime.model_state import unstack_unlike_layers
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.runtime.provider_context import ProviderContext, provider_context, providing
@@ -168,6 +170,14 @@ def _builder(run: StartedRun) -> ModelBuilder:
 
 def _take_stock(run: StartedRun, model: Chunks, stack: ExitStack) -> Architecture:
     stack.callback(model.close)
+    source = run.checked.source
+
+    def stored_keys() -> Container[str]:
+        with run.ranks.checked_together():
+            stored = stored_entries(source.folder) if source and not source.published else ()
+        return stored
+
+    unstack_unlike_layers(model.models, run.ranks, stored_keys)
     architecture = read_architecture(model, run.settings, run.args, run.ranks, run.checked.inherited.provenance)
     stack.enter_context(providing(replace(provider_context(), token_id_limit=architecture.token_id_limit)))
     return architecture

@@ -97,6 +97,33 @@ def test_a_checkpoint_that_lost_a_buffer_still_resumes():
     assert "lacks decoder.layers.0.mlp.channels" in Path("logs/train.log").read_text()
 
 
+def on_one_attention(pre_process=True, post_process=True, **options):
+    model = gpt_model_provider(pre_process, post_process, **options)
+    add_state(model.decoder.layers[1].self_attention)
+    return model
+
+
+def test_a_checkpoint_that_stacked_unlike_layers_still_resumes():
+    """As one of the first release has."""
+    train("whole", on_one_attention, save=None)
+    with patch("pretrain_engine.training.startup.unstack_unlike_layers"):
+        train(".", on_one_attention, exit_interval=2)
+    train(".", on_one_attention, exit_interval=3)
+    train(".", on_one_attention)
+    assert metric(".") == metric("whole")
+
+
+def test_an_expanded_buffer_does_not_keep_a_checkpoint_from_loading():
+    def provider(pre_process=True, post_process=True, **options):
+        model = gpt_model_provider(pre_process, post_process, **options)
+        model.decoder.layers[0].mlp.register_buffer("positions", torch.arange(3).expand(2, -1))
+        return model
+
+    train(".", provider, train_iters=1)
+    train(".", provider, train_iters=2)
+    assert stored(Path("save/iter_0000002"))["decoder.layers.0.mlp.positions"].tolist() == [[0, 1, 2]] * 2
+
+
 def on_every_stage(pre_process=True, post_process=True, **options):
     model = gpt_model_provider(pre_process, post_process, **options)
     add_state(model.decoder)
