@@ -147,6 +147,6 @@ def delete(folder: Path) -> None:
     """It loses its name first, so that a kill leaves no half of a checkpoint in view."""
     staging = staging_of(folder.parent)
     staging.mkdir(exist_ok=True)
-    folder.rename(staging / folder.name)
+    folder.rename(staging / f".{folder.name}")  # the dot shows a later start that it is ours, whatever its name
     files.sync(folder.parent)
     clear_staging(folder.parent)

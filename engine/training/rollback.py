@@ -93,11 +93,12 @@ class Rollback:
 
     def _set_aside(self, later: list[Path], save: Path) -> None:
         """The origin is another run's, which may delete it at any time. So ours stay until there is a new one."""
-        self.ledger.set_aside = self.ledger.set_aside or []
+        places = {folder: folders.free_name_beside(folder, "rolled_back") for folder in later}
+        names = [*(self.ledger.set_aside or ()), *(aside.name for aside in places.values())]
+        self.ledger.set_aside = list(dict.fromkeys(names))  # noted first, so that a kill leaves none unknown
         self.ledger.write(save)  # from here on, a folder without checkpoints starts from that origin
-        for folder in later:
-            aside = folders.set_aside(folder, "rolled_back")
-            self.ledger.set_aside.append(aside.name)
+        for folder, aside in places.items():
+            folder.rename(aside)
             self.report.log(f"{folder} is set aside as {aside.name}, until the run has saved again.")
 
 

@@ -189,6 +189,29 @@ def test_a_rollback_can_be_undone_if_its_start_goes_before_the_next_checkpoint(t
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("side", [0, 1], ids=["deleting it", "setting it aside"])
+def test_a_kill_that_meets_a_rolled_back_checkpoint_leaves_nothing_in_the_way(trunk, monkeypatch, side):
+    rename = Path.rename
+
+    def rename_and_die(*paths):
+        renamed = rename(*paths)
+        if Path(paths[side]).name.startswith("rolled_back_"):
+            shutil.copytree("save", "killed/save")
+            raise KeyboardInterrupt
+        return renamed
+
+    take(trunk, 2)
+    keywords = FROM_THE_TRUNK | {"load": "trunk", "async_save": False}
+    run(".", keywords, exit_interval=27)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Path, "rename", rename_and_die)
+        run(".", keywords)
+    run("killed", keywords, train_iters=33)
+    assert not list(Path("killed/save").glob("rolled_back_*"))
+    assert names("killed/save")[-1] == 33
+
+
+@pytest.mark.slow
 def test_a_fine_tune_of_a_published_model_rolls_back_to_it(on_text):
     export(run("base", on_text, train_iters=1).checkpoint, Path("model"))
     keywords = FROM_THE_TRUNK | {"pretrained_checkpoint": "model", "tokenizer_type": None, "vocab_size": None}
