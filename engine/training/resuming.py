@@ -118,7 +118,7 @@ def take_over(
             ledger.data_order = order.as_json() if order else None
             if is_first_start and not own:  # it may be another run's, which left no checkpoint
                 ledger.rollback = None
-            origin = _origin_of(checked)
+            origin = origin_of(checked)
             noted = Origin.from_json(ledger.origin)
             if not own and not (origin and noted and origin.fingerprint == noted.fingerprint):
                 ledger.set_aside = None  # they are another run's
@@ -127,7 +127,7 @@ def take_over(
     return ranks.from_rank(0, ledger), warnings
 
 
-def _origin_of(checked: PreflightResult) -> Origin | None:
+def origin_of(checked: PreflightResult) -> Origin | None:
     source = checked.source
     s = checked.settings
     if source is None:

@@ -1,12 +1,14 @@
 """The KL term's reference is the first model whole: its buffers too."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.engine_runs import stored
+from pretrain_engine import ConfigError
 from tests.rl.tasks import MOE, course, gspo, keywords
 from tests.rl.test_options import exported, log_probabilities
 from tests.runs import metric, run
@@ -32,3 +34,18 @@ def test_the_reference_keeps_its_router_bias_and_a_resume_keeps_the_policys(corp
         expected = log_probabilities(reference, responses[0]["prompt"], response["generated"]["ids"], 1.0)
         assert response["reference"] == pytest.approx(expected.tolist(), abs=1e-4)
     assert metric("whole", "kl")[2] > 1e-3
+
+
+@pytest.mark.slow
+def test_the_reference_is_not_another_model_that_has_taken_the_first_ones_place(corpus, on_text):
+    model = on_text | {"train_iters": 1, "seq_length": 24, "max_position_embeddings": 24, "init_method_std": 0.3}
+    run("base", model)
+    given = keywords(corpus, pretrained_checkpoint="base/save", kl_loss_coef=0.5)
+    gspo("whole", given)
+    gspo("parts", given, exit_interval=2)
+    shutil.move("base", "moved")
+    run("base", model, seed=2)
+    with pytest.raises(ConfigError, match="now holds another"):
+        gspo("branch", given, pretrained_checkpoint=None, load="parts/save")
+    gspo("parts", given, pretrained_checkpoint="moved/save")
+    assert course("parts") == course("whole")

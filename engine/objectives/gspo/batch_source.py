@@ -12,6 +12,7 @@ from typing import Any
 from megatron.core import parallel_state
 
 from pretrain_engine.checkpoints import compatibility
+from pretrain_engine.checkpoints.origin import Origin
 from pretrain_engine.config.errors import ConfigError, Problem, collect_into
 from pretrain_engine.data.loader import Replica
 from pretrain_engine.data.order import keyed_number
@@ -41,6 +42,7 @@ from pretrain_engine.training.metrics import Record
 from pretrain_engine.training.position import Position
 from pretrain_engine.training.preflight import PreflightResult
 from pretrain_engine.training.report import Report
+from pretrain_engine.training.resuming import origin_of
 
 _SHOWN = 4
 _SHOWN_CHARACTERS = 2000
@@ -82,6 +84,8 @@ class Rollouts(BatchSource):
         self._too_long_held_out = 0
         self._reference: Reference | None = None
         self._began_with = _first_weights(checked)
+        with ranks.checked_together():
+            self._first_model = _first_model(checked)
         self._start_tokens = _start_token_facts(checked)
         self._has_first_weights = checked.continued is None
         self._measured: list[Any] = []
@@ -201,10 +205,25 @@ class Rollouts(BatchSource):
         self._sampler = Sampler(self._generator, self._rewards, self._tokenizer.backend, policy.end_ids, self._ranks)
         if r.kl_loss_coef:
             with self._ranks.checked_together():
-                if not (self._has_first_weights or self._began_with):
-                    cause = "kl_loss_coef needs the model that the run started from, and its checkpoint names none."
-                    raise ConfigError(Problem(cause, "Remove it.", keywords=["kl_loss_coef"]))
-                self._reference = Reference(trainer, None if self._has_first_weights else self._began_with)
+                self._reference = Reference(trainer, None) if self._has_first_weights else self._reread(trainer)
+
+    def _reread(self, trainer: Trainer) -> Reference:
+        """The first model may have moved since, and its name may stand for another."""
+        began_with = self._began_with
+        if not began_with:
+            cause = "kl_loss_coef needs the model that the run started from, and its checkpoint names none."
+            raise ConfigError(Problem(cause, "Remove it.", keywords=["kl_loss_coef"]))
+        first_model = self._first_model
+        if not first_model:  # the run's first checkpoints recorded only its name
+            return Reference(trainer, began_with)
+        folder = first_model.find_in(began_with)
+        if not folder and self._settings.pretrained_checkpoint:
+            folder = first_model.find_in(self._settings.pretrained_checkpoint)
+        reference = Reference(trainer, str(folder or began_with))  # which may fetch it from the hub again
+        if not (folder or first_model.find_in(began_with)):
+            cause = f"kl_loss_coef needs the model that the run started from, and {began_with} now holds another."
+            raise ConfigError(Problem(cause, "Put it back.", keywords=["kl_loss_coef"]))
+        return reference
 
     def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:
         if not self._rollout or self._rollout.is_used_up:
@@ -388,7 +407,9 @@ class Rollouts(BatchSource):
     def position_after(self, consumed: int) -> dict[str, Any]:
         sources = [self._source | {"cursor": self._cursor}]
         counts = {"rollouts": self._count, "steps_a_rollout": self._steps_a_rollout}
-        return {"sources": sources, **counts, **self._start_tokens, "began_with": self._began_with}
+        first_model = asdict(self._first_model) if self._first_model else None
+        start = {"began_with": self._began_with, "first_model": first_model}
+        return {"sources": sources, **counts, **self._start_tokens, **start}
 
     def files(self) -> dict[str, bytes]:
         """Within a rollout, the weights that made it are gone, so it is kept whole."""
@@ -439,6 +460,13 @@ def _first_weights(checked: PreflightResult) -> str | None:
         return began_with
     path = Path(source.name).expanduser()
     return str(path.absolute()) if path.exists() else source.name
+
+
+def _first_model(checked: PreflightResult) -> Origin | None:
+    """Unlike the run's origin, it passes on to a branch."""
+    if checked.continued:
+        return Origin.from_json(checked.continued.data.get("first_model"))
+    return origin_of(checked)
 
 
 def _start_token_facts(checked: PreflightResult) -> dict[str, bool]:
