@@ -93,11 +93,11 @@ class KeepsMomentsIn(Callback):
 )
 @pytest.mark.slow
 def test_16_bit_moments_follow_fp32_and_resume_exactly_or_in_fp32(te_worlds, kind, dtype, more):
-    keywords = BF16 | more | moments_of(kind) | {"callbacks": [KeepsMomentsIn(dtype)]}
+    keywords = BF16 | more | moments_of(kind) | {"adam_beta2": 0.95, "callbacks": [KeepsMomentsIn(dtype)]}
     te_worlds(2).run(sound, "whole", keywords, save=None)
     te_worlds(2).run(stopped_and_resumed, "parts", keywords)
     assert course("parts") == course("whole")
-    run("in_fp32", BF16, load="parts/save/iter_0000001", save=None)
+    run("in_fp32", BF16, adam_beta2=0.95, load="parts/save/iter_0000001", save=None)
     assert metric("in_fp32") == pytest.approx(metric("whole")[1:], rel=3e-4)
 
 
