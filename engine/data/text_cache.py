@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from pretrain_engine.data.text.reading import ReadOptions
 from pretrain_engine.data.tokenizer import Tokenizer
 from pretrain_engine.runtime.files import why_unwritable
 from pretrain_engine.runtime.machine import cache_home
+from pretrain_engine.runtime.provider_context import start_of_the_run
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -102,10 +102,11 @@ def prepared(
                 Problem(f"The cache {cache} cannot be written: {reason}.", "Choose another with data_cache_path.")
             )
         cache.mkdir(parents=True, exist_ok=True)
-        waiting_since = time.time()
+        since = start_of_the_run()
         failure = Path(prefix + ".failed")
         with FileLock(prefix + ".lock"):
-            if failure.exists() and failure.stat().st_mtime > waiting_since:  # or each rank would try in its turn
+            # Or each rank, and each check at start-up, would read as far as the same mistake again.
+            if failure.exists() and failure.stat().st_mtime > since:
                 raise ConfigError(failure.read_text(encoding="utf-8"))
             if not Path(prefix + ".idx").exists():
                 print(f"Preparing {name} into {cache}.", flush=True)

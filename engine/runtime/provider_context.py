@@ -3,9 +3,10 @@
 Providers have Megatron's signatures, and a user's may call ours, so it cannot come as an argument.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
@@ -23,6 +24,7 @@ class ProviderContext:
     expects_start_tokens: bool  # the model descends from a published one whose tokenizer adds one to a prompt
     # The ids that the model predicts. None until it is built, and for a model that is no `GPTModel`.
     token_id_limit: int | None = None
+    began_at: float = field(default_factory=time.time)
 
 
 _contexts: list[ProviderContext] = []
@@ -35,6 +37,11 @@ def providing(context: ProviderContext) -> Iterator[None]:
         yield
     finally:
         _contexts.pop()
+
+
+def start_of_the_run() -> float:
+    """As `time.time()` gives it. Now, outside a run."""
+    return _contexts[-1].began_at if _contexts else time.time()
 
 
 def provider_context() -> ProviderContext:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -56,6 +57,17 @@ def test_many_conversations_that_are_too_long_stop_the_run_at_its_first_start(ch
     assert not list(Path("later").glob("save/iter_*"))
     run("meant", chatting, data_path=data, max_left_out=0.95)
     assert "95 of the 100" in Path("meant/logs/train.log").read_text()
+
+
+def test_a_source_with_a_bad_record_is_read_once_by_each_start(chatting, monkeypatch):
+    data = write_chats("chats.jsonl", [SHORT] * 20 + [[user("a"), assistant("b", weight="n/a")]])
+    counted = Mock(wraps=prepare)
+    monkeypatch.setattr(text_cache, "prepare", counted)
+    for starts in (1, 2):
+        words = refusal(f"start{starts}", chatting, data_path=data)
+        assert "chats.jsonl, line 21, has a turn whose `weight`" in words
+        assert words.count("Those are options of `pretrain-engine prepare`") == 1
+        assert counted.call_count == starts
 
 
 def test_conversations_that_were_prepared_with_another_template_are_refused(chatting, corpus):
