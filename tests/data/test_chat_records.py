@@ -322,6 +322,13 @@ def test_the_tokens_are_the_same_on_another_day_and_a_prompt_has_todays_date(cor
     assert found[0] == found[1]
 
 
+@pytest.mark.usefixtures("training_day")
+def test_a_date_in_any_format_is_printed_as_transformers_prints_it(own):
+    tokenizer = own("{{ strftime_now('%D, %A %-d, week %V') }} {{ strftime_now(clock or '') }}" + OWN + ASKING)
+    ids = predicted(tokenizer, {"messages": PAIR, "chat_template_kwargs": {"clock": "%R"}})[0]
+    assert ids == tokenizer.backend.apply_chat_template(PAIR, clock="%R")["input_ids"]
+
+
 def test_the_text_that_is_rendered_grows_as_the_conversation_does(corpus, monkeypatch):
     tokenizer = with_template(corpus, template("qwen3"))
     render = ChatTemplate.render

@@ -39,7 +39,7 @@ _FIXED_CLOCK = (
     "{% for code, value in training_day %}{% set day.text = day.text.replace(code, value) %}{% endfor %}"
     "{{ day.text }}{% endmacro %}\n"
 )
-_DATE_CODES = [f"%{flag}{letter}" for letter in "aAbBdeFHIjmMpSTyYzZ" for flag in ("", "-")]
+_DATE_CODE = re.compile(r"%-?[A-Za-z]")
 
 type Span = tuple[int, int]  # of characters
 
@@ -155,8 +155,11 @@ class ChatTemplate:
 
         arguments = self.variables | dict(options) | {"add_generation_prompt": for_an_answer}
         if "strftime_now" in source and not today:
+            # Only the codes that a format can hold, since each step of a template's loop is slow.
+            texts = [source, *(value for value in options.values() if isinstance(value, str))]
+            codes = sorted(set(_DATE_CODE.findall(" ".join(texts))))
+            arguments["training_day"] = [(code, TRAINING_DAY.strftime(code)) for code in codes]
             source = _FIXED_CLOCK + source
-            arguments["training_day"] = [(code, TRAINING_DAY.strftime(code)) for code in _DATE_CODES]
         try:
             return str(render_jinja_template([messages], **arguments | {"chat_template": source})[0][0])
         except Exception as error:  # a template may raise anything
