@@ -13,6 +13,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.partial import Undecided
 from pretrain_engine.config.stages import in_stage
 from pretrain_engine.config.table import TABLE
+from pretrain_engine.config.table.conditions import SAVE
 from pretrain_engine.config.table.rows import Effect, Values, default_of
 
 
@@ -54,7 +55,10 @@ def _problem(name: str, s: Settings) -> Problem | None:
     need = unmet_need(name, s)
     if need is None:
         return None
-    return Problem(f"{name} has no effect without {need}.", f"Add that, or remove {name}.", keywords=[name])
+    fix = f"Add that, or remove {name}."
+    if need == SAVE.words:
+        fix = f"Add that, remove {name}, or say save=False for a run that keeps nothing."
+    return Problem(f"{name} has no effect without {need}.", fix, keywords=[name])
 
 
 def _asks_for_nothing(name: str, s: Settings) -> bool:

@@ -70,7 +70,7 @@ def one_starting_point(s: Settings) -> Iterator[Problem]:
 
 def retention_has_checkpoints(s: Settings) -> Iterator[Problem]:
     for name in ("keep_last", "keep_best"):
-        if getattr(s, name) and not s.save:
+        if getattr(s, name) and s.save is None:
             yield Problem(
                 f"{name} is for the checkpoints in `save`, and there is none.",
                 f"Add save, or remove {name}.",

@@ -116,10 +116,9 @@ def no_rate_jumps_back(stages: Sequence[Settings]) -> Iterator[Problem]:
             last = min(last, curve.at(boundary))
         if boundary - before.schedule_start.iteration > curve.warm_up:
             highest = max(highest, curve.peak)
-        own = s.stage.own_keywords
-        if boundary < past.at.iteration or own.get("lr") is not None or own.get("lr_restart"):
+        if boundary < past.at.iteration or s.stage.own_keywords.get("lr") is not None:
             continue
-        first = rate_after(boundary, s)
+        first = s.lr if s.schedule_start == s.stage.start else rate_after(boundary, s)  # after its own warm-up
         if last < highest / _JUMP and first > _JUMP * last:
             problem = Problem(
                 f"The rate would jump from {last:.3g}, where {before.stage} ends, back to {first:.3g}.",

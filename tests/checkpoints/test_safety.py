@@ -81,7 +81,8 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(unbroken, newest, 
 
 def test_with_no_sound_checkpoint_every_start_is_an_error(worlds, newest):
     flip_a_bit(newest / "__0_0.distcp")
-    run("branch", KEYWORDS, load="save", exit_interval=5)
+    assert "give load='save/iter_0000004'" in refusal("branch", KEYWORDS, load="save")
+    run("branch", KEYWORDS, load="save/iter_0000004", exit_interval=5)
     assert (metric("branch", "iteration"), names()) == ([5], [2, 4, 6])
     for folder, name in (("iter_0000002", ".metadata"), ("iter_0000004", "__0_0.distcp")):
         flip_a_bit(Path("save", folder, name))

@@ -45,8 +45,8 @@ def test_a_stage_after_a_decay_needs_its_own_rate(stages):
     message = refusal(**STAGED, stages=stages)
     assert f"In stage {len(stages) - 1}: The rate would jump from 0" in message
     assert "back to 0.003" in message
-    for choice in ({"lr": 3e-3}, {"lr_warmup_iters": 2}, {"lr_restart": True}):
-        PretrainEngine(**STAGED, stages=[*stages[:-1], stages[-1] | choice])
+    assert "would jump" in refusal(**STAGED, stages=[*stages[:-1], stages[-1] | {"lr_warmup_iters": 2}])
+    PretrainEngine(**STAGED, stages=[*stages[:-1], stages[-1] | {"lr": 3e-3}])
 
 
 @pytest.mark.parametrize("before", [ANNEAL, {"iters": 10}], ids=["annealed", "stepped down"])

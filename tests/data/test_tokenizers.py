@@ -86,7 +86,7 @@ def test_ids_are_the_tokenizers_own_however_a_long_document_is_cut(kinds, monkey
         choose.choice([PROSE[n : n + 300], choose.choice(runs) * choose.randint(1, 900)]) for n in range(0, 9000, 90)
     )
     texts, loaded = [TEXTS[0], PROSE, "".join(mixed), "x"], load_tokenizer(path)
-    prepared(loaded, write("a.jsonl", as_jsonl(texts)), write("b.txt", PROSE + "\n"))
+    prepared(loaded, write("a.jsonl", as_jsonl(texts)), write("b.txt", PROSE + "\n"), choices={"max_left_out": 1})
     assert read_back() == [[*encode(text), loaded.backend.eos_token_id] for text in (*texts, PROSE + "\n")]
 
 

@@ -20,7 +20,7 @@ def test_draws_follow_their_seed_and_differ():
 
 @pytest.mark.slow
 def test_a_fault_that_is_put_back_is_found_and_shrunk(worlds):
-    cause = {"num_experts": 4, "moe_router_load_balancing_type": "global_aux_loss", "moe_aux_loss_coeff": 0.05}
+    cause = {"num_experts": 4, "moe_router_load_balancing_type": "global_aux_loss"}
     drawn, faulty = Draw({"qk_layernorm": True, "tp": 2} | cause, 4), worlds_with("global_aux_loss", worlds)
     outcome = sweep.outcome_of(drawn, faulty)
     assert outcome.kind == "differs from one process"

@@ -80,7 +80,9 @@ def test_a_runs_checkpoints_get_the_scores_of_its_own_validation_and_their_curve
     assert scored(capsys, "save", corpus / "held", every=True) == expected
 
     Path("save/iter_0000004/run_config.yaml").unlink()
-    assert scored(capsys, "save", corpus / "held", every=True) == expected[::2]
+    with pytest.raises(ConfigError, match=r"run_config\.yaml is missing"):
+        scored(capsys, "save", corpus / "held", every=True)
+    assert json.loads(capsys.readouterr().out) == expected[::2]
     curve = EventAccumulator("logs/eval/held").Reload().Scalars("valid/held/loss")
     assert [(point.step, point.value) for point in curve] == [
         (each["iteration"], each["loss"]) for each in expected[::2]

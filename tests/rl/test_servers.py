@@ -12,7 +12,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from pretrain_engine import Callback, ConfigError, GSPOEngine, TrainingError
+from pretrain_engine import Callback, GSPOEngine, TrainingError
 from pretrain_engine.launch.handle import summary
 from pretrain_engine.objectives.gspo import policy, rollout_server, sglang
 from pretrain_engine.pretrain import launch_of
@@ -71,9 +71,9 @@ def test_a_users_file_beside_the_servers_weights_outlasts_the_run(corpus, server
     assert [path.name for path in Path("save/rollout_weights").iterdir()] == ["notes"]
 
 
-def test_a_time_out_without_servers_is_refused(corpus):
-    with pytest.raises(ConfigError, match=r"rollout_timeout_minutes=1\.0 has no effect without rollout servers"):
-        gspo(".", keywords(corpus, num_rollout=1, rollout_timeout_minutes=1))
+def test_a_clusters_time_out_is_named_as_unused_in_a_run_without_servers(corpus):
+    gspo(".", keywords(corpus, num_rollout=1, rollout_timeout_minutes=1))
+    assert "rollout_timeout_minutes=1.0, which needs rollout servers" in Path("logs/train.log").read_text()
 
 
 def test_passing_faults_are_retried(corpus, servers):

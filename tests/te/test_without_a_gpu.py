@@ -66,7 +66,10 @@ def test_a_te_that_does_not_import_is_as_none(cause):
     (package / "__init__.py").write_text(BROKEN[cause])
     (package / "pytorch.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
     environment = os.environ | {"PYTHONPATH": str(package.parent)}
-    for command in (["train", *assignments(MOE), "save=save"], ["export", "save", "--output", "model"]):
+    for command in (
+        ["train", *assignments(MOE), "mock_data=True", "save=save"],
+        ["export", "save", "--output", "model"],
+    ):
         done = python("-m", "pretrain_engine", *command, env=environment)
         assert done.returncode == 0, done.stderr
     assert "logits differ from the checkpoint's by at most" in done.stdout

@@ -20,7 +20,7 @@ from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.attempts import of_this_attempt
 from tests.runs import NO_TOKENIZER, assignments, metric, names, python, run, torchrun_options
 
-KEYWORDS = NO_TOKENIZER | {"train_iters": 8, "hidden_dropout": 0.1}
+KEYWORDS = NO_TOKENIZER | {"train_iters": 8, "hidden_dropout": 0.1, "mock_data": True}
 
 
 @pytest.fixture(scope="module")

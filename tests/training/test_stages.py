@@ -91,8 +91,7 @@ def test_the_curves_by_tokens_have_each_step_once(unbroken):
 
 @pytest.mark.slow
 def test_its_config_repeats_it_also_without_save(unbroken):
-    unset = dict.fromkeys(("save", "keep_last"))
-    result = PretrainEngine.from_yaml(unbroken / "logs/config.yaml", tensorboard_dir="logs", **unset).run()
+    result = PretrainEngine.from_yaml(unbroken / "logs/config.yaml", tensorboard_dir="logs", save=False).run()
     assert metric(".") == metric(unbroken)
     assert result.checkpoint is None
     assert not list(Path().rglob("iter_*"))
@@ -209,6 +208,7 @@ def test_a_restarted_schedule_counts_from_the_branch_also_after_a_resume():
 def test_a_branch_may_divide_the_earlier_steps_otherwise_and_resumes_with_its_own_optimizer():
     run("parent", MOCK, stages=[{"iters": 2}, {"iters": 2}])
     branch = MOCK | {"load": "parent/save", "no_load_optim": True, "stages": [{"iters": 4}, {"iters": 2}, {"iters": 3}]}
+    branch["stages"][1]["lr"] = 3e-3
     assert run("whole", branch).iteration == 9
     run(".", branch, exit_interval=6)
     run(".", branch)

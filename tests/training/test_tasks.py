@@ -94,7 +94,7 @@ def test_the_scores_are_the_harnesss_and_the_training_is_unchanged(keywords):
     assert len(scores(".")) == 5
     assert 0 < scores(".")["last_word acc"] < 1
     assert scores(".", 10).keys() == scores(".").keys()
-    run("without", keywords, eval_tasks=None)
+    run("without", keywords, eval_tasks=None, eval_interval=None)
     assert metric(".") == metric("without")
     seconds = [records(Path(each, "logs"), "summary")[0]["validation_seconds"] for each in (".", "without")]
     assert seconds[0] > seconds[1]

@@ -435,6 +435,8 @@ class Rollouts(BatchSource):
         yield "generator", f"SGLang at {', '.join(r.urls)}" if r.urls else "transformers, colocated"
         epochs = r.num_rollout * r.rollout_batch_size / source["rows"]
         yield "prompts", f"{source['name']}: {source['rows']:,} rows, {epochs:.3g} epochs"
+        if not r.urls and r.rollout_timeout_minutes != RolloutSettings.rollout_timeout_minutes:
+            yield "unused", f"rollout_timeout_minutes={r.rollout_timeout_minutes!r}, which needs rollout servers"
 
     def warnings(self) -> Iterator[str]:
         if self._too_long_held_out:

@@ -232,17 +232,10 @@ def prompts_have_room(r: RolloutSettings, s: Settings) -> Iterator[Problem]:
         )
 
 
-def idle_keywords(r: RolloutSettings, *, has_eval_prompts: bool, gets_servers: bool = False) -> Iterator[Problem]:
-    """`gets_servers` is for a launch, which names its own in `rollout_urls` only once they start."""
-    lacking = {}
-    if not (r.urls or gets_servers):
-        lacking["rollout_timeout_minutes"] = "rollout servers"
-    if not has_eval_prompts:
-        lacking["rollout_eval_interval"] = "eval_prompts"
-    for name, needed in lacking.items():
-        value = getattr(r, name)
-        if value != getattr(RolloutSettings, name):
-            yield Problem(f"{name}={value!r} has no effect without {needed}.", "Remove it.", keywords=[name])
+def idle_keywords(r: RolloutSettings, *, has_eval_prompts: bool) -> Iterator[Problem]:
+    if not has_eval_prompts and r.rollout_eval_interval != RolloutSettings.rollout_eval_interval:
+        cause = f"rollout_eval_interval={r.rollout_eval_interval} has no effect without eval_prompts."
+        yield Problem(cause, "Remove it.", keywords=["rollout_eval_interval"])
 
 
 def servers_have_a_folder(r: RolloutSettings, s: Settings) -> Iterator[Problem]:

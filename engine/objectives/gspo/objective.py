@@ -116,8 +116,7 @@ class Gspo(BaseObjective):
 
         server = side_server(RolloutLaunch.of(options))
         problems = list(import_paths.problems("reward_fn", self._reward_path))
-        has_eval_prompts = self.eval_prompts is not None
-        problems += keywords.idle_keywords(self.rollouts, has_eval_prompts=has_eval_prompts, gets_servers=bool(server))
+        problems += keywords.idle_keywords(self.rollouts, has_eval_prompts=self.eval_prompts is not None)
         if server and self.rollouts.urls:
             cause = "launch.rollout_devices starts servers, and rollout_urls names others."
             problems.append(Problem(cause, "Keep one of them.", keywords=["launch.rollout_devices", "rollout_urls"]))
