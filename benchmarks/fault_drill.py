@@ -75,12 +75,11 @@ def _in_stages(steps: int, texts: Path) -> dict[str, Any]:
     """A ramp of the batch, an anneal on another blend, and a longer context."""
     third = steps // _STAGES
     blend = {str(texts / "a.txt"): 1, str(texts / "b.txt"): 3}
-    low_rate = {"lr": 1e-4}
+    long = {"seq_length": 64, "rotary_base": 50_000, "recompute_granularity": "full", "lr": 1e-4}
     stages = [
         {"iters": third, "step_batch_size_schedule": "0:8 700:16"},
         {"iters": third, "data_path": blend, "lr_decay_style": "linear"},
-        {"iters": steps - 2 * third, "seq_length": 64, "rotary_base": 50_000, "recompute_granularity": "full"}
-        | low_rate,
+        {"iters": steps - 2 * third, **long},
     ]
     data = {"mock_data": False, "data_path": str(texts / "a.txt"), "split": "9,1", "data_cache_path": texts}
     return data | {"train_iters": None, "stages": stages}
