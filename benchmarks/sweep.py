@@ -121,7 +121,8 @@ def outcome_of(drawn: Draw, worlds: Worlds) -> Outcome:
 
 def _failures(drawn: Draw, worlds: Worlds, folder: Path) -> Iterator[Outcome]:
     keywords, world = drawn.keywords, worlds(drawn.processes)
-    saving = {"save": str(folder / "save"), "save_interval": _SAVED_STEP, "async_save": False}
+    saving: dict[str, Any] = {"save": str(folder / "save"), "save_interval": _SAVED_STEP, "async_save": False}
+    saving["save_interval_minutes"] = 1e-9  # so the other steps are saved too, which must not change the training
     world.run(train, str(folder), keywords | saving, _AroundTheSave, timeout=90)
     limit = _16_BIT_LIMIT if any(keywords.get(name) for name in _ROUNDED) else _FP32_LIMIT
 
