@@ -138,8 +138,8 @@ def both(observe, name, value, more=None, **options):
     for required in ("train_iters", "global_batch_size"):  # the keyword may have stood in its place
         if beside.get(required, ...) is None:
             del beside[required]
-    alone = without(beside | {name: value}, [name])  # what acts only beside it would be refused
-    beside = {key: each for key, each in beside.items() if key in alone or key == name}
+    if name not in beside:
+        beside = without(beside | {name: value}, [name])  # what acts only beside it would be refused
     return observe(beside, **options), changed
 
 
