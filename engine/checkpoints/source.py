@@ -180,11 +180,6 @@ def likely_resumed(request: Request) -> CheckpointSource | None:
     return None
 
 
-def likely_past(request: Request) -> Past:
-    resumed = likely_resumed(request)
-    return resumed.past if resumed else request.unread_past
-
-
 def _candidates(request: Request, own_folder: Path | None = None) -> tuple[Keyword, list[Path]] | None:
     """The newest first. A Hugging Face model has none."""
     save = request.value("save") or own_folder

@@ -5,7 +5,7 @@ from typing import Any
 from pretrain_engine.config.keywords import KEYWORDS
 from pretrain_engine.config.table.conditions import BALANCING_LOSSES
 
-_DATA_KEYWORDS = ("data_path", "valid_data_path", "test_data_path")
+DATA_KEYWORDS = ("data_path", "valid_data_path", "test_data_path")
 _BALANCING_WEIGHT = 0.01  # the Switch Transformer's
 
 
@@ -63,7 +63,7 @@ def dependent_defaults(given: dict[str, Any], own_data: bool) -> dict[str, Any]:
         found["sp"] = False
 
     found["profile_step_end"] = given.get("profile_step_start", KEYWORDS["profile_step_start"].default) + 2
-    found["mock_data"] = not own_data and not any(name in given for name in _DATA_KEYWORDS)
+    found["mock_data"] = not own_data and not any(name in given for name in DATA_KEYWORDS)
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pretrain_engine.config import data_paths, value_types
+from pretrain_engine.config.defaults import DATA_KEYWORDS
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flags import megatron_flags
 from pretrain_engine.config.keywords import KEYWORDS, Settings
@@ -11,12 +12,11 @@ from pretrain_engine.config.urls import url_problems
 
 _MOST_UNSAVED_STEPS = 1000
 _PLACES = "save load pretrained_checkpoint tensorboard_dir data_cache_path wandb_save_dir tokenizer_model".split()
-_DATA = ("data_path", "valid_data_path", "test_data_path")
 
 
 def places_are_paths(s: Settings) -> Iterator[Problem]:
     """A user's dataset provider may well read URLs."""
-    for name in _PLACES if s.own_data else (*_PLACES, *_DATA):
+    for name in _PLACES if s.own_data else (*_PLACES, *DATA_KEYWORDS):
         if name in s.explicit:
             yield from url_problems(name, s.value(name))
 

@@ -77,7 +77,8 @@ class DatasetBatchSource(BatchSource):
             is_excused = bool(saved and saved.data.get(_MAY_OVERLAP))
             unmeant = [each.problem for each in self._overlaps if not each.is_meant]
             self._may_overlap = is_excused and bool(unmeant)
-            problems += [] if is_excused else unmeant
+            if not is_excused:
+                problems += unmeant
         with ranks.checked_together():
             self._chunks = self._call(provider)
         self.train = next((sets[TRAIN] for sets in self._chunks if TRAIN in sets), None)

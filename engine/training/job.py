@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrain_engine.callbacks import by_name
-from pretrain_engine.checkpoints.source import likely_past, likely_resumed, unread_start
+from pretrain_engine.checkpoints.source import likely_resumed, unread_start
 from pretrain_engine.config import import_paths, instances
 from pretrain_engine.config.data_checks import missing_data
 from pretrain_engine.config.errors import Problem
@@ -49,10 +49,11 @@ class JobSpec:
 
     def problems_before_starting(self, processes: int, *, needs_its_files: bool = True) -> Iterator[Problem]:
         """Those of the start-up's checks that need neither the job's processes nor torch."""
-        past = likely_past(self.request)
+        resumed = likely_resumed(self.request)
+        past = resumed.past if resumed else self.request.unread_past
         yield from self.request.problems_of(the_past_is_unchanged, lambda s: layout_problems(s, processes), past=past)
         yield from self.request.problems_of(*BEFORE_TRAINING, past=past)
-        yield from unread_start(self.request, likely_resumed(self.request))
+        yield from unread_start(self.request, resumed)
         if needs_its_files:
             yield from self.request.problems_of(missing_data, past=past)
             if not past.at.iteration:  # a run that has begun goes on as it began

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from pretrain_engine.checkpoints.metadata import TOKENIZER_FOLDER, CheckpointMetadata
 from pretrain_engine.checkpoints.source import (
     CheckpointSource,
-    likely_past,
     likely_resumed,
     likely_source,
     unread_start,
@@ -95,7 +94,8 @@ def resolve_for_a_plan(request: Request) -> tuple[list[Settings], int, list[str]
         resolved = replace(resolved, stages=request.stages(_of_its_training(resumed, resumed.saved, request), unfound))
     # The checkpoint may lie on the cluster.
     notes = [f"The shape is that of the keywords alone. {problem}" for problem in resolved.source_problems]
-    notes += map(str, request.problems_of(the_past_is_unchanged, past=likely_past(request)))
+    if resumed:
+        notes += map(str, request.problems_of(the_past_is_unchanged, past=resumed.past))
     notes += (f"A start would be refused. {problem}" for problem in unread_start(request, resumed))
     return resolved.stages, vocabulary_of(resolved.settings, resolved.inherited.tokenizer_copy, notes), notes
 
