@@ -10,7 +10,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.kernels.head import predicted_ids
+from pretrain_engine.layers.head import predicted_ids
 from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
 from pretrain_engine.models.spec import ModelSpec

@@ -20,8 +20,9 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.batches import read_batch
 from pretrain_engine.kernels.backend import kernel_set, require_our_attention
 from pretrain_engine.kernels.fp8 import weights_cast_once
-from pretrain_engine.kernels.head import heads_of, install_head
+from pretrain_engine.kernels.head import heads_of
 from pretrain_engine.kernels.penalties import LogitPenalties
+from pretrain_engine.layers.head import install_head
 from pretrain_engine.layers.install import add_modules
 from pretrain_engine.layers.mtp import MtpLoss
 from pretrain_engine.models import mtp
