@@ -20,10 +20,12 @@ with suppress(OSError):
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="pretrain-engine-tests-")
     os.environ["XDG_CACHE_HOME"] = _CACHE.name
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(_CACHE.name, "triton")
 
 pytest.register_assert_rewrite("tests.te.cases", "tests.plain_training", "tests.docs.guides")
 
 from benchmarks.worlds import World, set_imports_aside, share_one_gloo_thread  # noqa: E402
+from tests.kernels import triton_support  # noqa: E402
 from tests.te import stand_in  # noqa: E402
 
 
@@ -46,6 +48,15 @@ def te_worlds():
     """The same, with ranks in which Transformer Engine's Python runs on the stand-in's kernels."""
     started = {}
     yield lambda size: started.setdefault(size, World(size, stand_in.install))
+    for world in started.values():
+        world.stop()
+
+
+@pytest.fixture(scope="session")
+def triton_worlds():
+    """The same, with ranks in which Triton's interpreter runs the kernels."""
+    started = {}
+    yield lambda size: started.setdefault(size, World(size, triton_support.interpret))
     for world in started.values():
         world.stop()
 

@@ -40,11 +40,23 @@ class Device:
     def has_cuda_graphs(self) -> bool:
         return self.is_gpu
 
+    @property
+    def runs_triton(self) -> bool:
+        """Whether the engine's Triton kernels are candidates. A CPU takes them through the interpreter, to rehearse."""
+        if triton_is_interpreted():
+            return not self.is_gpu
+        return self.compiles and self.reaches((8, 0))
+
     def reaches(self, capability: tuple[int, int]) -> bool:
         return self.capability is not None and self.capability >= capability
 
 
 CPU = Device("CPU")
+
+
+def triton_is_interpreted() -> bool:
+    """Triton's own variable, in its spellings."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def installed(package: str) -> bool:

@@ -53,6 +53,7 @@ COMPILED = frozenset(
         Kernel.COMPILED_FP8_CASTS,
     }
 )
+TRITON = frozenset(kernel for kernel in Kernel if kernel.name.startswith("TRITON_"))
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Caches:
 class KernelState:
     """All the state that kernels have. A run has its own, and the defaults are for calls outside a run."""
 
-    serving: frozenset[Kernel] = frozenset(Kernel) - COMPILED - {Kernel.FLA_DELTA_RULE}
+    serving: frozenset[Kernel] = frozenset(Kernel) - TRITON - COMPILED - {Kernel.FLA_DELTA_RULE}
     methods: Mapping[str, str] = field(default_factory=dict)  # how a CPU carries out each role of `kernels/gemm.py`
     caches: Caches | None = None
     fp8_weights: dict[Any, Any] | None = None  # within a step, each weight's cast
