@@ -32,6 +32,20 @@ def keeps_logit_grads(tokens: int, hidden: int) -> bool:
     return tokens <= 2 * hidden
 
 
+def narrow_chunk_size(tokens: int, rows: int, hidden: int, *, is_bf16: bool) -> int:
+    """The tokens whose logits are held at once in 16 bits, where their gradient takes their place.
+
+    That is in the memory of `chunk_size`'s FP32 logits and their gradient. A head that holds all tokens' in BF16 keeps
+    them for its backward pass, and so also has the memory of its weight's gradient.
+    """
+    most = 3 * chunk_size(tokens, rows, is_cpu=False)
+    if tokens <= most + (3 * hidden if is_bf16 else 0):
+        return tokens
+    chunks = -(-tokens // most)
+    even = -(-tokens // chunks)
+    return min(most, even + -even % 64)
+
+
 def padded_vocabulary(vocab_size: int, flags: dict[str, Any], tp: int) -> int:
     """The rows of the embedding, by Megatron's rule."""
     multiple = flags.get("make_vocab_size_divisible_by", 128) * tp

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads
+from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads, narrow_chunk_size
 from pretrain_engine.kernels import compiled, gemm, host_buffers
 from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
 from pretrain_engine.kernels.capturing import is_capturing
@@ -61,7 +61,12 @@ def exponentiate(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class _Sweep:
-    """One pass over the logits, a chunk of tokens at a time. With `token_weights`, it also takes the gradients."""
+    """One pass over the logits, a chunk of tokens at a time. With `token_weights`, it also takes the gradients.
+
+    A subclass's `_run` fills in the results.
+    """
+
+    grads: _Grads
 
     def __init__(
         self,
@@ -74,19 +79,14 @@ class _Sweep:
         *,
         count_hits: bool = False,
     ) -> None:
-        self._hidden = widened(hidden)
-        self._weight = widened(weight)
+        self._hidden = self._operand(hidden)
+        self._weight = self._operand(weight)
         self._labels = labels
         self._shard = shard
         self._token_weights = token_weights
         self._max_z = penalties.max_z if penalties else 0.0
         self._z = penalties.z if penalties else 0.0
         self._lift = _FP16_LIFT if self._hidden.dtype == torch.float16 else 1.0
-        self._is_compiled = serves(Kernel.COMPILED_LOSS) and not self._max_z
-        # Under tp, most labels lie in other ranks' rows.
-        self._label_rows = (labels - shard.start).unsqueeze(1)
-        self._has_label = (self._label_rows >= 0) & (self._label_rows < len(weight))
-        self._safe_label_rows = self._label_rows.clamp(0, len(weight) - 1)
 
         tokens = len(hidden)
         self.losses = self._fp32(tokens)
@@ -95,6 +95,16 @@ class _Sweep:
         self._has_penalties = penalties is not None
         self.hits = torch.empty_like(labels, dtype=torch.bool) if count_hits else None  # the label was the likeliest
         self._run()
+        if self.grads.of_inputs and self._lift != 1:
+            for grad in self.grads.of_inputs:
+                grad /= self._lift
+
+    @staticmethod
+    def _operand(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def _run(self) -> None:
+        raise NotImplementedError
 
     def _fp32(self, *shape: int) -> torch.Tensor:
         return self._hidden.new_empty(shape, dtype=torch.float32)
@@ -102,17 +112,78 @@ class _Sweep:
     def _large_fp32(self, *shape: int) -> torch.Tensor:
         return host_buffers.take(*shape) if self._hidden.is_cpu else self._fp32(*shape)
 
+    def _room_for_input_grads(self) -> _Grads:
+        return _Grads(of_inputs=(self._fp32(*self._hidden.shape), self._large_fp32(*self._weight.shape)))
+
+
+class _TritonSweep(_Sweep):
+    """The logits have the inputs' precision, and one kernel turns them into the losses and their own gradient."""
+
+    def _run(self) -> None:
+        tokens, width = self._hidden.shape
+        rows = len(self._weight)
+        is_bf16 = self._hidden.dtype == torch.bfloat16
+        if self._hidden.dtype == torch.float32:
+            chunk = chunk_size(tokens, rows, is_cpu=False)
+        else:
+            chunk = narrow_chunk_size(tokens, rows, width, is_bf16=is_bf16)
+        buffer = self._hidden.new_empty(chunk, rows)
+        if self._token_weights is None:
+            self.grads = _Grads()
+        elif is_bf16 and chunk == tokens:
+            self.grads = _Grads(of_logits=buffer)
+        else:
+            self.grads = self._room_for_input_grads()
+        for start in range(0, tokens, max(chunk, 1)):
+            span = slice(start, min(start + chunk, tokens))
+            logits = buffer[: span.stop - start]
+            product_into(logits, self._hidden[span], self._weight.T, "head")
+            self._score(logits, span)
+            if self.grads.of_inputs:
+                grad_hidden, grad_weight = self.grads.of_inputs
+                product_into(grad_hidden[span], logits, self._weight, "head")
+                product_into(grad_weight, logits.T, self._hidden[span], "head", add=start > 0)
+
+    def _score(self, logits: torch.Tensor, span: slice) -> None:
+        from pretrain_engine.kernels.triton import loss
+
+        hits = None if self.hits is None else self.hits[span]
+        loss.cross_entropy(
+            logits,
+            self._labels[span],
+            loss.TokenResults(self.losses[span], self.tops[span], self.log_sums[span], hits),
+            vocabulary=self._shard.size,
+            first_id=self._shard.start,
+            group=self._shard.group,
+            token_weights=None if self._token_weights is None else self._token_weights[span],
+            lift=self._lift,
+            z=self._z,
+            max_z=self._max_z,
+        )
+
+
+class _TorchSweep(_Sweep):
+    """The logits are in FP32."""
+
+    _operand = staticmethod(widened)
+
     def _room_for_grads(self) -> _Grads:
         hidden = self._hidden
         if self._token_weights is None:
             return _Grads()
         if hidden.dtype == torch.bfloat16 and keeps_logit_grads(*hidden.shape):
             return _Grads(of_logits=hidden.new_empty(len(hidden), len(self._weight)))
-        return _Grads(of_inputs=(self._fp32(*hidden.shape), self._large_fp32(*self._weight.shape)))
+        return self._room_for_input_grads()
 
     def _run(self) -> None:
         tokens = len(self._hidden)
         rows = len(self._weight)
+        self._is_compiled = serves(Kernel.COMPILED_LOSS) and not self._max_z
+        # Under tp, most labels lie in other ranks' rows.
+        self._label_rows = (self._labels - self._shard.start).unsqueeze(1)
+        self._has_label = (self._label_rows >= 0) & (self._label_rows < rows)
+        self._safe_label_rows = self._label_rows.clamp(0, rows - 1)
+
         chunk = chunk_size(tokens, rows, is_cpu=self._hidden.is_cpu)
         buffer = self._large_fp32(chunk, rows)
         self.grads = self._room_for_grads()
@@ -124,9 +195,6 @@ class _Sweep:
             if self._token_weights is not None:
                 self._differentiate(logits, span, softmax, self._token_weights[span].unsqueeze(1) * self._lift)
         host_buffers.give_back(buffer)
-        if self.grads.of_inputs and self._lift != 1:
-            for grad in self.grads.of_inputs:
-                grad /= self._lift
 
     def _score(self, logits: torch.Tensor, span: slice) -> _Softmax:
         """Uncompiled, it leaves exp(logit - this rank's top) in place of the logits."""
@@ -202,6 +270,11 @@ class _Sweep:
             odds.scatter_add_(1, softmax.own_best, 2 * self._max_z * softmax.top * softmax.total * is_the_top)
 
 
+def _sweep(*inputs: Any, count_hits: bool = False) -> _Sweep:
+    kind = _TritonSweep if serves(Kernel.TRITON_LOSS) else _TorchSweep
+    return kind(*inputs, count_hits=count_hits)
+
+
 def _input_grads(
     grads: _Grads, factor: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, buffer: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -240,7 +313,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         shard: VocabularyShard,
         penalties: LogitPenalties | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        sweep = _Sweep(hidden, weight, labels, shard, mask, penalties)
+        sweep = _sweep(hidden, weight, labels, shard, mask, penalties)
         if penalties:
             penalties.note(sweep.tops, sweep.log_sums, mask)
         ctx.set_materialize_grads(False)
@@ -269,7 +342,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grads and (is_capturing(mask) or not torch.equal(token_weights, mask)):  # a graph cannot ask
                 grads = None
         if grads is None:
-            grads = _Sweep(hidden, weight, labels, ctx.shard, token_weights, ctx.penalties).grads
+            grads = _sweep(hidden, weight, labels, ctx.shard, token_weights, ctx.penalties).grads
         buffer = buffer_of(weight) if ctx.needs_input_grad[1] else None
         return *_input_grads(grads, factor, hidden, weight, buffer), None, None, None, None
 
@@ -294,5 +367,5 @@ def linear_cross_entropy(
     if torch.is_grad_enabled():
         losses, total = _LinearCrossEntropy.apply(hidden, weight, labels, mask, shard, penalties)
         return losses, total, None
-    sweep = _Sweep(hidden, weight, labels, shard, count_hits=True)
+    sweep = _sweep(hidden, weight, labels, shard, count_hits=True)
     return sweep.losses, _masked_sum(sweep.losses, mask), sweep.hits

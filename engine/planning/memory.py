@@ -6,7 +6,14 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.config.sizing import chunk_size, keeps_logit_grads, mask_shape, padded_vocabulary, query_block
+from pretrain_engine.config.sizing import (
+    chunk_size,
+    keeps_logit_grads,
+    mask_shape,
+    narrow_chunk_size,
+    padded_vocabulary,
+    query_block,
+)
 from pretrain_engine.models import mtp
 from pretrain_engine.models.attention import window_of
 from pretrain_engine.models.delta_net import DeltaNet
@@ -300,6 +307,10 @@ class Forecast:
         chunk = chunk_size(tokens, rows, is_cpu=False)
         if not self.is_16_bit:
             return 4 * inputs + 4 * chunk * rows + normalised
+        if s.compile_kernels is not False:  # the Triton loss
+            narrow = narrow_chunk_size(tokens, rows, s.hidden_size, is_bf16=not s.fp16)
+            keeps_them_all = narrow == tokens and not s.fp16
+            return 2 * narrow * rows + (0 if keeps_them_all else 4 * inputs) + normalised
         if not s.fp16 and keeps_logit_grads(tokens, s.hidden_size):
             return rows * (2 * tokens + 4 * chunk) + normalised
         return (4 + 2) * (inputs + chunk * rows) + normalised

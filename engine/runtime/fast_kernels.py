@@ -35,6 +35,9 @@ class Kernel(StrEnum):
     COMPILED_LOSS = "compiled loss"
     COMPILED_FP8_CASTS = "compiled FP8 casts"
 
+    TRITON_LOSS = "Triton loss"
+    TRITON_UPDATE = "Triton update"
+
     TE_LAYERS = "TE's linear layers"
     TE_FLASH_ATTENTION = "TE's FlashAttention"
     TE_CUDNN_ATTENTION = "TE's cuDNN attention"

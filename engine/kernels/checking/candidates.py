@@ -7,7 +7,7 @@ from typing import Any
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import gemm
-from pretrain_engine.kernels.checking import te_trials, trials
+from pretrain_engine.kernels.checking import loss_trial, te_trials, trials
 from pretrain_engine.kernels.checking.comparing import Sizes
 from pretrain_engine.models import delta_net
 from pretrain_engine.models.keywords import complete
@@ -71,7 +71,9 @@ class Candidates:
         for kernel in (Kernel.TUNED_HEAD_GEMMS, Kernel.NATIVE_SOFTMAX):
             if self._is_tuned(kernel):
                 yield Candidate(kernel, trials.loss)
-        if self.compiles and not self.settings.max_z_loss_coeff:
+        if self.device.runs_triton:
+            yield Candidate(Kernel.TRITON_LOSS, loss_trial.triton_loss)
+        if self.compiles and not self.settings.max_z_loss_coeff and Kernel.TRITON_LOSS not in self.passed:
             yield Candidate(Kernel.COMPILED_LOSS, trials.loss)
 
     def _attention_form(self) -> trials.AttentionForm:
