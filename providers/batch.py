@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pretrain_engine.data.batches import KEYS, read_batch
-from pretrain_engine.runtime.cuda_graphs import StaticBatches
+from pretrain_engine.runtime.step_graph.batches import ReadBatches
 
 
 def get_batch(data_iterator: Iterator[Any] | None, vp_stage: int | None = None) -> dict[str, Any]:
@@ -16,6 +16,6 @@ def get_batch(data_iterator: Iterator[Any] | None, vp_stage: int | None = None) 
     """
     if data_iterator is None:
         return dict.fromkeys(KEYS)
-    if isinstance(data_iterator, StaticBatches):
+    if isinstance(data_iterator, ReadBatches):
         return data_iterator.take()
     return read_batch(data_iterator)

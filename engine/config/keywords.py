@@ -512,9 +512,14 @@ class Settings(
 
     @property
     def cuda_graphs(self) -> str | None:
-        """The kind of CUDA graphs, if the run has any."""
+        """The kind of CUDA graphs that the run asks for."""
         kind: str = self.flags.get("cuda_graph_impl", "none")
         return None if kind == "none" else kind
+
+    @property
+    def layer_graphs(self) -> str | None:
+        """The same, if they are graphs of Megatron's own layers."""
+        return None if self.cuda_graphs == "full_iteration" else self.cuda_graphs
 
     @property
     def has_megatrons_latent_attention(self) -> bool:
@@ -522,7 +527,7 @@ class Settings(
         if not self.flags.get("multi_latent_attention") or self.transformer_impl != "transformer_engine":
             return False
         speedups = ("overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fp8_param_gather")
-        return bool(self.own_model or self.flags.get("spec") or self.cuda_graphs or any(map(self.value, speedups)))
+        return bool(self.own_model or self.flags.get("spec") or self.layer_graphs or any(map(self.value, speedups)))
 
     @property
     def has_tes_sinks(self) -> bool:

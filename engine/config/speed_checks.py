@@ -74,12 +74,6 @@ def early_gather_has_chunks(s: Settings) -> Iterator[Problem]:
             "Add virtual_pipeline_model_parallel_size, or remove it.",
             keywords=[name],
         )
-    if s.cuda_graphs == "full_iteration":
-        yield Problem(
-            f"{name}=True starts a gather outside the graph of cuda_graph_impl='full_iteration'.",
-            "Keep one of them.",
-            keywords=[name, "cuda_graph_impl"],
-        )
 
 
 def _is_interleaved(s: Settings) -> bool:
@@ -138,11 +132,32 @@ def graphs_hold_fixed_work(s: Settings) -> Iterator[Problem]:
             f"Use {by_module}=['attn', 'moe_router', 'moe_preprocess'], or moe_pad_expert_input_to_capacity=True.",
             keywords=["cuda_graph_impl"],
         )
-    if s.cuda_graphs == "full_iteration" and s.fp16 and "loss_scale" not in s.flags:
+
+
+def has_a_changing_loss_scale(s: Settings) -> bool:
+    return s.fp16 and "loss_scale" not in s.flags
+
+
+def recomputes_random_numbers(s: Settings) -> bool:
+    """A graph's generators cannot be wound back, so the second pass would get another dropout than the first."""
+    routes_at_random = s.flags.get("moe_input_jitter_eps") or s.flags.get("moe_router_force_load_balancing")
+    return bool(s.value("recompute_granularity") and (s.hidden_dropout or s.attention_dropout or routes_at_random))
+
+
+def whole_passes_can_be_replayed(s: Settings) -> Iterator[Problem]:
+    if s.cuda_graphs != "full_iteration":
+        return
+    if has_a_changing_loss_scale(s):
         yield Problem(
-            f"{graphs} would keep FP16's first loss scale.",
+            "cuda_graph_impl='full_iteration' would keep FP16's first loss scale.",
             "Use bf16=True, or a fixed loss_scale.",
             keywords=["cuda_graph_impl"],
+        )
+    if s.value("recompute_granularity") == "full" and recomputes_random_numbers(s):  # Megatron checks "selective"
+        yield Problem(
+            "With cuda_graph_impl='full_iteration', a recomputed layer would draw other random numbers than before.",
+            "Remove that, or recompute_granularity, or the dropout and the routers' noise.",
+            keywords=["cuda_graph_impl", "recompute_granularity"],
         )
 
 
@@ -161,5 +176,6 @@ SPEED_CHECKS: list[Check] = [
     early_gather_has_chunks,
     expert_overlap_has_an_exchange,
     graphs_hold_fixed_work,
+    whole_passes_can_be_replayed,
     intervals_are_not_negative,
 ]

@@ -27,10 +27,10 @@ def batch_sizes_agree(s: Settings) -> Iterator[Problem]:
             "Remove global_batch_size.",
             keywords=["global_batch_size", batch_sizes.NAME],
         )
-    if s.cuda_graphs:
+    if s.layer_graphs:
         yield Problem(
-            f"CUDA graphs are captured for one batch size, and {batch_sizes.NAME} changes it.",
-            "Ramp the batch by `stages`, or remove cuda_graph_impl.",
+            f"The layers' CUDA graphs are captured for one batch size, and {batch_sizes.NAME} changes it.",
+            "Ramp the batch by `stages`, or use cuda_graph_impl='full_iteration'.",
             keywords=[batch_sizes.NAME, "cuda_graph_impl"],
         )
 

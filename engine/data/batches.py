@@ -12,6 +12,8 @@ from megatron.training import get_args, get_tokenizer
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.data.documents import DocumentRules
 from pretrain_engine.data.loader import Feed
+from pretrain_engine.kernels import zigzag
+from pretrain_engine.kernels.head import note_predicted
 from pretrain_engine.runtime.host_groups import on_host
 from pretrain_engine.runtime.provider_context import provider_context
 
@@ -63,9 +65,23 @@ def read_batch(data_iterator: Iterator[Any]) -> dict[str, Any]:
         batch["attention_mask"] = rules.seen_together(packed[0]) if documents is None else documents
         if tp_group.size() > 1:  # only the first has the tokens on the host
             dist.broadcast(batch["attention_mask"], group=on_host(tp_group), group_src=0)
+    if s.has_chat:
+        note_predicted(batch["loss_mask"], _predicted_here(packed[3], tp_group))
     if isinstance(data_iterator, Feed):
         data_iterator.last = batch  # validation's accuracy reads the mask there
     return {key: batch.get(key) for key in KEYS}
+
+
+def _predicted_here(mask_bits: torch.Tensor, tp_group: Any) -> int:
+    """In this cp rank's part of the sequences. It is counted on the host, which would wait for a count from the GPU."""
+    cp_group = parallel_state.get_context_parallel_group()
+    by_position = mask_bits.count_nonzero(0)
+    if cp_group.size() > 1:
+        by_position = zigzag.by_rank(by_position, cp_group.size()).chunk(cp_group.size())[cp_group.rank()]
+    count = by_position.sum()
+    if tp_group.size() > 1:
+        dist.broadcast(count, group=on_host(tp_group), group_src=0)
+    return int(count)
 
 
 def _pack(batch: Any, packed: torch.Tensor, rules: DocumentRules, id_limit: int | None) -> None:

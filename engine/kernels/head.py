@@ -1,6 +1,7 @@
 """The output head of both kernel sets: Megatron's output layer, with the loss fused into it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
     normalizes: bool = False
     temperature: float = 1.0  # divides the logits of the loss
     penalties: LogitPenalties | None = None
-    skips_unpredicted: bool = False  # a token outside a mask of `only_for_the_sum` gets the loss 0, and costs nothing
+    skips_unpredicted: bool = False  # a token outside a mask of `only_for_the_sum` may get the loss 0, at no cost
     scored: Scored | None = None
 
     def forward(
@@ -57,7 +58,8 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
         hidden = hidden if self.temperature == 1 else hidden / self.temperature
         mask = None if loss_mask is None else loss_mask.reshape(labels.shape).float()
         skips = self.skips_unpredicted and getattr(loss_mask, "is_only_for_the_sum", False)
-        score = _on_predicted_tokens if skips else linear_cross_entropy
+        count = most_predicted(loss_mask) if skips else None
+        score = linear_cross_entropy if count is None else partial(_on_predicted_tokens, count)
         flat_losses, total, hits = score(
             hidden.flatten(0, 1).to(weight.dtype),
             weight,
@@ -73,6 +75,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
 
 
 def _on_predicted_tokens(
+    count: int,
     hidden: torch.Tensor,
     weight: torch.Tensor,
     labels: torch.Tensor,
@@ -80,11 +83,10 @@ def _on_predicted_tokens(
     shard: VocabularyShard,
     penalties: LogitPenalties | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """As `linear_cross_entropy`. Finding those tokens makes the host wait for a GPU once."""
+    """As `linear_cross_entropy`, for a mask that predicts at most `count` tokens. The host need not know which."""
     assert mask is not None
-    is_taken = mask != 0
-    is_taken[0] = True  # so that a rank without any still gives the weight its gradient, for which the others wait
-    taken = is_taken.nonzero().squeeze(1)
+    count = max(count, 1)  # so that a rank without any still gives the weight its gradient, for which the others wait
+    taken = torch.argsort(mask == 0, stable=True)[:count]
     losses, total, hits = linear_cross_entropy(hidden[taken], weight, labels[taken], mask[taken], shard, penalties)
 
     def in_place(values: torch.Tensor) -> torch.Tensor:
@@ -101,6 +103,15 @@ def only_for_the_sum(loss_mask: torch.Tensor) -> torch.Tensor:
     """Tells the head that nothing but `masked_sum` will read the losses that it computes with this mask."""
     vars(loss_mask)["is_only_for_the_sum"] = True
     return loss_mask
+
+
+def note_predicted(loss_mask: torch.Tensor, count: int | None) -> None:
+    """Tells the head that the mask predicts at most that many tokens. With None, it scores all."""
+    vars(loss_mask)["most_predicted"] = count
+
+
+def most_predicted(loss_mask: torch.Tensor | None) -> int | None:
+    return getattr(loss_mask, "most_predicted", None)
 
 
 def masked_sum(losses: torch.Tensor, loss_mask: torch.Tensor) -> torch.Tensor:

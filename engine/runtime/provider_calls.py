@@ -16,6 +16,12 @@ class Providers:
     def has_own_forward_step(self) -> bool:
         return not getattr(self.forward_step, "__module__", "").startswith("pretrain_engine.")
 
+    @property
+    def has_the_plain_forward_step(self) -> bool:
+        """Next-token prediction's itself. A wrapper may bear its name, but has other globals."""
+        module = getattr(self.forward_step, "__globals__", {}).get("__name__")
+        return module == "pretrain_engine.providers.forward_step"
+
 
 def accepts(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters

@@ -31,6 +31,21 @@ def set_stream_states(states: dict[str, torch.Tensor]) -> None:
     tracker.set_states(streams)
 
 
+def use_generators(are_used: bool) -> None:
+    """A capture cannot read or set a generator's state, only switch between generators. The numbers stay the same."""
+    tracker = tensor_parallel.get_cuda_rng_tracker()
+    if getattr(tracker, "use_cudagraphable_rng", are_used) == are_used:  # TE's tracker always has them
+        return
+    states = tracker.get_states()
+    tracker.set_states({name: tensor_parallel.convert_cuda_rng_state(each, are_used) for name, each in states.items()})
+    tracker.use_cudagraphable_rng = are_used
+
+
+def generators() -> list[torch.Generator]:
+    streams = tensor_parallel.get_cuda_rng_tracker().get_states()
+    return [state for state in streams.values() if isinstance(state, torch.Generator)]
+
+
 def random_state_request() -> Any:
     """Asks a checkpoint for this rank's random state. Its key names the layout that it belongs to."""
     return checkpointing.get_rng_state(

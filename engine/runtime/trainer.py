@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from megatron.training.training import force_param_sync, train_step
 
 from pretrain_engine.runtime import random_streams
 from pretrain_engine.runtime.chunks import Batches, Chunks, from_last_stage
-from pretrain_engine.runtime.cuda_graphs import BatchReader, CudaGraphs
 from pretrain_engine.runtime.expert_metrics import ExpertMetrics
+from pretrain_engine.runtime.layer_graphs import LayerGraphs
 from pretrain_engine.runtime.losses import LM_LOSS
 from pretrain_engine.runtime.megatron_compat import early_gather, optimizers
 from pretrain_engine.runtime.megatron_compat.step_guard import StepGuard, Veto
 from pretrain_engine.runtime.megatron_compat.weight_gather import GatherWaits
 from pretrain_engine.runtime.optimizer_parts import parts
+from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.step_graph.replaying import GraphPlan, Passes, StepGraph
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Step:
 class StepHooks:
     """What the layers above add to a step."""
 
-    read_batch: BatchReader  # for a CUDA graph of the whole step, whose batches are read before it
+    read_batch: Callable[[Iterator[Any]], dict[str, Any]]  # for a CUDA graph, whose batches are read before it
     on_micro_batch: Callable[[], None]
     around_step: Callable[[], AbstractContextManager[None]]
     further_metrics: Callable[[], dict[str, torch.Tensor]]  # called on every rank, after each step
@@ -68,7 +71,8 @@ class Trainer(Chunks):
         self._experts = None
         if self.config.num_moe_experts:
             self._experts = ExpertMetrics(self.models, self.config)
-        self._graphs = CudaGraphs(self.chunks, self.config, self.optimizer, hooks.read_batch)
+        self._layer_graphs = LayerGraphs(self.chunks, self.config, self.optimizer)
+        self._graph: StepGraph | None = None
         if getattr(self._args, early_gather.NAME):
             early_gather.leave_out_the_experts(self.chunks[0])
         for chunk in self.chunks:
@@ -92,20 +96,51 @@ class Trainer(Chunks):
         if self._args.overlap_param_gather and self._args.align_param_gather:
             config.param_sync_func = of_each_chunk("start_param_sync")
 
+    def use_a_graph(self, plan: GraphPlan, ranks: Ranks) -> None:
+        """Before the first step, and on the stream of `on_the_capture_stream`."""
+        passes = Passes(
+            chunks=self.chunks,
+            models=self.models,
+            forward=self._forward_on_whole_weights,
+            note_loss=self._guard.noting,
+            read_batch=self._hooks.read_batch,
+            on_micro_batch=self._hooks.on_micro_batch,
+            take_metrics=self._take_metrics,
+        )
+        self._graph = StepGraph(plan, passes, ranks)
+
+    def lending_the_model(self) -> AbstractContextManager[None]:
+        """Around a user's callback, which may add a hook that a graph would not call."""
+        return self._graph.watching_the_model() if self._graph else nullcontext()
+
+    def take_notes(self) -> list[str]:
+        """What the log should say of the last step."""
+        return self._graph.take_notes() if self._graph else []
+
     def scale_router_losses(self, predicted_share: float) -> None:
         """Megatron sums them over all positions, and then divides by the number of those that are predicted."""
         scale = torch.full((1,), predicted_share, device=torch.cuda.current_device())
         for chunk in self.chunks:
             get_model_config(chunk).moe_grad_scale_func = lambda: self.optimizer.scale_loss(scale)
 
-    def _guarded_forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
+    def _forward_on_whole_weights(self, batches: Any, model: Any, **options: Any) -> tuple[Any, Callable[..., Any]]:
         waits = self._gather_waits.get(model)
         if waits:
             waits.before_forward_step()
         output, loss_func = self.forward(batches, model, **options)
         if waits:
             waits.after_forward_step(output)
+        return output, loss_func
+
+    def _guarded_forward(self, batches: Any, model: torch.nn.Module, **options: Any) -> tuple[Any, Callable[..., Any]]:
+        output, loss_func = self._forward_on_whole_weights(batches, model, **options)
         return output, lambda output: self._guard.noting(*loss_func(output))
+
+    def _forward_and_backward(self, batches: Batches, length: int, data_iterator: Any, **options: Any) -> Any:
+        options["seq_length"] = length
+        if self._graph:
+            return self._graph.run(get_forward_backward_func(), batches, **options)
+        return get_forward_backward_func()(data_iterator=data_iterator, **options)
 
     def step(self, batches: Batches, length: int, batch_size: int, veto: Veto | None = None) -> Step:
         """`length` is that of the batches' sequences, and `batch_size` the number of all replicas' samples."""
@@ -115,7 +150,7 @@ class Trainer(Chunks):
         lr = self._rate()
         random_before = random_streams.random_state() if veto else []
         self.has_whole_weights = not self._args.overlap_param_gather
-        self._graphs.before_step()
+        self._layer_graphs.before_step()
         if self._experts:
             self._experts.clear()  # a capture runs the layers on made-up input
         self._guard.begin(veto)
@@ -127,7 +162,7 @@ class Trainer(Chunks):
                 self.optimizer,
                 self.scheduler,
                 self.config,
-                lambda **options: self._graphs.around(get_forward_backward_func())(**options | {"seq_length": length}),
+                partial(self._forward_and_backward, batches, length),
                 iteration=state.iteration,
             )
         for waits in self._gather_waits.values():
@@ -165,11 +200,17 @@ class Trainer(Chunks):
                 data_parallel_size=args.data_parallel_size,
             )
 
+    def _take_metrics(self) -> dict[str, torch.Tensor]:
+        """What the passes have added up since the last call. Every rank must call it."""
+        metrics = self._hooks.further_metrics()
+        if self._experts:
+            metrics |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
+            self._experts.clear()
+        return metrics
+
     def _measured(self, report: dict[str, torch.Tensor]) -> dict[str, Any]:
         """All is computed first, and read with one wait for the GPU."""
-        further = self._hooks.further_metrics()
-        if self._experts:
-            further |= self._experts.take(self._args.global_batch_size // self._args.micro_batch_size)
+        further = self._take_metrics()
         if self._args.fp16:
             further["loss_scale"] = self.optimizer.get_loss_scale().reshape(())
         of_last_stage, of_all = _on_host(report, further)
@@ -181,8 +222,16 @@ class Trainer(Chunks):
             for part in parts(self.optimizer):
                 optimizers.copy_masters_to_weights(part)
 
+    def evaluate(self, forward_step: Callable[..., Any], batches: Batches, count: int, length: int = 0) -> list[Any]:
+        # Another length may need the graph's memory, or replace a table that the graph reads.
+        if self._graph and length not in (0, self._args.seq_length):
+            self._graph.release()
+        return super().evaluate(forward_step, batches, count, length)
+
     def close(self) -> None:
-        self._graphs.close()
+        self._layer_graphs.close()
+        if self._graph:
+            self._graph.close()
         super().close()
 
     def gather_weights(self) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -157,9 +157,14 @@ class Hooks:
                 if _is_among(callback, self._lasting.started):
                     continue
                 self._run._has_lent_the_model = False
-                callback.on_train_start(self._run)
+                with self._watching([callback]):
+                    callback.on_train_start(self._run)
                 if not _is_among(callback, self._restarting):
                     (self._restarting if self._run._has_lent_the_model else self._lasting.started).append(callback)
+
+    def _watching(self, callbacks: list[Callback]) -> AbstractContextManager[None]:
+        has_a_users = any(_is_among(each, self._lasting.callbacks) for each in callbacks)
+        return self._trainer.lending_the_model() if has_a_users else nullcontext()
 
     def _names_in_the_model(self) -> set[str]:
         return {name for model in self._trainer.models for name in named_state(model)}
@@ -191,7 +196,8 @@ class Hooks:
         if not listeners:
             return
         self._run.iteration = iteration
-        with seeded_on_device(keyed_number(self._seed, hook, iteration)):  # the training's random numbers stay put
+        seed = keyed_number(self._seed, hook, iteration)  # the training's random numbers stay put
+        with seeded_on_device(seed), self._watching(listeners):
             for callback in listeners:
                 getattr(callback, hook)(
                     self._run, *(dict(each) if isinstance(each, dict) else each for each in arguments)

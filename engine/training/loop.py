@@ -169,7 +169,10 @@ class Loop:
     def _train_on(self, batches: Batches, length: int) -> Step:
         size = self.settings.timeline.segment_after(self.at.iteration).batch_size
         veto = self.spikes.before_step(self.at.iteration + 1, size, is_warming_up=self.schedule.is_warming_up)
-        return self.trainer.step(batches, length, size, veto)
+        step = self.trainer.step(batches, length, size, veto)
+        for note in self.trainer.take_notes():
+            self.report.log(note)
+        return step
 
     def _pass_over(self) -> Step:
         size = self.settings.timeline.segment_after(self.at.iteration).batch_size

@@ -11,6 +11,7 @@ from pretrain_engine.runtime import environment, te_choices
 from pretrain_engine.runtime.device import installed
 from pretrain_engine.runtime.fast_kernels import Kernel
 from pretrain_engine.runtime.te_import import te_problem
+from pretrain_engine.training.graph_choice import WHOLE_PASSES
 
 _SWITCHES = {
     "tp_comm_overlap": "tp's exchanges with the GEMMs",
@@ -21,22 +22,23 @@ _SWITCHES = {
 }
 
 
-def speed_summary(kernels: Selection, replicas: int) -> Iterator[tuple[str, str]]:
+def speed_summary(kernels: Selection, replicas: int, graphs: str | None = None) -> Iterator[tuple[str, str]]:
     s = kernels.settings
     yield "checked", "; ".join(kernels.kernels)
-    overlaps = list(_overlaps(s, replicas))
+    # A graph of the whole passes leaves the replicas' exchanges outside, where nothing hides them.
+    overlaps = list(_overlaps(s, 1 if graphs and graphs.startswith(WHOLE_PASSES) else replicas * s.cp))
     if overlaps:
         yield "overlaps", "; ".join(overlaps)
-    if s.cuda_graphs:
-        yield "graphs", s.cuda_graphs
+    if graphs:
+        yield "graphs", graphs
     for advice in _advice_on_gpu(kernels) if kernels.device.is_gpu else _advice_on_cpu():
         yield "faster", advice
 
 
 def _overlaps(s: Settings, replicas: int) -> Iterator[str]:
-    if replicas * s.cp > 1 and s.overlap_grad_reduce:
+    if replicas > 1 and s.overlap_grad_reduce:
         yield "the gradients' sum with the backward pass"
-    if replicas * s.cp > 1 and s.overlap_param_gather:
+    if replicas > 1 and s.overlap_param_gather:
         yield "the weights' gather with the forward pass"
     if s.chunks > 1 and s.flags.get("overlap_p2p_comm", True):
         yield "pp's exchanges with the layers"

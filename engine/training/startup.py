@@ -34,9 +34,10 @@ from pretrain_engine.runtime.provider_calls import Providers
 from pretrain_engine.runtime.provider_context import ProviderContext, provider_context, providing
 from pretrain_engine.runtime.ranks import Ranks, join
 from pretrain_engine.runtime.session import megatron_started
+from pretrain_engine.runtime.step_graph.capture import on_the_capture_stream
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.runtime.watchdog import Heartbeat
-from pretrain_engine.training import loading, resolving
+from pretrain_engine.training import graph_choice, loading, resolving
 from pretrain_engine.training.architecture import Architecture, read_architecture
 from pretrain_engine.training.chat_sources import any_is_chat, chat_problems, sources_named
 from pretrain_engine.training.model import ModelBuilder
@@ -84,6 +85,7 @@ class BuiltRun[Model: Chunks]:
     model: Model
     architecture: Architecture
     optimizer_state: OptimizerState | None  # None for scoring
+    graphs: str | None  # for the log: the run's CUDA graphs, or why it has none
 
 
 @dataclass(frozen=True)
@@ -151,17 +153,20 @@ def _knowing_of_chat(context: ProviderContext, ranks: Ranks) -> Settings:
 
 
 def build_for_training(run: StartedRun, heartbeat: Heartbeat, stack: ExitStack) -> BuiltRun[Trainer]:
+    if graph_choice.may_be_captured(run.settings, run.device, run.process.providers):
+        stack.enter_context(on_the_capture_stream())
     trainer = _builder(run).trainer(heartbeat.beat)
     architecture = _take_stock(run, trainer, stack)
     with run.ranks.checked_together() as problems:
         problems += ParamGroups.of(run.settings).problems(architecture.sizes)
-    return BuiltRun(run, trainer, architecture, OptimizerState(trainer, run.settings, run.ranks))
+    graphs = graph_choice.choose(trainer, run.settings, run.device, run.process.providers, architecture.spec, run.ranks)
+    return BuiltRun(run, trainer, architecture, OptimizerState(trainer, run.settings, run.ranks), graphs)
 
 
 def build_for_scoring(run: StartedRun, stack: ExitStack) -> BuiltRun[Chunks]:
     """Without memory for gradients or an optimizer."""
     chunks = _builder(run).chunks()
-    return BuiltRun(run, chunks, _take_stock(run, chunks, stack), None)
+    return BuiltRun(run, chunks, _take_stock(run, chunks, stack), None, None)
 
 
 def _builder(run: StartedRun) -> ModelBuilder:
@@ -192,4 +197,4 @@ def load[Model: Chunks](built: BuiltRun[Model]) -> LoadedRun[Model]:
             notes = loading.load(
                 run.checked, run.importer, built.model, built.architecture, built.optimizer_state, run.ranks
             )
-    return LoadedRun(run, built.model, built.architecture, built.optimizer_state, notes)
+    return LoadedRun(run, built.model, built.architecture, built.optimizer_state, built.graphs, notes)

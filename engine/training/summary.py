@@ -33,7 +33,7 @@ def summary(run: LoadedRun[Trainer], data: BatchSource) -> Iterator[str]:
         ("device", f"{device.name}, {world_size} process{'es' if world_size > 1 else ''}"),
         ("layout", ", ".join(layout)),
         ("kernels", f"{s.transformer_impl}, {precision}{' with FP8 GEMMs' if s.te_fp8 else ''}"),
-        *speed_summary(kernels, replicas),
+        *speed_summary(kernels, replicas, run.graphs),
         ("parameters", f"{run.architecture.parameters:,}"),
         *(("group", line) for line in ParamGroups.of(s).summary(run.architecture.sizes)),
         *data.summary(),

@@ -157,7 +157,7 @@ def test_replayed_steps_are_the_steps_without_graphs(te_worlds, processes, model
     te_worlds(processes).run(sound, "usual", keywords, save=None)
     te_worlds(processes).run(sound, "graphed", keywords | graphs, exit_interval=3)
     seen = te_worlds(processes).run(sound, "graphed", keywords | graphs)[0]
-    assert seen.replays > 0
+    assert seen.replays > 0 and "without a CUDA graph" not in seen.said
     assert_same_course("graphed", "usual", 1e-3)
     if "num_experts" in model:
         assert metric("graphed", "expert_load_max") == pytest.approx(metric("usual", "expert_load_max"))

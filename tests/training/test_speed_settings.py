@@ -32,7 +32,6 @@ HALF = {"use_precision_aware_optimizer": True}
     [
         (EARLY, "Add virtual_pipeline_model_parallel_size"),
         (EARLY | CHUNKS | {"overlap_param_gather": False}, "needs overlap_param_gather=True"),
-        (EARLY | CHUNKS | {"cuda_graph_impl": "full_iteration"}, "starts a gather outside the graph"),
         (EP_OVERLAP | {"ep": 1}, "Raise ep"),
         (EP_OVERLAP | {"pp": 2}, "needs an interleaved pipeline"),
         (EP_OVERLAP | {"moe_token_dispatcher_type": "allgather"}, "needs moe_token_dispatcher_type='alltoall'"),
@@ -44,6 +43,7 @@ HALF = {"use_precision_aware_optimizer": True}
         ({"cuda_graph_impl": "local", "reset_attention_mask": True}, "would keep one batch's documents"),
         ({"cuda_graph_impl": "local", "num_experts": 4}, "an expert's number of tokens varies"),
         ({"cuda_graph_impl": "full_iteration", "fp16": True}, "would keep FP16's first loss scale"),
+        ({"cuda_graph_impl": "full_iteration", "recompute_granularity": "full", "hidden_dropout": 0.1}, "other random"),
         ({"cuda_graph_warmup_steps": 2}, "cuda_graph_impl"),
         ({"manual_gc_interval": 5}, "manual_gc"),
         ({"manual_gc": True, "manual_gc_interval": -1}, "Give a whole number from 0"),

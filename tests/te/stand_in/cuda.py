@@ -77,12 +77,14 @@ def pretend_to_the_engine():
 
     from pretrain_engine.runtime import device
     from pretrain_engine.runtime.megatron_compat import cpu
+    from pretrain_engine.runtime.step_graph import capture
 
     class CpuWithTe(device.Device):
         has_cuda_graphs = True
 
     device.CPU = CpuWithTe("CPU", has_te=True)
     cpu.torch_without_cuda = _torch_with_graphs
+    capture.torch = _torch_with_graphs()
     # With the generators of `graphs`, Megatron's own way to switch random states works.
     cpu.ADAPTATIONS.remove(cpu.random_state)
     torch._C._cuda_beginAllocateCurrentThreadToPool = torch._C._cuda_endAllocateToPool = lambda device, pool: None

@@ -59,11 +59,13 @@ class CUDAGraph:
     def replay(self):
         REPLAYS.append(len(self.operations))
         for func, args, kwargs, result in self.operations:
-            for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+            made = tree_leaves(func(*args, **kwargs))
+            for new in made:
+                if isinstance(new, torch.ScriptObject):  # a collective's handle
+                    new.wait()
+            for old, new in zip(tree_leaves(result), made, strict=True):
                 if torch.is_tensor(old) and old is not new and not old.is_sparse:
                     old.copy_(new)
-                elif isinstance(new, torch.ScriptObject):  # a collective's handle
-                    new.wait()
 
     def reset(self):
         self.operations = []
@@ -84,10 +86,10 @@ def graph(cuda_graph, **options):
             yield
     finally:
         _capturing.pop()
-    with torch.no_grad():
-        for memory, before in reversed(recorder.overwritten):
-            memory.copy_(before)
-    torch.set_rng_state(random_state)
+        with torch.no_grad():
+            for memory, before in reversed(recorder.overwritten):
+                memory.copy_(before)
+        torch.set_rng_state(random_state)
 
 
 def as_one_operation(function, *args, **kwargs):
@@ -133,6 +135,8 @@ class _DefaultGenerator:
         return self.state
 
     def graphsafe_set_state(self, state):
+        if _capturing:  # a real kernel keeps the generator that it was captured with
+            _capturing[-1].operations.append((self.graphsafe_set_state, (state,), {}, None))
         with _disable_current_modes():
             leaving, arriving = self.state.get_state(), state.get_state()
             torch.Generator.set_state(self.state, leaving)
@@ -148,6 +152,11 @@ CUDA = {
     "graph_pool_handle": lambda: (0, 0),
     "is_current_stream_capturing": lambda: bool(_capturing),
     "memory_stats": lambda: defaultdict(int),
+    "mem_get_info": lambda: (2**36, 2**36),
+    "reset_peak_memory_stats": lambda: None,
+    "empty_cache": lambda: None,
+    "get_sync_debug_mode": lambda: 0,
+    "set_sync_debug_mode": lambda mode: None,
     "set_stream": lambda stream: None,
     "default_generators": defaultdict(lambda: _default),
 }

@@ -1,0 +1,192 @@
+"""The graph of the whole passes, on the emulator. Whatever becomes of it, a run is bit for bit the one without it."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from benchmarks.engine_runs import records
+from pretrain_engine import Callback
+from pretrain_engine.kernels import head
+from pretrain_engine.runtime.step_graph import capture, comparing
+from tests.runs import NO_TOKENIZER
+from tests.te.cases import CHUNKS, TE, observed
+from tests.te.stand_in import graphs
+
+slow = pytest.mark.slow
+
+PLAIN = NO_TOKENIZER | {"transformer_impl": "local", "train_iters": 6, "log_interval": 1, "save": None}
+NOISY = PLAIN | {"hidden_dropout": 0.1, "attention_dropout": 0.1, "z_loss_coeff": 1e-2}
+NONE = {"cuda_graph_impl": "none"}
+ASKED = {"cuda_graph_impl": "full_iteration", "cuda_graph_warmup_steps": 2}
+AGREES = "The CUDA graph agrees with an eager pass"
+WITHOUT = "The run goes on without a CUDA graph, since "
+_TIMES = ("step_seconds", "tokens_per_second", "tflops_per_device", "mfu")
+
+
+def course(folder):
+    """All that the run has measured but its speed."""
+    kept = [*records(Path(folder, "logs"), "train"), *records(Path(folder, "logs"), "valid")]
+    return [{name: value for name, value in record.items() if name not in _TIMES} for record in kept]
+
+
+def beside_an_eager_run(world, keywords, graphed=ASKED, function=observed, *arguments):
+    """What the first rank has seen with graphs."""
+    assert world.run(observed, "eager", keywords | NONE)[0].replays == 0
+    seen = world.run(function, "graphed", keywords | graphed, *arguments)[0]
+    assert course("graphed") == course("eager")
+    return seen
+
+
+def test_each_micro_batch_is_a_replay_and_nothing_is_counted_twice(te_worlds):
+    seen = beside_an_eager_run(te_worlds(1), NOISY | {"eval_interval": 1, "eval_iters": 1})
+    assert seen.said.count(AGREES) == 1
+    assert seen.replays == 1 + 3 * 4  # the trial, and three steps of four micro-batches
+
+
+@slow
+@pytest.mark.parametrize(
+    ("processes", "keywords"),
+    [
+        (2, {}),
+        (2, {"use_distributed_optimizer": False}),
+        (2, {"overlap_grad_reduce": False, "overlap_param_gather": False}),
+        (1, {"te_fp8": True, "bf16": True}),
+        (1, {"fp16": True, "loss_scale": 8.0}),
+        (1, {"recompute_granularity": "full", "hidden_dropout": 0.0, "attention_dropout": 0.0}),
+        (1, {"optimizer": "muon"}),
+        (2, TE | {"bf16": True, "attention_dropout": 0.0}),  # the stand-in's attention reads its seed on the host
+        (2, {"tp": 2, "sp": False}),  # gloo's gather has memory of its own, which the emulator cannot follow
+        (2, {"pp": 2}),
+        (2, CHUNKS | {"overlap_param_gather_with_optimizer_step": True}),
+    ],
+    ids=str,
+)
+def test_a_replayed_run_is_the_eager_one(te_worlds, processes, keywords):
+    seen = beside_an_eager_run(te_worlds(processes), NOISY | {"eval_interval": 2, "eval_iters": 1} | keywords)
+    assert AGREES in seen.said, seen.said
+
+
+@slow
+def test_a_batch_ramp_needs_no_second_capture(te_worlds):
+    ramp = {"global_batch_size": None, "step_batch_size_schedule": "0:4 256:8", "train_iters": 7}
+    seen = beside_an_eager_run(te_worlds(1), NOISY | ramp)
+    assert seen.replays == 1 + 2 + 3 * 4
+
+
+@slow
+def test_it_does_not_matter_at_which_step_a_run_captures(te_worlds):
+    keywords = NOISY | {"train_iters": 10, "save": "save"} | ASKED
+    te_worlds(1).run(observed, "whole", keywords, save=None)
+    assert te_worlds(1).run(observed, "resumed", keywords, exit_interval=5)[0].replays
+    assert te_worlds(1).run(observed, "resumed", keywords)[0].replays
+    assert course("resumed") == course("whole")
+
+
+def with_a_fault(folder, keywords, fault):
+    """On the last rank alone."""
+    with ExitStack() as stack:
+        if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+            stack.enter_context(fault())
+        return observed(folder, keywords)
+
+
+def the_last_gradients_are_lost():
+    replay = graphs.CUDAGraph.replay
+
+    def cut_short(graph):
+        graph.operations = graph.operations[: len(graph.operations) * 9 // 10]
+        replay(graph)
+
+    return patch.object(graphs.CUDAGraph, "replay", cut_short)
+
+
+def the_labels_are_frozen():
+    """As a value that the host has read, which a replay on the captured batch would never show."""
+    score = head.linear_cross_entropy
+
+    def frozen(hidden, weight, labels, *rest):
+        with torch.utils._python_dispatch._disable_current_modes():
+            copy = labels.clone()
+        return score(hidden, weight, copy, *rest)
+
+    return patch.object(head, "linear_cross_entropy", frozen)
+
+
+def the_backward_pass_waits():
+    score = head.linear_cross_entropy
+
+    def waiting(hidden, *rest):
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: (gradient.flatten()[:1].item() and None) or None)
+        return score(hidden, *rest)
+
+    return patch.object(head, "linear_cross_entropy", waiting)
+
+
+def memory_is_short():
+    return patch.object(capture.torch.cuda, "mem_get_info", lambda: (2**29, 2**36))
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        pytest.param(the_last_gradients_are_lost, "its replay differs from an eager pass in the gradient", marks=slow),
+        (the_labels_are_frozen, "its replay differs from an eager pass in the loss"),
+        pytest.param(the_backward_pass_waits, "its capture failed (CUDA error: operation not permitted", marks=slow),
+        pytest.param(memory_is_short, "it would leave 0.5 GiB free", marks=slow),
+    ],
+)
+def test_all_ranks_go_on_without_a_faulty_graph(te_worlds, processes, fault, reason):
+    seen = beside_an_eager_run(te_worlds(processes), NOISY, ASKED, with_a_fault, fault)
+    assert WITHOUT + reason in seen.said
+    assert AGREES not in seen.said and seen.replays <= 1
+
+
+class Changing(Callback):
+    def __init__(self, change, step=4):
+        self.change = change
+        self.step = step
+
+    def on_step_end(self, run, record):
+        if run.iteration == self.step:
+            self.change(run.models[0])
+
+
+def add_a_hook(model):
+    model.embedding.register_forward_hook(lambda _module, _inputs, rows: rows * 2)
+
+
+def hook_a_parameter(model):
+    model.embedding.word_embeddings.weight.register_hook(lambda gradient: gradient * 2)
+
+
+def set_an_attribute(model):
+    model.output_layer.temperature = 2.0
+
+
+def read_the_weights(model):
+    assert all(math.isfinite(weight.detach().norm()) for weight in model.parameters())
+
+
+@slow
+@pytest.mark.parametrize("change", [add_a_hook, hook_a_parameter, set_an_attribute, read_the_weights])
+def test_a_callbacks_change_to_the_model_acts(te_worlds, change):
+    seen = beside_an_eager_run(te_worlds(1), NOISY | {"callbacks": [Changing(change)]})
+    assert AGREES in seen.said
+    assert (WITHOUT + "a callback has changed the model" in seen.said) == (change is not read_the_weights)
+
+
+def test_a_fold_keeps_the_size_of_a_difference():
+    torch.manual_seed(0)
+    gradient = torch.randn(300, 1024)
+    gradient -= gradient.mean(0)  # as the output layer's
+    noisy = gradient + 0.01 * torch.randn_like(gradient)
+    folds = [{"it": comparing.folded(each)} for each in (noisy, gradient)]
+    assert not list(comparing.differences(*folds, 0.012))
+    assert list(comparing.differences(*folds, 0.008))
+    assert list(comparing.differences({"it": folds[1]["it"] * math.nan}, folds[1], 1))
