@@ -13,7 +13,7 @@ from benchmarks.kernel_checks import Skipped, device
 from benchmarks.turns import Turn
 
 SHAPE = "wide" if device() == "cuda" else "tiny"
-_UNTIMED_STEPS = 3
+_UNTIMED_STEPS = 4  # the last of them checks a CUDA graph
 _TIMED_STEPS = 8
 
 

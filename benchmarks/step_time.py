@@ -213,7 +213,8 @@ def gemm_rate() -> float:
 def _measure(shape: str, rounds: int, steps: int, names: list[str]) -> tuple[dict[str, list[Turn]], list[float]]:
     """Each round's turn of the contenders that did not fail, and its GEMM rate."""
     anew = shape in _FOR_A_GPU  # two such models would not fit at once
-    untimed = 2 if anew else int(torch.cuda.is_available())  # a turn's first step takes the GPU's memory back
+    # A run checks its CUDA graph in step 4, and a turn's first step takes the GPU's memory back.
+    untimed = 4 if torch.cuda.is_available() else 2 * anew
     keywords = keywords_of(shape, untimed + steps + 1 if anew else 4 + rounds * (untimed + steps))
     turns: dict[str, list[Any]] = {name: [] for name in names}
     with ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ from pretrain_engine.runtime.step_graph import capture, comparing
 from tests.runs import NO_TOKENIZER
 from tests.te.cases import CHUNKS, TE, observed
 from tests.te.stand_in import graphs
+from tests.training.test_spikes import left_out, with_junk
 
 slow = pytest.mark.slow
 
@@ -84,6 +86,31 @@ def test_it_does_not_matter_at_which_step_a_run_captures(te_worlds):
     assert te_worlds(1).run(observed, "resumed", keywords, exit_interval=5)[0].replays
     assert te_worlds(1).run(observed, "resumed", keywords)[0].replays
     assert course("resumed") == course("whole")
+
+
+@slow
+@pytest.mark.parametrize("on_spike", ["skip", "rollback"])
+def test_a_spike_is_left_out_as_in_an_eager_run(te_worlds, on_spike):
+    keywords = with_junk(*range(33, 37)) | {"transformer_impl": "local", "on_spike": on_spike, "log_interval": 1}
+    assert AGREES in beside_an_eager_run(te_worlds(1), keywords).said
+    assert 33 in left_out("graphed")
+
+
+def with_a_nan_in_steps(steps, _counts):
+    ids = torch.randint(100, (80, 17), generator=torch.Generator().manual_seed(0))
+    masks = torch.ones(80, 16)
+    for step in steps:
+        masks[8 * (step - 1), 0] = math.nan
+    samples = [{"tokens": row[:-1], "labels": row[1:], "loss_mask": mask} for row, mask in zip(ids, masks, strict=True)]
+    return samples, None, None
+
+
+@slow
+def test_a_step_that_is_not_finite_puts_off_the_check_and_is_skipped(te_worlds):
+    data = {"train_valid_test_datasets_provider": partial(with_a_nan_in_steps, (4, 6)), "dataloader_type": "single"}
+    seen = beside_an_eager_run(te_worlds(1), NOISY | data | {"train_iters": 7})
+    assert left_out("graphed") == [4, 6]
+    assert seen.said.index("step 4/7") < seen.said.index(AGREES) < seen.said.index("step 5/7")
 
 
 def with_a_fault(folder, keywords, fault):

@@ -256,7 +256,7 @@ class StepGraph:
         }
 
     def _effects_of(self, outcome: _Outcome) -> _Effects:
-        losses = {}
+        losses: Results = {}
         for number, (loss, tokens, report) in enumerate(outcome.losses):
             values = {"the loss": loss, "the tokens": tokens} | {repr(name): each for name, each in report.items()}
             losses |= {f"{name} of micro-batch {number}": value.clone() for name, value in values.items()}
