@@ -73,6 +73,8 @@ class Callback(Nameable):
     # With the overlapped gather, the weights are whole only once the next step needs them. They are
     # gathered before `on_step_end`, unless every callback that has this hook sets this to False.
     reads_weights: bool = True
+    # The update may zero the gradients in the same pass, if every callback sets this to False.
+    reads_gradients: bool = True
 
     def on_train_start(self, run: Run) -> None:
         """Before the first step of this call of `run()`, and after `load_state_dict`.

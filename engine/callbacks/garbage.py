@@ -9,6 +9,7 @@ from pretrain_engine.callbacks.base import Callback, Run
 
 class ManualCollection(Callback):
     reads_weights = False
+    reads_gradients = False
 
     def __init__(self, interval: int, *, after_validation: bool) -> None:
         self._interval = interval

@@ -14,6 +14,7 @@ class Profiler(Callback):
     """Traces the steps after `start`, up to and with `end`."""
 
     reads_weights = False
+    reads_gradients = False
 
     def __init__(self, start: int, end: int) -> None:
         self._start = start

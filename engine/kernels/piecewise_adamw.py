@@ -10,7 +10,7 @@ from pretrain_engine.runtime.pinned_memory import host_tensor
 type MomentTypes = dict[str, torch.dtype]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_PASSING = 2**24  # numbers of each moment that are on the device in FP32 at once
+PASSING = 2**24  # numbers of each moment that are on the device in FP32 at once
 
 
 class PiecewiseAdamW(torch.optim.AdamW):
@@ -43,6 +43,9 @@ class PiecewiseAdamW(torch.optim.AdamW):
             for master in group["params"]:
                 if master.grad is not None:
                     self._update(master, master.grad, group)
+        self._wait_for_the_moments()
+
+    def _wait_for_the_moments(self) -> None:
         if self._on_host is not None and torch.cuda.is_available():
             torch.cuda.current_stream().synchronize()  # a checkpoint reads the moments from the host
 
@@ -52,7 +55,7 @@ class PiecewiseAdamW(torch.optim.AdamW):
             state |= {kind: self.new_moment(master, kind) for kind in _MOMENTS} | {"step": master.new_zeros(())}
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
-        pieces = (each.view(-1).split(_PASSING) for each in (master, gradient, *(state[kind] for kind in _MOMENTS)))
+        pieces = (each.view(-1).split(PASSING) for each in (master, gradient, *(state[kind] for kind in _MOMENTS)))
         for weights, grads, *kept in zip(*pieces, strict=True):
             mean, square = (each.to(master.device, non_blocking=True, copy=True).float() for each in kept)
             adamw([weights], [grads], [mean], [square], [], [state["step"].clone()], fused=True, **options)

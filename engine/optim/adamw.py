@@ -79,6 +79,10 @@ class AdamW(OptimizerKind):
         dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
         types = {moment: dtypes[s.value(f"{moment}_dtype")] for moment in _MOMENTS}
         is_fp32 = set(types.values()) == {torch.float32}
+        if setup.one_pass:
+            from pretrain_engine.kernels.one_pass_adamw import OnePassAdamW
+
+            return OnePassAdamW(setup.fused_groups(), types, setup.one_pass, offloads=s.optimizer_cpu_offload)
         if s.transformer_impl != "local" and not s.optimizer_cpu_offload:  # the stand-in is TE's fused AdamW
             if is_fp32:
                 return setup.stand_in

@@ -8,9 +8,13 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.optim.base import Setup
 from pretrain_engine.optim.choice import optimizer_of
 from pretrain_engine.optim.groups import ParamGroups
+from pretrain_engine.runtime.fast_kernels import Kernel, serves
 from pretrain_engine.runtime.megatron_compat import optimizers
+from pretrain_engine.runtime.megatron_compat.folded_passes import FoldedPasses
 from pretrain_engine.runtime.optimizer_parts import owned_pieces, parts
 from pretrain_engine.runtime.parameter_names import parameter_names
+
+_ONE_PASS = "one_pass"  # on Megatron's optimizer: the Triton update of all its parts, or None
 
 
 def mark_groups(model: Any, s: Settings) -> None:
@@ -32,11 +36,31 @@ def install(optimizer: Any, models: list[torch.nn.Module], s: Settings) -> None:
         _schedule_the_groups(optimizer, ParamGroups.of(s))
     kind = optimizer_of(s)
     names = {parameter: name for model in models for parameter, name in parameter_names(model).items()}
+    one_pass = None
+    if serves(Kernel.TRITON_UPDATE):
+        from pretrain_engine.kernels.triton.update import OnePass
+
+        one_pass = OnePass(torch.cuda.current_device())
+        for piece in owned_pieces(optimizer, models):  # the kernel goes by addresses, and a user's may be transposed
+            for tensor in (piece.parameter, piece.master):
+                if not tensor.is_contiguous():
+                    tensor.data = tensor.data.contiguous()
+    vars(optimizer)[_ONE_PASS] = one_pass
     for part in parts(optimizer):
         pieces = list(owned_pieces(part, models))
         parameters = {piece.master: piece.parameter for piece in pieces}
         master_names = {master: names[parameter] for master, parameter in parameters.items()}
-        optimizers.replace_inner(part, kind.build(Setup(s, part.optimizer, models, master_names, parameters, pieces)))
+        setup = Setup(s, part.optimizer, models, master_names, parameters, pieces, one_pass)
+        optimizers.replace_inner(part, kind.build(setup))
+
+
+def fold_passes(optimizer: Any, chunks: list[Any], s: Settings, *, keeps_gradients: bool) -> None:
+    """Where the Triton update serves, it takes over Megatron's passes around it. Every rank must call it."""
+    one_pass = vars(optimizer)[_ONE_PASS]
+    if one_pass:
+        # QK-clip changes the masters after the update, and FP8 weights need a scale that the replicas agree on.
+        casts_weights = not (s.value("qk_clip") or s.flags.get("fp8_param_gather"))
+        FoldedPasses(optimizer, chunks, one_pass, keeps_gradients=keeps_gradients, casts_weights=casts_weights)
 
 
 def _schedule_the_groups(optimizer: Any, param_groups: ParamGroups) -> None:

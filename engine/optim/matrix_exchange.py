@@ -5,9 +5,10 @@ So the stage's ranks share the work on whole matrices, whether they are replicas
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -16,17 +17,56 @@ from megatron.core import parallel_state
 from pretrain_engine.optim.hidden_matrices import Box, Form, Matrix
 
 # A rank puts about this many numbers together at once, which bounds the step's memory. A CPU's stay in its cache.
-_GPU_ROUND = 2**25
+_GPU_ROUND = 2**26
 CPU_ROUND = 2**20
 _FIELDS = 7  # that describe a box to its matrix's owner: the matrix's number, a corner and a size
+
+type Spans = list[tuple[Box, slice]]  # each box, and where its numbers lie in a flat tensor
 
 
 @dataclass
 class _Round:
     sent_sizes: list[int]  # by rank
     received_sizes: list[int]
-    sent: list[Box] = field(default_factory=list)  # in the order of their owners
+    sent: Spans = field(default_factory=list)  # in the order of their owners
     received: list[tuple[Matrix, tuple[slice, ...]]] = field(default_factory=list)  # in the order of their holders
+
+    @cached_property
+    def _matrices(self) -> list[Matrix]:
+        """In the order of the stacks."""
+        return sorted({matrix for matrix, _ in self.received}, key=lambda matrix: (matrix.form, matrix))
+
+    @cached_property
+    def _comes_stacked(self) -> bool:
+        """As on one rank: each box is the run of the stacks' numbers that follows the box before it."""
+        starts = {}
+        size = 0
+        for matrix in self._matrices:
+            starts[matrix] = size
+            size += math.prod(matrix.form.shape)
+        place = 0
+        for matrix, region in self.received:
+            box = torch.empty(matrix.form.shape, device="meta")[region]
+            if not box.is_contiguous() or starts[matrix] + box.storage_offset() != place:
+                return False
+            place += box.numel()
+        return place == size
+
+    def on_whole_matrices(self, received: torch.Tensor, in_place: Callable[[dict[Form, torch.Tensor]], None]) -> None:
+        counts = Counter(matrix.form for matrix in self._matrices)
+        sizes = [count * math.prod(form.shape) for form, count in counts.items()]
+        flat = received if self._comes_stacked else received.new_zeros(sum(sizes))
+        stacks = {form: stack.view(-1, *form.shape) for form, stack in zip(counts, flat.split(sizes), strict=True)}
+        if self._comes_stacked:
+            in_place(stacks)
+            return
+        wholes = dict(zip(self._matrices, (whole for stack in stacks.values() for whole in stack), strict=True))
+        regions = [wholes[matrix][region] for matrix, region in self.received]
+        values = received.split([region.numel() for region in regions])
+        boxes = [each.view(region.shape) for each, region in zip(values, regions, strict=True)]
+        torch._foreach_copy_(regions, boxes)
+        in_place(stacks)
+        torch._foreach_copy_(boxes, regions)
 
 
 class MatrixExchange:
@@ -44,9 +84,11 @@ class MatrixExchange:
         numbers = {matrix: number for number, matrix in enumerate(matrices)}
         descriptions = []
         counts = [0] * self._group.size()
-        for box in sorted(boxes, key=lambda box: places[box.matrix][0]):
+        for box in sorted(boxes, key=lambda box: (places[box.matrix][0], box.matrix.form, box.matrix, box.corner)):
             owner, turn = places[box.matrix]
-            self._rounds[turn].sent.append(box)
+            sent = self._rounds[turn].sent
+            start = sent[-1][1].stop if sent else 0
+            sent.append((box, slice(start, start + math.prod(box.size))))
             self._rounds[turn].sent_sizes[owner] += math.prod(box.size)
             descriptions += [numbers[box.matrix], *box.corner, *box.size]
             counts[owner] += _FIELDS
@@ -97,39 +139,19 @@ class MatrixExchange:
 
     def transform(
         self,
-        read: Callable[[Box, torch.Tensor], None],
+        read: Callable[[Spans, torch.Tensor], None],
         in_place: Callable[[dict[Form, torch.Tensor]], None],
-        write: Callable[[Box, torch.Tensor], None],
+        write: Callable[[Spans, torch.Tensor], None],
     ) -> None:
-        """`read` fills a box's flat values, `in_place` changes stacks of whole ones, and `write` gets the result."""
+        """`read` fills in the boxes' values, `in_place` changes stacks of whole ones, and `write` gets the result."""
         for turn in self._turns:
             sent = torch.empty(sum(turn.sent_sizes), dtype=self._dtype, device=self._device)
-            own = list(zip(turn.sent, sent.split([math.prod(box.size) for box in turn.sent]), strict=False))
-            for box, values in own:
-                read(box, values)
+            read(turn.sent, sent)
             if self._group.size() == 1:
-                self._on_whole_matrices(turn, sent, in_place)
+                turn.on_whole_matrices(sent, in_place)
             else:
                 received = sent.new_empty(sum(turn.received_sizes))
                 dist.all_to_all_single(received, sent, turn.received_sizes, turn.sent_sizes, self._group)
-                self._on_whole_matrices(turn, received, in_place)
+                turn.on_whole_matrices(received, in_place)
                 dist.all_to_all_single(sent, received, turn.sent_sizes, turn.received_sizes, self._group)
-            for box, values in own:
-                write(box, values)
-
-    @staticmethod
-    def _on_whole_matrices(
-        turn: _Round, received: torch.Tensor, in_place: Callable[[dict[Form, torch.Tensor]], None]
-    ) -> None:
-        by_form = defaultdict(list)
-        for matrix in sorted({matrix for matrix, _ in turn.received}):
-            by_form[matrix.form].append(matrix)
-        stacks = {form: received.new_zeros(len(each), *form.shape) for form, each in by_form.items()}
-        wholes = {matrix: whole for form in stacks for matrix, whole in zip(by_form[form], stacks[form], strict=True)}
-        regions = [wholes[matrix][region] for matrix, region in turn.received]
-        pairs = list(zip(regions, received.split([region.numel() for region in regions]), strict=False))
-        for region, values in pairs:
-            region.copy_(values.view(region.shape))
-        in_place(stacks)
-        for region, values in pairs:
-            values.view(region.shape).copy_(region)
+            write(turn.sent, sent)

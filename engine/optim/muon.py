@@ -90,4 +90,9 @@ class Muon(OptimizerKind):
         matrices, boxes = hidden_matrices(setup, self.split)
         momentum = 0.95 if self.muon_momentum is None else self.muon_momentum
         exchange = MatrixExchange(matrices, boxes, dtype)
-        return MuonBesideAdamW(setup.fused_groups(), exchange, orthogonalizer, momentum, nesterov=self.muon_nesterov)
+        arguments = (setup.fused_groups(), exchange, orthogonalizer, momentum)
+        if setup.one_pass:
+            from pretrain_engine.optim.one_pass_muon import OnePassMuon
+
+            return OnePassMuon(*arguments, nesterov=self.muon_nesterov, one_pass=setup.one_pass)
+        return MuonBesideAdamW(*arguments, nesterov=self.muon_nesterov)

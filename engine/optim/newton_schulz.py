@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import torch
 
@@ -18,6 +20,11 @@ _COEFFICIENTS = {
         (2.8366, -3.0525, 1.2012),
     ],
 }
+# Rounding gives the Gram matrix negative eigenvalues, which each step makes larger. So it is computed anew after so
+# many steps.
+_GRAM_RUNS = (2, 3)
+# Where the long side is r times the short, five plain steps cost 10 r + 5 small products, and those runs 4 r + 14.
+_GRAM_PAYS = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,22 +41,44 @@ class Orthogonalizer:
             for part in stack.view(-1, form.repeats, sum(form.parts), form.columns).split(list(form.parts), 2):
                 by_shape[form.repeats * part.size(2), form.columns].append(part)
         for shape, parts in by_shape.items():
-            flat = [part.reshape(-1, *shape) for part in parts]
-            updates = self.orthogonalized(torch.cat(flat) if len(flat) > 1 else flat[0]).mul_(self._scale(*shape))
-            for part, update in zip(parts, updates.split([len(each) for each in flat]), strict=True):
-                part.copy_(update.unflatten(1, part.shape[1:3]))
+            counts = [len(part) for part in parts]
+            # A normalised matrix needs none of BF16's range, and the Gram form needs FP16's three further bits.
+            dtype = torch.float16 if parts[0].dtype == torch.bfloat16 else parts[0].dtype
+            batch = parts[0].new_empty(sum(counts), *shape, dtype=dtype)
+            for part, normalized in zip(parts, batch.split(counts), strict=True):
+                norms = torch.linalg.vector_norm(part, dim=(1, 2, 3), keepdim=True, dtype=torch.float32)
+                torch.div(part, norms.clamp_(min=1e-7), out=normalized.view(part.shape))
+            for part, update in zip(parts, self._iterated(batch).split(counts), strict=True):
+                torch.mul(update.view(part.shape), self._scale(*shape), out=part)
 
-    def orthogonalized(self, matrices: torch.Tensor) -> torch.Tensor:
-        """[count, rows, columns]."""
-        is_tall = matrices.size(1) > matrices.size(2)
-        x = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
-        x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
-        coefficients = _COEFFICIENTS[self.coefficient_type]
-        for step in range(self.steps):
-            a, b, c = coefficients[step % len(coefficients)]
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-        return x.mT if is_tall else x
+    def _iterated(self, x: torch.Tensor) -> torch.Tensor:
+        """[count, rows, columns], each with a norm of 1.
+
+        A step multiplies x by a polynomial of its Gram matrix, which is that of its shorter side. In the Gram form,
+        the steps of a run update that small matrix, and x is multiplied by all their factors at the run's end.
+        """
+        is_tall = x.size(1) > x.size(2)
+        for run in self._runs(x):
+            gram = x.mT @ x if is_tall else x @ x.mT
+            factors = None
+            for number, (a, b, c) in enumerate(run, 1):
+                factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+                factor.diagonal(dim1=1, dim2=2).add_(a)
+                factors = factor if factors is None else factor @ factors
+                if number < len(run):
+                    gram = factor @ gram @ factor.mT
+            assert factors is not None
+            x = x @ factors.mT if is_tall else factors @ x
+        return x
+
+    def _runs(self, x: torch.Tensor) -> Iterator[list[tuple[float, float, float]]]:
+        """The steps' coefficients. Runs of one step are the plain iteration, which in FP32 is the more accurate."""
+        short, long = sorted(x.shape[1:])
+        takes_the_gram_form = x.dtype == torch.float16 and long > _GRAM_PAYS * short
+        lengths = cycle(_GRAM_RUNS if takes_the_gram_form else [1])
+        coefficients = islice(cycle(_COEFFICIENTS[self.coefficient_type]), self.steps)
+        while run := list(islice(coefficients, next(lengths))):
+            yield run
 
     def _scale(self, rows: int, columns: int) -> float:
         squared = {

@@ -19,6 +19,13 @@ def interpret():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def interpret_beside_te():
+    from tests.te import stand_in
+
+    interpret()
+    stand_in.install()
+
+
 @contextmanager
 def last_programs(count):
     """Inside, the interpreter runs only the last programs along each axis of a grid.

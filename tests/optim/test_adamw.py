@@ -10,7 +10,7 @@ from tests.runs import NO_TOKENIZER, metric, run
 
 
 def test_offloading_changes_nothing_and_may_start_or_end_at_a_resume(monkeypatch):
-    monkeypatch.setattr(piecewise_adamw, "_PASSING", 1024)
+    monkeypatch.setattr(piecewise_adamw, "PASSING", 1024)
     keywords = NO_TOKENIZER | {"bf16": True, "train_iters": 6}
     run("resident", keywords)
     for offloads in (False, True, False):

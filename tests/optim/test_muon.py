@@ -3,12 +3,15 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.engine_runs import stored
 from pretrain_engine import Callback
 from pretrain_engine.optim import matrix_exchange
+from pretrain_engine.optim.hidden_matrices import Form
 from pretrain_engine.optim.newton_schulz import Orthogonalizer
 from tests import plain_training
+from tests.kernels.watching import Watch
 from tests.runs import NO_TOKENIZER, metric, refusal, run
 
 MUON = {"optimizer": "muon", "lr": 1e-2, "adam_eps": 1e-4}
@@ -59,12 +62,19 @@ def train_as_the_plain_loop(folder, **keywords):
     plain_training.train(folder, optimizer="muon", adam_eps=plain_training.EPS, save=None, **keywords)
 
 
+def orthogonalized(matrices, coefficients, steps=5):
+    stack = matrices.clone(memory_format=torch.contiguous_format)
+    form = Form(1, 1, (stack.size(1),), stack.size(2))
+    Orthogonalizer(coefficients, steps, "shape_scaling", 1).in_place({form: stack})
+    return stack
+
+
 def test_the_iteration_is_torchs():
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.zeros(48, 16))
     weight.grad = torch.randn(48, 16)
     torch.optim.Muon([weight], lr=1, weight_decay=0).step()
-    ours = Orthogonalizer("simple", 5, "shape_scaling", 1).orthogonalized(weight.grad[None])[0] * math.sqrt(3)
+    ours = orthogonalized(weight.grad[None], "simple")[0]
     assert (ours + weight).norm() < 0.02 * ours.norm(), "torch's rounds to BF16"
 
 
@@ -72,10 +82,51 @@ def test_megatrons_coefficients_bring_singular_values_nearer_to_one():
     torch.manual_seed(0)
     matrices = torch.randn(3, 16, 48)
     simple, quintic = (
-        (torch.linalg.svdvals(Orthogonalizer(kind, 5, "spectral", 1).orthogonalized(matrices)) - 1).abs().max()
-        for kind in ("simple", "quintic")
+        (torch.linalg.svdvals(orthogonalized(matrices, kind)) - 1).abs().max() for kind in ("simple", "quintic")
     )
     assert quintic < 0.05 < simple
+
+
+def hard_matrices(rows, columns):
+    """With singular values that fall by a power or exponentially, of low rank, and tiny."""
+    short = min(rows, columns)
+    left, right = (torch.linalg.qr(torch.randn(side, short))[0] for side in (rows, columns))
+    place = torch.arange(1.0, short + 1)
+    spectra = [1 / place, place**-2, torch.exp(-12 * place / short), (place == 1).float(), (place < 9).float()]
+    return torch.stack([1e-6 * torch.randn(rows, columns), *(left * each @ right.T for each in spectra)]).bfloat16()
+
+
+@pytest.mark.parametrize("shape", [(48, 192), (160, 40), (48, 48)])
+@pytest.mark.parametrize("steps", [3, 5, 8])
+def test_in_16_bits_the_iteration_is_nearer_to_the_exact_one_than_torchs(shape, steps):
+    torch.manual_seed(0)
+    matrices = hard_matrices(*shape)
+    weights = [torch.nn.Parameter(torch.zeros(shape)) for _ in matrices]
+    for weight, matrix in zip(weights, matrices, strict=True):
+        weight.grad = matrix.float()
+    torch.optim.Muon(weights, lr=1, weight_decay=0, momentum=0, ns_steps=steps).step()
+    exact = orthogonalized(matrices.float(), "simple", steps)
+    ours, torchs = (
+        torch.linalg.matrix_norm(each - exact)
+        for each in (orthogonalized(matrices, "simple", steps), -torch.stack(weights))
+    )
+    assert (ours < 0.6 * torchs).all()
+
+
+def test_megatrons_coefficients_stay_bounded_in_the_gram_form():
+    torch.manual_seed(0)
+    assert torch.linalg.matrix_norm(orthogonalized(hard_matrices(48, 192), "quintic", 15).float(), 2).max() < 1.2
+
+
+def test_matrices_of_one_shape_share_their_products_and_the_gram_form_saves_a_third():
+    def cost(dtype):
+        fused, plain = Form(1, 1, (16, 16), 64), Form(1, 1, (16,), 64)
+        stacks = {form: torch.randn(3, *form.shape).to(dtype) for form in (fused, plain)}
+        with FlopCounterMode(display=False) as flops, Watch() as watch:
+            Orthogonalizer("simple", 5, "spectral", 1).in_place(stacks)
+        return watch.calls["bmm"] + watch.calls["baddbmm"], flops.get_total_flops() / (9 * 2 * 16**3)
+
+    assert (cost(torch.float32), cost(torch.bfloat16)) == ((15, 45), (18, 30))
 
 
 def test_training_is_that_of_a_plain_loop_also_on_two_ranks(worlds):
