@@ -17,7 +17,11 @@ _set_at_import: dict[str, str] = {}
 def set_before_cuda_starts() -> None:
     """CUDA reads this once, and importing Megatron starts CUDA. One connection is what tp and cp need."""
     if CONNECTIONS not in os.environ:
-        os.environ[CONNECTIONS] = _set_at_import[CONNECTIONS] = "1"
+        set_for_this_process(CONNECTIONS, "1")
+
+
+def set_for_this_process(name: str, value: str) -> None:
+    os.environ[name] = _set_at_import[name] = value
 
 
 def users_environment() -> dict[str, str]:
