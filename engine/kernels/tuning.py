@@ -1,4 +1,4 @@
-"""Chooses the GEMMs, and a CPU's other kernels, by timing them.
+"""Chooses a CPU's GEMMs and its other kernels by timing them.
 
 The choices change the rounding, so a cache keeps them for the machine, and a checkpoint for the run.
 """
@@ -7,8 +7,8 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ from pretrain_engine.kernels.cross_entropy import exponentiate
 from pretrain_engine.kernels.elementwise import swiglu
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.runtime.device import Device
-from pretrain_engine.runtime.fast_kernels import Kernel, serves
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.runtime.machine import cache_home, processor
 
@@ -35,29 +34,20 @@ _MARGIN = 0.95  # another method must take this share of the usual one's time, o
 _BUSY_SHARE = 0.1  # of a timing, for which its threads wait on a machine that is busy
 _CACHE_VERSION = 2  # earlier entries may be from such a machine
 _ROLES = tuple(gemm.KERNEL_OF_ROLE)
-_GPU_LIBRARIES = ("cublas", "cublaslt")
 
 
 def choose(s: Settings, device: Device, vocabulary_rows: int, saved: dict[str, str] | None) -> dict[str, str]:
     """A method for each role. `saved` are those of the run so far, on the same kind of device."""
-    if saved is not None and (device.is_gpu or set(saved.values()) <= _at_hand()):
+    if device.is_gpu:  # cuBLAS chooses for itself
+        return {}
+    if saved is not None and set(saved.values()) <= _at_hand():
         return saved
     tokens = s.micro_batch_size * s.seq_length // s.cp
     width = s.ffn_hidden_size // s.tp
-    gemms = {} if device.is_gpu else gemm.by_rule()
-    if s.gemm_tuning and s.transformer_impl == "local" and tokens * s.hidden_size * width >= _WORTH_TIMING:
-        shapes = (tokens, s.hidden_size, width)
-        dtype = None
-        if s.bf16:
-            dtype = torch.bfloat16
-        elif s.fp16:
-            dtype = torch.half
-        if device.is_gpu:
-            gemms = _cached([device.name, str(dtype), shapes], partial(_on_gpu, dtype, *shapes))
-        else:
-            arguments = (_cpu_methods(), *shapes, vocabulary_rows, s.seq_length)
-            gemms = _cached([processor(), torch.get_num_threads(), arguments], partial(_on_cpu, *arguments))
-    return gemms
+    if not s.gemm_tuning or s.transformer_impl != "local" or tokens * s.hidden_size * width < _WORTH_TIMING:
+        return gemm.by_rule()
+    arguments = (_cpu_methods(), tokens, s.hidden_size, width, vocabulary_rows, s.seq_length)
+    return _cached([processor(), torch.get_num_threads(), arguments], partial(_on_cpu, *arguments))
 
 
 def _at_hand() -> set[str]:
@@ -76,22 +66,8 @@ def _cpu_methods() -> list[str]:
     return methods
 
 
-@contextmanager
-def applied(methods: dict[str, str]) -> Iterator[None]:
-    with gemm.using(methods), _preferring(methods.get("library") if serves(Kernel.TUNED_GEMMS) else None):
-        yield
-
-
-@contextmanager
-def _preferring(blas: str | None) -> Iterator[None]:
-    before = blas and torch.backends.cuda.preferred_blas_library()
-    if blas:
-        torch.backends.cuda.preferred_blas_library(blas)
-    try:
-        yield
-    finally:
-        if before:
-            torch.backends.cuda.preferred_blas_library(before)
+def applied(methods: dict[str, str]) -> AbstractContextManager[None]:
+    return gemm.using(methods)
 
 
 def _cached(key: list[Any], measure: Callable[[], dict[str, str]]) -> dict[str, str]:
@@ -132,20 +108,17 @@ def _fastest(methods: list[str], trial: Callable[[str], object]) -> str:
     return min(methods, key=lambda method: seconds[method] * (_MARGIN if method == methods[0] else 1))
 
 
-def _operands(tokens: int, inputs: int, outputs: int, **options: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _operands(tokens: int, inputs: int, outputs: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Of a linear layer's three products. They are no random numbers, which would move the run's."""
-    if options.get("device") == "cpu":
-        tokens = max(64, min(tokens, _LARGEST_TRIAL // (inputs * outputs)))
-    else:
-        tokens = tokens
+    tokens = max(64, min(tokens, _LARGEST_TRIAL // (inputs * outputs)))
     shapes = ((tokens, inputs), (outputs, inputs), (tokens, outputs))
-    x, weight, gradient = (torch.full(shape, 0.01, **options) for shape in shapes)
+    x, weight, gradient = (torch.full(shape, 0.01, device="cpu") for shape in shapes)
     return [(x, weight.T), (gradient, weight), (gradient.T, x)]
 
 
 def _on_cpu(methods: list[str], tokens: int, hidden: int, width: int, rows: int, length: int) -> dict[str, str]:
-    up, down = (_operands(tokens, *sizes, device="cpu") for sizes in ((hidden, 2 * width), (width, hidden)))
-    head = _operands(chunk_size(tokens, rows, is_cpu=True), hidden, min(rows, 8192), device="cpu")
+    up, down = (_operands(tokens, *sizes) for sizes in ((hidden, 2 * width), (width, hidden)))
+    head = _operands(chunk_size(tokens, rows, is_cpu=True), hidden, min(rows, 8192))
     works: list[Callable[[], object]] = [partial(_products, *pair) for pair in zip(up[:2], down, strict=False)]
     works += [_adding("layer", up[2], down[2]), *(_adding("head", pair) for pair in head)]
 
@@ -158,7 +131,7 @@ def _on_cpu(methods: list[str], tokens: int, hidden: int, width: int, rows: int,
 
     chosen = {role: fastest(role, work, methods) for role, work in zip(gemm.ROLES, works, strict=True)}
     if gemm.NATIVE in methods:  # oneDNN builds a kernel for each new shape, and an expert's always is one
-        experts = _adding(gemm.EXPERTS, *_operands(tokens // 4, hidden, 2 * width, device="cpu"))
+        experts = _adding(gemm.EXPERTS, *_operands(tokens // 4, hidden, 2 * width))
         softmax = partial(exponentiate, torch.zeros(256, min(rows, 32768), device="cpu"))
         works = [experts, partial(_attend, min(length, 1024)), softmax, partial(_activate, min(tokens, 1024))]
         for role, work in zip(_ROLES[len(gemm.ROLES) :], works, strict=True):
@@ -191,15 +164,3 @@ def _attend(length: int) -> None:
 def _activate(tokens: int) -> None:
     both = torch.full((tokens, 2048), 0.01, device="cpu", requires_grad=True)
     swiglu(both).backward(both.detach()[:, :1024])
-
-
-def _on_gpu(dtype: torch.dtype | None, tokens: int, hidden: int, width: int) -> dict[str, str]:
-    pairs = _operands(tokens, hidden, 2 * width, device="cuda", dtype=dtype)
-
-    def trial(blas: str) -> None:
-        with _preferring(blas):
-            for a, b in pairs * 3:
-                a @ b
-        torch.cuda.synchronize()
-
-    return {"library": _fastest(list(_GPU_LIBRARIES), trial)}
