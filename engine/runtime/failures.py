@@ -1,6 +1,5 @@
 """When one rank fails, all end promptly, and each says which rank failed first and why."""
 
-import atexit
 import itertools
 import os
 import sys
@@ -14,7 +13,7 @@ from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from pretrain_engine.config.errors import ConfigError
 from pretrain_engine.runtime.rank_tree import store_poll_seconds
-from pretrain_engine.runtime.ranks import Ranks, Shared, leave, own_connection
+from pretrain_engine.runtime.ranks import Ranks, Shared, abandon_the_groups, own_connection
 
 _POLL_SECONDS = 2
 _GRACE_SECONDS = 5  # for a rank to fail by itself, or for torchrun to end it
@@ -37,8 +36,8 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
     except Shared:
         raise
     except BaseException as error:
-        if dist.get_backend() == "nccl":  # it would wait at exit for collectives that never finish
-            atexit.unregister(leave)
+        if dist.get_backend() == "nccl":
+            abandon_the_groups()
         mine = first = f"Rank {ranks.rank} failed: {type(error).__name__}: {error}"
         with suppress(dist.DistError):
             first = store.compare_set(key, "", mine).decode()

@@ -1,6 +1,7 @@
 """The job's processes: joining them, and making them agree."""
 
 import atexit
+import gc
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,8 @@ from pretrain_engine.runtime.rank_tree import node_of
 
 MOST_RANKS_FULLY_CONNECTED = 512
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_abandoned: list[Callable[[], None]] = []  # after a failure under NCCL: what is to be done once the groups are gone
 
 
 class Shared(Exception):
@@ -135,6 +138,8 @@ def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
 
     It outlives the run, because making it a second time under torchrun hangs.
     """
+    if _abandoned:
+        _replace_the_groups(timedelta(minutes=timeout_minutes))
     if not dist.is_initialized():
         backend = (backend or "nccl") if device.is_gpu else "gloo"
         timeout = timedelta(minutes=timeout_minutes)
@@ -148,6 +153,32 @@ def join(device: Device, backend: str | None, timeout_minutes: int) -> Ranks:
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(leave)
     return Ranks(dist.get_rank(), dist.get_world_size(), _host_group(dist.group.WORLD, timeout_minutes, "main"))
+
+
+def abandon_the_groups(then: Callable[[], None] = lambda: None) -> None:
+    """After a failure under NCCL, whose collectives may never finish. The exit then does not wait for them.
+
+    If the processes all live on and start another run, that one begins with new groups, and first calls `then`.
+    """
+    atexit.unregister(leave)
+    _abandoned.append(then)
+
+
+def _replace_the_groups(timeout: timedelta) -> None:
+    """The store is kept, and the new groups meet under a new prefix in it."""
+    if dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+        backend = dist.distributed_c10d.get_backend()
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
+        _host_group.cache_clear()
+        dist.distributed_c10d._abort_process_group()  # which, unlike destroying, waits for no other rank
+        store = of_this_attempt(store, rank, world_size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+        atexit.register(leave)
+    while _abandoned:
+        _abandoned.pop()()
+    gc.collect()  # the new run needs the failed one's memory
 
 
 def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:

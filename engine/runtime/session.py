@@ -26,8 +26,10 @@ from pretrain_engine.runtime.environment import variables
 from pretrain_engine.runtime.host_groups import host_groups
 from pretrain_engine.runtime.megatron_compat import early_gather, te_state
 from pretrain_engine.runtime.megatron_compat.cpu import megatron_on_cpu, megatron_uncompiled
+from pretrain_engine.runtime.megatron_compat.exchanges import barriers_on_this_device, groups_for_neighbours
+from pretrain_engine.runtime.megatron_compat.one_stream import layer_graphs_on_one_stream
 from pretrain_engine.runtime.output import MegatronOutput
-from pretrain_engine.runtime.ranks import Ranks, Shared
+from pretrain_engine.runtime.ranks import Ranks, Shared, abandon_the_groups
 from pretrain_engine.runtime.te_choices import te_variables
 
 # The engine's tokenizer is whole, whichever type and files it was made from.
@@ -77,8 +79,10 @@ def megatron_started(
             stack.enter_context(megatron_uncompiled())
             if settings.transformer_impl == "transformer_engine":  # which compiles parts of its ring attention
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if settings.cuda_graphs and device.is_gpu:  # Megatron moves the process to a stream of its own
-            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())
+        if settings.cuda_graphs in ("local", "transformer_engine"):
+            stack.enter_context(layer_graphs_on_one_stream(settings.cuda_graphs))
+        if device.is_gpu:
+            stack.enter_context(barriers_on_this_device())
         stack.push(lambda _kind, error, _traceback: _take_down(error, ranks))
 
         with output.captured(), ranks.checked_together(), refusals_as_config_errors():
@@ -98,6 +102,7 @@ def megatron_started(
         if settings.flags.get(early_gather.NAME):
             early_gather.turn_on_after_validation()
         stack.enter_context(host_groups(settings, ranks))
+        stack.enter_context(groups_for_neighbours(settings, ranks, overlaps=args.overlap_p2p_comm))
         # What providers read, and Megatron's validation or start-up would have acted on.
         args.tokenizer_type = settings.tokenizer_type
         args.vocab_file = settings.flags.get("vocab_file")
@@ -128,7 +133,13 @@ def run_tokenizer() -> Any:
 def _take_down(error: BaseException | None, ranks: Ranks) -> None:
     is_alone = error is not None and not isinstance(error, Shared) and ranks.world_size > 1
     if is_alone and dist.get_backend() == "nccl":
-        return  # destroying a group waits for the other ranks, which wait in a collective for this one
+        # Destroying a group waits for the other ranks, which wait in a collective for this one.
+        abandon_the_groups(then=_destroy_megatrons_state)
+    else:
+        _destroy_megatrons_state()
+
+
+def _destroy_megatrons_state() -> None:
     destroy_global_state()
     destroy_moe_metrics_tracker()
 

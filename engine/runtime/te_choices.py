@@ -20,6 +20,8 @@ _FUSIONS = {
     Kernel.TE_PERMUTATION: "moe_permute_fusion",
     Kernel.TE_ROUTER: "moe_router_fusion",
 }
+# TE batches the sends of a ring of two by itself. For single sends, NCCL makes a communicator for each pair, and warns.
+_BATCHED_RING = "NVTE_BATCH_MHA_P2P_COMM"
 
 
 def has_flash_attn(version: int | None = None) -> bool:
@@ -129,6 +131,8 @@ def te_args(s: Settings) -> dict[str, Any]:
 def te_variables(s: Settings) -> dict[str, str]:
     """What TE takes only from the environment. Megatron refuses to find values there that differ from its args."""
     values = switches_of(_attention_backend(s))
+    if s.cp > 1 and _BATCHED_RING not in os.environ:
+        values[_BATCHED_RING] = "1"
     if s.flags.get("apply_query_key_layer_scaling"):
         values["NVTE_APPLY_QK_LAYER_SCALING"] = "1"
     return values

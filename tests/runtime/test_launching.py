@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.training.training import destroy_global_state
 
 from benchmarks.forked_ranks import free_port, rank_variables
 from pretrain_engine.runtime.device import claimed_device
@@ -115,20 +114,31 @@ def test_ranks_whose_keywords_differ_stop_with_the_difference(worlds):
     assert messages == ["On rank 1: lr is 0.002, but 0.001 on rank 0. Give every rank the same keywords."] * 2
 
 
-def groups_outlive_a_failure(backend):
+def fails_out_of_step(*_):
+    """The first rank leaves an exchange behind that the other never joins."""
+    if dist.get_rank() == 0:
+        dist.irecv(torch.zeros(1), 1)
+    raise ZeroDivisionError
+
+
+def fail_and_run_again(backend):
+    """Returns whether the failure has left Megatron's groups, and whether the next run had the same default group."""
+    run("before", NO_TOKENIZER, save=None)
+    first_group = dist.group.WORLD
     with (
         patch.object(dist, "get_backend", lambda *_: backend),
         pytest.raises((ZeroDivisionError, RuntimeError)),
     ):
-        run(".", NO_TOKENIZER, model_provider=lambda *_: 1 / 0)
+        run("failed", NO_TOKENIZER, model_provider=fails_out_of_step if backend == "nccl" else lambda *_: 1 / 0)
     are_there = parallel_state.is_initialized()
-    destroy_global_state()
-    return are_there
+    run("after", NO_TOKENIZER, save=None)
+    return are_there, dist.group.WORLD is first_group
 
 
-def test_under_nccl_a_failing_rank_does_not_wait_to_destroy_its_groups(worlds):
-    assert worlds(2).run(groups_outlive_a_failure, "gloo") == [False, False]
-    assert worlds(2).run(groups_outlive_a_failure, "nccl") == [True, True]
+@pytest.mark.parametrize(("backend", "expected"), [("gloo", (False, True)), ("nccl", (True, False))])
+def test_under_nccl_a_failing_rank_leaves_its_groups_to_the_next_run(worlds, backend, expected):
+    assert worlds(2).run(fail_and_run_again, backend) == [expected] * 2
+    assert metric("after") == metric("before")
 
 
 @pytest.mark.slow

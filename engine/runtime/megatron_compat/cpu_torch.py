@@ -22,6 +22,11 @@ class _StandIn(ModuleType):
         return getattr(self._real, name)
 
 
+def with_cuda_functions(real: ModuleType, **functions: Any) -> ModuleType:
+    """`real` is torch, or a stand-in for it."""
+    return _StandIn(real, {"cuda": _StandIn(real.cuda, functions)})
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     return None
 
