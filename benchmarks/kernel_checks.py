@@ -17,8 +17,8 @@ from pretrain_engine.kernels.attention_bias import AttentionBias
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.elementwise import rope, swiglu
-from pretrain_engine.kernels.experts import Groups
 from pretrain_engine.kernels.fp8 import fp8_linear
+from pretrain_engine.kernels.grouped_gemm import grouped_linear
 from pretrain_engine.kernels.linear import linear
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
 
@@ -122,8 +122,8 @@ def experts(counts: list[int]) -> Outcome:
     def one_by_one(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
 
-    groups = Groups(torch.tensor(counts), torch.device(device()))
-    return _added_in_place(groups.linear, one_by_one, (sum(counts), 40), (len(counts), 72, 40)), 1e-2
+    kernel = partial(grouped_linear, ends=torch.tensor(counts, device=device()).cumsum(0, dtype=torch.int32))
+    return _added_in_place(kernel, one_by_one, (sum(counts), 40), (len(counts), 72, 40)), 1e-2
 
 
 def later_queries() -> Outcome:
@@ -142,7 +142,7 @@ def later_queries_in_documents() -> Outcome:
     documents, back = torch.bucketize(places, places.new_tensor(bounds), right=True), places.unsqueeze(1) - places
     hidden = ((back < 0) | (back > 20) | (documents.unsqueeze(1) != documents))[128:192]
     expected = (query.float() @ key.float().mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ value.float()
-    result = causal_attention(query, key, value, 128, [bounds], AttentionBias(window_left=20))
+    result = causal_attention(query, key, value, 128, documents.int().cpu().unsqueeze(0), AttentionBias(window_left=20))
     return _gap_with_gradients(result.float(), expected, inputs), 3e-2
 
 

@@ -11,8 +11,9 @@ from pretrain_engine.kernels import gemm
 from pretrain_engine.kernels.checking.candidates import Candidates
 from pretrain_engine.kernels.checking.comparing import Sizes
 from pretrain_engine.kernels.checking.verdicts import measure
+from pretrain_engine.models.keywords import complete
+from pretrain_engine.models.spec import kernels_of_parts
 from pretrain_engine.runtime.device import claimed_device, with_device_defaults
-from pretrain_engine.runtime.fast_kernels import Kernel
 
 _ISOLATED = {"reset_attention_mask": True}
 
@@ -21,12 +22,14 @@ def all_pass(keywords: dict[str, Any]) -> Finding:
     """The figures are each kernel's gap to its formula. No verdict is taken from the cache."""
     require_for(keywords)
     gaps, problems = {}, []
-    passed: set[Kernel] = set()
+    passed: set[str] = set()
     with claimed_device() as card, traced_on_a_cpu():
         settings = with_device_defaults(resolve(keywords | {"tokenizer_type": "NullTokenizer"}), card)
-        sizes = Sizes.of(settings, device(), keywords["vocab_size"])
+        model = complete(settings.as_keywords())
+        of_parts = kernels_of_parts(model, settings, card)
+        sizes = Sizes.of(settings, model, device(), keywords["vocab_size"])
         gemms = {} if card.is_gpu else gemm.by_rule()
-        for candidate in Candidates(settings, card, sizes, gemms, compiles=True, passed=passed):
+        for candidate in Candidates(settings, model, of_parts, card, sizes, gemms, compiles=True, passed=passed):
             kernel = candidate.kernel
             try:
                 gaps[kernel] = measure(candidate, sizes, gemms, passed)

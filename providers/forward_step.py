@@ -9,7 +9,7 @@ from megatron.core.utils import unwrap_model
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.kernels.head import LossHead, masked_sum, only_for_the_sum
-from pretrain_engine.layers.head import summed_loss
+from pretrain_engine.models.head import summed_loss
 from pretrain_engine.providers.batch import get_batch
 from pretrain_engine.runtime.provider_calls import accepts
 

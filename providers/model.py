@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.spec_utils import import_module
 from megatron.training import get_args
 from megatron.training.argument_utils import core_transformer_config_from_args
 
-from pretrain_engine.runtime.megatron_compat.surgery import for_stock_specs
+from pretrain_engine.config.errors import raise_if_any
+from pretrain_engine.models import activation, facts
+from pretrain_engine.models.factory import ModuleFactory
+from pretrain_engine.models.gpt import GPT
+from pretrain_engine.models.stock import stock_gpt
+from pretrain_engine.runtime.provider_context import provider_context
 
 
 def gpt_model_provider(
@@ -19,35 +21,23 @@ def gpt_model_provider(
     config: Any = None,
     pg_collection: Any = None,
 ) -> Any:
-    """One pipeline stage of Megatron's `GPTModel`, as the keywords describe it.
+    """One pipeline stage of the built-in model, as the keywords and the config describe it.
 
-    While a provider runs, Megatron's spec functions give the modules of the run's kernel set.
+    With a setting that works on Megatron's own layers, it is a `GPTModel` with the same parameters.
     """
+    s = provider_context().settings
     args = get_args()
     config = config or core_transformer_config_from_args(args)
-    if args.spec:
-        spec = import_module(args.spec)
-    else:
-        spec = get_gpt_decoder_block_spec(
-            for_stock_specs(config),
-            use_transformer_engine=args.transformer_impl == "transformer_engine",
-            qk_l2_norm=args.qk_l2_norm,
-            vp_stage=vp_stage,
-        )
-    return GPTModel(
-        config=config,
-        transformer_layer_spec=spec,
-        vocab_size=args.padded_vocab_size,
-        max_sequence_length=args.max_position_embeddings,
-        pre_process=pre_process,
-        post_process=post_process,
-        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
-        position_embedding_type=args.position_embedding_type,
-        rotary_percent=args.rotary_percent,
-        rotary_base=args.rotary_base,
-        rope_scaling=args.use_rope_scaling,
-        rope_scaling_factor=args.rope_scaling_factor,
-        seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
-        pg_collection=pg_collection or ProcessGroupCollection.use_mpu_process_groups(),
-        vp_stage=vp_stage,
-    )
+    groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+    stage: dict[str, Any] = {"pre_process": pre_process, "post_process": post_process, "vp_stage": vp_stage}
+    if s.needing_megatrons_layers:
+        return stock_gpt(args, config, groups, **stage)
+
+    functions = activation.in_the_place_of_megatrons(s)
+    if functions and config.activation_func is functions[0]:
+        config.activation_func = functions[1]
+    own_facts = facts.of_arguments(args, config, s)
+    spec = facts.nearest_spec(facts.of_config(config) | own_facts, s, args.padded_vocab_size)
+    if s.own_model:  # the checks before launch could not know that its provider would come here
+        raise_if_any(spec.problems(s))
+    return GPT(ModuleFactory(s, config, groups), spec, own_facts, **stage)

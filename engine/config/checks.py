@@ -5,6 +5,7 @@ Each yields its problems, so that all are reported together, in the order of `CH
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pretrain_engine.config import data_checks, layout_checks
 from pretrain_engine.config.errors import Problem
@@ -95,6 +96,12 @@ def flags_have_a_reader(s: Settings) -> Iterator[Problem]:
                 "Remove it, or bring your own provider.",
                 keywords=[name],
             )
+
+
+def may_need_te(s: Settings) -> bool:
+    """Otherwise `local` is the faster kernel set. A user's provider may build TE's layers whatever it is told."""
+    lacks_something = any(kernels_carry_out_the_flags(replace(s, transformer_impl="local")))
+    return bool(lacks_something or s.own_model or s.needing_megatrons_layers)
 
 
 def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:

@@ -285,13 +285,15 @@ class Precision:
     fp16: Switch = keyword(False, "FP16 with FP32 master weights and dynamic loss scaling.")
     te_fp8: Switch = keyword(False, "FP8 in the layers' GEMMs, with either kernel set.", arg=False)
     transformer_impl: Literal["local", "transformer_engine"] | None = keyword(
-        None, "The kernel set.", chosen="`transformer_engine` on a GPU where it is installed, else `local`"
+        None,
+        "The [kernel set](kernels.md#two-kernel-sets).",
+        chosen="`local`, unless a setting or your own model provider may need Transformer Engine, and it is installed",
     )
     compile_kernels: Switch | None = keyword(
         None,
-        "[Compile](kernels.md#compiling) fused kernels at start-up.",
+        "[Compile](kernels.md#compiling) each layer whole, on a CPU too.",
         arg=False,
-        chosen="on a GPU: Megatron's always, and the engine's own in a run of 500 steps or more",
+        chosen="True on a GPU, False on a CPU",
     )
     gemm_tuning: Switch = keyword(
         True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](kernels.md#tuning).", arg=False
@@ -522,12 +524,18 @@ class Settings(
         return None if self.cuda_graphs == "full_iteration" else self.cuda_graphs
 
     @property
+    def needing_megatrons_layers(self) -> list[str]:
+        """The run's settings that name Megatron's own layers, take them apart, or size buffers by them."""
+        flags = ("spec", "overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fused_residual_rmsnorm")
+        names = [name for name in flags if self.value(name)]
+        return [*names, "cuda_graph_impl"] if self.layer_graphs else names
+
+    @property
     def has_megatrons_latent_attention(self) -> bool:
         """It works only with TE. It serves where the user builds the layers, or asks for what ours cannot do."""
         if not self.flags.get("multi_latent_attention") or self.transformer_impl != "transformer_engine":
             return False
-        speedups = ("overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fp8_param_gather")
-        return bool(self.own_model or self.flags.get("spec") or self.layer_graphs or any(map(self.value, speedups)))
+        return bool(self.own_model or self.needing_megatrons_layers)
 
     @property
     def has_tes_sinks(self) -> bool:

@@ -19,6 +19,7 @@ _PEAK_TFLOPS = {
 # FP32 logits held at once: 64 MiB on a CPU, and on a GPU 1 GiB, which keeps its GEMMs large.
 _CPU_LOGITS = 2**24
 _GPU_LOGITS = 2**28
+DELTA_RULE_CHUNK = 64  # tokens that the delta rule takes at once
 MASK_ALIGNMENT = 16  # of a mask's rows and its first column, for a GPU's attention kernel
 
 

@@ -1,39 +1,24 @@
-"""Fused core attention for Megatron's layers, with cp, document isolation, ALiBi, windows and sinks."""
+"""Core attention for the built-in layers and for Megatron's, with cp, document isolation, ALiBi, windows and sinks."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.kernels import zigzag
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
-from pretrain_engine.kernels.causal import causal_attention, document_bounds
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.documents import holds_document_ids, numbers_of_packed, require_isolation
+from pretrain_engine.kernels.exchanges import Group
+from pretrain_engine.kernels.fused_attention import random_numbers
 from pretrain_engine.kernels.gemm import widened
-from pretrain_engine.kernels.sdpa import attend, fastest_kernels
+from pretrain_engine.kernels.sdpa import attend, has_flash
 from pretrain_engine.runtime.shards import own_shards
 
-
-def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
-    """`get_batch` isolates documents with a "mask" of document numbers, [batch, whole sequence].
-
-    It stays on the host, so reading it never stops a GPU. Megatron's own masks are 4-D.
-    """
-    return attention_mask is not None and attention_mask.dim() == 2 and attention_mask.dtype == torch.int32
-
-
-def require_isolation(attention_mask: torch.Tensor | None, packed_seq_params: Any) -> None:
-    if attention_mask is None and packed_seq_params is None:
-        raise ConfigError(
-            Problem(
-                "reset_attention_mask=True, or a chat source, keeps documents apart, "
-                "but the forward step gave the model no attention mask.",
-                'Pass it `get_batch(data_iterator)["attention_mask"]`.',
-                keywords=["reset_attention_mask"],
-            )
-        )
+_CAUSAL = tuple(kind for kind in AttnMaskType if "causal" in kind.name)
 
 
 class FusedAttention(torch.nn.Module):
@@ -42,11 +27,9 @@ class FusedAttention(torch.nn.Module):
         config: Any,
         attn_mask_type: Any,
         softmax_scale: float | None = None,
-        pg_collection: Any = None,
         *,
         layer_number: int = 1,
         alibi: bool = False,
-        flash: bool = True,
         isolate: bool = False,
         **_: Any,
     ) -> None:
@@ -62,18 +45,29 @@ class FusedAttention(torch.nn.Module):
         self.config = config
         self.attn_mask_type = attn_mask_type
         self.softmax_scale = softmax_scale
-        self.flash = flash
         self.isolate = isolate
         self.position_bias = AttentionBias(_own_slopes(config) if alibi else None, window_left_of(config, layer_number))
-        self.cp_group = None
-        if config.context_parallel_size > 1:
-            self.cp_group = getattr(pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
+        self.cp = Group.named("cp") if config.context_parallel_size > 1 else None
+        # Each tp rank has its own heads, so it needs its own random numbers. Under sp the whole block already
+        # draws those, and a second fork would give a recomputation other ones.
+        self._has_own_random_numbers = not config.sequence_parallel
         self.softmax_offset = _sinks(config)  # under Megatron's name
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
         return own_shards(self, {"softmax_offset": 0}, prefix, sharded_offsets, metadata)
+
+    def waits_for_the_device(self, *, is_compiled: bool) -> str | None:
+        """Why a CUDA graph could not hold it. None if one can."""
+        like = {"dtype": self.config.params_dtype, "device": torch.cuda.current_device()}
+        if has_flash(torch.empty(0, 0, 0, self.config.kv_channels, **like)) and self.position_bias.slopes is None:
+            return None
+        if self.isolate:
+            return "without FlashAttention, a loop reads the documents' lengths"
+        if self.config.attention_dropout and is_compiled:
+            return "without FlashAttention, attention dropout reads the generator's state"
+        return None
 
     def forward(
         self,
@@ -87,19 +81,17 @@ class FusedAttention(torch.nn.Module):
     ) -> torch.Tensor:  # [sequence, batch, heads * head size]
         if self.isolate:
             require_isolation(attention_mask, packed_seq_params)
-        causal = "causal" in (attn_mask_type or self.attn_mask_type).name
+        causal = (self.attn_mask_type if attn_mask_type is None else attn_mask_type) in _CAUSAL
         documents = None
         if packed_seq_params is not None:  # [tokens, heads, head size]
             query, key, value = (tensor.unsqueeze(1) for tensor in (query, key, value))
-            padded = packed_seq_params.cu_seqlens_q_padded
-            bounds = packed_seq_params.cu_seqlens_q if padded is None else padded
-            documents = [sorted({*bounds.tolist(), len(query)})]
+            documents = numbers_of_packed(packed_seq_params, len(query))
             attention_mask = None
-        elif attention_mask is not None and holds_document_ids(attention_mask):
-            documents = [document_bounds(ids) for ids in attention_mask]
+        elif holds_document_ids(attention_mask):
+            documents = attention_mask
             attention_mask = None
         dense = attention_mask is not None or attention_bias is not None or not causal
-        if self.cp_group is not None and (dense or packed_seq_params is not None):
+        if self.cp is not None and (dense or packed_seq_params is not None):
             raise ConfigError(
                 Problem(
                     "With cp > 1 the `local` kernels take only causal attention and `get_batch`'s own mask.",
@@ -107,32 +99,30 @@ class FusedAttention(torch.nn.Module):
                 )
             )
 
-        options = {"scale": self.softmax_scale, "dropout_p": self.config.attention_dropout * self.training}
+        dropout_p = self.config.attention_dropout if self.training else 0.0
+        options = {"scale": self.softmax_scale, "dropout_p": float(dropout_p)}
         if self.softmax_offset is not None:
             if dense:
                 cause = "With softmax_type, the engine's attention is causal, and takes only `get_batch`'s own mask."
                 fix = "Pass the model that mask. Under Transformer Engine, attention_backend='fused' takes any."
                 raise ConfigError(Problem(cause, fix, keywords=["softmax_type"]))
             options["sinks"] = self.softmax_offset
-        with ExitStack() as stack:
-            # Each tp rank has its own heads, so it needs its own random numbers. Under sp the whole block already
-            # draws those, and a second fork would give a recomputation other ones.
-            if options["dropout_p"] and not self.config.sequence_parallel:
-                stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
-            lengths_vary = documents is not None or self.position_bias.matter(len(key)) or self.cp_group is not None
-            stack.enter_context(fastest_kernels(flash=self.flash, lengths_vary=lengths_vary))
-            if self.cp_group is not None:
-                context = self._across_ranks(query, key, value, documents, options)
-            elif dense:
-                q, k, v = map(_heads_first, (query, key, value))
-                keys = k.size(2)
-                if self.position_bias.matter(keys):
-                    further = self.position_bias.bias(q, keys, keys, 0)
-                    attention_bias = further if attention_bias is None else attention_bias + further
+        forks = dropout_p > 0 and self._has_own_random_numbers
+        if self.cp is not None:
+            context = self._across_ranks(query, key, value, documents, options | {"has_own_random_numbers": forks})
+        elif dense:
+            q, k, v = map(_heads_first, (query, key, value))
+            keys = k.size(2)
+            if self.position_bias.matter(keys):
+                further = self.position_bias.bias(q, keys, keys, 0)
+                attention_bias = further if attention_bias is None else attention_bias + further
+            with random_numbers(forks):
                 context = attend(q, k, v, _dense_mask(q, attention_mask, attention_bias, causal), **options)
-            else:
-                q, k, v = map(_heads_first, (query, key, value))
-                context = causal_attention(q, k, v, 0, documents, self.position_bias, **options)
+        else:
+            q, k, v = map(_heads_first, (query, key, value))
+            context = causal_attention(
+                q, k, v, 0, documents, self.position_bias, has_own_random_numbers=forks, **options
+            )
         return context.permute(2, 0, 1, 3).flatten(2).to(query.dtype)
 
     def _across_ranks(
@@ -144,11 +134,10 @@ class FusedAttention(torch.nn.Module):
         options: dict[str, Any],
     ) -> torch.Tensor:
         """Rank r of n has pieces r and 2n-1-r of the sequence, so all do equal work. Keys are gathered."""
-        assert self.cp_group is not None
-        rank = self.cp_group.rank()
-        ranks = self.cp_group.size()
-        both = torch.cat([key, value], -1)
-        gathered = tensor_parallel.gather_from_sequence_parallel_region(both, group=self.cp_group)
+        assert self.cp is not None
+        rank = self.cp.rank
+        ranks = self.cp.size
+        gathered = self.cp.all_gather(torch.cat([key, value], -1))
         keys, values = _heads_first(zigzag.in_order(gathered, ranks)).split([key.size(-1), value.size(-1)], -1)
         halves = zip(_heads_first(query).chunk(2, 2), (rank, 2 * ranks - 1 - rank), strict=True)
         return torch.cat(

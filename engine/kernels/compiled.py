@@ -1,4 +1,7 @@
-"""What a GPU would do in many passes over memory, in plain operations of which `torch.compile` makes one or two."""
+"""What a GPU would do in many passes over memory, in plain operations of which `torch.compile` makes one or two.
+
+A compiled layer takes them into its own graph. For all other callers, each is compiled by itself.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -24,6 +27,8 @@ def _at_first_use[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling():  # as a part of a layer
+            return function(*args, **kwargs)
         caches = active().caches
         if caches and function in caches.uncompiled:
             return function(*args, **kwargs)

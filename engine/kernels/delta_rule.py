@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pretrain_engine.kernels.causal import document_bounds
-from pretrain_engine.models.delta_net import CHUNK
+from pretrain_engine.config.sizing import DELTA_RULE_CHUNK as CHUNK
+from pretrain_engine.kernels.documents import packed_bounds
 from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 L2_EPSILON = 1e-6
@@ -45,8 +45,7 @@ def _by_fla(
     bounds = None
     if documents is not None:  # it takes documents end to end, as one sample
         inputs = [tensor.flatten(0, 1).unsqueeze(0) for tensor in inputs]
-        ends = [row * length + end for row, numbers in enumerate(documents) for end in document_bounds(numbers)[1:]]
-        bounds = torch.tensor([0, *ends], device="cpu").to(value.device, non_blocking=True)
+        bounds = packed_bounds(documents, length).long().to(value.device, non_blocking=True)
     result: Tensor = chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds)[0]
     return result.reshape(batch, length, *value.shape[2:]).transpose(0, 1)
 

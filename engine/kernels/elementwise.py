@@ -4,12 +4,12 @@ Autograd would take two to three times as many passes over memory, and keep more
 16-bit input is computed in FP32 and rounded once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer.mlp import MLP
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 
 from pretrain_engine.kernels import compiled, gemm
 from pretrain_engine.kernels.capturing import is_capturing
@@ -45,6 +45,8 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+    if is_compiling():
+        return F.rms_norm(x.float(), gain.shape, gain.float(), eps).to(x.dtype)
     fits = gain.shape == x.shape[-1:]  # the native kernels check no bounds
     result: torch.Tensor = (native.RmsNorm if fits and _is_native(x) else _RmsNorm).apply(x, gain, eps)
     return result
@@ -75,25 +77,16 @@ class _Swiglu(torch.autograd.Function):
 
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
-    if serves(Kernel.COMPILED_SWIGLU):
+    if is_compiling():
+        return compiled.swiglu(both, weights)
+    if serves(Kernel.COMPILED_SWIGLU) and len(both) > 1:  # the compiler treats sizes of 0 and 1 as cases of their own
+        if weights is not None:  # the rows of this rank's experts, whose number changes with every call
+            torch._dynamo.maybe_mark_dynamic(both, 0)
+            torch._dynamo.maybe_mark_dynamic(weights, 0)
         return compiled.swiglu(both, weights)
     fits = weights is None or weights.shape == both.shape[:-1]
     result: torch.Tensor = (native.Swiglu if fits and _is_native(both, 2) else _Swiglu).apply(both, weights)
     return result
-
-
-class SwigluMLP(MLP):
-    def forward(self, hidden_states: torch.Tensor, per_token_scale: torch.Tensor | None = None, **kwargs: Any) -> Any:
-        config = self.config
-        is_altered = (
-            config.add_bias_linear
-            or config.glu_linear_offset
-            or config.activation_func_clamp_value is not None
-            or config.activation_func_tanh_clamp_scale is not None
-        )
-        if is_altered or not (config.gated_linear_unit and self.activation_func is F.silu):
-            return super().forward(hidden_states, per_token_scale, **kwargs)
-        return self.linear_fc2(swiglu(self.linear_fc1(hidden_states)[0], per_token_scale))
 
 
 def _turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -108,38 +101,47 @@ def _turned(x: torch.Tensor, same: torch.Tensor, other: torch.Tensor) -> torch.T
     return result.to(x.dtype)
 
 
-def _factors(angles: torch.Tensor, scale: float) -> tuple[torch.Tensor, ...]:
-    """`_turned`'s `same`, then its `other` forwards and backwards."""
+class RopeFactors(NamedTuple):
+    """For `_turned`. Each is [sequence, 1, 1, head size]."""
+
+    same: torch.Tensor
+    forwards: torch.Tensor
+    backwards: torch.Tensor
+
+
+def rope_factors(angles: torch.Tensor, scale: float) -> RopeFactors:
+    """`angles` has an entry for both numbers of each pair, and no gradient."""
     early, late = (angles.sin() * scale).chunk(2, -1)
-    return angles.cos() * scale, torch.cat([-early, late], -1), torch.cat([late, -early], -1)
-
-
-def _shared_factors(angles: torch.Tensor, scale: float) -> tuple[torch.Tensor, ...]:
-    """Every layer asks for those of the same angles."""
-    caches = active().caches
-    if not caches or angles.is_inference() or is_capturing(angles):  # an inference tensor has no version
-        return _factors(angles, scale)
-    variant = (scale, angles._version)
-    if not caches.rope_factors or caches.rope_factors[0] is not angles or caches.rope_factors[1] != variant:
-        caches.rope_factors = (angles, variant, _factors(angles, scale))
-    factors: tuple[torch.Tensor, ...] = caches.rope_factors[2]
-    return factors
+    return RopeFactors(angles.cos() * scale, torch.cat([-early, late], -1), torch.cat([late, -early], -1))
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-        same, forwards, backwards = _shared_factors(angles, scale)
+    def forward(ctx: Any, x: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+        same, forwards, backwards = factors
         ctx.factors = same, backwards
         return _turned(x, same, forwards)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _turned(gradient, *ctx.factors), None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _turned(gradient, *ctx.factors), None, None, None
+
+
+def rotated(x: torch.Tensor, factors: RopeFactors) -> torch.Tensor:
+    """Turns each pair of `x[..., i]` and `x[..., i + half]`."""
+    if is_compiling():
+        return compiled.rope(x, factors.same, factors.forwards)
+    result: torch.Tensor = _Rope.apply(x, *factors)
+    return result
 
 
 def rope(x: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
-    """Turns each pair of `x[..., i]` and `x[..., i + half]`. `angles` has an entry for both, and no gradient."""
-    result: torch.Tensor = _Rope.apply(x, angles, scale)
-    return result
+    """For Megatron's layers, each of which brings the same angles."""
+    caches = active().caches
+    if not caches or angles.is_inference() or is_capturing(angles):  # an inference tensor has no version
+        return rotated(x, rope_factors(angles, scale))
+    variant = (scale, angles._version)
+    if not caches.rope_factors or caches.rope_factors[0] is not angles or caches.rope_factors[1] != variant:
+        caches.rope_factors = (angles, variant, rope_factors(angles, scale))
+    return rotated(x, caches.rope_factors[2])

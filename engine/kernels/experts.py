@@ -1,151 +1,71 @@
 """A rank's experts as two grouped GEMMs, with the checkpoint keys of Megatron's `SequentialMLP`."""
 
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from torch.autograd.function import once_differentiable
 
-from pretrain_engine.kernels.accumulation import buffer_of, nothing_more
-from pretrain_engine.kernels.elementwise import swiglu
-from pretrain_engine.kernels.gemm import EXPERTS, product_into
-from pretrain_engine.runtime.fast_kernels import Kernel, serves
-
-_WORTH_A_CALL = 2**22  # numbers in an expert's matrix: a further pass over fewer costs a GPU less than a call does
+from pretrain_engine.kernels.activation import activated
+from pretrain_engine.kernels.grouped_gemm import grouped_linear
+from pretrain_engine.kernels.linear_layers import AddsGradientInPlace
+from pretrain_engine.kernels.recomputation import is_recomputed, with_recomputed_input
 
 
-def can_group(config: Any, expert_tp: int) -> bool:
+def can_group(config: Any) -> bool:
     """Whether `GroupedExperts` computes what this config asks for."""
-    sizes = (config.hidden_size, config.moe_ffn_hidden_size // expert_tp)
-    return not (
-        any(size % 8 for size in sizes)  # the kernel wants rows of whole 16-byte words
-        or config.add_bias_linear
-        or config.glu_linear_offset
-        or config.activation_func_clamp_value
-        or config.activation_func_tanh_clamp_scale
-        or config.moe_apply_probs_on_input
-        or config.moe_latent_size
-    )
+    return not (config.moe_apply_probs_on_input or config.moe_latent_size)
 
 
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weights: torch.Tensor, groups: "Groups") -> torch.Tensor:
-        ctx.save_for_backward(x, weights)
-        ctx.groups = groups
-        return groups.products(x, weights.mT)
+class GroupedLinear(torch.nn.Module, AddsGradientInPlace):
+    """One matrix of each expert. tp splits its rows, which is axis 0 of a matrix, or its columns."""
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        x, weights = ctx.saved_tensors
-        gradient = gradient.contiguous()
-        buffer = buffer_of(weights)
-        if not ctx.needs_input_grad[1]:
-            return ctx.groups.products(gradient, weights), None, None
-        if buffer is None:
-            sums = torch.zeros_like(weights, dtype=torch.float32)
-        else:
-            sums = buffer
-        ctx.groups.add_outer_products(sums, gradient, x)
-        grad_weights = sums.to(weights.dtype) if buffer is None else nothing_more(weights)
-        return ctx.groups.products(gradient, weights), grad_weights, None
-
-
-class Groups:
-    """Rows that are sorted by expert. A GPU multiplies them in one call; for a CPU that call is itself a loop."""
-
-    def __init__(self, rows_by_expert: torch.Tensor, device: torch.device) -> None:
-        self._is_one_call = device.type != "cpu" and serves(Kernel.GROUPED_GEMM)
-        self._counts: list[int] = rows_by_expert.tolist()
-        self._ends = rows_by_expert.cumsum(0, dtype=torch.int32).to(device, non_blocking=True)
-
-    def linear(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """Each expert's rows times its `weights[expert].T`."""
-        result: torch.Tensor = _GroupedLinear.apply(x, weights, self)
-        return result
-
-    def products(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        if self._is_one_call and len(x):
-            return F.grouped_mm(x, matrices, offs=self._ends)
-        out = x.new_empty(len(x), matrices.size(2), dtype=torch.float32)
-        for part, rows, matrix in zip(out.split(self._counts), x.split(self._counts), matrices, strict=True):
-            if len(rows):
-                product_into(part, rows, matrix, EXPERTS)
-        return out.to(x.dtype)
-
-    def add_outer_products(self, sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Each expert's `sums[expert] += a.T @ b`."""
-        if self._is_one_call and len(a) and sums[0].numel() < _WORTH_A_CALL:  # the grouped kernel cannot add
-            products = F.grouped_mm(a.T, b, offs=self._ends)
-            if not all(self._counts):  # Blackwell's is reported to leave an idle expert's part unwritten
-                products.masked_fill_((self._ends.diff(prepend=self._ends.new_zeros(1)) == 0).view(-1, 1, 1), 0)
-            sums += products
-            return
-        for part, left, right in zip(sums, a.split(self._counts), b.split(self._counts), strict=True):
-            if len(left):
-                product_into(part, left.T, right, EXPERTS, add=True)
-
-
-class GroupedExperts(torch.nn.Module):
-    def __init__(self, num_local_experts: int, config: Any, pg_collection: Any) -> None:
+    def __init__(self, config: Any, groups: Any, shape: tuple[int, int, int], *, split_axis: int, halves: int) -> None:
         super().__init__()
-        self.config = config
-        self.ep_group = pg_collection.ep
-        self.tp_group = pg_collection.expt_tp
-        self.dp_group = pg_collection.expt_dp
-        width = config.moe_ffn_hidden_size // self.tp_group.size()
-        self._halves = 2 if config.gated_linear_unit else 1
-        self.fc1 = self._weights((num_local_experts, self._halves * width, config.hidden_size), 1)
-        self.fc2 = self._weights((num_local_experts, config.hidden_size, width), 2)
-        if config.perform_initialization:
-            config.init_method(self.fc1)
-            config.output_layer_init_method(self.fc2)
+        self._groups = groups
+        self._split_axis = split_axis
+        self._halves = halves  # 2 where the rows are the gate's, and then the linear part's
+        like: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
+        self.weight = torch.nn.Parameter(torch.empty(shape, **like))
+        tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, 1 + split_axis, 1)
+        self.bias = None
+        if config.add_bias_linear:  # flat, since weight decay, muP and Muon all know a bias by its one axis
+            self.bias = torch.nn.Parameter(torch.zeros(shape[0] * shape[1], **like))
+            tensor_parallel.set_tensor_model_parallel_attributes(self.bias, split_axis == 0, 0, 1)
+        for parameter in self.parameters():
+            # False has DDP reduce the gradient over the experts' own data-parallel group.
+            vars(parameter)["allreduce"] = (
+                groups.ep.size() == 1 and groups.expt_tp.size() == config.tensor_model_parallel_size
+            )
 
-    def _weights(self, shape: tuple[int, ...], split_axis: int) -> torch.nn.Parameter:
-        config = self.config
-        weights = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
-        tensor_parallel.set_tensor_model_parallel_attributes(weights, True, split_axis, 1)
-        # False has DDP reduce the gradient over the experts' own data-parallel group.
-        vars(weights)["allreduce"] = (
-            self.ep_group.size() == 1 and self.tp_group.size() == config.tensor_model_parallel_size
-        )
-        return weights
+    def forward(self, x: torch.Tensor, ends: torch.Tensor, bias_factors: torch.Tensor | None = None) -> torch.Tensor:
+        result = grouped_linear(x, self.weight, ends)
+        if self.bias is None:
+            return result
+        # A product with a one-hot matrix, since the gradient of an index would add in no fixed order.
+        is_before_end = torch.arange(len(x), device=x.device).unsqueeze(1) < ends.to(x.device, non_blocking=True)
+        shares = (is_before_end.cumsum(1) == 1).to(x.dtype)
+        if bias_factors is not None:
+            shares = shares * bias_factors.unsqueeze(1).to(x.dtype)
+        return result + shares @ self.bias.view(len(self.weight), -1)
 
-    def forward(
-        self, tokens: torch.Tensor, tokens_per_expert: torch.Tensor, probabilities: torch.Tensor
-    ) -> tuple[torch.Tensor, None]:
-        """`tokens` is [tokens, hidden], sorted by expert."""
-        groups = Groups(tokens_per_expert, tokens.device)
-        activate = self.config.activation_func
-        inner = groups.linear(tokens, self.fc1)
-        if self.config.gated_linear_unit and activate is F.silu:
-            return groups.linear(swiglu(inner, probabilities), self.fc2), None
-        if self.config.gated_linear_unit:
-            gate, linear = inner.chunk(2, -1)
-            inner = activate(gate) * linear
-        else:
-            inner = activate(inner)
-        return groups.linear((inner * probabilities.unsqueeze(-1)).to(tokens.dtype), self.fc2), None
+    def entries(self, name: str, key: str, outer: tuple[Any, ...]) -> dict[str, Any]:
+        """For a checkpoint, where a matrix is [expert, rows, columns], with all gate rows before all linear rows."""
+        entries = {f"{name}.weight": self._entry(f"{key}.weight", self.weight, self._split_axis, outer)}
+        if self.bias is not None:  # experts with biases are not split
+            entries[f"{name}.bias"] = self._entry(f"{key}.bias", self.bias, 0, outer)
+        return entries
 
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
-    ) -> dict[str, Any]:
-        return {
-            f"{prefix}fc1": self._sharded(f"{prefix}experts.linear_fc1", self.fc1, 0, self._halves, sharded_offsets),
-            f"{prefix}fc2": self._sharded(f"{prefix}experts.linear_fc2", self.fc2, 1, 1, sharded_offsets),
-        }
-
-    def _sharded(self, name: str, weights: torch.Tensor, axis: int, halves: int, outer: tuple[Any, ...]) -> Any:
-        """In a checkpoint, a matrix is [expert, rows, columns], with all gate rows before all linear rows."""
-        experts = len(weights)
+    def _entry(self, key: str, parameter: torch.Tensor, axis: int, outer: tuple[Any, ...]) -> Any:
+        experts = len(self.weight)
+        halves = self._halves
         lead = len(outer)
-        ep = self.ep_group
-        tp = self.tp_group
+        ep = self._groups.ep
+        tp = self._groups.expt_tp
 
         def split(key: str, data: torch.Tensor, replica_id: Any, _flattened: Any) -> list[Any]:
+            by_expert = data.detach().view(experts, -1, *parameter.shape[2:])
             return [
                 ShardedTensor.from_rank_offsets(
                     key,
@@ -156,11 +76,51 @@ class GroupedExperts(torch.nn.Module):
                     replica_id=replica_id,
                     prepend_axis_num=lead + 1,
                 )
-                for expert, matrix in enumerate(data.detach())
-                for half, piece in enumerate(matrix.chunk(halves))
+                for expert, of_one in enumerate(by_expert)
+                for half, piece in enumerate(of_one.chunk(halves))
             ]
 
         def join(pieces: list[torch.Tensor]) -> torch.Tensor:
-            return torch.cat(pieces).view(weights.shape)
+            return torch.cat(pieces).view(parameter.shape)
 
-        return ShardedTensorFactory(f"{name}.weight", weights, split, join, (0, 0, self.dp_group.rank()))
+        return ShardedTensorFactory(key, parameter, split, join, (0, 0, self._groups.expt_dp.rank()))
+
+
+class GroupedExperts(torch.nn.Module):
+    """They stay in 16 bits in an FP8 run, since torch's grouped GEMM is faster than a loop of FP8 ones."""
+
+    def __init__(self, num_local_experts: int, config: Any, pg_collection: Any) -> None:
+        super().__init__()
+        self.config = config
+        self._recomputes_activation = is_recomputed(config, "moe_act")
+        width = config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
+        halves = 2 if config.gated_linear_unit else 1
+        first = (num_local_experts, halves * width, config.hidden_size)
+        second = (num_local_experts, config.hidden_size, width)
+        self.linear_fc1 = GroupedLinear(config, pg_collection, first, split_axis=0, halves=halves)
+        self.linear_fc2 = GroupedLinear(config, pg_collection, second, split_axis=1, halves=1)
+        if config.perform_initialization:
+            config.init_method(self.linear_fc1.weight)
+            config.output_layer_init_method(self.linear_fc2.weight)
+
+    def forward(
+        self,
+        rows: torch.Tensor,  # [rows, hidden], sorted by expert
+        rows_by_expert: torch.Tensor,
+        weights: torch.Tensor,  # the router's, for each row
+    ) -> tuple[torch.Tensor, None]:
+        ends = rows_by_expert.cumsum(0, dtype=torch.int32)
+        inner = self.linear_fc1(rows, ends)
+        down = partial(self.linear_fc2, ends=ends, bias_factors=weights)
+        if self._recomputes_activation:
+            return with_recomputed_input(down, self._activated, inner, weights), None
+        return down(self._activated(inner, weights)), None
+
+    def _activated(self, inner: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return activated(inner, self.config, weights)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        first = self.linear_fc1.entries(f"{prefix}linear_fc1", f"{prefix}experts.linear_fc1", sharded_offsets)
+        return first | self.linear_fc2.entries(f"{prefix}linear_fc2", f"{prefix}experts.linear_fc2", sharded_offsets)

@@ -8,6 +8,7 @@ import torch
 
 from pretrain_engine.kernels.native import calls
 from pretrain_engine.kernels.native.library import library
+from pretrain_engine.kernels.opaque import opaque
 from pretrain_engine.runtime.fast_kernels import Kernel, active, changed, serves
 
 # How a CPU multiplies. oneDNN copies its left operand unless that is contiguous, so the order matters.
@@ -67,9 +68,14 @@ def method_of(role: str) -> str:
     if not serves(KERNEL_OF_ROLE[role]):
         return TORCH
     method = active().methods.get(role, TORCH)
-    if method == NATIVE and not library():  # it was chosen on a machine that has a compiler
+    if method == NATIVE and not _has_library():  # it was chosen on a machine that has a compiler
         return TORCH
     return method
+
+
+@torch.compiler.assume_constant_result
+def _has_library() -> bool:
+    return library() is not None
 
 
 def _method(owner: str, a: torch.Tensor, b: torch.Tensor) -> str:
@@ -95,8 +101,13 @@ def _by_onednn(a: torch.Tensor, b: torch.Tensor, method: str) -> torch.Tensor:
 
 def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """A layer's `a @ b`, without a gradient. A CPU gives FP32."""
-    a = widened(a)
-    b = widened(b)
+    if not a.is_cpu:
+        return a @ b
+    return _product_on_cpu(widened(a), widened(b))
+
+
+@opaque(lambda a, b: a.new_empty(len(a), b.size(1)))
+def _product_on_cpu(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     method = _method("layer", a, b)
     if method == TORCH:
         return a @ b

@@ -45,7 +45,7 @@ def zero_centered_norm(
 
     A GPU's fused norms take a gain only in the type of `x`.
     """
-    if serves(Kernel.COMPILED_NORM):
+    if torch.compiler.is_compiling() or serves(Kernel.COMPILED_NORM):
         return compiled.zero_centered_norm(x, weight, bias, eps)
     gain = weight.float() + 1
     if bias is None:

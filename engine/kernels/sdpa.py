@@ -19,16 +19,15 @@ _FASTEST_FIRST = {
     Kernel.EFFICIENT_ATTENTION: SDPBackend.EFFICIENT_ATTENTION,
 }
 _FLASH_ALIGNMENT = 8  # of the head size
+_FLASH_LARGEST_HEAD = 256
 
 
-def fastest_kernels(*, flash: bool, lengths_vary: bool) -> AbstractContextManager[None]:
-    """Inside, each call takes the first kernel that can carry it out."""
-    unwanted = set()
-    if not flash:
-        unwanted.add(Kernel.FLASH_ATTENTION)
-    if lengths_vary:  # cuDNN builds a graph for each new length
-        unwanted.add(Kernel.CUDNN_ATTENTION)
-    backends = [backend for kernel, backend in _FASTEST_FIRST.items() if serves(kernel) and kernel not in unwanted]
+def fastest_kernels(*, with_cudnn: bool) -> AbstractContextManager[None]:
+    """Inside, each call takes the first kernel that can carry it out. cuDNN builds a graph for each new length."""
+    backends = []
+    for kernel, backend in _FASTEST_FIRST.items():
+        if serves(kernel) and (with_cudnn or kernel is not Kernel.CUDNN_ATTENTION):
+            backends.append(backend)
     return sdpa_kernel([*backends, SDPBackend.MATH], set_priority=True)
 
 
@@ -47,11 +46,10 @@ def without_cudnn() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(before)
 
 
-def has_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout_p: float = 0.0) -> bool:
-    if not query.is_cuda or query.size(3) % _FLASH_ALIGNMENT:
-        return False
-    call = torch.backends.cuda.SDPAParams(query, key, value, None, dropout_p, False, True)
-    return torch.backends.cuda.can_use_flash_attention(call)
+def has_flash(query: torch.Tensor) -> bool:
+    """For FlashAttention on a GPU. Its trial has shown that this one runs it, at the run's head size."""
+    fits = query.size(3) % _FLASH_ALIGNMENT == 0 and query.size(3) <= _FLASH_LARGEST_HEAD
+    return fits and query.is_cuda and query.dtype != torch.float32 and serves(Kernel.FLASH_ATTENTION)
 
 
 def flash_window(window_left: int | None) -> dict[str, Any]:
@@ -60,38 +58,25 @@ def flash_window(window_left: int | None) -> dict[str, Any]:
     return {"window_size_left": window_left, "window_size_right": 0}
 
 
-def flash(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    window_left: int | None,
-    scale: float | None = None,
-    dropout_p: float = 0.0,
-) -> torch.Tensor:
-    """Causal, with the queries at the keys' last positions. `scaled_dot_product_attention` takes no window."""
-    window = flash_window(window_left)
-    sequence_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-    outputs = torch.ops.aten._flash_attention_forward(
-        *sequence_first, None, None, query.size(2), key.size(2), dropout_p, True, False, scale=scale, **window
-    )
-    context: torch.Tensor = outputs[0]
-    return context.transpose(1, 2)
-
-
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None = None, **options: Any
 ) -> torch.Tensor:
-    if mask is None and options.get("is_causal"):
-        return _attend(query, key, value, None, **options)
-    with without_cudnn():
+    """Never on cuDNN."""
+    with fastest_kernels(with_cudnn=False):
         return _attend(query, key, value, mask, **options)
+
+
+def attend_to_all_before(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    """For a whole sequence without a mask, which is the one call that cuDNN may take."""
+    with fastest_kernels(with_cudnn=True):
+        return _attend(query, key, value, None, is_causal=True, **options)
 
 
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **options: Any
 ) -> torch.Tensor:
     repeats = query.size(1) // key.size(1)
-    if repeats == 1 or query.is_cpu or (mask is None and has_flash(query, key, value, options.get("dropout_p", 0.0))):
+    if repeats == 1 or query.is_cpu or (mask is None and has_flash(query)):
         return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=repeats > 1, **options)
     # The memory-efficient kernel wants a key head for each query head. So each call takes one of every group.
     has_heads = mask is not None and mask.dim() == 4 and mask.size(1) > 1

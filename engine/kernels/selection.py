@@ -1,8 +1,8 @@
 """Settles a run's kernels before Megatron starts: the fastest that prove right on every rank's device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,15 +11,14 @@ from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import padded_vocabulary
 from pretrain_engine.kernels import tuning
-from pretrain_engine.kernels.checking.candidates import Candidates
+from pretrain_engine.kernels.checking.candidates import Candidate, Candidates
 from pretrain_engine.kernels.checking.comparing import Sizes
-from pretrain_engine.kernels.checking.verdicts import Fault, fault_of
+from pretrain_engine.kernels.checking.verdicts import Fault, fault_of, worst_of
 from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
 from pretrain_engine.runtime.ranks import Ranks, SharedConfigError, SharedTrainingError
 from pretrain_engine.runtime.te_import import TESTED_RELEASE, te_release
 
-WORTH_COMPILING = 500  # steps
 _USUAL_VOCABULARY = 32768  # of Megatron's own tokenizers, only Megatron knows the size
 
 
@@ -29,9 +28,23 @@ class Selection:
     device: Device  # which compiles only if Megatron's fusions serve
     gemms: dict[str, str]
     compiles: bool
-    kernels: list[Kernel]
+    kernels: list[str]
     rejected: list[str]
     notes: list[str]
+    saved: Mapping[str, Any] = field(default_factory=dict)  # the record of the run that this one continues
+
+    def earlier_fault(self, kernel: str) -> Fault | None:
+        if kernel in self.saved.get("rejected", ()):
+            return Fault("the run has done without since an earlier check")
+        return None
+
+    def note_verdict(self, kernel: str, fault: Fault | None) -> None:
+        if fault is None:
+            self.kernels.append(kernel)
+            return
+        self.notes.append(f"Warning: {kernel} gives way to the next kernel: {fault.reason}.")
+        if not (self.saved and fault.may_pass):  # one resume on a broken node must not cost the run a kernel for good
+            self.rejected.append(str(kernel))
 
     def record(self) -> dict[str, Any]:
         """For a checkpoint. Other kernels would round differently, so a run that goes on keeps these."""
@@ -44,34 +57,36 @@ class Selection:
 
 
 def select(
-    s: Settings, device: Device, ranks: Ranks, tokenizer_size: int | None, saved: dict[str, Any] | None
+    s: Settings,
+    model: Mapping[str, Any],  # its keywords, with the values that take effect
+    of_parts: Sequence[Candidate],
+    device: Device,
+    ranks: Ranks,
+    tokenizer_size: int | None,
+    saved: dict[str, Any] | None,  # the record in the checkpoint that the run continues
 ) -> Selection:
-    """Every rank must call it. `saved` is the record in the checkpoint that the run continues."""
+    """Every rank must call it."""
     if not saved or saved["on_gpu"] != device.is_gpu:
         saved = {}
     has_compiler = not ranks.any_has([not device.compiles])[0]
     device = replace(device, compiles=has_compiler and s.compile_kernels is not False)
     compiles = s.compile_kernels
     if compiles is None:
-        compiles = device.compiles and saved.get("compiles", s.train_iters >= WORTH_COMPILING)
+        compiles = device.compiles and saved.get("compiles", True)
     vocab_size = s.flags.get("vocab_size") or tokenizer_size or _USUAL_VOCABULARY
     rows = max(1, padded_vocabulary(vocab_size, s.flags, s.tp) // s.tp)
     gemms = ranks.from_rank(0, tuning.choose(s, device, rows, saved.get("gemms")) if ranks.is_first else {})
 
-    sizes = Sizes.of(s, "cuda" if device.is_gpu else "cpu", rows)
-    passed: set[Kernel] = set()
-    kernels = []
-    rejected = []
-    notes = []
-    for candidate in Candidates(s, device, sizes, gemms, compiles, passed):
+    sizes = Sizes.of(s, model, "cuda" if device.is_gpu else "cpu", rows)
+    passed: set[str] = set()
+    selection = Selection(s, device, gemms, compiles, [], [], [], saved)
+    for candidate in Candidates(s, model, of_parts, device, sizes, gemms, compiles, passed):
         kernel = candidate.kernel
-        if kernel in saved.get("rejected", ()) and not candidate.fix:
-            fault: Fault | None = Fault("the run has done without since an earlier check")
-        else:
-            fault = _worst_of(fault_of(candidate, sizes, gemms, passed), ranks)
+        fault = None if candidate.fix else selection.earlier_fault(kernel)
+        fault = fault or worst_of(fault_of(candidate, sizes, gemms, passed), ranks)
+        selection.note_verdict(kernel, fault)
         if fault is None:
             passed.add(kernel)
-            kernels.append(kernel)
             continue
         if candidate.fix:
             cause = f"Nothing can take the place of {kernel} on this {device.name}, and {fault.reason}."
@@ -82,9 +97,6 @@ def select(
                 f"The check of {kernel} has left the GPU unusable for this process: {fault.reason}. "
                 "Run the same command again, and the run does without that kernel."
             )
-        notes.append(f"Warning: {kernel} gives way to the next kernel: {fault.reason}.")
-        if not (saved and fault.may_pass):  # one resume on a broken node must not cost the rest of the run a kernel
-            rejected.append(str(kernel))
     if compiles or device.compiles:
         torch.compiler.reset()  # after the trials' shapes, torch would compile slower code that fits any shape
     if device.is_gpu:
@@ -93,20 +105,9 @@ def select(
     if Kernel.TE_LAYERS not in passed:
         s = replace(s, transformer_impl="local")
     elif te_release() != TESTED_RELEASE:
-        notes.append(
+        selection.notes.append(
             f"Warning: Transformer Engine {te_release()} is installed, and the engine is tested only with "
             f"{TESTED_RELEASE}. Install that, or run `make gpu-check` first."
         )
     device = replace(device, compiles=Kernel.MEGATRON_FUSIONS in passed)
-    return Selection(s, device, gemms, compiles, kernels, rejected, notes)
-
-
-def _worst_of(own: Fault | None, ranks: Ranks) -> Fault | None:
-    """Of each rank's."""
-    found = ranks.finders([own] if own else [])
-    if not found:
-        return None
-    worst = max(found, key=lambda fault: fault.has_broken_the_gpu)
-    if sum(count for _, count in found.values()) == ranks.world_size:
-        return worst
-    return replace(worst, reason=f"on rank {found[worst][0]} {worst.reason}")
+    return replace(selection, settings=s, device=device)

@@ -6,11 +6,11 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnMaskType
 
-from pretrain_engine.kernels.attention import FusedAttention, holds_document_ids, require_isolation, window_left_of
-from pretrain_engine.kernels.causal import document_bounds
+from pretrain_engine.kernels.attention import FusedAttention, window_left_of
+from pretrain_engine.kernels.documents import holds_document_ids, packed_bounds, require_isolation
 
 
-def extended(te_attention: type, *, isolate: bool, flash: bool, has_fused_kernel: bool) -> type:
+def extended(te_attention: type, *, isolate: bool, has_fused_kernel: bool) -> type:
     """A subclass of Megatron's TE attention."""
 
     class Attention(te_attention):
@@ -28,7 +28,7 @@ def extended(te_attention: type, *, isolate: bool, flash: bool, has_fused_kernel
             )
             self.local = None
             if needs_local and attn_mask_type is AttnMaskType.causal:  # it has no weights
-                self.local = FusedAttention(config, attn_mask_type, layer_number=layer_number, flash=flash, **kwargs)
+                self.local = FusedAttention(config, attn_mask_type, layer_number=layer_number, **kwargs)
 
         def forward(
             self,
@@ -61,8 +61,7 @@ def extended(te_attention: type, *, isolate: bool, flash: bool, has_fused_kernel
 
 def _packing(document_ids: torch.Tensor, device: torch.device) -> Any:
     length = document_ids.size(1)
-    ends = [row * length + end for row, ids in enumerate(document_ids) for end in document_bounds(ids)[1:]]
-    bounds = torch.tensor([0, *ends], dtype=torch.int32).to(device, non_blocking=True)
+    bounds = packed_bounds(document_ids, length).to(device, non_blocking=True)
     return PackedSeqParams(
         qkv_format="thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=length, max_seqlen_kv=length
     )

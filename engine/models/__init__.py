@@ -1,3 +1,7 @@
-"""What a model is: one typed spec of parts. Importing it registers the parts' keywords and checks, and no torch."""
+"""The built-in model: one typed spec of parts, and the modules that are built from it.
 
-from pretrain_engine.models import spec  # noqa: F401
+A part's folder has its keywords, checks and sizes in `__init__.py`, which imports no torch, and its module in
+`module.py`. Importing this package registers the parts. A new kind of attention is added to the line below.
+"""
+
+from pretrain_engine.models import attention, delta_net, latent_attention, spec  # noqa: F401

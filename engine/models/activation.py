@@ -103,18 +103,18 @@ class Activation(Part):
             return {}
         return {"swiglu": s.gated_activation or s.geglu, "bias_swiglu_fusion": False, "bias_gelu_fusion": False}
 
-    @staticmethod
-    def override(built: Any, s: Settings, keywords: Model) -> None:
-        import torch.nn.functional as F
 
-        from pretrain_engine.runtime.megatron_compat.layers import replace_activation
+def in_the_place_of_megatrons(s: Settings) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The function that Megatron's args have put into a config, and the one that the keywords ask for."""
+    import torch.nn.functional as F
 
-        if s.activation:
-            replace_activation(built, F.silu if s.gated_activation else F.gelu, _named(s.function("activation")))
-        elif s.geglu:
-            replace_activation(built, F.silu, gelu_tanh)
-        elif s.openai_gelu and not built.config.bias_activation_fusion:  # Megatron's fused GELU is that form
-            replace_activation(built, F.gelu, gelu_tanh)
+    if s.activation:
+        return F.silu if s.gated_activation else F.gelu, _named(s.function("activation"))
+    if s.geglu:
+        return F.silu, gelu_tanh
+    if s.openai_gelu:
+        return F.gelu, gelu_tanh
+    return None
 
 
 def gelu_tanh(x: Any) -> Any:

@@ -13,6 +13,7 @@ from pretrain_engine.models.spec import ModelSpec
 
 type Facts = dict[str, Any]
 
+GPT_CLASS = "GPTModel"  # a checkpoint's name for the built-in model, and for Megatron's that keywords describe as well
 PROVENANCE = "hugging_face"  # the key, among the facts, of what a published ancestor passed on
 
 _YARN_FIELDS = """
@@ -55,30 +56,47 @@ def of_config(config: Any) -> Facts:
     return facts
 
 
-def of_gpt(gpt: Any, s: Settings, vocab_size: int | None) -> Facts:
-    """What only a `GPTModel` says."""
+def of_arguments(args: Any, config: Any, s: Settings) -> Facts:
+    """What the built-in model is made of, beyond its config. A provider may have changed Megatron's args."""
+    kind = args.position_embedding_type
+    has_rope = kind in ("rope", "yarn")
+    return _of_any_gpt(config, s, kind, args.use_rope_scaling) | {
+        "max_position_embeddings": args.max_position_embeddings,
+        "tied_embeddings": not args.untie_embeddings_and_output_weights,
+        "rotary_base": args.rotary_base,
+        "rotary_percent": args.rotary_percent,
+        "rotary_seq_len_interpolation_factor": args.rotary_seq_len_interpolation_factor if has_rope else None,
+    }
+
+
+def of_stock_gpt(gpt: Any, s: Settings) -> Facts:
+    """The same, of Megatron's `GPTModel`."""
     rope = getattr(gpt, "rotary_pos_emb", None)
+    return _of_any_gpt(gpt.config, s, gpt.position_embedding_type, gpt.rotary_scaling) | {
+        "max_position_embeddings": gpt.max_position_embeddings,
+        "tied_embeddings": gpt.share_embeddings_and_output_weights,
+        "rotary_base": gpt.rotary_base,
+        "rotary_percent": gpt.rotary_percent,
+        "rotary_seq_len_interpolation_factor": getattr(rope, "seq_len_interpolation_factor", None),
+    }
+
+
+def _of_any_gpt(config: Any, s: Settings, positions: str, scales_rope: bool) -> Facts:
     is_alibi = s.position_embedding_type == "alibi"  # of which Megatron knows nothing
-    facts = {name: getattr(gpt.config, name) for name in _YARN_FIELDS if hasattr(gpt.config, name)}
+    facts = {name: getattr(config, name) for name in _YARN_FIELDS if hasattr(config, name)}
     if s.query_pre_attn_scalar:
         facts["query_pre_attn_scalar"] = s.query_pre_attn_scalar
     return facts | {
-        "vocab_size": vocab_size,
-        "multi_latent_attention": s.value("multi_latent_attention") or gpt.config.multi_latent_attention,
-        "max_position_embeddings": gpt.max_position_embeddings,
-        "tied_embeddings": gpt.share_embeddings_and_output_weights,
-        "position_embedding_type": "alibi" if is_alibi else gpt.position_embedding_type,
-        "rotary_base": gpt.rotary_base,
-        "rotary_percent": gpt.rotary_percent,
-        "rope_scaling_factor": s.value("rope_scaling_factor") if gpt.rotary_scaling else None,
-        "rotary_seq_len_interpolation_factor": getattr(rope, "seq_len_interpolation_factor", None),
+        "multi_latent_attention": s.value("multi_latent_attention") or config.multi_latent_attention,
+        "position_embedding_type": "alibi" if is_alibi else positions,
+        "rope_scaling_factor": s.value("rope_scaling_factor") if scales_rope else None,
     }
 
 
 def beyond_keywords(facts: Facts) -> list[str]:
     """What the model has that the built-in provider cannot build."""
     found = [f"the module {name}" for name in facts["own_modules"]]
-    if facts["class"] != "GPTModel" and facts["class"] not in facts["own_modules"]:
+    if facts["class"] != GPT_CLASS and facts["class"] not in facts["own_modules"]:
         found.append(f"the class {facts['class']}")
     if (facts["activation"], facts["gated_linear_unit"]) not in _BUILDABLE_ACTIVATIONS:
         kind = "gated activation" if facts["gated_linear_unit"] else "activation"
@@ -90,7 +108,7 @@ def beyond_keywords(facts: Facts) -> list[str]:
     return found
 
 
-def _as_keywords(facts: Facts) -> dict[str, Any]:
+def as_keywords(facts: Facts) -> dict[str, Any]:
     keywords = {_KEYWORD_OF_FIELD.get(name, name): value for name, value in facts.items()}
     function = keywords.pop("activation")
     is_gated = facts["gated_linear_unit"]
@@ -106,12 +124,12 @@ def _as_keywords(facts: Facts) -> dict[str, Any]:
 
 def as_built(saved: Described) -> Model:
     """For a model with nothing `beyond_keywords`."""
-    return of_the_model(saved.keywords | _as_keywords(saved.model))
+    return of_the_model(saved.keywords | as_keywords(saved.model))
 
 
 def nearest_spec(facts: Facts, s: Settings, vocab_size: int) -> ModelSpec:
-    """Of any model, to count its FLOPs. It leaves out what is `beyond_keywords`."""
-    return ModelSpec.of(s.as_keywords() | {"vocab_size": vocab_size} | _as_keywords(facts))
+    """Of any model. It leaves out what is `beyond_keywords`."""
+    return ModelSpec.of(s.as_keywords() | as_keywords(facts) | {"vocab_size": vocab_size})
 
 
 def for_the_built_in_provider(saved: Described) -> Model:

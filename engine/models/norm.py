@@ -8,7 +8,7 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table.rows import model
-from pretrain_engine.models.part import FOR_STOCK_LAYERS, Execution, Model, Part, Shapes, excluded, register
+from pretrain_engine.models.part import Execution, Model, Part, Shapes, excluded, register
 
 _ROWS = {
     "normalization": model("LayerNorm"),
@@ -19,8 +19,6 @@ _ROWS = {
 
 
 def norms_fit_the_layers(s: Settings) -> Iterator[Problem]:
-    if s.norm_placement != "pre":
-        yield from excluded(s, f"norm_placement={s.norm_placement!r}", FOR_STOCK_LAYERS)
     if s.norm_placement == "post":  # it is the norm before a block that casts an FP32 stream to 16 bits
         yield from excluded(s, "norm_placement='post'", ["fp32_residual_connection"])
 
@@ -40,6 +38,11 @@ class Norm(Part):
     def of(cls, keywords: Model, width: int) -> Self:
         return cls(width, has_bias=keywords["normalization"] == "LayerNorm")
 
+    @staticmethod
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if s.norm_placement != "pre":
+            yield "norm_placement"
+
     def shapes(self) -> Shapes:
         names = ["weight", "bias"] if self.has_bias else ["weight"]
         return dict.fromkeys(names, (self.width,))
@@ -51,8 +54,8 @@ class Norm(Part):
         """Its input, and its output as the next linear layer's input."""
         kept = run.element_bytes * run.sequence_share
         if "layernorm" not in run.recomputed:
-            # The engine's own GEMMs keep their input gathered. Megatron's and TE's gather it again.
-            is_gathered = not run.uses_te and (run.in_fp8 or not run.is_gpu)
+            # The engine's FP8 GEMMs keep their input gathered. All others gather it again.
+            is_gathered = run.in_fp8 and not run.uses_te
             kept += run.gemm_input_bytes * (1 if is_gathered else run.sequence_share)
         return self.width * kept
 

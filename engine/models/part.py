@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pretrain_engine.config import registry
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.flag_policy import matches
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table.rows import Effect, Row, default_of
+
+if TYPE_CHECKING:
+    from pretrain_engine.kernels.checking.candidates import Candidate
+    from pretrain_engine.models.factory import ModuleFactory
+    from pretrain_engine.models.positions import Rope
+    from pretrain_engine.runtime.device import Device
 
 type Model = dict[str, Any]  # the keywords that say which function a model computes
 type Shapes = dict[str, tuple[int, ...]]  # of whole parameters, by their names
@@ -45,6 +51,7 @@ class Part:
     when_unset: ClassVar[Mapping[str, Any]] = {}  # the values that take effect for keywords that default to None
     locked: ClassVar[Sequence[str]] = ()  # the keywords that decide its tensors, which a checkpoint therefore locks
     config_fields: ClassVar[Sequence[str]] = ()  # those of Megatron's config that change what it computes
+    keywords: ClassVar[Any] = None  # a dataclass that declares those of them that are no flags of Megatron's
     checks: ClassVar[Sequence[registry.Check]] = ()
     layout_checks: ClassVar[Sequence[registry.Check]] = ()  # which a search for a layout asks too
 
@@ -54,12 +61,13 @@ class Part:
 
     @staticmethod
     def megatron_args(s: Settings) -> dict[str, Any]:
-        """The args that have Megatron build its modules, where they differ from the keywords."""
+        """What Megatron's args and its config must say, where that differs from the keywords."""
         return {}
 
     @staticmethod
-    def override(built: Any, s: Settings, keywords: Model) -> None:
-        """Changes what Megatron's args cannot say. `built` is a stage of any provider's model."""
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        """The keywords that the run sets, and that only the built-in model carries out."""
+        return iter(())
 
     def shapes(self) -> Shapes:
         return {}
@@ -81,8 +89,72 @@ class Part:
         return "layernorm" not in name
 
 
-# These take Megatron's layers apart, or size buffers by them, and so know nothing of a module that we have put there.
-FOR_STOCK_LAYERS = ("cuda_graph_impl", "overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fp8_param_gather")
+type RowRole = Literal["query", "key", "query of a shared key", "other"]
+
+
+@dataclass(frozen=True)
+class FusedRows:
+    """A matrix that holds several projections. Its rows are `repeats` times these, one after another."""
+
+    split_name: str  # the entry of `muon_split` that has Muon update them one by one
+    repeats: int
+    sizes: tuple[int, ...]
+    roles: tuple[RowRole, ...]  # for QK-clip
+
+
+class Block(Part):
+    """What a layer adds to the residual stream."""
+
+    # Its linear layer that holds the norm before it, under Transformer Engine and so in every checkpoint.
+    linear_with_norm: ClassVar[str | None] = None
+
+    def build(self, factory: "ModuleFactory", number: int, *, holds_norm: bool) -> Any:
+        """The module for that layer, counted from 0. It returns its result, and None for Megatron's bias."""
+        raise NotImplementedError
+
+
+class Mixer(Block):
+    """A layer's first block, which lets tokens see each other: some kind of attention."""
+
+    precedence: ClassVar[int] = 2  # where several kinds claim a layer, the highest gets it
+    is_stacked: ClassVar[bool] = False  # whether a checkpoint may hold all layers' tensors under one key
+    rope: "Rope | None" = None
+    softmax_scale: float | None = None  # where it is not 1 / sqrt(head size)
+
+    @staticmethod
+    def is_in(keywords: Model, number: int) -> bool:
+        """Whether that layer, counted from 0, is of this kind."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, keywords: Model, number: int) -> Self:
+        raise NotImplementedError
+
+    @staticmethod
+    def problems_in_the_built_in_model(s: Settings) -> Iterator[Problem]:
+        """Those that its `checks` pass over in a run with the user's own provider, which may build another module."""
+        return iter(())
+
+    def fused_rows(self) -> dict[str, FusedRows]:
+        """By the names of those linear layers."""
+        return {}
+
+    def kernels(self, s: Settings, device: "Device") -> "Iterator[Candidate]":
+        """The fast kernels of its own, each with its trial. They serve once they have passed that."""
+        return iter(())
+
+    def score_multiply_adds(self, seq_length: int) -> int:
+        """Of softmax attention's scores and its sum of values, for a kind that has those."""
+        return 0
+
+    def key_width_on_a_rank(self, tp: int) -> float:
+        """Of the keys that cp gathers."""
+        return 0
+
+    def passing_bytes(self, run: Execution) -> float:
+        """What one token needs beyond `kept_bytes` while this block's backward pass runs."""
+        return 0
+
 
 PARTS: list[type[Part]] = []
 DEFAULTS: Model = {}  # of every keyword of the model
@@ -90,7 +162,7 @@ DEFAULTS: Model = {}  # of every keyword of the model
 
 def register[T: type[Part]](part: T) -> T:
     PARTS.append(part)
-    registry.add(rows=part.rows, checks=part.checks, layout_checks=part.layout_checks)
+    registry.add(keywords=part.keywords, rows=part.rows, checks=part.checks, layout_checks=part.layout_checks)
     for name, row in part.rows.items():
         if row.effect is Effect.MODEL:
             DEFAULTS[name] = part.when_unset.get(name, default_of(name))
@@ -110,6 +182,13 @@ def excluded(s: Settings, what: str, names: Iterable[str]) -> Iterator[Problem]:
         if s.value(name) not in (None, default_of(name)):
             cause = f"{name}={s.value(name)!r} cannot go with {what}."
             yield Problem(cause, "Remove one of them.", keywords=[name, what.partition("=")[0]])
+
+
+def without_megatrons_layers(s: Settings) -> Iterator[Problem]:
+    """Some speed settings take Megatron's own layers apart, and those lack some of the parts."""
+    for part in PARTS:
+        for name in part.lacking_in_megatrons(s):
+            yield from excluded(s, f"{name}={s.value(name)!r}", s.needing_megatrons_layers)
 
 
 def linear(name: str, inputs: int, outputs: int, *, has_bias: bool) -> Shapes:

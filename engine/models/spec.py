@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.models import mtp
 from pretrain_engine.models.keywords import complete
@@ -14,7 +15,7 @@ from pretrain_engine.models.layer import Layer
 from pretrain_engine.models.mtp import PredictionModule
 from pretrain_engine.models.mup import Multipliers
 from pretrain_engine.models.norm import Norm
-from pretrain_engine.models.part import PARTS, Shapes, prefixed
+from pretrain_engine.models.part import PARTS, Model, Shapes, prefixed
 from pretrain_engine.models.positions import Positions
 from pretrain_engine.models.vocabulary import Vocabulary
 
@@ -44,6 +45,11 @@ class ModelSpec:
             prediction_modules=(PredictionModule.of(model),) * (model["mtp_num_layers"] or 0),
             trains_them=keywords.get("mtp_loss_scaling_factor") != 0,
         )
+
+    def problems(self, s: Settings) -> Iterator[Problem]:
+        """The keywords that its kinds of attention cannot go with."""
+        for kind in dict.fromkeys(type(layer.attention) for layer in self.layers):
+            yield from kind.problems_in_the_built_in_model(s)
 
     def shapes(self) -> Shapes:
         """Every parameter, by the name that `param_groups` matches. The vocabulary has no padding."""
@@ -96,8 +102,7 @@ def megatron_args(s: Settings) -> dict[str, Any]:
     return args
 
 
-def apply_overrides(built: Any, s: Settings) -> None:
-    """Gives a stage of any provider's model what the keywords ask for, and Megatron's args cannot say."""
-    keywords = complete(s.as_keywords())
-    for part in PARTS:
-        part.override(built, s, keywords)
+def kernels_of_parts(keywords: Model, s: Settings, device: Any) -> list[Any]:
+    """The candidates that the layers' kinds of attention bring. `keywords` are complete."""
+    mixers = dict.fromkeys(Layer.of(keywords, number).attention for number in range(keywords["num_layers"]))
+    return [candidate for mixer in mixers for candidate in mixer.kernels(s, device)]

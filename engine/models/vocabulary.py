@@ -1,9 +1,11 @@
 """The embedding and the output head, which may share their matrix."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from pretrain_engine.config import value_types
+from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table.rows import model
 from pretrain_engine.models.part import Model, Part, Shapes, register
 
@@ -23,13 +25,20 @@ class Vocabulary(Part):
     size: int  # without padding
     hidden_size: int
     is_tied: bool
+    scales_embeddings: bool  # by the square root of their width
 
     rows = _ROWS
     locked = ("vocab_size", "untie_embeddings_and_output_weights")
 
     @classmethod
     def of(cls, keywords: Model) -> Self:
-        return cls(keywords["vocab_size"], keywords["hidden_size"], not keywords["untie_embeddings_and_output_weights"])
+        is_tied = not keywords["untie_embeddings_and_output_weights"]
+        return cls(keywords["vocab_size"], keywords["hidden_size"], is_tied, keywords["scale_embeddings"])
+
+    @staticmethod
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if s.scale_embeddings:
+            yield "scale_embeddings"
 
     @property
     def head_name(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pretrain_engine.config.errors import ConfigError, Problem
+from pretrain_engine.models.stock import mixers_of
 from pretrain_engine.optim.base import Setup
 from pretrain_engine.runtime.parameter_names import parameter_names
 from pretrain_engine.runtime.shards import entries_by_tensor, shards_of
@@ -60,7 +61,7 @@ class Box:
 def hidden_matrices(setup: Setup, split: Collection[str]) -> tuple[list[Matrix], list[Box]]:
     """All that this rank's modules hold some of, sorted, and the boxes among `setup`'s pieces."""
     entries = entries_by_tensor(setup.models)
-    of_fused = _parts_of_fused(setup.models, split)
+    of_fused = _parts_of_fused(setup, split)
     hidden = dict(_hidden_weights(setup.models))
 
     def matrix_of(weight: torch.Tensor, shard: Any) -> Matrix:
@@ -105,35 +106,11 @@ def _hidden_weights(models: list[Any]) -> Iterator[tuple[torch.Tensor, str]]:
                 yield weight, name
 
 
-def _parts_of_fused(models: list[Any], split: Collection[str]) -> dict[torch.Tensor, tuple[int, ...]]:
+def _parts_of_fused(setup: Setup, split: Collection[str]) -> dict[torch.Tensor, tuple[int, ...]]:
     """The rows of each part, for one key head."""
     found = {}
-    for module in (module for model in models for module in model.modules()):
-        for name, parts in attention_parts(module).items():
-            if ("qkv" if name in ("linear_qkv", "in_proj") else "latent") in split:
-                found[getattr(module, name).weight] = parts
+    for module, mixer in mixers_of(setup.models, setup.settings):
+        for name, rows in mixer.fused_rows().items():
+            if rows.split_name in split:
+                found[getattr(module, name).weight] = rows.sizes
     return found
-
-
-def attention_parts(module: Any) -> dict[str, tuple[int, ...]]:
-    """For each fused projection of an attention module. Any other module has none."""
-    spec = getattr(module, "spec", None)
-    if hasattr(module, "in_proj") and hasattr(spec, "key_heads"):  # the delta net: query, key, values and their gates
-        values = spec.value_width // spec.key_heads  # type: ignore[union-attr]
-        return {"in_proj": (spec.key_size, spec.key_size, values, values)}  # type: ignore[union-attr]
-    if not hasattr(module, "core_attention"):
-        return {}
-    config = module.config
-    if hasattr(module, "linear_kv_up_proj"):
-        if spec:
-            plain, rope, value = spec.plain_size, spec.rope_size, spec.value_size
-        else:
-            plain, rope, value = config.qk_head_dim, config.qk_pos_emb_head_dim, config.v_head_dim
-        queries = "linear_q_up_proj" if hasattr(module, "linear_q_up_proj") else "linear_q_proj"
-        return {queries: (plain, rope), "linear_kv_up_proj": (plain, value)}
-    if not hasattr(module, "linear_qkv"):
-        return {}
-    size = config.kv_channels
-    queries = size * config.num_attention_heads // config.num_query_groups
-    gates = (queries,) if config.attention_output_gate else ()
-    return {"linear_qkv": (queries, *gates, size, size)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from pretrain_engine.config.checks import may_need_te
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import (
     chunk_size,
@@ -16,7 +17,6 @@ from pretrain_engine.config.sizing import (
 )
 from pretrain_engine.models import mtp
 from pretrain_engine.models.attention import window_of
-from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.models.experts import Experts
 from pretrain_engine.models.layer import Layer
 from pretrain_engine.models.part import Execution, Part
@@ -86,7 +86,7 @@ class Forecast:
         self.spec = ModelSpec.of(s.as_keywords() | {"vocab_size": vocab_size})
         self.is_gpu = is_gpu
         self.is_16_bit = s.fp16 or (is_gpu if s.bf16 is None else s.bf16)
-        self.uses_te = is_gpu and s.transformer_impl != "local"
+        self.uses_te = is_gpu and (s.transformer_impl == "transformer_engine" if s.transformer_impl else may_need_te(s))
         self.element_bytes = 2 if self.is_16_bit else 4  # of a weight or an activation
         self._state_bytes = optimizer_of(s).state_bytes(s, self.spec)
         self._groups = ParamGroups.of(s)
@@ -277,9 +277,7 @@ class Forecast:
         number_bytes = self.element_bytes
         if self.is_16_bit and not self.is_gpu:  # a CPU multiplies FP32 copies
             number_bytes += 4
-        if isinstance(layer.attention, DeltaNet):
-            return max(numbers * number_bytes, tokens * layer.attention.passing_bytes(self._execution(layout)))
-        return numbers * number_bytes
+        return max(numbers * number_bytes, tokens * layer.attention.passing_bytes(self._execution(layout)))
 
     def _attention_mask(self, layout: Layout) -> int:
         """All layers share it. A GPU's 16-bit kernels need none but for ALiBi."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from math import log2
 
-from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.planning.cards import CARDS, DEVICES_A_NODE, Card
 from pretrain_engine.planning.layout import Layout
 from pretrain_engine.planning.memory import Forecast
@@ -56,7 +55,7 @@ class Timing:
         self.flops_per_token = spec.flops_per_token(forecast.settings.seq_length)
         self._head_flops = 6 * spec.vocabulary.multiply_adds(forecast.settings.seq_length)
         # All layers with a softmax have the same kind of it.
-        attentions = [layer.attention for layer in spec.layers if not isinstance(layer.attention, DeltaNet)]
+        attentions = [layer.attention for layer in spec.layers if layer.attention.score_multiply_adds(2)]
         self._attention = attentions[0] if attentions else None
         self._attention_share = len(attentions) / len(spec.layers)
         moe_blocks = [layer.experts for layer in spec.layers if layer.experts]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from pretrain_engine.config.checks import kernels_carry_out_the_flags
+from pretrain_engine.config.checks import kernels_carry_out_the_flags, may_need_te
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.unavailable import without_unavailable
@@ -113,7 +113,12 @@ def _has_c_compiler() -> bool:
     return has_program and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
-def with_device_defaults(settings: Settings, device: Device) -> Settings:
+def with_device_defaults(settings: Settings, device: Device, earlier_kernel_set: str | None = None) -> Settings:
+    """A run that began with Transformer Engine keeps it where it can, since the other set rounds differently."""
+    if earlier_kernel_set == "transformer_engine" and device.has_te and not settings.transformer_impl:
+        with_te = with_device_defaults(replace(settings, transformer_impl="transformer_engine"), device)
+        if not any(device_problems(with_te, device)):
+            return with_te
     if not settings.skip_unavailable:
         return _with_defaults(settings, device)
     return without_unavailable(
@@ -132,12 +137,12 @@ def missing_logger(settings: Settings) -> Iterator[Problem]:
 
 def _with_defaults(settings: Settings, device: Device) -> Settings:
     settings = replace(settings, bf16=device.reaches((8, 0)) if settings.bf16 is None else settings.bf16)
-    has_te = device.has_te and not _has_cp_in_fp32(settings)
+    takes_te = device.has_te and may_need_te(settings) and not _has_cp_in_fp32(settings)
     usual_workers = 2 if device.is_gpu else 0
     return replace(
         settings,
         distributed_backend=settings.distributed_backend or ("nccl" if device.is_gpu else "gloo"),
-        transformer_impl=settings.transformer_impl or ("transformer_engine" if has_te else "local"),
+        transformer_impl=settings.transformer_impl or ("transformer_engine" if takes_te else "local"),
         num_workers=usual_workers if settings.num_workers is None else settings.num_workers,
     )
 

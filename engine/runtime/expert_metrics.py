@@ -8,17 +8,42 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.cuda_graphs import is_graph_warmup
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
-from megatron.core.transformer.moe.router import Router
+from megatron.core.transformer.moe.router import Router, TopKRouter
 
 _LOSS_OF_BALANCING = {
     "aux_loss": "load_balancing_loss",
     "seq_aux_loss": "seq_load_balancing_loss",
     "global_aux_loss": "global_load_balancing_loss",
 }
+_METRIC_OF_LOSS = _LOSS_OF_BALANCING | {"z_loss": "z_loss"}
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+class CountingRouter(TopKRouter):
+    """It keeps its own sums over a step, so that it needs no hook."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        device = torch.cuda.current_device()
+        counts = torch.zeros(self.num_experts, dtype=torch.long, device=device)
+        self.register_buffer("route_counts", counts, persistent=False)
+        for kind in _METRIC_OF_LOSS:
+            self.register_buffer(f"{kind}_sum", torch.zeros((), device=device), persistent=False)
+
+    def count_routes(self, routes: torch.Tensor) -> None:
+        self.route_counts.add_(routes.sum(0))
+
+    def count_loss(self, kind: str, loss: torch.Tensor) -> None:
+        """Before its weight."""
+        getattr(self, f"{kind}_sum").add_(loss.detach())
+
+
+def _row_of(router: Any) -> int:
+    """A layer for multi-token prediction has the last layer's number, and its depth."""
+    return int(router.layer_number - 1 + (getattr(router, "mtp_layer_number", None) or 0))
 
 
 class ExpertMetrics:
@@ -43,9 +68,12 @@ class ExpertMetrics:
         ] + (["z_loss"] if config.moe_z_loss_coeff else [])
         device = next(models[0].parameters()).device
         self._tokens = torch.zeros(self._rows, config.num_moe_experts, dtype=torch.long, device=device)
+        self._counting: list[CountingRouter] = []
         for model in models:
             for module in model.modules():
-                if isinstance(module, Router):
+                if isinstance(module, CountingRouter) and _row_of(module) < self._rows:  # or it is frozen, and idle
+                    self._counting.append(module)
+                elif isinstance(module, Router):
                     module.register_forward_hook(self._count)
 
     def _count(self, router: Any, _inputs: Any, outputs: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -53,7 +81,7 @@ class ExpertMetrics:
             return
         if is_graph_warmup():  # a warm-up on no real batch
             return
-        row = router.layer_number - 1 + (getattr(router, "mtp_layer_number", None) or 0)
+        row = _row_of(router)
         routes = outputs[1]  # [tokens, experts] of bool, or [tokens, topk] of expert numbers
         if routes.dtype == torch.bool:
             self._tokens[row] += routes.sum(0)
@@ -63,9 +91,27 @@ class ExpertMetrics:
 
     def clear(self) -> None:
         self._tokens.zero_()
+        sums = [router.route_counts for router in self._counting]
+        sums += [getattr(router, f"{kind}_sum") for router in self._counting for kind in _METRIC_OF_LOSS]
+        if sums:
+            torch._foreach_zero_(sums)
+
+    def _collect(self, router: CountingRouter) -> None:
+        """Into the tables that Megatron's routers write to."""
+        row = _row_of(router)
+        self._tokens[row] += router.route_counts
+        for kind, name in _METRIC_OF_LOSS.items():
+            if name in self._losses:
+                # The ranks of a sequence each have a part of a balancing loss, and a mean of the z-loss.
+                over = (
+                    {"avg_group": router.tp_dp_cp_group} if kind == "z_loss" else {"reduce_group": router.tp_cp_group}
+                )
+                get_moe_metrics_tracker().record(name, getattr(router, f"{kind}_sum"), row + 1, self._rows, **over)
 
     def take(self, micro_batches_in_job: int) -> dict[str, torch.Tensor]:
         """The metrics since `clear`. Every rank must call it."""
+        for router in self._counting:
+            self._collect(router)
         losses: dict[str, torch.Tensor] = {}
         get_moe_metrics_tracker().report(  # also clears the tracker, which train_step never does
             loss_scale=parallel_state.get_data_parallel_world_size() / micro_batches_in_job,

@@ -29,6 +29,7 @@ class Kernel(StrEnum):
     FLA_DELTA_RULE = "flash-linear-attention's delta rule"
 
     MEGATRON_FUSIONS = "Megatron's compiled fusions"
+    COMPILED_LAYERS = "compiled layers"
     COMPILED_ROPE = "compiled RoPE"
     COMPILED_SWIGLU = "compiled SwiGLU"
     COMPILED_NORM = "compiled zero-centred norm"
@@ -74,7 +75,7 @@ class Caches:
 class KernelState:
     """All the state that kernels have. A run has its own, and the defaults are for calls outside a run."""
 
-    serving: frozenset[Kernel] = frozenset(Kernel) - TRITON - COMPILED - {Kernel.FLA_DELTA_RULE}
+    serving: frozenset[str] = frozenset(Kernel) - TRITON - COMPILED - {Kernel.FLA_DELTA_RULE}
     methods: Mapping[str, str] = field(default_factory=dict)  # how a CPU carries out each role of `kernels/gemm.py`
     caches: Caches | None = None
     fp8_weights: dict[Any, Any] | None = None  # within a step, each weight's cast
@@ -100,11 +101,11 @@ def changed(**fields: Any) -> Iterator[None]:
         _active = before
 
 
-def serves(kernel: Kernel) -> bool:
+def serves(kernel: str) -> bool:
     return kernel in _active.serving
 
 
-def serving(kernels: Iterable[Kernel]) -> AbstractContextManager[None]:
+def serving(kernels: Iterable[str]) -> AbstractContextManager[None]:
     return changed(serving=frozenset(kernels))
 
 

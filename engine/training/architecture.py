@@ -10,10 +10,12 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 from pretrain_engine.config.keywords import Settings
-from pretrain_engine.layers.head import predicted_ids
 from pretrain_engine.models import activation
 from pretrain_engine.models import facts as model_facts
+from pretrain_engine.models.gpt import GPT
+from pretrain_engine.models.head import predicted_ids
 from pretrain_engine.models.spec import ModelSpec
+from pretrain_engine.models.stock import gpts_in
 from pretrain_engine.runtime import model_state
 from pretrain_engine.runtime.chunks import Chunks
 from pretrain_engine.runtime.parameter_names import is_stacked, parameter_names
@@ -32,7 +34,7 @@ class Architecture:
     spec: ModelSpec  # the nearest that keywords can describe
     tensor_keys: set[str]  # in a checkpoint
     sizes: dict[str, int]  # of the parameters by their names, without vocabulary padding
-    token_id_limit: int | None  # the ids that it predicts. Of a model that is no `GPTModel`, they are not known
+    token_id_limit: int | None  # the ids that it predicts. Of a model that is no GPT, they are not known
 
     @property
     def parameters(self) -> int:
@@ -40,10 +42,10 @@ class Architecture:
 
 
 def token_id_limit_of(model: torch.nn.Module, args: argparse.Namespace) -> int | None:
-    gpt = next((module for module in model.modules() if isinstance(module, GPTModel)), None)
-    if not gpt:
+    gpts = gpts_in(model)
+    if not gpts:
         return None
-    return predicted_ids(gpt, args.vocab_size, args.padded_vocab_size)
+    return predicted_ids(gpts[0], args.vocab_size, args.padded_vocab_size)
 
 
 def read_architecture(
@@ -73,8 +75,12 @@ def read_architecture(
 
     facts = model_facts.of_config(chunks.config)
     facts |= {"class": type(first_chunk).__name__, "own_modules": sorted(own_modules)}
-    if isinstance(first_chunk, GPTModel):
-        facts |= model_facts.of_gpt(first_chunk, settings, limit)
+    if type(first_chunk) is GPT:
+        facts["class"] = model_facts.GPT_CLASS
+    if isinstance(first_chunk, GPT):
+        facts |= first_chunk.facts | {"vocab_size": limit}
+    elif isinstance(first_chunk, GPTModel):
+        facts |= model_facts.of_stock_gpt(first_chunk, settings) | {"vocab_size": limit}
     if settings.activation:
         facts[activation.VALUES] = activation.own_values(settings, torch.cuda.current_device())
     spec = model_facts.nearest_spec(facts, settings, limit or args.vocab_size)

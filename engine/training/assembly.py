@@ -47,7 +47,10 @@ def started_loop(ongoing: OngoingRun, checked: PreflightResult, stack: ExitStack
         with process.ranks.checked_together() as problems:
             problems += later_text_problems(checked.later_stages, checked.tokenizer)
     heartbeat = Heartbeat()
-    run = startup.load(startup.build_for_training(started, heartbeat, stack))
+    built = startup.build_for_training(
+        started, heartbeat, stack, may_compile_layers=ongoing.job.objective.may_compile_layers
+    )
+    run = startup.load(built)
     return _loop(ongoing, run, data, at, heartbeat, stack)
 
 

@@ -18,16 +18,16 @@ from megatron.training.training import get_model, setup_model_and_optimizer
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.data.batches import read_batch
-from pretrain_engine.kernels.backend import kernel_set, require_our_attention
+from pretrain_engine.kernels.backend import kernel_set
 from pretrain_engine.kernels.fp8 import weights_cast_once
 from pretrain_engine.kernels.head import heads_of
 from pretrain_engine.kernels.penalties import LogitPenalties
-from pretrain_engine.layers.head import install_head
-from pretrain_engine.layers.install import add_modules
-from pretrain_engine.layers.mtp import MtpLoss
-from pretrain_engine.models import mtp
+from pretrain_engine.kernels.selection import Selection
+from pretrain_engine.models import compiling, mtp, stock
+from pretrain_engine.models.gpt import GPT
+from pretrain_engine.models.head import install_head
 from pretrain_engine.models.init import DrawLog, redraw
-from pretrain_engine.models.spec import apply_overrides
+from pretrain_engine.models.mtp.module import PredictionModules, take_mtp_loss
 from pretrain_engine.optim.install import install, mark_groups
 from pretrain_engine.optim.logit_clipping import LogitClipping
 from pretrain_engine.runtime.chunks import Chunks
@@ -38,6 +38,7 @@ from pretrain_engine.runtime.megatron_compat.shard_initialization import shards_
 from pretrain_engine.runtime.model_state import describe_all_state
 from pretrain_engine.runtime.output import MegatronOutput
 from pretrain_engine.runtime.provider_calls import Providers, call
+from pretrain_engine.runtime.ranks import Ranks
 from pretrain_engine.runtime.te_import import te_problem
 from pretrain_engine.runtime.trainer import StepHooks, Trainer
 from pretrain_engine.training.architecture import token_id_limit_of
@@ -55,35 +56,41 @@ class ModelBuilder:
     args: argparse.Namespace
     device: Device
     output: MegatronOutput
+    ranks: Ranks
 
-    def trainer(self, on_micro_batch: Callable[[], None]) -> Trainer:
+    def trainer(self, on_micro_batch: Callable[[], None], kernels: Selection | None) -> Trainer:
+        """With `kernels`, its layers are compiled if those say so, and the verdict is noted there."""
         s = self.settings
         penalties = None
         if s.max_z_loss_coeff or s.z_loss_coeff:
             penalties = LogitPenalties(self.device.kind, max_z=s.max_z_loss_coeff, z=s.z_loss_coeff)
-        mtp_loss = MtpLoss(self.device.kind) if mtp.trains(s) else None
         with self.output.captured(), optimizers.separate_groups(len(s.param_groups or ())):
             chunks, optimizer, scheduler = setup_model_and_optimizer(
-                ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties, mtp_loss)
+                ModelType.encoder_or_decoder, model_provider_func=partial(self._chunk, penalties)
             )
-        install(optimizer, unwrap_model(chunks), s)
+        models = unwrap_model(chunks)
+        install(optimizer, models, s)
 
-        clipping = LogitClipping(optimizer, unwrap_model(chunks), s) if s.value("qk_clip") else None
+        clipping = LogitClipping(optimizer, models, s) if s.value("qk_clip") else None
+        compiled = compiling.CompiledLayers(chunks, s, self.ranks)
+        predictors = [each for model in models for each in model.modules() if isinstance(each, PredictionModules)]
+        # A graph of a single layer would replay the casts of the step in which it was captured.
+        casts_once = s.te_fp8 and s.transformer_impl == "local" and not s.layer_graphs
 
         @contextmanager
         def around_step() -> Iterator[None]:
-            with (
-                weights_cast_once() if s.te_fp8 and s.transformer_impl == "local" else nullcontext(),
-                clipping.watching() if clipping else nullcontext(),
-            ):
+            compiled.agree_on_changes()
+            if clipping:
+                clipping.begin_step()
+            with weights_cast_once() if casts_once else nullcontext():
                 yield
 
         def further_metrics() -> dict[str, Any]:
             metrics: dict[str, Any] = {}
             if penalties:
                 metrics |= penalties.take()
-            if mtp_loss:
-                metrics |= mtp_loss.take()
+            if mtp.trains(s):
+                metrics |= take_mtp_loss(predictors)
             if clipping:
                 metrics |= clipping.take()
             return metrics
@@ -94,51 +101,49 @@ class ModelBuilder:
             around_step=around_step,
             further_metrics=further_metrics,
         )
-        return Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)
+        trainer = Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)
+        if kernels and kernels.compiles and s.transformer_impl == "local":
+            compiled.compile(kernels)
+        return trainer
 
     def chunks(self) -> Chunks:
         """For scoring."""
         with self.output.captured():
-            chunks = get_model(partial(self._chunk, None, None), wrap_with_ddp=False)
+            chunks = get_model(partial(self._chunk, None), wrap_with_ddp=False)
         return Chunks(chunks, self.providers.forward_step)
 
     def _provided(self, pre_process: bool, post_process: bool, **offered: Any) -> Any:
         with (
             self.output.released(),
-            kernel_set(self.settings, self.device),
+            kernel_set(self.settings),
             shards_drawn_in_place(),
             _missing_te_named(self.device),
         ):
             return call(self.providers.model, pre_process, post_process, **offered)
 
-    def _chunk(self, penalties: LogitPenalties | None, mtp_loss: MtpLoss | None, **offered: Any) -> torch.nn.Module:
+    def _chunk(self, penalties: LogitPenalties | None, **offered: Any) -> torch.nn.Module:
         """Megatron calls this for each model chunk, before it casts and wraps it."""
         s = self.settings
         args = self.args
         config = offered["config"]
-        config.mtp_num_layers = None  # an earlier chunk's modules have set it, and `GPTModel` would build for its own
         with DrawLog(config.params_dtype) as draws:
             model = self._provided(**offered)
             if isinstance(model, torch.nn.Module):
-                with kernel_set(s, self.device), shards_drawn_in_place():
-                    add_modules(model, s, mtp_loss)
+                stock.add_frozen_prediction_modules(model, s)
         if not isinstance(model, torch.nn.Module):
             cause = f"The model provider returned {type(model).__name__}."
             raise ConfigError(Problem(cause, "Return a torch.nn.Module.", keywords=["model_provider"]))
         _complete(model, config, offered["pg_collection"])
         _check_config(model.config, config)
 
-        layers.use_te_checkpoint_keys(model)
+        stock.adapt(model, s)
         describe_all_state(model)
         redraw(model, draws, s, token_id_limit_of(model, args))
         install_head(model, args.vocab_size, args.padded_vocab_size, s.normalize_output_layer, penalties)
         # A forward step or a model of the user's may weigh the tokens' losses in another way than the mask does.
-        has_stock_forward = getattr(model.forward, "__func__", None) is GPTModel.forward
+        has_stock_forward = getattr(model.forward, "__func__", None) in (GPT.forward, GPTModel.forward)
         for head in heads_of([model]):
             head.skips_unpredicted = s.has_chat and has_stock_forward and not self.providers.has_own_forward_step
-        apply_overrides(model, s)
-        if s.position_embedding_type == "alibi":
-            require_our_attention(model)
         mend_experts(model)
         layers.count_loss_by_token(model)
         mark_groups(model, s)

@@ -30,6 +30,7 @@ class BaseObjective(ABC):
     kind = USUAL_KIND  # a recipe's `engine`
     length_keyword = "train_iters"  # the one to raise for a longer run
     brings_its_data = False
+    may_compile_layers = True
 
     @abstractmethod
     def batch_source(self, providers: Providers, run: "StartedRun") -> "BatchSource": ...

@@ -62,8 +62,9 @@ def preflight(
 
     With `any_tokenizer`, the run's need not be the checkpoint's, since it will read no text.
     """
-    settings = with_device_defaults(resolved.settings, device)
     source = resolved.source
+    earlier = source.continued.keywords if source and source.continued else {}
+    settings = with_device_defaults(resolved.settings, device, earlier.get("transformer_impl"))
     first_ranks_keywords = ranks.from_rank(0, settings.as_keywords())
     with ranks.checked_together() as problems:
         problems += resolved.source_problems

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
+from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.kernels.selection import Selection
@@ -10,7 +12,6 @@ from pretrain_engine.models import delta_net
 from pretrain_engine.runtime import environment, te_choices
 from pretrain_engine.runtime.device import installed
 from pretrain_engine.runtime.fast_kernels import Kernel
-from pretrain_engine.runtime.te_import import te_problem
 from pretrain_engine.training.graph_choice import WHOLE_PASSES
 
 _SWITCHES = {
@@ -54,9 +55,10 @@ def _advice_on_cpu() -> Iterator[str]:
 def _advice_on_gpu(kernels: Selection) -> Iterator[str]:
     s = kernels.settings
     device = kernels.device
-    if not device.has_te:
-        yield f"with Transformer Engine (the `te` extra), which {te_problem()}"
-    elif s.transformer_impl != "local" and not device.reaches((9, 0)) and not te_choices.has_flash_attn():
+    uses_te = s.transformer_impl == "transformer_engine"
+    if uses_te and not any(kernels_carry_out_the_flags(replace(s, transformer_impl="local"))):
+        yield "with transformer_impl='local', under which the built-in model's layers are compiled"
+    if uses_te and not device.reaches((9, 0)) and not te_choices.has_flash_attn():
         yield "with flash-attn (the `te` extra), which is not installed"
     if s.flags.get(delta_net.VARIANT) in delta_net.NAMES and s.bf16 and not installed("fla"):
         yield "with flash-linear-attention, which is not installed"

@@ -22,6 +22,7 @@ from pretrain_engine.hf.importing import Importer
 from pretrain_engine.kernels.backend import running_kernels
 from pretrain_engine.kernels.selection import Selection, select
 from pretrain_engine.models import spec
+from pretrain_engine.models.keywords import complete
 from pretrain_engine.optim.choice import kind_named
 from pretrain_engine.optim.groups import ParamGroups
 from pretrain_engine.runtime import loopback
@@ -125,7 +126,10 @@ def start(checked: PreflightResult, process: Process, stack: ExitStack) -> Start
         expects_start_tokens=bool(checked.inherited.provenance and tokenizer and tokenizer.adds_a_start_token),
     )
     earlier_kernels = continued.counters.get("kernels") if continued else None
-    kernels = select(_knowing_of_chat(context, ranks), process.device, ranks, checked.tokenizer_size, earlier_kernels)
+    s = _knowing_of_chat(context, ranks)
+    model = complete(s.as_keywords())
+    of_parts = spec.kernels_of_parts(model, s, process.device)
+    kernels = select(s, model, of_parts, process.device, ranks, checked.tokenizer_size, earlier_kernels)
     stack.enter_context(kernels.applied())
     s = kernels.settings
     with ranks.checked_together():
@@ -152,10 +156,12 @@ def _knowing_of_chat(context: ProviderContext, ranks: Ranks) -> Settings:
     return s
 
 
-def build_for_training(run: StartedRun, heartbeat: Heartbeat, stack: ExitStack) -> BuiltRun[Trainer]:
+def build_for_training(
+    run: StartedRun, heartbeat: Heartbeat, stack: ExitStack, *, may_compile_layers: bool
+) -> BuiltRun[Trainer]:
     if graph_choice.may_be_captured(run.settings, run.device, run.process.providers):
         stack.enter_context(on_the_capture_stream())
-    trainer = _builder(run).trainer(heartbeat.beat)
+    trainer = _builder(run).trainer(heartbeat.beat, run.kernels if may_compile_layers else None)
     architecture = _take_stock(run, trainer, stack)
     with run.ranks.checked_together() as problems:
         problems += ParamGroups.of(run.settings).problems(architecture.sizes)
@@ -170,7 +176,7 @@ def build_for_scoring(run: StartedRun, stack: ExitStack) -> BuiltRun[Chunks]:
 
 
 def _builder(run: StartedRun) -> ModelBuilder:
-    return ModelBuilder(run.process.providers, run.settings, run.args, run.device, run.process.output)
+    return ModelBuilder(run.process.providers, run.settings, run.args, run.device, run.process.output, run.ranks)
 
 
 def _take_stock(run: StartedRun, model: Chunks, stack: ExitStack) -> Architecture:

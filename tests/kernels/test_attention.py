@@ -11,7 +11,9 @@ from pretrain_engine import Callback, ConfigError, PretrainEngine
 from pretrain_engine.kernels import sdpa
 from pretrain_engine.kernels.attention import FusedAttention
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
-from pretrain_engine.kernels.causal import causal_attention, document_bounds
+from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.runtime.fast_kernels import Kernel, serving
+from tests.kernels.documents import numbers
 from tests.kernels.watching import Watch
 from tests.runs import NO_TOKENIZER, run
 
@@ -51,7 +53,8 @@ def assert_same(result, expected, tensors):
 )
 def test_attention_is_the_formula(mask, kind, visible, flash):
     tensors = inputs()
-    assert_same(FusedAttention(CONFIG, kind, flash=flash)(*tensors, mask), by_formula(*tensors, visible), tensors)
+    with serving([Kernel.FLASH_ATTENTION] if flash else []):
+        assert_same(FusedAttention(CONFIG, kind)(*tensors, mask), by_formula(*tensors, visible), tensors)
 
 
 def test_packed_sequences_from_a_users_forward_step():
@@ -66,13 +69,13 @@ def test_packed_sequences_from_a_users_forward_step():
 def test_a_later_run_of_queries_sees_what_it_should(start, isolated):
     tensors = inputs()
     query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in tensors)
-    documents = [document_bounds(ids) for ids in IDS] if isolated else None
+    documents = IDS if isolated else None
     result = causal_attention(query[:, :, start : start + 3], key, value, start, documents)
     expected = by_formula(*tensors, ISOLATED if isolated else CAUSAL)[start : start + 3]
     assert_same(result.permute(2, 0, 1, 3).flatten(2), expected, tensors)
 
 
-@pytest.mark.parametrize(("start", "documents"), [(0, None), (1536, None), (1536, [[0, 100, 2048]] * 2)])
+@pytest.mark.parametrize(("start", "documents"), [(0, None), (1536, None), (1536, numbers(*[[0, 100, 2048]] * 2))])
 def test_no_score_matrix_or_dense_mask_is_made(start, documents):
     query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in inputs(2048))
     with Watch() as watch:

@@ -16,6 +16,7 @@ from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime.shards import shards_of, tensor_entries
 from tests.hf.models import IDS, STEPS, assert_same_logits, loaded, publish, random_model
+from tests.kernels.documents import numbers
 from tests.runs import metric, run
 
 HEADS, WEIGHT = 12, 0.3
@@ -67,7 +68,7 @@ def test_long_attention_within_documents_is_the_formulas(position_bias):
     bias[..., 100:, :100] = -torch.inf
     scores = query @ key.repeat_interleave(2, 1).mT / 8**0.5 + bias
     expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
-    ours = causal_attention(query, key, value, 0, [[0, 100, 1200]], position_bias)
+    ours = causal_attention(query, key, value, 0, numbers([0, 100, 1200]), position_bias)
     results = [(each, *torch.autograd.grad(each.square().sum(), (query, key, value))) for each in (ours, expected)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 

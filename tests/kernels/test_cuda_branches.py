@@ -15,6 +15,7 @@ from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_
 from pretrain_engine.kernels.fp8 import fp8_linear, weights_cast_once
 from pretrain_engine.kernels.linear import linear
 from pretrain_engine.runtime.fast_kernels import caching
+from tests.kernels.documents import numbers
 from tests.kernels.watching import Watch
 
 aten = torch.ops.aten
@@ -41,7 +42,6 @@ def fake_gpu():
     with (
         FakeTensorMode(),
         patch("torch.cuda.is_current_stream_capturing", lambda: False),
-        patch("torch.backends.cuda.can_use_flash_attention", lambda call: call.query.dtype != torch.float32),
         patch.object(sdpa.F, "scaled_dot_product_attention", efficient_attention),
         caching(),
     ):
@@ -99,7 +99,7 @@ ATTENTIONS = {  # the first query's position, the documents, the distances and t
     "ALiBi": (0, None, ALIBI, torch.bfloat16),
     "cp": (LATE, None, None, torch.bfloat16),
     "cp in FP32": (LATE, None, None, torch.float32),
-    "cp with ALiBi and documents": (LATE, [[0, 13, LATE + 1001, LENGTH]], ALIBI, torch.bfloat16),
+    "cp with ALiBi and documents": (LATE, numbers([0, 13, LATE + 1001, LENGTH]), ALIBI, torch.bfloat16),
 }
 
 

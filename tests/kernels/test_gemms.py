@@ -1,9 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
 from pretrain_engine.kernels import fp8, gemm
 from pretrain_engine.kernels.accumulation import embedding
-from pretrain_engine.kernels.experts import Groups
+from pretrain_engine.kernels.grouped_gemm import grouped_linear
 from pretrain_engine.kernels.linear import linear
 
 
@@ -49,7 +51,7 @@ def test_grouped_gemm_equals_a_loop(either_library, counts):
     def looped(x, weights):
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
 
-    grouped = with_gradients(Groups(torch.tensor(counts), x.device).linear, x, weights)
+    grouped = with_gradients(partial(grouped_linear, ends=torch.tensor(counts).cumsum(0)), x, weights)
     torch.testing.assert_close(grouped, with_gradients(looped, x, weights), atol=1e-4, rtol=1e-5)
 
 

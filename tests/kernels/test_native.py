@@ -98,7 +98,9 @@ def test_exponentials_are_torchs_with_padding_and_with_a_nan(columns):
 def test_attention_hands_a_nan_on_so_that_the_step_is_skipped():
     query, key = torch.randn(2, 1, 1, 100, 16)
     key[0, 0, 40, 3] = torch.nan
-    assert calls.causal_attention(query, key, query, None)[0, 0].isnan().any(1).tolist() == [False] * 40 + [True] * 60
+    with gemm.using(NATIVE):
+        result = causal_attention(query, key, query)
+    assert result[0, 0].isnan().any(1).tolist() == [False] * 40 + [True] * 60
 
 
 @pytest.mark.slow

@@ -100,12 +100,16 @@ def raising(kernel):
     return call
 
 
+def one_percent_off(backward):
+    return lambda *arguments: [1.01 * gradient for gradient in backward(*arguments)]
+
+
 PLANTED = {
-    "a gradient off by 1%": (calls, "causal_attention", only_backward_wrong, [Kernel.NATIVE_ATTENTION]),
+    "a gradient off by 1%": (calls, "attention_backward", one_percent_off, [Kernel.NATIVE_ATTENTION]),
     "one NaN": (native, "turned", with_a_nan, [Kernel.NATIVE_ELEMENTWISE]),
     "a sum overwritten": (calls, "product_into", forgetting_to_add, [Kernel.TUNED_GEMMS, Kernel.TUNED_HEAD_GEMMS]),
     "a wrong softmax": (calls, "exponentiate", with_larger_sums, [Kernel.NATIVE_SOFTMAX]),
-    "an error": (calls, "causal_attention", raising, [Kernel.NATIVE_ATTENTION]),
+    "an error": (calls, "attention_forward", raising, [Kernel.NATIVE_ATTENTION]),
 }
 
 
@@ -157,11 +161,11 @@ def test_a_wrong_kernel_without_a_stand_in_stops_the_run_before_it_saves(monkeyp
 
 def wrong_on_the_last_rank(folder):
     is_last = os.environ["RANK"] == "1"
-    attention = only_backward_wrong(calls.causal_attention) if is_last else calls.causal_attention
+    attention = one_percent_off(calls.attention_backward) if is_last else calls.attention_backward
     with (
         patch.object(verdicts, "cache_home", lambda: Path("cache", os.environ["RANK"])),
         patch.object(tuning, "choose", lambda *_: dict.fromkeys(gemm.KERNEL_OF_ROLE, gemm.NATIVE)),
-        patch.object(calls, "causal_attention", side_effect=attention) as watched,
+        patch.object(calls, "attention_backward", side_effect=attention) as watched,
     ):
         run(folder, KEYWORDS, save=None, micro_batch_size=4)
     return watched.call_count
@@ -179,7 +183,7 @@ def test_a_verdict_is_cached_by_versions_and_sizes_but_an_error_is_not(all_nativ
             run(".", KEYWORDS | more, save=None, train_iters=1)
         return [call.args[0].kernel for call in measure.call_args_list]
 
-    with patch.object(calls, "causal_attention", raising(None)):
+    with patch.object(calls, "attention_forward", raising(None)):
         first = measured()
         assert measured() == [Kernel.NATIVE_ATTENTION]
     assert Kernel.NATIVE_ATTENTION in measured()
@@ -193,7 +197,7 @@ def test_a_verdict_is_cached_by_versions_and_sizes_but_an_error_is_not(all_nativ
 
 
 def test_a_resumed_run_keeps_the_kernels_that_it_began_with(all_native):
-    with patch.object(calls, "causal_attention", raising(None)):
+    with patch.object(calls, "attention_forward", raising(None)):
         run("whole", KEYWORDS, save=None)
         run(".", KEYWORDS, exit_interval=1)
     assert record(run(".", KEYWORDS))["rejected"] == [Kernel.NATIVE_ATTENTION]
@@ -203,14 +207,14 @@ def test_a_resumed_run_keeps_the_kernels_that_it_began_with(all_native):
 def test_an_error_at_one_resume_does_not_cost_the_rest_of_the_run_its_kernel(all_native):
     run(".", KEYWORDS, exit_interval=1)
     shutil.rmtree("cache")
-    with patch.object(calls, "causal_attention", raising(None)):
+    with patch.object(calls, "attention_forward", raising(None)):
         assert record(run(".", KEYWORDS))["rejected"] == []
     assert given_way() == [Kernel.NATIVE_ATTENTION]
 
 
 def test_a_kernel_that_breaks_the_device_is_named_and_the_next_start_does_without_it(all_native, plain_course):
     with (
-        patch.object(calls, "causal_attention", raising(None)),
+        patch.object(calls, "attention_forward", raising(None)),
         patch.object(verdicts, "_device_answers", return_value=False),
     ):
         assert failure(".", KEYWORDS).startswith("The check of C++ attention has left the GPU unusable")
@@ -300,7 +304,7 @@ def with_memory_for(tokens, monkeypatch):
 
 def test_a_trial_that_runs_out_of_memory_is_made_with_fewer_tokens(all_native, monkeypatch):
     with_memory_for(128, monkeypatch)
-    monkeypatch.setattr(calls, "causal_attention", only_backward_wrong(calls.causal_attention))
+    monkeypatch.setattr(calls, "attention_backward", one_percent_off(calls.attention_backward))
     run(".", KEYWORDS, save=None, train_iters=1, seq_length=256, max_position_embeddings=256)
     assert given_way() == [Kernel.NATIVE_ATTENTION]
 

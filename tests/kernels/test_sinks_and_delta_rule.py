@@ -17,6 +17,7 @@ from pretrain_engine.kernels.checking.comparing import compare
 from pretrain_engine.kernels.delta_rule import convolved, delta_rule
 from pretrain_engine.kernels.native.library import library
 from pretrain_engine.runtime.fast_kernels import Kernel, changed, serving
+from tests.kernels.documents import numbers
 
 
 @pytest.mark.parametrize("method", [gemm.TORCH, gemm.NATIVE])
@@ -34,7 +35,7 @@ def test_sinks_are_the_formulas_and_keep_no_scores(method, bias):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda each: saved.append(each.numel()) or each, lambda each: each
         ):
-            return causal_attention(query, key, value, 149, [[0, 200, 450]] * 2, bias, sinks=sinks)
+            return causal_attention(query, key, value, 149, numbers(*[[0, 200, 450]] * 2), bias, sinks=sinks)
 
     def formula(query, key, value, sinks):
         return formulas.attention(query, key, value, bias.window_left, bias.slopes, 200, sinks)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from pretrain_engine.providers import gpt_forward_step
 from pretrain_engine.runtime.megatron_compat import cpu, shortcuts
 from tests.runs import NO_TOKENIZER, metric, run
+from tests.stock_model import stock_model
 
 
 def with_separate_streams(batches, model):
@@ -69,7 +70,7 @@ def test_torch_is_as_before_after_a_run():
 
 
 def test_without_our_backend_documents_are_not_isolated():
-    keywords = NO_TOKENIZER | {"reset_attention_mask": True, "save": None}
+    keywords = NO_TOKENIZER | {"reset_attention_mask": True, "save": None, "model_provider": stock_model}
     run(".", keywords)
     with (
         patch("pretrain_engine.training.model.kernel_set", lambda *_: nullcontext()),
@@ -79,9 +80,9 @@ def test_without_our_backend_documents_are_not_isolated():
 
 
 def test_without_the_output_processor_the_loss_is_not_the_fused_one_which_counts_hits():
-    keywords = NO_TOKENIZER | {"save": None, "eval_iters": 1}
+    keywords = NO_TOKENIZER | {"save": None, "eval_iters": 1, "model_provider": stock_model}
     run("with", keywords)
-    with patch("pretrain_engine.kernels.head.use_when_labelled"):
+    with patch("pretrain_engine.models.head.use_when_labelled"):
         run("without", keywords)
     assert metric("without") == pytest.approx(metric("with"), rel=1e-5)
     assert metric("without", "accuracy", "valid") == [None] != metric("with", "accuracy", "valid")

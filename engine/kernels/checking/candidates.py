@@ -1,6 +1,6 @@
 """The fast kernels that a run would use, each with its trial."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,18 +9,17 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import gemm
 from pretrain_engine.kernels.checking import loss_trial, te_trials, trials
 from pretrain_engine.kernels.checking.comparing import Sizes
-from pretrain_engine.models import delta_net
-from pretrain_engine.models.keywords import complete
 from pretrain_engine.runtime import te_choices
-from pretrain_engine.runtime.device import Device, installed
+from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.fast_kernels import Kernel
 
+_AMPERE = (8, 0)
 _HOPPER = (9, 0)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    kernel: Kernel
+    kernel: str  # its name: a `Kernel`, or one that a part of the model has chosen
     trial: Callable[..., float]
     arguments: tuple[Any, ...] = ()  # after the sizes
     is_fp8: bool = False
@@ -32,11 +31,13 @@ class Candidates:
     """Slower kernels come first. A trial has only those that passed before it, so a fault is its own kernel's."""
 
     settings: Settings
+    model: Mapping[str, Any]  # its keywords, with the values that take effect
+    of_parts: Sequence[Candidate]  # that its parts bring
     device: Device
     sizes: Sizes
     gemms: dict[str, str]
     compiles: bool
-    passed: Set[Kernel]  # grows as the candidates are taken
+    passed: Set[str]  # grows as the candidates are taken
 
     def __iter__(self) -> Iterator[Candidate]:
         s = self.settings
@@ -49,11 +50,11 @@ class Candidates:
         yield from self._gemms()
         yield from self._loss()
         yield from self._attention()
-        yield from self._delta_rule()
+        yield from self.of_parts
         if Kernel.TE_LAYERS not in self.passed:
             yield from self._local_layers()
-        if self.compiles and s.value("layernorm_zero_centered_gamma"):  # under TE, for post-norms and MTP
-            yield Candidate(Kernel.COMPILED_NORM, trials.zero_centered_norm, (s.normalization == "LayerNorm",))
+        if self.compiles:
+            yield from self._compiled_functions()
 
     def _is_tuned(self, kernel: Kernel) -> bool:
         return any(
@@ -95,7 +96,8 @@ class Candidates:
         is_16_bit_on_gpu = self.device.is_gpu and (s.bf16 or s.fp16)
         if self.device.is_gpu:
             yield Candidate(Kernel.EFFICIENT_ATTENTION, trials.attention, (form,))
-        if s.use_flash_attn and (not self.device.is_gpu or (is_16_bit_on_gpu and not form.alibi)):
+        has_flash = is_16_bit_on_gpu and self.device.reaches(_AMPERE) and not form.alibi
+        if s.use_flash_attn and (has_flash or not self.device.is_gpu):
             yield Candidate(Kernel.FLASH_ATTENTION, trials.attention, (form,))
         # cuDNN's is the faster one from Hopper on.
         if is_16_bit_on_gpu and self.device.reaches(_HOPPER) and trials.AttentionForm() in form.variants():
@@ -103,20 +105,9 @@ class Candidates:
         if self._is_tuned(Kernel.NATIVE_ATTENTION):
             yield Candidate(Kernel.NATIVE_ATTENTION, trials.attention, (form,))
 
-    def _delta_rule(self) -> Iterator[Candidate]:
-        s = self.settings
-        model = complete(s.as_keywords())
-        if model[delta_net.VARIANT] not in delta_net.NAMES:
-            return
-        net = delta_net.DeltaNet.of(model)
-        arguments = (net.key_size, net.value_size, net.value_heads // net.key_heads, s.isolates_documents)
-        yield Candidate(Kernel.DELTA_RULE, trials.delta_rule, arguments, fix="Try another build of torch.")
-        if self.device.is_gpu and s.bf16 and installed("fla"):
-            yield Candidate(Kernel.FLA_DELTA_RULE, trials.delta_rule, arguments)
-
     def _local_layers(self) -> Iterator[Candidate]:
         s = self.settings
-        has_grouped_experts = s.num_experts and s.moe_grouped_gemm is not False and not s.te_fp8
+        has_grouped_experts = s.num_experts and s.moe_grouped_gemm is not False
         has_whole_words = not (self.sizes.hidden % 8 or self.sizes.expert_ffn % 8)
         if has_grouped_experts and has_whole_words and self.device.is_gpu:
             yield Candidate(Kernel.GROUPED_GEMM, trials.experts)
@@ -126,14 +117,18 @@ class Candidates:
             yield Candidate(Kernel.NATIVE_ELEMENTWISE, trials.cpu_elementwise)
         if s.te_fp8:
             yield Candidate(Kernel.FP8_GEMM, trials.fp8_layers, is_fp8=True, fix="Remove te_fp8.")
-        if not self.compiles:
-            return
-        if s.te_fp8:
+        if s.te_fp8 and self.compiles:
             yield Candidate(Kernel.COMPILED_FP8_CASTS, trials.fp8_layers, is_fp8=True)
+
+    def _compiled_functions(self) -> Iterator[Candidate]:
+        """For the layers that are not compiled whole: under TE, in validation, and where a user has changed one."""
+        s = self.settings
         if s.position_embedding_type in ("rope", "yarn"):
             yield Candidate(Kernel.COMPILED_ROPE, trials.rope)
-        if s.swiglu and (has_grouped_experts or not self.device.is_gpu):
+        if s.swiglu:
             yield Candidate(Kernel.COMPILED_SWIGLU, trials.swiglu)
+        if s.value("layernorm_zero_centered_gamma"):
+            yield Candidate(Kernel.COMPILED_NORM, trials.zero_centered_norm, (s.normalization == "LayerNorm",))
 
     def _fp8_recipe(self) -> str | None:
         if not self.settings.te_fp8:
@@ -157,7 +152,7 @@ class Candidates:
         form = replace(self._attention_form(), later_queries=False)
         for kernel in te_choices.wanted_attentions(s):
             yield Candidate(kernel, te_trials.attention, (form, te_choices.backend_of(kernel), s.attention_dropout))
-        model = complete(s.as_keywords())
+        model = self.model
         routing = te_trials.Routing(
             experts=s.num_experts or 0,
             topk=model["moe_router_topk"],

@@ -1,14 +1,13 @@
 """The sizes of a trial, and the comparison of a kernel with its formula."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.gemm import SMALLEST
-from pretrain_engine.models.keywords import complete
-from pretrain_engine.models.latent_attention import LatentAttention
 from pretrain_engine.runtime.device import dtype_of
 
 type Function = Callable[..., torch.Tensor]
@@ -38,11 +37,11 @@ class Sizes:
     expert_ffn: int
 
     @classmethod
-    def of(cls, s: Settings, device: str, vocabulary_rows: int) -> "Sizes":
-        model = complete(s.as_keywords())
+    def of(cls, s: Settings, model: Mapping[str, Any], device: str, vocabulary_rows: int) -> "Sizes":
+        """`model` has the model's keywords with the values that take effect."""
         head_size = model["kv_channels"]
-        if model["multi_latent_attention"]:
-            head_size = LatentAttention.of(model).kernel_size
+        if model["multi_latent_attention"]:  # the narrower of its keys and values is padded
+            head_size = max(model["qk_head_dim"] + model["qk_pos_emb_head_dim"], model["v_head_dim"])
         return cls(
             device=device,
             dtype=dtype_of(s),
@@ -89,12 +88,16 @@ class Sizes:
         return [tensor.to(dtype or self.dtype) for tensor in drawn]
 
     def limit(self, *, fp8: bool = False) -> float:
-        """Several times what rounding alone gives. A wrong kernel is off by about 1."""
-        if fp8:
-            return 0.25
-        if self.dtype != torch.float32:
-            return 0.05
-        return 1e-3 if self.device == "cpu" else 0.02  # a GPU may be set to multiply in TF32
+        return limit_of(self.dtype, self.device, fp8=fp8)
+
+
+def limit_of(dtype: torch.dtype, device: str, *, fp8: bool) -> float:
+    """Several times what rounding alone gives. A wrong kernel is off by about 1."""
+    if fp8:
+        return 0.25
+    if dtype != torch.float32:
+        return 0.05
+    return 1e-3 if device == "cpu" else 0.02  # a GPU may be set to multiply in TF32
 
 
 def gap(result: torch.Tensor, expected: torch.Tensor) -> float:

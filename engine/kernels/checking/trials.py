@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.fusions import fused_bias_dropout, fused_bias_gelu, fused_bias_swiglu
 
+from pretrain_engine.config.sizing import DELTA_RULE_CHUNK as CHUNK
 from pretrain_engine.kernels import delta_rule as delta
 from pretrain_engine.kernels import elementwise, norm
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
@@ -14,12 +15,10 @@ from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.checking import formulas
 from pretrain_engine.kernels.checking.comparing import Function, Sizes, compare, largest
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
-from pretrain_engine.kernels.experts import Groups
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.gemm import widened
+from pretrain_engine.kernels.grouped_gemm import grouped_linear
 from pretrain_engine.kernels.linear import linear
-from pretrain_engine.kernels.sdpa import fastest_kernels
-from pretrain_engine.models.delta_net import CHUNK
 
 
 @dataclass(frozen=True)
@@ -54,13 +53,12 @@ def _attention(sizes: Sizes, form: AttentionForm) -> float:
     position_bias = AttentionBias(tuple(alibi_slopes(sizes.heads)) if form.alibi else None, form.window_left(length))
     cut = form.second_document(length)
 
-    documents = [[0, cut, length]] if cut else None
+    documents = (torch.arange(length, device="cpu") >= cut).int().unsqueeze(0) if cut else None
 
     def kernel(*tensors: torch.Tensor) -> torch.Tensor:
         query, key, value = map(widened, tensors[:3])
-        options = {"sinks": tensors[3]} if form.sinks else {}
-        with fastest_kernels(flash=True, lengths_vary=form != AttentionForm()):
-            return causal_attention(query, key, value, start, documents, position_bias, **options)
+        sinks = tensors[3] if form.sinks else None
+        return causal_attention(query, key, value, start, documents, position_bias, sinks=sinks)
 
     def formula(*tensors: torch.Tensor) -> torch.Tensor:
         query, key, value, *sinks = tensors
@@ -106,9 +104,9 @@ def experts(sizes: Sizes) -> float:
         tokens, inputs, outputs = sizes.product(*widths)
         counts = formulas.rows_by_expert(min(4, sizes.experts), tokens // 8 + 1)
         x, weights = sizes.random((sum(counts), inputs), (len(counts), outputs, inputs))
-        groups = Groups(torch.tensor(counts, device="cpu"), x.device)
+        kernel = partial(grouped_linear, ends=torch.tensor(counts, device=x.device).cumsum(0, dtype=torch.int32))
         formula = partial(formulas.experts, counts=counts)
-        gaps.append(compare(groups.linear, formula, x, weights * inputs**-0.5, adds_in_place=True))
+        gaps.append(compare(kernel, formula, x, weights * inputs**-0.5, adds_in_place=True))
     return largest(gaps)
 
 
@@ -147,9 +145,7 @@ def swiglu(sizes: Sizes) -> float:
     length, batch = sizes.positions()
     (both,) = sizes.random((length * batch, 2 * (sizes.expert_ffn if sizes.experts else sizes.ffn)))
     (weights,) = sizes.random((length * batch,), dtype=torch.float32)
-    variants: list[tuple[torch.Tensor, ...]] = [(both, weights)] if sizes.experts else []
-    if sizes.device == "cpu":  # a GPU's dense layers have Megatron's
-        variants.append((both,))
+    variants = [(both,), (both, weights)] if sizes.experts else [(both,)]
     return largest(compare(elementwise.swiglu, formulas.swiglu, *inputs) for inputs in variants)
 
 

@@ -7,7 +7,7 @@ import shutil
 import warnings
 from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -17,9 +17,11 @@ import torch
 from pretrain_engine.kernels import compiled, tuning
 from pretrain_engine.kernels.checking.candidates import Candidate
 from pretrain_engine.kernels.checking.comparing import Sizes
-from pretrain_engine.runtime.fast_kernels import Kernel, serving
+from pretrain_engine.kernels.opaque import source_digest
+from pretrain_engine.runtime.fast_kernels import serving
 from pretrain_engine.runtime.files import replace_text
 from pretrain_engine.runtime.machine import cache_home, processor
+from pretrain_engine.runtime.ranks import Ranks
 
 _PACKAGES = (
     "torch",
@@ -38,12 +40,8 @@ _FEWEST_TOKENS = 128
 @cache
 def _versions() -> list[object]:
     """Of all that a kernel is made of."""
-    sources = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".cpp", ".h"):
-            sources.update(path.read_bytes())
     packages = [found.version for name in _PACKAGES for found in metadata.distributions(name=name)]
-    return [sources.hexdigest(), packages, torch.version.cuda]
+    return [source_digest(), packages, torch.version.cuda]
 
 
 def _machine(sizes: Sizes) -> list[object]:
@@ -60,7 +58,7 @@ def _machine(sizes: Sizes) -> list[object]:
     ]
 
 
-def measure(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> float:
+def measure(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[str]) -> float:
     """The candidate's gap to its formula, beside the kernels that have `passed`."""
     with serving({*passed, candidate.kernel}), tuning.applied(gemms), warnings.catch_warnings(action="ignore"):
         return candidate.trial(sizes, *candidate.arguments)
@@ -74,7 +72,7 @@ class Fault:
     lacks_memory: bool = False
 
 
-def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> Fault | None:
+def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[str]) -> Fault | None:
     """None for a kernel that has passed its trial.
 
     The formula needs more memory than the kernel, so a trial that runs out of it is made again with fewer tokens.
@@ -88,7 +86,7 @@ def fault_of(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: 
         sizes = sizes.with_fewer_tokens()
 
 
-def _fault_at(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[Kernel]) -> Fault | None:
+def _fault_at(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed: Set[str]) -> Fault | None:
     """An error is not cached, so that a mended installation counts at once."""
     setting = [candidate.kernel, candidate.arguments, sizes, gemms, sorted(passed), compiled.BACKEND]
     name = hashlib.sha256(repr([_versions(), _machine(sizes), setting]).encode()).hexdigest()[:32]
@@ -104,17 +102,35 @@ def _fault_at(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            reason = f"it raises {type(error).__name__}: {first_line[:_LONGEST_CAUSE].rstrip('.')}"
+            fault = fault_of_error(error)
             if _device_answers(sizes):
-                return Fault(reason, may_pass=True)
-            _keep(path, {"kernel": candidate.kernel, "crash": reason})  # so that the next start does without it
-            return Fault(reason, has_broken_the_gpu=True)
+                return fault
+            _keep(path, {"kernel": candidate.kernel, "crash": fault.reason})  # so that the next start does without it
+            return Fault(fault.reason, has_broken_the_gpu=True)
         _keep(path, {"kernel": candidate.kernel, "gap": gap})
-    limit = sizes.limit(fp8=candidate.is_fp8)
+    return fault_of_gap(gap, sizes.limit(fp8=candidate.is_fp8))
+
+
+def fault_of_error(error: Exception) -> Fault:
+    first_line = str(error).strip().partition("\n")[0]
+    return Fault(f"it raises {type(error).__name__}: {first_line[:_LONGEST_CAUSE].rstrip('.')}", may_pass=True)
+
+
+def fault_of_gap(gap: float, limit: float) -> Fault | None:
     if gap <= limit:
         return None
     return Fault(f"it differs from its formula by {gap:.2g}, and the limit is {limit}")
+
+
+def worst_of(own: Fault | None, ranks: Ranks) -> Fault | None:
+    """Of each rank's. Every rank must call it."""
+    found = ranks.finders([own] if own else [])
+    if not found:
+        return None
+    worst = max(found, key=lambda fault: fault.has_broken_the_gpu)
+    if sum(count for _, count in found.values()) == ranks.world_size:
+        return worst
+    return replace(worst, reason=f"on rank {found[worst][0]} {worst.reason}")
 
 
 def _device_answers(sizes: Sizes) -> bool:

@@ -5,7 +5,6 @@ from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from pretrain_engine.kernels.native.library import library
 
@@ -87,34 +86,8 @@ def attention_backward(
     return grad_query, *grad_both.unflatten(2, (key.size(1), -1)).sum(3)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window_left: int
-    ) -> torch.Tensor:
-        out, totals = attention_forward(query, key, value, scale, window_left)
-        ctx.save_for_backward(out, totals, query, key, value)
-        ctx.options = (scale, window_left)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_out: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *attention_backward(grad_out, ctx.saved_tensors, *ctx.options), None, None
-
-
 def can_attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     (batch, heads, queries, size) = query.shape
     (_, key_heads, keys, _) = key.shape
     fits = key.shape == value.shape == (batch, key_heads, keys, size) and heads % key_heads == 0 and queries <= keys
     return fits and query.is_cpu and query.dtype == torch.float32 and size % WIDEST_VECTOR == 0
-
-
-def causal_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window_left: int | None = None
-) -> torch.Tensor:
-    """[batch, heads, sequence, head size]. The queries stand at the keys' last positions."""
-    scale = query.size(3) ** -0.5 if scale is None else float(scale)
-    window_left = key.size(2) if window_left is None else window_left
-    result: torch.Tensor = _Attention.apply(by_rows(query), key.contiguous(), value.contiguous(), scale, window_left)
-    return result

@@ -36,6 +36,8 @@ class Gspo(BaseObjective):
     kind = "gspo"
     length_keyword = "num_rollout"
     brings_its_data = True
+    # Its batches vary in length, and its clipping needs the passes with and without gradients to round alike.
+    may_compile_layers = False
 
     def batch_source(self, providers: Providers, run: "StartedRun") -> "BatchSource":
         from pretrain_engine.objectives.gspo.batch_source import Rollouts, Task

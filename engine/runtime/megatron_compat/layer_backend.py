@@ -24,10 +24,8 @@ def local_backend(backend: Callable[..., Any], norm: type) -> Iterator[None]:
 
 
 @contextmanager
-def te_attention(extend: Callable[[type], type]) -> Iterator[None]:
-    """Has Megatron's TE spec use `extend(its attention class)`."""
+def te_attention(attention: Callable[..., Any]) -> Iterator[None]:
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
-    attention = extend(TESpecProvider().core_attention())
     with patch.object(TESpecProvider, "core_attention", lambda _self: attention):
         yield

@@ -18,13 +18,10 @@ def replace_activation(model: Any, old: Callable[..., Any], new: Callable[..., A
                 holder.activation_func = new
 
 
-def scale_rope(model: Any, **scaling: float) -> None:
-    """Applies Llama 3's scaling anew. `GPTModel` passes on only its factor."""
-    for module in model.modules():
-        rope = getattr(module, "rotary_pos_emb", None)
-        if isinstance(rope, RotaryEmbedding):
-            pairs = torch.arange(len(rope.inv_freq), dtype=torch.float32, device=rope.inv_freq.device)
-            rope.inv_freq = rope._apply_scaling(1 / module.rotary_base ** (pairs / len(pairs)), **scaling)
+def scale_frequencies(rope: RotaryEmbedding, base: float, **scaling: float) -> None:
+    """Applies Llama 3's scaling anew. The constructor takes only its factor."""
+    pairs = torch.arange(len(rope.inv_freq), dtype=torch.float32, device=rope.inv_freq.device)
+    rope.inv_freq = rope._apply_scaling(1 / base ** (pairs / len(pairs)), **scaling)
 
 
 def use_te_checkpoint_keys(model: torch.nn.Module) -> None:

@@ -58,7 +58,6 @@ def global_loss_as_on_one_process(router: Any) -> None:
 def _global_aux_loss(
     router: Any, probs: torch.Tensor, scores: torch.Tensor, routes: torch.Tensor, with_padding_mask: bool = False
 ) -> Any:
-    """A micro-batch is weighed by the experts' mean loads in the step so far, in the order of the samples."""
     coefficient = router.get_aux_loss_coeff("global_aux_loss")
     if not coefficient:
         return probs
@@ -72,10 +71,7 @@ def _global_aux_loss(
 
     for count in (router.global_tokens_per_expert, router.ga_steps):
         count.data = count.data.float()  # a 16-bit model has rounded its buffers
-    so_far = replicas.rank() + 1
-    mean_loads = (router.global_tokens_per_expert + by_replica[:so_far].sum(0)) / (router.ga_steps + so_far)
-    router.global_tokens_per_expert += by_replica.sum(0)
-    router.ga_steps += replicas.size()
+    mean_loads = mean_loads_so_far(router, by_replica, replicas.rank())
 
     loss = moe_utils.switch_load_balancing_loss_func(
         scores, mean_loads, tokens, router.topk, len(loads), coefficient, router.config.moe_router_aux_loss_fusion
@@ -83,6 +79,16 @@ def _global_aux_loss(
     return router.attach_and_log_load_balancing_loss(
         probs, coefficient, loss, "global_load_balancing_loss", router.tp_cp_group, valid_token_count=own_tokens
     )
+
+
+def mean_loads_so_far(router: Any, by_replica: torch.Tensor, replica: int) -> torch.Tensor:
+    """Over the step's micro-batches up to this replica's, in the order of the samples. It then counts all replicas'."""
+    so_far = replica + 1
+    total = router.global_tokens_per_expert + by_replica[:so_far].sum(0)
+    mean: torch.Tensor = total / (router.ga_steps + so_far)
+    router.global_tokens_per_expert.add_(by_replica.sum(0))
+    router.ga_steps.add_(len(by_replica))
+    return mean
 
 
 @contextmanager

@@ -9,12 +9,16 @@ get the last step's values. So the first step waits for all weights at once, and
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch.nn import Module
+
+
+class WaitsForAllWeights:
+    """Marks a module whose call waits for all weights inside it. A compiled one cannot have hooks on its parts."""
 
 
 class GatherWaits:
@@ -33,6 +37,7 @@ class GatherWaits:
         # CUDA graphs call these hooks themselves, and refuse one that does not bear the name of DDP's module.
         hook = wraps(self._wait_for)(partial(self._before_call))
         chunk._make_forward_pre_hook = lambda: hook
+        chunk.enable_forward_pre_hook = partial(_hook_the_outer_modules, chunk, chunk.enable_forward_pre_hook)
         chunk.enable_forward_pre_hook()
 
     def before_forward_step(self) -> None:
@@ -69,6 +74,16 @@ class GatherWaits:
             self._uncalled_in[nearest_called].append(module)
         for child in module.children():
             self._place_waits(child, nearest_called)
+
+
+def _hook_the_outer_modules(chunk: Any, hook_all: Callable[[], None]) -> None:
+    """A module without a hook counts as never called."""
+    hook_all()
+    for outer in chunk.module.modules():
+        if isinstance(outer, WaitsForAllWeights):
+            for inner in outer.modules():
+                if inner is not outer:
+                    chunk.remove_forward_pre_hook_handles[inner].remove()
 
 
 def _reads_behind(output: Any) -> Iterator[tuple[torch.Tensor, int]]:

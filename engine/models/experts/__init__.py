@@ -1,14 +1,14 @@
 """A mixture of experts: a router, the routed experts, and perhaps a shared one."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from pretrain_engine.config import value_types
 from pretrain_engine.config.layer_patterns import layer_pattern
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import model
 from pretrain_engine.models.mlp import Mlp
-from pretrain_engine.models.part import Execution, Model, Part, Shapes, linear, prefixed, register, reset
+from pretrain_engine.models.part import Block, Execution, Model, Shapes, linear, prefixed, register, reset
 
 _ROUTING = (c.EXPERTS, c.TOP_K)
 _SIGMOID = {"moe_router_score_function": "sigmoid"}
@@ -31,7 +31,7 @@ _WHEN_UNSET = {"moe_router_topk": 2}
 
 @register
 @dataclass(frozen=True, kw_only=True)
-class Experts(Part):
+class Experts(Block):
     count: int
     topk: int
     expert: Mlp
@@ -77,6 +77,11 @@ class Experts(Part):
         chosen_groups = keywords["moe_router_group_topk"]
         if not chosen_groups or chosen_groups == keywords["moe_router_num_groups"]:  # no group is left out
             reset(keywords, "moe_router_num_groups moe_router_group_topk")
+
+    def build(self, factory: Any, number: int, *, holds_norm: bool) -> Any:
+        from pretrain_engine.models.experts.module import mixture_of_experts
+
+        return mixture_of_experts(factory, self, number)
 
     @property
     def hidden_size(self) -> int:

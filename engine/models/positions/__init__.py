@@ -1,7 +1,7 @@
 """How a model knows positions: RoPE with its scalings, a learned table, or ALiBi."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pretrain_engine.config import value_types
@@ -11,7 +11,7 @@ from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import every_nth
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Condition, Values, model, nothing
-from pretrain_engine.models.part import FOR_STOCK_LAYERS, Model, Part, Shapes, excluded, register, reset
+from pretrain_engine.models.part import Model, Part, Shapes, register, reset
 
 _STRETCHES = Condition(
     "a rotary_scaling_factor above 1, where it is 'yarn'",
@@ -131,16 +131,81 @@ def rope_scaling_has_a_range(s: Settings) -> Iterator[Problem]:
         )
 
 
-def local_rope_has_stock_layers(s: Settings) -> Iterator[Problem]:
-    if s.rotary_base_local:
-        yield from excluded(s, f"rotary_base_local={s.rotary_base_local}", FOR_STOCK_LAYERS)
-
-
 def _kind(run: Any) -> str:
     """Megatron's own spelling for latent attention's YaRN is a factor beside `rope_type`."""
     kind: str = run.position_embedding_type
     is_stretched = run.multi_latent_attention and run.rope_type != "rope" and run.rotary_scaling_factor != 1
     return "yarn" if kind == "rope" and is_stretched else kind
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        return cls(
+            keywords["rope_scaling_factor"],
+            keywords["rope_low_freq_factor"],
+            keywords["rope_high_freq_factor"],
+            keywords["rope_original_max_position_embeddings"],
+        )
+
+
+@dataclass(frozen=True)
+class Yarn:
+    scaling_factor: float
+    original_max_position_embeddings: int
+    beta_fast: float
+    beta_slow: float
+    mscale: float
+    mscale_all_dim: float
+    correction_range_round_to_int: bool
+
+    @classmethod
+    def of(cls, keywords: Model) -> Self:
+        return cls(
+            keywords["rotary_scaling_factor"],
+            keywords["yarn_original_max_position_embeddings"],
+            keywords["yarn_beta_fast"],
+            keywords["yarn_beta_slow"],
+            keywords["mscale"],
+            keywords["mscale_all_dim"],
+            keywords["yarn_correction_range_round_to_int"],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """Of one layer."""
+
+    head_size: int
+    percent: float  # of a head that is turned
+    base: float
+    pairs_neighbours: bool  # otherwise a number's partner lies in the other half
+    interpolation: float | None = None
+    scaling: Llama3Scaling | Yarn | None = None
+
+    @classmethod
+    def of(cls, keywords: Model, number: int, *, has_window: bool) -> Self | None:
+        kind = keywords["position_embedding_type"]
+        if kind not in ("rope", "yarn") or (keywords["no_rope_freq"] and keywords["no_rope_freq"][number]):
+            return None
+        plain = cls(
+            head_size=keywords["kv_channels"],
+            percent=keywords["rotary_percent"],
+            base=keywords["rotary_base"],
+            pairs_neighbours=keywords["rotary_interleaved"] or keywords["multi_latent_attention"],
+        )
+        if has_window and keywords["rotary_base_local"]:  # a window is never stretched
+            return replace(plain, base=keywords["rotary_base_local"])
+        if kind == "yarn":
+            return replace(plain, scaling=Yarn.of(keywords))
+        scaling = Llama3Scaling.of(keywords) if keywords["use_rope_scaling"] else None
+        return replace(plain, interpolation=keywords["rotary_seq_len_interpolation_factor"], scaling=scaling)
 
 
 @register
@@ -160,7 +225,6 @@ class Positions(Part):
         position_keywords_agree,
         yarn_stands_alone,
         rope_scaling_has_a_range,
-        local_rope_has_stock_layers,
     )
 
     @classmethod
@@ -195,21 +259,9 @@ class Positions(Part):
         return args
 
     @staticmethod
-    def override(built: Any, s: Settings, keywords: Model) -> None:
-        if s.rope_low_freq_factor or s.rope_high_freq_factor or s.rope_original_max_position_embeddings:
-            from pretrain_engine.runtime.megatron_compat.layers import scale_rope
-
-            scale_rope(
-                built,
-                factor=keywords["rope_scaling_factor"],
-                low_freq_factor=keywords["rope_low_freq_factor"],
-                high_freq_factor=keywords["rope_high_freq_factor"],
-                original_max_position_embeddings=keywords["rope_original_max_position_embeddings"],
-            )
-
-    @property
-    def rotates(self) -> bool:
-        return self.kind in ("rope", "yarn")
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if s.rotary_base_local:
+            yield "rotary_base_local"
 
     def shapes(self) -> Shapes:
         if self.kind == "learned_absolute":

@@ -4,13 +4,20 @@ from dataclasses import dataclass
 from typing import Self
 
 from pretrain_engine.config.table.rows import model, training
-from pretrain_engine.models.attention import Attention
-from pretrain_engine.models.delta_net import DeltaNet
 from pretrain_engine.models.experts import Experts
-from pretrain_engine.models.latent_attention import LatentAttention
 from pretrain_engine.models.mlp import Mlp
 from pretrain_engine.models.norm import NoNorm, Norm, PostNorm
-from pretrain_engine.models.part import Execution, Model, Part, Shapes, prefixed, register
+from pretrain_engine.models.part import (
+    PARTS,
+    Execution,
+    Mixer,
+    Model,
+    Part,
+    Shapes,
+    prefixed,
+    register,
+    without_megatrons_layers,
+)
 
 _ROWS = {
     "preset": training("gpt2"),
@@ -25,11 +32,12 @@ _ROWS = {
 @dataclass(frozen=True)
 class Layer(Part):
     norm: Norm  # before each block
-    attention: Attention | LatentAttention | DeltaNet
+    attention: Mixer
     feed_forward: Mlp | Experts
     post_norm: Norm | None = None
 
     rows = _ROWS
+    checks = (without_megatrons_layers,)
     locked = ("num_layers", "hidden_size", "disable_bias_linear")
     config_fields = ("num_layers", "hidden_size", "add_bias_linear", "apply_residual_connection_post_layernorm")
 
@@ -40,11 +48,8 @@ class Layer(Part):
         if keywords["num_experts"] and keywords["moe_layer_freq"][number]:
             feed_forward = Experts.of(keywords)
 
-        attention: Attention | LatentAttention | DeltaNet = Attention.of(keywords)
-        if DeltaNet.is_in(keywords, number):
-            attention = DeltaNet.of(keywords)
-        elif keywords["multi_latent_attention"]:
-            attention = LatentAttention.of(keywords)
+        kinds = [part for part in PARTS if issubclass(part, Mixer) and part.is_in(keywords, number)]
+        attention = max(kinds, key=lambda kind: kind.precedence).of(keywords, number)
 
         placement = keywords["norm_placement"]
         norm = (NoNorm if placement == "post" else Norm).of(keywords, keywords["hidden_size"])

@@ -1,11 +1,11 @@
 """A dense feed-forward block."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from pretrain_engine.config.table.rows import model
 from pretrain_engine.models.activation import Activation
-from pretrain_engine.models.part import Execution, Model, Part, Shapes, linear, register
+from pretrain_engine.models.part import Block, Execution, Model, Shapes, linear, register
 
 _ROWS = {
     "ffn_hidden_size": model(48, 96),  # required, also where every layer has experts of another width
@@ -14,12 +14,13 @@ _ROWS = {
 
 @register
 @dataclass(frozen=True)
-class Mlp(Part):
+class Mlp(Block):
     hidden_size: int
     width: int
     activation: Activation
     has_bias: bool
 
+    linear_with_norm = "linear_fc1"
     rows = _ROWS
     locked = ("ffn_hidden_size",)
     config_fields = ("ffn_hidden_size",)
@@ -27,6 +28,11 @@ class Mlp(Part):
     @classmethod
     def of(cls, keywords: Model, width: int) -> Self:
         return cls(keywords["hidden_size"], width, Activation.of(keywords), not keywords["disable_bias_linear"])
+
+    def build(self, factory: Any, number: int, *, holds_norm: bool) -> Any:
+        from pretrain_engine.models.mlp.module import FeedForward
+
+        return FeedForward(factory, self, holds_norm=holds_norm, is_recomputed=factory.recomputes("mlp"))
 
     @property
     def first_width(self) -> int:

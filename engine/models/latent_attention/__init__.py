@@ -10,12 +10,13 @@ from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import model
+from pretrain_engine.models.attention import window_left_of
 from pretrain_engine.models.norm import Norm
 from pretrain_engine.models.part import (
-    FOR_STOCK_LAYERS,
     Execution,
+    FusedRows,
+    Mixer,
     Model,
-    Part,
     Shapes,
     excluded,
     linear,
@@ -23,6 +24,7 @@ from pretrain_engine.models.part import (
     register,
     reset,
 )
+from pretrain_engine.models.positions import Rope
 
 _SIZES = {"q_lora_rank": 24, "kv_lora_rank": 8, "qk_head_dim": 12, "qk_pos_emb_head_dim": 8, "v_head_dim": 16}
 _ROWS = {name: model(value, when=c.LATENT, range=value_types.Count) for name, value in _SIZES.items()} | {
@@ -56,14 +58,14 @@ def _problems_of_megatrons(s: Settings) -> Iterator[Problem]:
         if s.value(name) not in (None, value):
             yield Problem(
                 f"Megatron's latent attention would take {value} in the place of {name}={s.value(name)}.",
-                "For the engine's, use the built-in model provider, without CUDA graphs, tp_comm_overlap, "
-                "overlap_moe_expert_parallel_comm and fp8_param_gather.",
+                "For the engine's, use transformer_impl='local', or the built-in model provider without the speed "
+                "settings that need Megatron's layers.",
                 keywords=[name, "multi_latent_attention"],
             )
 
 
 def problems_of_ours(s: Settings) -> Iterator[Problem]:
-    yield from excluded(s, "multi_latent_attention=True", [*_OF_PLAIN_ATTENTION, *FOR_STOCK_LAYERS])
+    yield from excluded(s, "multi_latent_attention=True", _OF_PLAIN_ATTENTION)
     if s.value("qk_pos_emb_head_dim") % 2:
         cause = f"RoPE turns pairs, and qk_pos_emb_head_dim={s.value('qk_pos_emb_head_dim')}."
         yield Problem(cause, "Give an even number.", keywords=["qk_pos_emb_head_dim"])
@@ -71,7 +73,7 @@ def problems_of_ours(s: Settings) -> Iterator[Problem]:
 
 @register
 @dataclass(frozen=True, kw_only=True)
-class LatentAttention(Part):
+class LatentAttention(Mixer):
     hidden_size: int
     heads: int
     query_rank: int | None  # None: the queries come straight from the layer's input
@@ -83,14 +85,23 @@ class LatentAttention(Part):
     key_norm: Norm | None
     has_output_bias: bool
     has_sinks: bool
+    norm_epsilon: float | None  # of those two norms, where it is not the model's
+    window_left: int | None
+    rope: Rope | None
     softmax_scale: float
 
+    precedence = 1
+    is_stacked = True
     rows = _ROWS
     locked = ("multi_latent_attention",)
     checks = (latent_attention_combines,)
 
+    @staticmethod
+    def is_in(keywords: Model, number: int) -> bool:
+        return bool(keywords["multi_latent_attention"])
+
     @classmethod
-    def of(cls, keywords: Model) -> Self:
+    def of(cls, keywords: Model, number: int) -> Self:
         has_norms = keywords["qk_layernorm"]
         query_rank = keywords["q_lora_rank"]
         # YaRN sharpens the scores of a stretched context. DeepSeek does so for the part without RoPE too.
@@ -107,6 +118,9 @@ class LatentAttention(Part):
             key_norm=Norm.of(keywords, keywords["kv_lora_rank"]) if has_norms else None,
             has_output_bias=not keywords["disable_bias_linear"],
             has_sinks=keywords["softmax_type"] == "learnable",
+            norm_epsilon=keywords["latent_layernorm_epsilon"],
+            window_left=window_left_of(keywords, number),
+            rope=Rope.of(keywords, number, has_window=False),
             softmax_scale=sharpening**2 / math.sqrt(keywords["qk_head_dim"] + keywords["qk_pos_emb_head_dim"]),
         )
 
@@ -120,10 +134,32 @@ class LatentAttention(Part):
 
     @staticmethod
     def megatron_args(s: Settings) -> dict[str, Any]:
-        """Megatron builds plain attention, which is then replaced. With this head size, its RoPE is the one we need."""
+        """Unless Megatron builds the layers, its config is a plain one. Its checks would ask for what only TE has."""
         if not s.flags.get("multi_latent_attention") or s.has_megatrons_latent_attention:
             return {}
         return {"multi_latent_attention": False, "rope_type": None, "kv_channels": s.value("qk_pos_emb_head_dim")}
+
+    @staticmethod
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if s.flags.get("multi_latent_attention") and not s.has_megatrons_latent_attention:
+            yield "multi_latent_attention"
+
+    @staticmethod
+    def problems_in_the_built_in_model(s: Settings) -> Iterator[Problem]:
+        return problems_of_ours(s)
+
+    def build(self, factory: Any, number: int, *, holds_norm: bool) -> Any:
+        from pretrain_engine.models.latent_attention.module import LatentSelfAttention
+
+        return LatentSelfAttention(factory, self, number)
+
+    def fused_rows(self) -> dict[str, FusedRows]:
+        queries = FusedRows("latent", self.heads, (self.plain_size, self.rope_size), ("query", "query of a shared key"))
+        keys_and_values = FusedRows("latent", self.heads, (self.plain_size, self.value_size), ("key", "other"))
+        return {
+            "linear_q_up_proj" if self.query_rank else "linear_q_proj": queries,
+            "linear_kv_up_proj": keys_and_values,
+        }
 
     @property
     def query_size(self) -> int:

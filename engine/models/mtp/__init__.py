@@ -12,12 +12,10 @@ from pretrain_engine.config.table.rows import model, training
 from pretrain_engine.models.layer import Layer
 from pretrain_engine.models.norm import Norm
 from pretrain_engine.models.part import (
-    FOR_STOCK_LAYERS,
     Execution,
     Model,
     Part,
     Shapes,
-    excluded,
     linear,
     prefixed,
     register,
@@ -39,7 +37,6 @@ def modules_can_train(s: Settings) -> Iterator[Problem]:
     if not trains(s):
         return
     depth = s.flags["mtp_num_layers"]
-    yield from excluded(s, f"mtp_num_layers={depth}", FOR_STOCK_LAYERS)
     if depth >= s.seq_length:
         cause = f"mtp_num_layers={depth} predicts beyond seq_length={s.seq_length}."
         yield Problem(cause, "Lower it.", keywords=["mtp_num_layers", "seq_length"])
@@ -64,6 +61,11 @@ class PredictionModule(Part):
     def megatron_args(s: Settings) -> dict[str, Any]:
         """Its own modules build whole logits, predict across documents, and refuse YaRN."""
         return {"mtp_num_layers": None}
+
+    @staticmethod
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if trains(s):
+            yield "mtp_num_layers"
 
     def shapes(self) -> Shapes:
         shapes = linear("eh_proj", 2 * self.norm.width, self.norm.width, has_bias=False)

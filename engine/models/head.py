@@ -12,6 +12,7 @@ from pretrain_engine.config.errors import Problem, raise_if_any
 from pretrain_engine.kernels.cross_entropy import VocabularyShard
 from pretrain_engine.kernels.head import LossHead, masked_sum
 from pretrain_engine.kernels.penalties import LogitPenalties
+from pretrain_engine.models.stock import gpts_in
 from pretrain_engine.runtime.megatron_compat.output_processor import become, has_a_stock_head, use_when_labelled
 
 _PADDING_LOGIT = -3e4  # within FP16
@@ -24,11 +25,11 @@ def install_head(
     normalizes: bool = False,
     penalties: LogitPenalties | None = None,
 ) -> None:
-    """Fuses the loss of each `GPTModel` in the model, unless the user has changed how it is computed."""
-    for gpt in model.modules():
-        layer = getattr(gpt, "output_layer", None)
-        if not isinstance(gpt, GPTModel) or layer is None:
+    """Fuses the loss of each GPT in the model, unless the user has changed how it is computed."""
+    for gpt in gpts_in(model):
+        if not gpt.post_process:
             continue
+        layer = gpt.output_layer
         is_stock = has_a_stock_head(gpt)
         if isinstance(layer, tensor_parallel.ColumnParallelLinear) and gpt.vocab_size == padded_vocab_size:
             layer.register_forward_hook(partial(_without_padding, vocab_size))
@@ -43,14 +44,15 @@ def install_head(
             size=predicted_ids(gpt, vocab_size, padded_vocab_size),
             group=group if group.size() > 1 else None,
         )
-        use_when_labelled(gpt, _loss_from_hidden_states)
+        if isinstance(gpt, GPTModel):
+            use_when_labelled(gpt, _loss_from_hidden_states)
     has_head = any(isinstance(module, LossHead) for module in model.modules())
     if has_head or not getattr(model, "post_process", True):
         return
     asked = [*(["normalize_output_layer"] if normalizes else []), *(penalties.keywords if penalties else [])]
     raise_if_any(
         Problem(
-            f"{name} acts in the output layer of a stock GPTModel, and this model has none.",
+            f"{name} acts in the output layer of the built-in model or of a stock GPTModel, and this model has none.",
             "Remove it, or compute it in your model.",
             keywords=[name],
         )

@@ -8,13 +8,14 @@ from pretrain_engine.config import value_types
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import all_but_every_nth
+from pretrain_engine.config.sizing import DELTA_RULE_CHUNK as CHUNK
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import model
 from pretrain_engine.models.part import (
-    FOR_STOCK_LAYERS,
     Execution,
+    FusedRows,
+    Mixer,
     Model,
-    Part,
     Shapes,
     excluded,
     linear,
@@ -24,7 +25,6 @@ from pretrain_engine.models.part import (
 
 VARIANT = "experimental_attention_variant"
 NAMES = ("gdn", "gated_delta_net")  # Megatron has two for it
-CHUNK = 64  # tokens that the delta rule takes at once
 
 _SIZES = {
     "linear_conv_kernel_dim": 2,
@@ -52,7 +52,7 @@ def delta_net_is_whole(s: Settings) -> Iterator[Problem]:
 
 def problems_of_ours(s: Settings) -> Iterator[Problem]:
     what = f"{VARIANT}={s.flags[VARIANT]!r}"
-    yield from excluded(s, what, ["use_mup", *FOR_STOCK_LAYERS])
+    yield from excluded(s, what, ["use_mup"])
     if not s.flags.get("linear_attention_freq"):
         fix = "Give 4 for three delta net layers before each one with attention, or a 0 or 1 for each layer."
         yield Problem(f"{what} needs linear_attention_freq.", fix, keywords=[VARIANT])
@@ -79,7 +79,7 @@ def delta_heads_can_be_split(s: Settings) -> Iterator[Problem]:
 
 @register
 @dataclass(frozen=True, kw_only=True)
-class DeltaNet(Part):
+class DeltaNet(Mixer):
     hidden_size: int
     key_heads: int
     value_heads: int  # each has a state of its own, and several share a query and a key
@@ -92,7 +92,7 @@ class DeltaNet(Part):
     layout_checks = (delta_heads_can_be_split,)
 
     @classmethod
-    def of(cls, keywords: Model) -> Self:
+    def of(cls, keywords: Model, number: int) -> Self:
         return cls(
             hidden_size=keywords["hidden_size"],
             key_heads=keywords["linear_num_key_heads"],
@@ -103,8 +103,8 @@ class DeltaNet(Part):
         )
 
     @staticmethod
-    def is_in(keywords: Model, layer: int) -> bool:
-        return keywords[VARIANT] in NAMES and bool(keywords["linear_attention_freq"][layer])
+    def is_in(keywords: Model, number: int) -> bool:
+        return keywords[VARIANT] in NAMES and bool(keywords["linear_attention_freq"][number])
 
     @staticmethod
     def settle(keywords: Model) -> None:
@@ -118,6 +118,31 @@ class DeltaNet(Part):
     def megatron_args(s: Settings) -> dict[str, Any]:
         """Its own delta net needs TE and flash-linear-attention, and cannot isolate documents."""
         return {} if s.own_model else {VARIANT: None, "linear_attention_freq": None}
+
+    @staticmethod
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if s.flags.get(VARIANT) in NAMES and not s.own_model:  # whose provider may build Megatron's own
+            yield VARIANT
+
+    @staticmethod
+    def problems_in_the_built_in_model(s: Settings) -> Iterator[Problem]:
+        return problems_of_ours(s)
+
+    def build(self, factory: Any, number: int, *, holds_norm: bool) -> Any:
+        from pretrain_engine.models.delta_net.module import GatedDeltaNet
+
+        return GatedDeltaNet(factory, self)
+
+    def kernels(self, s: Settings, device: Any) -> Iterator[Any]:
+        from pretrain_engine.models.delta_net.module import candidates
+
+        return candidates(self, s, device)
+
+    def fused_rows(self) -> dict[str, FusedRows]:
+        """By key head: the query, the key, its values and their output gates."""
+        values = self.value_width // self.key_heads
+        sizes = (self.key_size, self.key_size, values, values)
+        return {"in_proj": FusedRows("qkv", self.key_heads, sizes, ("other",) * len(sizes))}
 
     @property
     def value_width(self) -> int:

@@ -12,12 +12,14 @@ from pretrain_engine.config.layer_patterns import all_but_every_nth
 from pretrain_engine.config.layout_checks import divisors
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Reach, model, training
+from pretrain_engine.models.mup import Multipliers
 from pretrain_engine.models.norm import Norm
 from pretrain_engine.models.part import (
-    FOR_STOCK_LAYERS,
     Execution,
+    FusedRows,
+    Mixer,
     Model,
-    Part,
+    RowRole,
     Shapes,
     excluded,
     linear,
@@ -25,7 +27,7 @@ from pretrain_engine.models.part import (
     register,
     reset,
 )
-from pretrain_engine.models.positions import Positions
+from pretrain_engine.models.positions import Rope
 
 _GROUPS_OF_A_PRESET = {"preset": "llama3-8b", "num_query_groups": None, "num_attention_heads": 16, "kv_channels": 4}
 _ROWS = {
@@ -80,6 +82,14 @@ def window_of(window_size: Any) -> Any:
     return window_size
 
 
+def window_left_of(keywords: Model, number: int) -> int | None:
+    """Of that layer, counted from 0."""
+    is_windowed = keywords["window_attn_skip_freq"]
+    if not keywords["window_size"] or (is_windowed and not is_windowed[number]):
+        return None
+    return int(keywords["window_size"][0])
+
+
 def window_looks_back(s: Settings) -> Iterator[Problem]:
     """A model of the user's own may not be causal, so its attention decides."""
     window = window_of(s.flags.get("window_size"))
@@ -96,7 +106,7 @@ def window_looks_back(s: Settings) -> Iterator[Problem]:
 
 def variants_combine(s: Settings) -> Iterator[Problem]:
     if s.qk_layernorm_across_heads:
-        yield from excluded(s, "qk_layernorm_across_heads=True", ["normalization", "qk_l2_norm", *FOR_STOCK_LAYERS])
+        yield from excluded(s, "qk_layernorm_across_heads=True", ["normalization", "qk_l2_norm"])
     if s.query_pre_attn_scalar:  # they set the scores' scale themselves
         names = ["use_mup", "apply_query_key_layer_scaling"]
         yield from excluded(s, f"query_pre_attn_scalar={s.query_pre_attn_scalar:g}", names)
@@ -104,7 +114,7 @@ def variants_combine(s: Settings) -> Iterator[Problem]:
 
 @register
 @dataclass(frozen=True, kw_only=True)
-class Attention(Part):
+class Attention(Mixer):
     hidden_size: int
     heads: int
     key_heads: int
@@ -115,8 +125,14 @@ class Attention(Part):
     has_sinks: bool  # a learned logit for each head
     qk_norm: Norm | None  # of one head
     norm_spans_heads: bool
-    rotates: bool
+    has_l2_norm: bool  # in the place of a QK norm with a gain
+    window_left: int | None  # the earlier keys that a query sees
+    rope: Rope | None
+    softmax_scale: float | None
 
+    precedence = 0
+    is_stacked = True
+    linear_with_norm = "linear_qkv"
     rows = _ROWS
     locked = ("num_attention_heads", "num_query_groups", "kv_channels", "add_qkv_bias", "qk_layernorm")
     config_fields = (
@@ -126,9 +142,18 @@ class Attention(Part):
     )
     checks = (heads_divide_hidden_size, groups_divide_heads, window_looks_back, variants_combine)
 
+    @staticmethod
+    def is_in(keywords: Model, number: int) -> bool:
+        return True
+
     @classmethod
-    def of(cls, keywords: Model) -> Self:
+    def of(cls, keywords: Model, number: int) -> Self:
         head_size = keywords["kv_channels"]
+        window_left = window_left_of(keywords, number)
+        scores_factor = Multipliers.of(keywords).scores
+        softmax_scale = None
+        if keywords["query_pre_attn_scalar"] or scores_factor != 1:
+            softmax_scale = scores_factor * (keywords["query_pre_attn_scalar"] or head_size) ** -0.5
         return cls(
             hidden_size=keywords["hidden_size"],
             heads=keywords["num_attention_heads"],
@@ -140,7 +165,10 @@ class Attention(Part):
             has_sinks=keywords["softmax_type"] == "learnable",
             qk_norm=Norm.of(keywords, head_size) if keywords["qk_layernorm"] else None,
             norm_spans_heads=keywords["qk_layernorm_across_heads"],
-            rotates=Positions.of(keywords).rotates,
+            has_l2_norm=keywords["qk_l2_norm"],
+            window_left=window_left,
+            rope=Rope.of(keywords, number, has_window=window_left is not None),
+            softmax_scale=softmax_scale,
         )
 
     @staticmethod
@@ -169,6 +197,25 @@ class Attention(Part):
     def megatron_args(s: Settings) -> dict[str, Any]:
         return {"softmax_scale": s.query_pre_attn_scalar**-0.5} if s.query_pre_attn_scalar else {}
 
+    @staticmethod
+    def lacking_in_megatrons(s: Settings) -> Iterator[str]:
+        if s.qk_layernorm_across_heads:
+            yield "qk_layernorm_across_heads"
+
+    def build(self, factory: Any, number: int, *, holds_norm: bool) -> Any:
+        from pretrain_engine.models.attention.module import SelfAttention
+
+        return SelfAttention(factory, self, number, holds_norm=holds_norm)
+
+    def fused_rows(self) -> dict[str, FusedRows]:
+        """By key head: its queries, their gates, the key and the value."""
+        queries = self.query_width // self.key_heads
+        parts: list[tuple[int, RowRole]] = [(queries, "query"), (self.head_size, "key"), (self.head_size, "other")]
+        if self.has_gate:
+            parts.insert(1, (queries, "other"))
+        sizes, roles = zip(*parts, strict=True)
+        return {"linear_qkv": FusedRows("qkv", self.key_heads, sizes, roles)}
+
     @property
     def query_width(self) -> int:
         return self.heads * self.head_size
@@ -192,10 +239,7 @@ class Attention(Part):
         return shapes
 
     def score_multiply_adds(self, seq_length: int) -> int:
-        """Of the scores and of the values' sum. A token sees half of the sequence on average.
-
-        A window counts as full attention, as in published MFU figures.
-        """
+        """A token sees half of the sequence on average. A window counts as full attention, as in published MFU."""
         return self.query_width * seq_length
 
     def multiply_adds(self, seq_length: int) -> int:
@@ -215,7 +259,7 @@ class Attention(Part):
             kept += run.gemm_input_bytes * queries
         # Where nothing copies the value, it is a view, which keeps the whole projection alive.
         keeps_the_projection = kernel_bytes == run.element_bytes and not run.uses_te
-        if keeps_the_projection and self.rotates:
+        if keeps_the_projection and self.rope:
             kept += run.element_bytes * (queries + keys)
         if self.qk_norm:
             kept += run.element_bytes * (queries if keeps_the_projection else 2 * queries + 2 * keys)

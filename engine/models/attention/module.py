@@ -1,0 +1,121 @@
+"""The module of causal self-attention. tp deals out its heads."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from pretrain_engine.kernels.exchanges import Group
+from pretrain_engine.models.attention import Attention
+from pretrain_engine.models.factory import ModuleFactory, SoftmaxAttention
+from pretrain_engine.models.positions.module import RopeTable
+
+
+class SelfAttention(SoftmaxAttention):
+    spec: Attention
+
+    def __init__(self, factory: ModuleFactory, spec: Attention, number: int, *, holds_norm: bool) -> None:
+        super().__init__(factory, spec)
+        self.linear_qkv = factory.column_linear(
+            spec.hidden_size, spec.qkv_width, bias=spec.has_qkv_bias, holds_norm=holds_norm, role="qkv"
+        )
+        self.q_layernorm = _qk_norm(factory, spec, spec.heads)
+        self.k_layernorm = _qk_norm(factory, spec, spec.key_heads)
+        self.core_attention = factory.core_attention(number, spec.head_size, factory.config.softmax_scale)
+        self.linear_proj = factory.row_linear(
+            spec.query_width, spec.hidden_size, bias=spec.has_output_bias, role="proj"
+        )
+        self._sizes = spec.fused_rows()["linear_qkv"].sizes
+        self._ranks_of_a_key = max(1, self.tp.size // spec.key_heads)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,  # [sequence, batch, hidden]
+        attention_mask: torch.Tensor | None,
+        rotary_pos_emb: RopeTable | None = None,
+        attention_bias: torch.Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> Any:
+        query, key, value, gate = self._heads(self.linear_qkv(hidden_states)[0])
+        query = self.q_layernorm(query)
+        key = self.k_layernorm(key)
+        if packed_seq_params is not None:  # Megatron's packed form has no batch axis
+            query, key, value = (heads.squeeze(1) for heads in (query, key, value))
+        if rotary_pos_emb is not None:
+            query = self._turned(query, rotary_pos_emb, packed_seq_params)
+            key = self._turned(key, rotary_pos_emb, packed_seq_params)
+
+        attended = self.attend(query, key, value, attention_mask, attention_bias, packed_seq_params)
+        if packed_seq_params is not None:
+            attended = attended.reshape(len(attended), 1, -1)
+        if gate is not None:
+            attended = (attended * gate.flatten(2).float().sigmoid()).to(attended.dtype)
+        return self.linear_proj(attended)
+
+    def _heads(self, projected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """This rank's queries, keys, values and gates, each [sequence, batch, heads, head size]."""
+        sharing = self._ranks_of_a_key
+        if sharing > 1:  # each of those ranks has computed a part of their key head's rows
+            first = self.tp.rank // sharing * sharing
+            projected = self.tp.all_gather(projected.unsqueeze(0))[first : first + sharing].movedim(0, 2).flatten(2)
+        query, *gates, key, value = projected.unflatten(-1, (-1, sum(self._sizes))).split(self._sizes, -1)
+        gate = self._own_query_heads(gates[0]) if gates else None
+        return self._own_query_heads(query), key, value, gate
+
+    def _own_query_heads(self, by_key_head: torch.Tensor) -> torch.Tensor:
+        heads = by_key_head.reshape(*by_key_head.shape[:2], -1, self.spec.head_size)
+        if self._ranks_of_a_key == 1:
+            return heads
+        return heads.chunk(self._ranks_of_a_key, 2)[self.tp.rank % self._ranks_of_a_key]
+
+    def _turned(self, x: torch.Tensor, rope: RopeTable, packed_seq_params: Any) -> Any:
+        if packed_seq_params is not None or (self.config.apply_rope_fusion and rope.scale == 1):
+            return rope.turn_by_megatron(x, self.config, packed_seq_params)
+        return rope.turn(x)
+
+
+def _qk_norm(factory: ModuleFactory, spec: Attention, heads: int) -> torch.nn.Module:
+    if spec.has_l2_norm:
+        return L2Norm(factory.config.layernorm_epsilon)
+    if spec.norm_spans_heads:
+        return AcrossHeadsNorm(factory.config, heads, factory.tp)
+    return factory.norm(spec.qk_norm)
+
+
+class L2Norm(torch.nn.Module):
+    """RMSNorm without a gain."""
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)
+
+
+class AcrossHeadsNorm(torch.nn.Module):
+    """RMSNorm of all heads together, on this rank's share of them.
+
+    Every rank holds the whole gain and uses a slice of it, because Megatron sums a QK norm's gradient over tp.
+    """
+
+    def __init__(self, config: Any, heads: int, tp: Group) -> None:
+        super().__init__()
+        self.eps = config.layernorm_epsilon
+        self.zero_centered = config.layernorm_zero_centered_gamma
+        self.tp = tp
+        first_gain = 0.0 if self.zero_centered else 1.0
+        self.weight = torch.nn.Parameter(
+            torch.full((heads * config.kv_channels,), first_gain, dtype=config.params_dtype)
+        )
+        vars(self.weight)["is_rmsnorm_weight"] = True
+        self._first_head = tp.rank * heads // tp.size  # with few key heads, several ranks have each
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """`x` is [sequence, batch, heads, head size]."""
+        mean_square = x.float().square().mean((-2, -1), keepdim=True) / self.tp.size
+        mean_square = self.tp.copy(self.tp.all_reduce(mean_square))
+        gain = self.weight.view(-1, x.size(-1)).narrow(0, self._first_head, x.size(-2)).float()
+        if self.zero_centered:
+            gain = gain + 1
+        return (x * (mean_square + self.eps).rsqrt() * gain).to(x.dtype)

@@ -1,0 +1,188 @@
+"""Compiles each kind of layer at start-up, and holds it against the eager layer before it may serve."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+
+from pretrain_engine.config.keywords import Settings
+from pretrain_engine.kernels.checking.comparing import largest, limit_of
+from pretrain_engine.kernels.checking.verdicts import Fault, fault_of_error, fault_of_gap, worst_of
+from pretrain_engine.kernels.selection import Selection
+from pretrain_engine.models.gpt import GPT
+from pretrain_engine.models.layer.compiled import CompiledLayer, LayerCompiler
+from pretrain_engine.models.layer.module import Context, TransformerLayer
+from pretrain_engine.runtime import random_streams
+from pretrain_engine.runtime.fast_kernels import COMPILED, Kernel, active, serving
+from pretrain_engine.runtime.ranks import Ranks
+
+_MOST_GRAPHS = 64  # for one function. torch's own limit of 8 is too few for a model with many kinds of layer
+
+
+class CompiledLayers:
+    """Of this rank's chunks, which DDP has wrapped. Every rank must make the same calls."""
+
+    def __init__(self, chunks: list[Any], s: Settings, ranks: Ranks) -> None:
+        self._chunks = chunks
+        self._settings = s
+        self._ranks = ranks
+        gpts = [module for chunk in chunks for module in chunk.modules() if isinstance(module, GPT)]
+        self._layers = [layer for gpt in gpts for layer in gpt.trained_layers()]
+        self._are_serving = False
+
+    def compile(self, kernels: Selection) -> None:
+        """After a fault on any rank, no layer is compiled on any. `kernels` gets the verdict."""
+        changed = self._changed_on_any_rank()
+        layers = [layer for layer in self._layers if layer.layer_number not in changed]
+        if changed:
+            numbers = ", ".join(str(number - 1) for number in sorted(changed))
+            kernels.notes.append(f"These layers have a hook or a module of yours, and run uncompiled: {numbers}.")
+        if not self._ranks.any_has([bool(layers)])[0]:
+            return
+        compiler = LayerCompiler(TransformerLayer.compute)
+        calls = {layer: self._call_of(layer, compiler) for layer in layers}
+        fault = kernels.earlier_fault(Kernel.COMPILED_LAYERS) or worst_of(self._checked(calls, compiler), self._ranks)
+        kernels.note_verdict(Kernel.COMPILED_LAYERS, fault)
+        if fault is None:
+            self._are_serving = compiler.is_checked = True
+            for layer, call in calls.items():
+                layer.compiled = call
+
+    def agree_on_changes(self) -> None:
+        """Before each step. Ranks that split a layer must compute alike, though only one of them may have a hook."""
+        if not self._are_serving or self._settings.tp * self._settings.cp == 1:
+            return
+        changed = self._changed_on_any_rank()
+        for layer in self._layers:
+            if layer.compiled:
+                layer.compiled.is_paused = layer.layer_number in changed
+
+    def _changed_on_any_rank(self) -> set[int]:
+        return self._ranks.union({layer.layer_number for layer in self._layers if not layer.as_built.holds()})
+
+    def _call_of(self, layer: TransformerLayer, compiler: LayerCompiler) -> CompiledLayer:
+        s = self._settings
+        length = s.seq_length // s.cp // (s.tp if layer.config.sequence_parallel else 1)
+        shape = torch.Size([length, s.micro_batch_size, layer.config.hidden_size])
+        return CompiledLayer(layer, compiler, shape, has_documents=s.isolates_documents)
+
+    def _checked(self, calls: dict[TransformerLayer, CompiledLayer], compiler: LayerCompiler) -> Fault | None:
+        of_each_kind = {_kind_of(layer): layer for layer in calls}
+        fault = None
+        with ExitStack() as stack:
+            for chunk in self._chunks:
+                stack.enter_context(chunk.no_sync())
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            for layer in of_each_kind.values():  # also after a fault, since the other ranks wait in its exchanges
+                fault = _fault_of(layer, calls[layer], self._settings) or fault
+        return fault_of_error(compiler.failure) if compiler.failure else fault
+
+
+def _kind_of(layer: TransformerLayer) -> tuple[Any, ...]:
+    return layer.spec, *(parameter.requires_grad for parameter in layer.parameters())
+
+
+def _fault_of(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> Fault | None:
+    try:
+        with _on_made_up_weights(layer):
+            gap = _gap(layer, call, s)
+    except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError) as error:
+        return fault_of_error(error)
+    device = next(layer.parameters()).device.type
+    return fault_of_gap(gap, limit_of(layer.config.params_dtype, device, fp8=s.te_fp8))
+
+
+@contextmanager
+def _on_made_up_weights(layer: TransformerLayer) -> Iterator[None]:
+    """The real ones may hide a fault, as a projection that starts at zero does. Afterwards all is as it was."""
+    tensors = [*layer.parameters(), *layer.buffers()]
+    before = [tensor.detach().clone() for tensor in tensors]
+    random_state = random_streams.random_state()
+    generator = torch.Generator(tensors[0].device).manual_seed(0)
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            is_matrix = parameter.dim() > 1
+            values = torch.randn(parameter.shape, generator=generator, device=parameter.device, dtype=parameter.dtype)
+            parameter.copy_(values.mul_(parameter.size(-1) ** -0.5) if is_matrix else values.mul_(0.1).add_(0.5))
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, values in zip(tensors, before, strict=True):
+                tensor.copy_(values)
+        random_streams.set_random_state(random_state)
+        get_moe_metrics_tracker().clear()
+
+
+def _gap(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> float:
+    """The largest relative error in the layer's update, its input's gradient, and the gradients in DDP's buffers.
+
+    The micro-batch has the run's shape, so training goes on with this very graph.
+    """
+    config = layer.config
+    device = next(layer.parameters()).device
+    generator = torch.Generator(device).manual_seed(1)
+    dtype = torch.float32 if config.fp32_residual_connection else config.params_dtype
+    x, direction = (torch.randn(call.shape, generator=generator, device=device, dtype=dtype) for _ in range(2))
+    context = Context(_made_up_documents(s) if s.isolates_documents else None)
+    rope = layer.rope_table(x, context)
+    random_state = random_streams.random_state()
+    buffers = [buffer.clone() for buffer in layer.buffers()]
+
+    def forward(function: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        random_streams.set_random_state(random_state)
+        for buffer, values in zip(layer.buffers(), buffers, strict=True):
+            buffer.data.copy_(values)
+        leaf = x.clone().requires_grad_()
+        return leaf, function(leaf, rope, context)
+
+    def gradients(function: Callable[..., torch.Tensor], direction: torch.Tensor) -> list[torch.Tensor]:
+        leaf, result = forward(function)
+        result.backward(direction)
+        return [leaf.grad - direction, *_taken_gradients(layer)]
+
+    with _uncompiled():
+        expected = forward(layer.compute)[1].detach()
+    results = [forward(call)[1].detach()]
+    if config.recompute_granularity == "full":  # whose first pass is a graph of its own
+        with torch.no_grad():
+            results.append(forward(call)[1])
+    is_compared = torch.ones_like(x[..., :1], dtype=torch.bool)
+    if layer.spec.experts:  # rounding gives some tokens another expert, so the half that differs most is left out
+        errors = sum((result - expected).float().norm(dim=-1, keepdim=True) for result in results)
+        is_compared = ~(errors > torch.as_tensor(errors).median())
+
+    gaps = [_relative_error((result - x) * is_compared, (expected - x) * is_compared) for result in results]
+    with _uncompiled():
+        expected_gradients = gradients(layer.compute, direction * is_compared)
+    pairs = zip(gradients(call, direction * is_compared), expected_gradients, strict=True)
+    # A gradient that is zero but for rounding, as that of the keys' bias, is held against the others' size.
+    floor = 0.01 * min(float(each.float().norm()) for each in expected_gradients if each.dim() > 1)
+    return largest([*gaps, *(_relative_error(gradient, wanted, floor) for gradient, wanted in pairs)])
+
+
+def _uncompiled() -> AbstractContextManager[None]:
+    return serving(active().serving - COMPILED)
+
+
+def _made_up_documents(s: Settings) -> torch.Tensor:
+    """Of odd lengths, and cut elsewhere in each sample."""
+    shifted = torch.arange(s.seq_length, device="cpu") + torch.arange(s.micro_batch_size, device="cpu").unsqueeze(1)
+    return (shifted // (s.seq_length // 8 * 3 + 1)).int()
+
+
+def _taken_gradients(layer: TransformerLayer) -> list[torch.Tensor]:
+    buffers = [vars(parameter)["main_grad"] for parameter in layer.parameters() if parameter.requires_grad]
+    taken = [buffer.clone() for buffer in buffers]
+    for buffer in buffers:
+        buffer.zero_()
+    return taken
+
+
+def _relative_error(result: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
+    size = max(float(expected.float().norm()), floor, 1e-12)
+    return float((result.float() - expected).norm()) / size

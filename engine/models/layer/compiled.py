@@ -1,0 +1,117 @@
+"""Calls a layer through `torch.compile`, as long as the call is of the form that was checked."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_module
+
+from pretrain_engine.kernels import accumulation, compiled, fp8
+from pretrain_engine.kernels.documents import holds_document_ids
+from pretrain_engine.kernels.linear_layers import AddsGradientInPlace
+from pretrain_engine.kernels.opaque import source_digest
+
+_INDUCTOR = {
+    "deterministic": True,  # it would choose some kernels by timing them, and a resumed run could round differently
+    "fallback_random": True,  # dropout then draws what an eager layer draws, also when it is recomputed
+}
+_AUTOGRAD = {
+    # A failure then comes before the layer has exchanged anything, and at a point where it can still run eagerly.
+    "force_non_lazy_backward_lowering": True,
+    "donated_buffer": False,  # which would refuse a user's `retain_graph=True`
+    "autograd_cache_allow_custom_autograd_functions": True,
+}
+
+
+class AsBuilt:
+    """Tells whether the user has since changed a layer's inside, or hooked into it.
+
+    Such a layer runs eagerly. All layers of a kind share one graph, in which torch would not notice a later hook.
+    """
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        self._layer = layer
+        self._modules = [(module, type(module), dict(module._modules)) for module in layer.modules()]
+
+    def holds(self) -> bool:
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return False
+        if torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks:
+            return False
+        for module, kind, children in self._modules:
+            if module._modules != children or module.__class__ is not kind or "forward" in module.__dict__:
+                return False
+            has_hooks = (
+                module._forward_hooks
+                or module._forward_pre_hooks
+                or module._backward_hooks
+                or module._backward_pre_hooks
+            )
+            if has_hooks and module is not self._layer:  # the layer's own run around the graph
+                return False
+        return True
+
+
+class LayerCompiler:
+    """One for a run. torch compiles a graph for each kind of layer, and finds it again by its guards."""
+
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        self.function = torch.compile(function, backend=self._backend, dynamic=False)
+        self.failure: Exception | None = None
+        self.is_checked = False
+
+    def _backend(self, graph: Any, inputs: list[Any]) -> Any:
+        """If the compiler fails, the traced operations run one by one. No rank is then left waiting in an exchange."""
+        try:
+            with (
+                torch._inductor.config.patch(_INDUCTOR),
+                torch._functorch.config.patch(_AUTOGRAD),
+                torch.compiler.config.patch(cache_key_tag=source_digest()),  # its cache cannot see into our operations
+            ):
+                return torch._dynamo.lookup_backend(compiled.BACKEND)(graph, inputs)
+        except torch._dynamo.exc.RestartAnalysis:
+            raise
+        except Exception as error:
+            self.failure = error
+            if self.is_checked:
+                cause = str(error).strip().partition("\n")[0]
+                warnings.warn(f"A layer goes on uncompiled: {cause}", stacklevel=1)
+            return graph.forward
+
+
+class CompiledLayer:
+    def __init__(self, layer: Any, compiler: LayerCompiler, shape: torch.Size, *, has_documents: bool) -> None:
+        self._layer = layer
+        self._compiler = compiler
+        self.shape = shape
+        self._has_documents = has_documents
+        self._linears = [module for module in layer.modules() if isinstance(module, AddsGradientInPlace)]
+        self.is_paused = False  # another rank's copy of the layer has been changed
+
+    def can_take(self, x: torch.Tensor, context: Any) -> bool:
+        """Any other call would need a graph of its own. Validation is among them."""
+        mask = context.attention_mask
+        has_usual_mask = holds_document_ids(mask) if self._has_documents else mask is None
+        has_extras = not (context.attention_bias is context.packed_seq_params is context.padding_mask is None)
+        is_usual = self._layer.training and x.shape == self.shape and has_usual_mask and not has_extras
+        return bool(is_usual and not self.is_paused and self._layer.as_built.holds())
+
+    def __call__(self, x: torch.Tensor, rope: Any, context: Any) -> torch.Tensor:
+        trained = []
+        for linear in self._linears:
+            weight = linear.weight
+            if linear.is_fp8:
+                weight.fp8_cast = fp8.cast_weight(weight)
+            if weight.requires_grad:
+                accumulation.give_handle(weight)
+                trained.append(weight)
+        call = accumulation.compiled_call
+        call.token = accumulation.token_of(trained) if trained and torch.is_grad_enabled() else None
+        call.is_running = True
+        try:
+            result: torch.Tensor = self._compiler.function(self._layer, x, rope, context)
+        finally:
+            call.token = None
+            call.is_running = False
+        return result

@@ -1,0 +1,123 @@
+"""The module of a transformer layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_layer import BaseTransformerLayer
+from megatron.core.utils import make_viewless_tensor
+
+from pretrain_engine.kernels.recomputation import with_recomputed_input
+from pretrain_engine.models.factory import ModuleFactory
+from pretrain_engine.models.layer import Layer
+from pretrain_engine.models.layer.compiled import AsBuilt, CompiledLayer
+from pretrain_engine.models.norm import NoNorm
+from pretrain_engine.models.part import Block
+from pretrain_engine.models.positions.module import RopeTable
+from pretrain_engine.runtime.megatron_compat.weight_gather import WaitsForAllWeights
+
+
+class Context(NamedTuple):
+    """What all layers get beside the residual stream. The last three come only from a user's forward step."""
+
+    attention_mask: torch.Tensor | None = None
+    attention_bias: torch.Tensor | None = None
+    packed_seq_params: Any = None
+    padding_mask: torch.Tensor | None = None
+
+
+class TransformerLayer(MegatronModule, BaseTransformerLayer, WaitsForAllWeights):
+    def __init__(self, factory: ModuleFactory, spec: Layer, number: int, **_of_megatrons_block: Any) -> None:
+        """`number` counts from 0 through the whole model."""
+        super().__init__(factory.config)
+        self.spec = spec
+        self.layer_number = number + 1  # as Megatron counts
+        self.hidden_dropout = self.config.hidden_dropout
+        self._rope_tables = factory.rope_tables(spec.attention.rope)
+        self._recomputes_norms = factory.recomputes("layernorm")
+        self._checkpoint_keys: dict[str, str] = {}
+
+        self._add_block(factory, spec.attention, "input_layernorm", "self_attention")
+        self.post_attention_layernorm = factory.norm(spec.post_norm)
+        self._add_block(factory, spec.feed_forward, "pre_mlp_layernorm", "mlp")
+        self.post_mlp_layernorm = factory.norm(spec.post_norm)
+
+        self.as_built = AsBuilt(self)
+        self.compiled: CompiledLayer | None = None  # once its kind has passed the check
+
+    def _add_block(self, factory: ModuleFactory, block: Block, norm_name: str, name: str) -> None:
+        """Transformer Engine has the norm inside the block's first linear layer, and checkpoints have its key there."""
+        norm = None if isinstance(self.spec.norm, NoNorm) else self.spec.norm
+        holds_norm = False
+        if norm and block.linear_with_norm:
+            holds_norm = factory.uses_te
+            self._checkpoint_keys[f"{norm_name}."] = f"{name}.{block.linear_with_norm}.layer_norm_"
+        self.add_module(norm_name, factory.norm(None if holds_norm else norm))
+        self.add_module(name, block.build(factory, self.layer_number - 1, holds_norm=holds_norm))
+
+    def compute(self, x: torch.Tensor, rope: RopeTable | None, context: Context) -> torch.Tensor:
+        """The layer itself. `x` is [sequence, batch, hidden]."""
+        attended = self._after_norm(self.input_layernorm, partial(self._attend, rope, context), x)
+        x = x + F.dropout(self.post_attention_layernorm(attended), self.hidden_dropout, self.training)
+
+        transformed = self._after_norm(self.pre_mlp_layernorm, partial(self._feed_forward, context), x)
+        return x + F.dropout(self.post_mlp_layernorm(transformed), self.hidden_dropout, self.training)
+
+    def _attend(self, rope: RopeTable | None, context: Context, x: torch.Tensor) -> torch.Tensor:
+        result = self.self_attention(
+            x,
+            attention_mask=context.attention_mask,
+            rotary_pos_emb=rope,
+            attention_bias=context.attention_bias,
+            packed_seq_params=context.packed_seq_params,
+        )
+        return _with_bias(*result)
+
+    def _feed_forward(self, context: Context, x: torch.Tensor) -> torch.Tensor:
+        if context.padding_mask is None:
+            return _with_bias(*self.mlp(x))
+        return _with_bias(*self.mlp(x, padding_mask=context.padding_mask))
+
+    def _after_norm(
+        self, norm: torch.nn.Module, block: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor
+    ) -> torch.Tensor:
+        if self._recomputes_norms and not isinstance(norm, torch.nn.Identity):
+            return with_recomputed_input(block, norm, x)
+        return block(norm(x))
+
+    def forward(self, hidden_states: torch.Tensor, context: Context) -> tuple[torch.Tensor, None]:
+        """It returns a pair, as Megatron's layers do, so that a user's hook fits both."""
+        rope = self.rope_table(hidden_states, context)
+        if self.compiled is not None and self.compiled.can_take(hidden_states, context):
+            result = self.compiled(hidden_states, rope, context)
+        else:
+            result = self.compute(hidden_states, rope, context)
+        # The pipeline frees a stage's output after sending it, which it cannot do with a view.
+        return make_viewless_tensor(result, requires_grad=result.requires_grad, keep_graph=True), None
+
+    def rope_table(self, x: torch.Tensor, context: Context) -> RopeTable | None:
+        if self._rope_tables is None:
+            return None
+        packed = context.packed_seq_params
+        if packed is not None:
+            return self._rope_tables.table(max(packed.max_seqlen_q, packed.max_seqlen_kv), is_packed=True)
+        ranks = self.config.context_parallel_size
+        if self.config.sequence_parallel:
+            ranks *= self.config.tensor_model_parallel_size
+        return self._rope_tables.table(x.size(0) * ranks)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        entries: dict[str, Any] = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        apply_prefix_mapping(entries, {prefix + name: prefix + key for name, key in self._checkpoint_keys.items()})
+        return entries
+
+
+def _with_bias(result: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """A module of Megatron's, which a user may have put here, leaves its bias to the caller."""
+    return result if bias is None else result + bias
