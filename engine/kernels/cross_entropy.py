@@ -32,6 +32,12 @@ class VocabularyShard:
             dist.all_reduce(tensor, op=op, group=self.group)
         return tensor
 
+    def gathered(self, rows: torch.Tensor) -> torch.Tensor:
+        """Those of each rank of the group, one after another."""
+        of_all = rows.new_empty(self.group.size() * len(rows), *rows.shape[1:])
+        dist.all_gather_into_tensor(of_all, rows, group=self.group)
+        return of_all
+
 
 @dataclass(frozen=True)
 class _Grads:
@@ -154,7 +160,7 @@ class _TritonSweep(_Sweep):
             loss.TokenResults(self.losses[span], self.tops[span], self.log_sums[span], hits),
             vocabulary=self._shard.size,
             first_id=self._shard.start,
-            group=self._shard.group,
+            gathered=None if self._shard.group is None else self._shard.gathered,
             token_weights=None if self._token_weights is None else self._token_weights[span],
             lift=self._lift,
             z=self._z,

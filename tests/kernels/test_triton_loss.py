@@ -41,7 +41,9 @@ def against_torch(tokens, columns, vocabulary, dtype, group=None):
     labels[::2] = logits[::2, :vocabulary].argmax(1)
     losses, grads = by_torch(logits[:, :vocabulary], labels, weights)
     span = slice(rank * columns, (rank + 1) * columns)
-    place = {"vocabulary": vocabulary, "first_id": span.start, "group": group}
+    place = {"vocabulary": vocabulary, "first_id": span.start}
+    if group:
+        place["gathered"] = VocabularyShard(span.start, vocabulary, group).gathered
 
     own, results = logits[:, span].clone(), room(tokens, hits=True)
     cross_entropy(own, labels, results, **place)
@@ -131,11 +133,6 @@ def test_the_head_computes_its_logits_once_and_validates_with_the_same(triton_wo
     triton_worlds(1).run(whole_head, dtype, tokens, products)
 
 
-class _TwoRanks:
-    def size(self):
-        return 2
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(("columns", "vocabulary"), [(151936, 151665), (50304, 50257), (2048, 2000)])
@@ -148,8 +145,7 @@ def test_it_builds_with_wide_loads(architecture, columns, vocabulary):
 
     (training,) = launches(room(8192, device="meta"), token_weights=weights)
     (validation,) = launches(room(8192, hits=True, device="meta"))
-    with patch.object(dist, "all_gather_into_tensor"):
-        split = launches(room(8192, device="meta"), token_weights=weights, max_z=0.1, group=_TwoRanks())
+    split = launches(room(8192, device="meta"), token_weights=weights, max_z=0.1, gathered=lambda own: own.repeat(8, 1))
     assert len(split) == 2
     for build in (training, validation, *split):
         assert build.spilled_bytes <= 32  # the assembler spills a word or two to fit two programs on a core

@@ -4,11 +4,10 @@ A program reads its tokens' logits twice: for the softmax's sum, and for the gra
 numbers a token between the two, which then are two launches.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
 import triton
 import triton.language as tl
 
@@ -171,7 +170,7 @@ def cross_entropy(
     *,
     vocabulary: int,  # without padding
     first_id: int = 0,  # of this rank's columns
-    group: Any = None,  # the ranks that share the vocabulary
+    gathered: Callable[[torch.Tensor], torch.Tensor] | None = None,  # joins the rows of all that share the vocabulary
     token_weights: torch.Tensor | None = None,
     lift: float = 1.0,
     z: float = 0.0,
@@ -193,13 +192,13 @@ def cross_entropy(
         "num_warps": _WARPS,
     }
     labels = labels.contiguous()
-    ranks = 1 if group is None else group.size()
     summaries = None
-    if ranks > 1:
+    ranks = 1
+    if gathered:
         own = logits.new_empty(tokens, 4, dtype=torch.float32)
         _summarize[grid](logits, labels, own, **shape)
-        summaries = own.new_empty(ranks * tokens, 4)
-        dist.all_gather_into_tensor(summaries, own, group=group)
+        summaries = gathered(own)
+        ranks = len(summaries) // tokens
     _cross_entropy[grid](
         logits,
         labels,

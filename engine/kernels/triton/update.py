@@ -220,7 +220,7 @@ class OnePass:
 
     def _rows_by_kind(self, pieces: Iterable[Piece]) -> dict[tuple[torch.dtype | None, bool], _Rows]:
         """Tensors that allow loads of 16 bytes have a launch of their own. Addresses are read anew in each step."""
-        by_kind = defaultdict(list)
+        by_kind: dict[tuple[torch.dtype | None, bool], _Rows] = defaultdict(list)
         for master, start, size, mean, square, offset in pieces:
             weight, weight_start = self.weights.get(master, (None, 0))
             addresses = (

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.optimizer import clip_grads
 from megatron.core.optimizer import optimizer as wrappers
 from megatron.core.utils import get_model_config, unwrap_model
 
@@ -40,7 +41,6 @@ class FoldedPasses:
         self._optimizer = optimizer
         self._update = update
         self._megatrons_step = optimizer.step
-        self._megatrons_norm = wrappers.get_grad_norm_fp32
         self._token_share = torch.ones_like(update.factor)
         self._zeroed: dict[Any, int] = {}  # the buffers that the last update has left empty, with their versions then
         optimizer.step = self._step
@@ -94,20 +94,16 @@ class FoldedPasses:
             self._zeroed = {buffer: buffer.grad_data._version for buffer in self._buffers}
         return outcome
 
-    def _norm(self, *args: Any, **kwargs: Any) -> float | torch.Tensor:
-        norm: float | torch.Tensor = self._megatrons_norm(*args, **kwargs)
-        if isinstance(norm, torch.Tensor):
-            return norm * self._token_share
-        return norm * self._token_share.item()  # Megatron has just waited for the device
+    def _norm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # Unless it has TE's kernel to clip with, Megatron waits for the device and returns a number.
+        with patch.object(clip_grads, "multi_tensor_scale_tensor_impl", self._clip):
+            norm: torch.Tensor = clip_grads.get_grad_norm_fp32(*args, **kwargs)
+        return norm * self._token_share
 
-    def _clip(self, _parameters: Any, max_norm: float, total_norm: float | torch.Tensor, **_: Any) -> None:
+    def _clip(self, _parameters: Any, max_norm: float, total_norm: torch.Tensor, **_: Any) -> None:
         """Each part of the optimizer comes here with the same norm."""
-        share = max_norm / (total_norm + _CLIP_EPSILON)
-        if isinstance(share, torch.Tensor):
-            share = share.clamp(max=1).float().reshape(())
-        else:
-            share = min(1.0, share)
-        torch.mul(self._token_share, share, out=self._update.factor)
+        share = (max_norm / (total_norm + _CLIP_EPSILON)).clamp(max=1)
+        self._update.factor.copy_(self._token_share * share.reshape(()))
 
     def _reset(self, buffer: Any, zero: Any) -> None:
         """A backward pass between two steps, as in a graph's capture, shows in the buffer's version."""
