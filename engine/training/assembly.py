@@ -8,6 +8,7 @@ from pretrain_engine.config.rates import unfinished_decay
 from pretrain_engine.config.sizing import peak_tflops
 from pretrain_engine.models.facts import beyond_keywords
 from pretrain_engine.optim.base import OPTIMIZERS
+from pretrain_engine.optim.install import fold_passes
 from pretrain_engine.optim.schedule import Schedule
 from pretrain_engine.optim.trial import try_factory
 from pretrain_engine.runtime.trainer import Trainer
@@ -123,9 +124,10 @@ def _hooks(ongoing: OngoingRun, run: LoadedRun[Trainer], report: Report, stack: 
     s = run.started.settings
     ranks = run.started.ranks
     continued = run.started.checked.continued
-    hooks = Hooks(
-        list(built_in_callbacks(s, ranks, stack)), ongoing.callbacks, s, ranks, run.model, report, ongoing.stops
-    )
+    built_in = list(built_in_callbacks(s, ranks, stack))
+    keeps_gradients = any(callback.reads_gradients for callback in (*built_in, *ongoing.callbacks.callbacks))
+    fold_passes(run.model.optimizer, run.model.chunks, s, keeps_gradients=keeps_gradients)
+    hooks = Hooks(built_in, ongoing.callbacks, s, ranks, run.model, report, ongoing.stops)
     if ongoing.is_first_start and s.on_spike == "rollback":
         ongoing.callbacks.first_states = hooks.states()
     if continued:

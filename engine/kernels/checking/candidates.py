@@ -7,7 +7,7 @@ from typing import Any
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import gemm
-from pretrain_engine.kernels.checking import loss_trial, te_trials, trials
+from pretrain_engine.kernels.checking import loss_trial, te_trials, trials, update_trial
 from pretrain_engine.kernels.checking.comparing import Sizes
 from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
@@ -49,6 +49,7 @@ class Candidates:
             yield from self._of_te()
         yield from self._gemms()
         yield from self._loss()
+        yield from self._update()
         yield from self._attention()
         yield from self.of_parts
         if Kernel.TE_LAYERS not in self.passed:
@@ -62,7 +63,7 @@ class Candidates:
         )
 
     def _gemms(self) -> Iterator[Candidate]:
-        if self._is_tuned(Kernel.TUNED_GEMMS) or "library" in self.gemms:
+        if self._is_tuned(Kernel.TUNED_GEMMS):
             yield Candidate(Kernel.TUNED_GEMMS, trials.linear_layers)
         if self.device.is_gpu and (self.settings.bf16 or self.settings.fp16):
             yield Candidate(Kernel.FP32_OUTPUT, trials.linear_layers)
@@ -76,6 +77,10 @@ class Candidates:
             yield Candidate(Kernel.TRITON_LOSS, loss_trial.triton_loss)
         if self.compiles and not self.settings.max_z_loss_coeff and Kernel.TRITON_LOSS not in self.passed:
             yield Candidate(Kernel.COMPILED_LOSS, trials.loss)
+
+    def _update(self) -> Iterator[Candidate]:
+        if self.device.runs_triton and (arguments := update_trial.trial_arguments(self.settings)):
+            yield Candidate(Kernel.TRITON_UPDATE, update_trial.triton_update, arguments)
 
     def _attention_form(self) -> trials.AttentionForm:
         s = self.settings
