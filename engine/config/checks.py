@@ -116,7 +116,7 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
         needs_te.append("moe_token_dispatcher_type='flex'")
     if s.cuda_graphs == "transformer_engine":
         needs_te.append("cuda_graph_impl='transformer_engine'")
-    elif s.cuda_graphs and s.num_experts:
+    elif s.num_experts and (s.layer_graphs or (s.cuda_graphs and s.flags.get("moe_pad_expert_input_to_capacity"))):
         needs_te.append("cuda_graph_impl with experts")  # ours copy their sizes from the host
     if s.attention_dropout and s.flags.get("softmax_type", "vanilla") != "vanilla":
         needs_te.append("softmax_type with attention_dropout")

@@ -105,7 +105,7 @@ def expert_overlap_has_an_exchange(s: Settings) -> Iterator[Problem]:
 
 def graphs_hold_fixed_work(s: Settings) -> Iterator[Problem]:
     """A CUDA graph repeats the kernels that it saw, so nothing inside may depend on a value that the host reads."""
-    if not s.cuda_graphs:
+    if not s.layer_graphs:
         return
     graphs = f"cuda_graph_impl={s.cuda_graphs!r}"
     modules = set(s.flags.get("cuda_graph_modules", ())) - {"full"}  # none means whole layers
@@ -115,7 +115,7 @@ def graphs_hold_fixed_work(s: Settings) -> Iterator[Problem]:
     if s.reset_attention_mask and (not modules or "attn" in modules):
         yield Problem(
             f"{graphs} would keep one batch's documents for all, and reset_attention_mask=True.",
-            f"Remove one of them, or use {by_module} that leave out 'attn'.",
+            f"Use cuda_graph_impl='full_iteration', or {by_module} that leave out 'attn'.",
             keywords=["reset_attention_mask"],
         )
     is_alibi = s.position_embedding_type == "alibi"
@@ -125,13 +125,16 @@ def graphs_hold_fixed_work(s: Settings) -> Iterator[Problem]:
             "Use cuda_graph_modules without 'attn', or another kind.",
             keywords=["cuda_graph_impl"],
         )
-    has_fixed_experts = s.flags.get("moe_pad_expert_input_to_capacity") and s.moe_token_dispatcher_type != "allgather"
-    if s.num_experts and not modules and not has_fixed_experts:
+    if s.num_experts and not modules and not has_padded_experts(s):
         yield Problem(
             f"{graphs} needs fixed shapes, and an expert's number of tokens varies.",
             f"Use {by_module}=['attn', 'moe_router', 'moe_preprocess'], or moe_pad_expert_input_to_capacity=True.",
             keywords=["cuda_graph_impl"],
         )
+
+
+def has_padded_experts(s: Settings) -> bool:
+    return bool(s.flags.get("moe_pad_expert_input_to_capacity")) and s.moe_token_dispatcher_type != "allgather"
 
 
 def has_a_changing_loss_scale(s: Settings) -> bool:
@@ -145,8 +148,15 @@ def recomputes_random_numbers(s: Settings) -> bool:
 
 
 def whole_passes_can_be_replayed(s: Settings) -> Iterator[Problem]:
+    """The built model knows what else its layers would read on the host."""
     if s.cuda_graphs != "full_iteration":
         return
+    if s.num_experts and s.ep > 1 and not has_padded_experts(s):
+        yield Problem(
+            f"cuda_graph_impl='full_iteration' needs fixed shapes, and with ep={s.ep} a rank's number of rows varies.",
+            "Remove one of them, or use moe_pad_expert_input_to_capacity=True.",
+            keywords=["cuda_graph_impl", "ep"],
+        )
     if has_a_changing_loss_scale(s):
         yield Problem(
             "cuda_graph_impl='full_iteration' would keep FP16's first loss scale.",

@@ -18,7 +18,7 @@ def clipping_reaches_the_logits(s: Settings) -> Iterator[Problem]:
         if s.value(name):
             cause = f"qk_clip=True scales the projections of queries and keys, which {name}=True would undo."
             yield Problem(cause, "Keep one of them.", keywords=["qk_clip", name])
-    if s.cuda_graphs:
+    if s.layer_graphs:
         cause = f"qk_clip=True watches each call of attention, which cuda_graph_impl={s.cuda_graphs!r} only replays."
         yield Problem(cause, "Keep one of them.", keywords=["cuda_graph_impl", "qk_clip"])
 

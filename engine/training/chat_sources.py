@@ -49,9 +49,9 @@ def any_is_chat(names: Iterable[str], prepared: Callable[[str], str] | None) -> 
 
 
 def chat_problems(s: Settings) -> Iterator[Problem]:
-    if s.has_chat and s.cuda_graphs:
+    if s.has_chat and s.layer_graphs:
         cause = "A CUDA graph would keep one batch's conversations for all, and the data has a chat source."
-        yield Problem(cause, "Remove cuda_graph_impl.", keywords=["cuda_graph_impl"])
+        yield Problem(cause, "Remove cuda_graph_impl, or use 'full_iteration'.", keywords=["cuda_graph_impl"])
 
 
 def predicted_share(train: Any) -> float:

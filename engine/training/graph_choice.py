@@ -4,12 +4,15 @@ It follows from the settings, the model and the card, and from no timing. A grap
 which rounds in another way, and a resumed run must make the same choice.
 """
 
+from typing import Any
+
 import torch
 
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.sizing import peak_tflops
-from pretrain_engine.config.speed_checks import has_a_changing_loss_scale, recomputes_random_numbers
+from pretrain_engine.config.speed_checks import has_a_changing_loss_scale, has_padded_experts, recomputes_random_numbers
+from pretrain_engine.kernels.documents import fit_on_device
 from pretrain_engine.kernels.fp8 import weights_cast_once
 from pretrain_engine.kernels.head import note_predicted
 from pretrain_engine.models.spec import ModelSpec
@@ -87,22 +90,20 @@ def _has_passes_of_its_own(s: Settings) -> bool:
     return s.transformer_impl == "local" and not is_split and not sums_over_replicas
 
 
-def _waits(s: Settings, models: list[torch.nn.Module]) -> str | None:
+def _waits(s: Settings, models: list[Any]) -> str | None:
     """What would have the host read a tensor within a pass."""
+    if s.cuda_graphs and has_padded_experts(s) and not s.isolates_documents:
+        return None  # Megatron's dispatcher then reads nothing
     for model in models:
         if hasattr(model, "waits_for_the_device"):
-            reason: str | None = model.waits_for_the_device()  # type: ignore[operator]
+            reason: str | None = model.waits_for_the_device()
             if reason:
                 return reason
         elif not s.cuda_graphs:
             return "they are the default only for the built-in model"
-    if s.isolates_documents and not _has_documents_on_the_device(s):
-        return "attention needs the documents' ends on the host here"
+        elif s.isolates_documents or s.num_experts:
+            return "Megatron's own layers get the sizes of documents and experts from the host"
     return None
-
-
-def _has_documents_on_the_device(s: Settings) -> bool:
-    return False
 
 
 def _does_not_pay(s: Settings, device: Device, spec: ModelSpec, replicas: int) -> str | None:
@@ -148,5 +149,14 @@ def _plan(s: Settings) -> GraphPlan:
 
 
 def _fix_shapes(batch: Batch) -> bool:
+    """The head scores every token, and the documents' numbers go to the device, where there is room for so many."""
     note_predicted(batch["loss_mask"], None)
+    numbers = batch["attention_mask"]
+    if numbers is None:
+        return True
+    if not fit_on_device(numbers):
+        return False
+    device = batch["tokens"].device
+    pinned = torch.empty_like(numbers, pin_memory=device.type == "cuda").copy_(numbers)
+    batch["attention_mask"] = pinned.to(device, non_blocking=True)
     return True

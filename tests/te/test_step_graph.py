@@ -1,6 +1,7 @@
 """The graph of the whole passes, on the emulator. Whatever becomes of it, a run is bit for bit the one without it."""
 
 import math
+import shutil
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,17 +12,24 @@ import torch
 
 from benchmarks.engine_runs import records
 from pretrain_engine import Callback
-from pretrain_engine.kernels import head
+from pretrain_engine.config.resolve import resolve
+from pretrain_engine.kernels import causal, head, opaque
+from pretrain_engine.models.gpt import GPT
+from pretrain_engine.models.spec import ModelSpec
+from pretrain_engine.providers.forward_step import gpt_forward_step
+from pretrain_engine.runtime.device import Device
 from pretrain_engine.runtime.step_graph import capture, comparing
-from tests.runs import NO_TOKENIZER
-from tests.te.cases import CHUNKS, TE, observed
+from pretrain_engine.training import graph_choice
+from tests.runs import NO_TOKENIZER, metric, refusal
+from tests.te.cases import CHUNKS, MOE, TE, observed
 from tests.te.stand_in import graphs
+from tests.te.test_no_waiting import chatting
 from tests.training.test_spikes import left_out, with_junk
 
 slow = pytest.mark.slow
 
 PLAIN = NO_TOKENIZER | {"transformer_impl": "local", "train_iters": 6, "log_interval": 1, "save": None}
-NOISY = PLAIN | {"hidden_dropout": 0.1, "attention_dropout": 0.1, "z_loss_coeff": 1e-2}
+NOISY = PLAIN | {"hidden_dropout": 0.1, "z_loss_coeff": 1e-2}
 NONE = {"cuda_graph_impl": "none"}
 ASKED = {"cuda_graph_impl": "full_iteration", "cuda_graph_warmup_steps": 2}
 AGREES = "The CUDA graph agrees with an eager pass"
@@ -37,7 +45,9 @@ def course(folder):
 
 def beside_an_eager_run(world, keywords, graphed=ASKED, function=observed, *arguments):
     """What the first rank has seen with graphs."""
-    assert world.run(observed, "eager", keywords | NONE)[0].replays == 0
+    without_faults = observed if function is with_a_fault else function
+    assert world.run(without_faults, "eager", keywords | NONE)[0].replays == 0
+    shutil.rmtree("save", ignore_errors=True)
     seen = world.run(function, "graphed", keywords | graphed, *arguments)[0]
     assert course("graphed") == course("eager")
     return seen
@@ -58,9 +68,9 @@ def test_each_micro_batch_is_a_replay_and_nothing_is_counted_twice(te_worlds):
         (2, {"overlap_grad_reduce": False, "overlap_param_gather": False}),
         (1, {"te_fp8": True, "bf16": True}),
         (1, {"fp16": True, "loss_scale": 8.0}),
-        (1, {"recompute_granularity": "full", "hidden_dropout": 0.0, "attention_dropout": 0.0}),
+        (1, {"recompute_granularity": "full", "hidden_dropout": 0.0}),
         (1, {"optimizer": "muon"}),
-        (2, TE | {"bf16": True, "attention_dropout": 0.0}),  # the stand-in's attention reads its seed on the host
+        (2, TE | {"bf16": True}),
         (2, {"tp": 2, "sp": False}),  # gloo's gather has memory of its own, which the emulator cannot follow
         (2, {"pp": 2}),
         (2, CHUNKS | {"overlap_param_gather_with_optimizer_step": True}),
@@ -206,6 +216,117 @@ def test_a_callbacks_change_to_the_model_acts(te_worlds, change):
     seen = beside_an_eager_run(te_worlds(1), NOISY | {"callbacks": [Changing(change)]})
     assert AGREES in seen.said
     assert (WITHOUT + "a callback has changed the model" in seen.said) == (change is not read_the_weights)
+
+
+def as_on_hopper(folder, keywords):
+    """A CPU's loops over documents and experts lie inside operations of our own, which the emulator calls anew."""
+    with (
+        patch.object(GPT, "waits_for_the_device", lambda _: None),
+        patch.object(opaque, "is_compiling", lambda: True),
+        patch.object(causal, "is_compiling", lambda: True),
+    ):
+        return observed(folder, keywords)
+
+
+def documents_of(lengths, _counts):
+    """Each step has documents of one length. 99 ends one."""
+    ids = torch.randint(99, (len(lengths), 8, 17), generator=torch.Generator().manual_seed(0))
+    for step, length in zip(ids, lengths, strict=True):
+        for number, sample in enumerate(step):
+            sample[number % length :: length] = 99
+    return list(ids.flatten(0, 1)), None, None
+
+
+EXPERTS = MOE | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True, "moe_z_loss_coeff": 0.1}
+
+
+def test_graphs_are_the_default_also_with_experts_and_isolated_documents(te_worlds):
+    """Step 5 has too many documents for the graph."""
+    data = partial(documents_of, (4, 5, 6, 7, 1, 3))
+    isolated = {"train_valid_test_datasets_provider": data, "dataloader_type": "single", "reset_attention_mask": True}
+    seen = beside_an_eager_run(te_worlds(1), PLAIN | EXPERTS | isolated, {}, as_on_hopper)
+    assert AGREES in seen.said
+    assert seen.replays == 1 + 2 * 4
+
+
+@slow
+@pytest.mark.parametrize(
+    ("processes", "keywords"),
+    [
+        (1, NOISY),
+        (2, EXPERTS),
+        (1, {"qk_clip": True, "qk_clip_threshold": 0.01}),
+        (1, {"mtp_num_layers": 1}),
+        (1, {"multi_latent_attention": True, "num_query_groups": 4}),
+        (1, {"stages": [{"iters": 5}, {"iters": 5, "seq_length": 8}], "train_iters": None, "save": "save"}),
+    ],
+    ids=lambda value: ",".join(value)[:40] if isinstance(value, dict) else str(value),
+)
+def test_the_default_graph_is_the_eager_run(te_worlds, processes, keywords):
+    keywords = {name: value for name, value in (PLAIN | keywords).items() if (name, value) != ("train_iters", None)}
+    seen = beside_an_eager_run(te_worlds(processes), keywords, {}, as_on_hopper)
+    assert seen.said.count(AGREES) == len(keywords.get("stages", [0])), seen.said
+
+
+@slow
+def test_chats_are_replayed(te_worlds, on_text):
+    """The graph's head scores all tokens, and so rounds in another way."""
+    keywords = chatting(on_text) | {"train_iters": 6, "save": None, "transformer_impl": "local"}
+    te_worlds(1).run(observed, "eager", keywords | NONE)
+    assert AGREES in te_worlds(1).run(as_on_hopper, "graphed", keywords)[0].said
+    for name in ("loss", "grad_norm"):
+        assert metric("graphed", name) == pytest.approx(metric("eager", name), rel=1e-5)
+
+
+def own_step(batches, model):
+    return gpt_forward_step(batches, model)
+
+
+class Hooking(Callback):
+    def on_train_start(self, run):
+        add_a_hook(run.models[0])
+
+
+@slow
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [
+        ({"forward_step": own_step}, "none: a replay would not run this forward step's Python"),
+        ({"activation": "torch.nn.functional.mish"}, "none: a replay would not run your model's Python"),
+        ({"fp16": True}, "none: FP16's loss scale changes"),
+        ({"recompute_granularity": "full", "hidden_dropout": 0.1}, "none: a recomputed layer"),
+        (MOE, "none: without the grouped GEMM"),
+        (TE, "none: they are the default only with the `local` kernels"),
+        ({"callbacks": [Hooking()]}, WITHOUT + "a callback has changed the model"),
+    ],
+)
+def test_no_graph_is_the_default_where_it_is_not_safe(te_worlds, keywords, reason):
+    seen = te_worlds(1).run(observed, ".", PLAIN | keywords)[0]
+    assert reason in seen.said and seen.replays == 0
+
+
+@slow
+def test_a_graph_that_is_asked_for_and_cannot_be_had_is_refused(te_worlds):
+    assert (
+        "cannot capture this model: without the grouped GEMM" in te_worlds(1).run(refusal, ".", PLAIN | MOE | ASKED)[0]
+    )
+
+
+def pays(layers, width, mlp, heads, vocabulary, batch, length, replicas=1):
+    shape = {"num_layers": layers, "hidden_size": width, "ffn_hidden_size": mlp, "vocab_size": vocabulary}
+    shape |= {"num_attention_heads": heads[0], "num_query_groups": heads[1], "bf16": True}
+    shape |= {"micro_batch_size": batch, "global_batch_size": 64, "seq_length": length}
+    s = resolve(NO_TOKENIZER | shape | {"max_position_embeddings": length, "mock_data": True})
+    card = Device("NVIDIA H100 80GB HBM3", (9, 0))
+    return graph_choice._does_not_pay(s, card, ModelSpec.of(s.as_keywords()), replicas) is None
+
+
+def test_graphs_are_taken_for_the_shapes_that_left_an_h100_idle():
+    assert pays(12, 768, 2048, (12, 12), 50304, 4, 1024)  # it was busy for 13% of the time
+    assert pays(12, 768, 2048, (12, 12), 50304, 4, 1024, replicas=8)
+    assert pays(12, 768, 2048, (12, 12), 50304, 32, 1024)  # 78%
+    assert not pays(12, 768, 2048, (12, 12), 50304, 32, 1024, replicas=8)
+    assert not pays(8, 4096, 14336, (32, 8), 128256, 1, 4096)  # over 90%
 
 
 def test_a_fold_keeps_the_size_of_a_difference():

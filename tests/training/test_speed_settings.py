@@ -44,6 +44,7 @@ HALF = {"use_precision_aware_optimizer": True}
         ({"cuda_graph_impl": "local", "num_experts": 4}, "an expert's number of tokens varies"),
         ({"cuda_graph_impl": "full_iteration", "fp16": True}, "would keep FP16's first loss scale"),
         ({"cuda_graph_impl": "full_iteration", "recompute_granularity": "full", "hidden_dropout": 0.1}, "other random"),
+        ({"cuda_graph_impl": "full_iteration", "num_experts": 4, "ep": 2}, "a rank's number of rows varies"),
         ({"cuda_graph_warmup_steps": 2}, "cuda_graph_impl"),
         ({"manual_gc_interval": 5}, "manual_gc"),
         ({"manual_gc": True, "manual_gc_interval": -1}, "Give a whole number from 0"),
@@ -174,6 +175,8 @@ def test_start_up_names_the_overlaps_and_what_would_be_faster(monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     assert "faster" not in lines_on(h100) and "overlaps" not in lines_on(h100)
     assert "overlaps the gradients' sum with the backward pass; the weights' gather" in lines_on(h100, replicas=2)
-    assert "faster with Transformer Engine (the `te` extra), which is not" in lines_on(replace(h100, has_te=False))
-    assert "faster with flash-attn" in lines_on(replace(h100, capability=(8, 0)))
+    assert "faster" not in lines_on(replace(h100, has_te=False))
+    te = {"transformer_impl": "transformer_engine"}
+    assert "faster with transformer_impl='local'" in lines_on(h100, **te)
+    assert "faster with flash-attn" in lines_on(replace(h100, capability=(8, 0)), **te)
     assert "faster with gcc" in lines_on(replace(h100, compiles=False))

@@ -19,7 +19,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from pretrain_engine.config.errors import ConfigError, Problem
 from pretrain_engine.kernels import zigzag
 from pretrain_engine.kernels.documents import holds_document_ids
-from pretrain_engine.kernels.head import LossHead, masked_sum, only_for_the_sum
+from pretrain_engine.kernels.head import LossHead, masked_sum, most_predicted, note_predicted, only_for_the_sum
 from pretrain_engine.kernels.linear_layers import ReplicatedLinear
 from pretrain_engine.models import mtp
 from pretrain_engine.models.factory import ModuleFactory, refuse_packed_form
@@ -73,9 +73,12 @@ class PredictionModules(MegatronModule):
         shifts = _Shifts(tokens, labels, loss_mask, context.attention_mask, gpt.pg_collection.cp)
         hidden = last_hidden
         totals = []
+        predicted = most_predicted(loss_mask)
         for depth, module in enumerate(self.children(), 1):
             next_tokens, targets, mask = shifts.by(depth)
             hidden = module(_embedded(gpt, next_tokens), hidden, Context(context.attention_mask))
+            if predicted is not None:  # under cp, the shift brings `depth` tokens into each of a sample's two pieces
+                note_predicted(mask, predicted + 2 * depth * len(mask))
             losses = gpt.fused_losses(hidden, targets, only_for_the_sum(mask), is_auxiliary=True)
             totals.append(masked_sum(losses, mask))
             self.loss_and_count.add_(torch.stack([totals[-1].detach(), mask.count_nonzero().float()]))

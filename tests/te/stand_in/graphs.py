@@ -26,10 +26,11 @@ def same_memory(tensors):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, operations):
+    def __init__(self, operations, outer=None):
         super().__init__()
         self.operations = operations
-        self.overwritten = []
+        self.overwritten = outer.overwritten if outer else []
+        self.may_read = outer is not None
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -38,13 +39,18 @@ class _Recorder(TorchDispatchMode):
             torch.nn.Parameter,
         }:  # TE's FP8 tensors: their own dispatch leads to plain operations
             return NotImplemented
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].dim() > 0:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].dim() > 0 and not self.may_read:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         for argument in func._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 written = filter(torch.is_tensor, tree_leaves(named.get(argument.name)))
                 self.overwritten += [(_memory_of(each), each.clone()) for each in written]
+        if func.namespace == "pretrain_engine":  # one of our own, whose Python stands for a GPU's single kernel
+            with _Recorder([], self):
+                result = func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+            self.operations.append((func, args, kwargs, same_memory(result)))  # it reads its weight's attributes
+            return result
         result = func(*args, **kwargs)
         if not func.is_view and "empty" not in func.__name__ and torch.Tag.inplace_view not in func.tags:
             self.operations.append((func, *tree_map_only(torch.Tensor, _memory_of, (args, kwargs, result))))
