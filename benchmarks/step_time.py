@@ -84,11 +84,14 @@ class ContenderSpec:
     keywords: dict[str, Any] = field(default_factory=dict)  # on top of the shape's
     package: str | None = None  # without which it is left out
     needs_gpu: bool = False
+    needs_cpu: bool = False
 
     def lacking(self) -> str | None:
         """What this machine lacks for it."""
         if self.needs_gpu and not torch.cuda.is_available():
             return "a GPU"
+        if self.needs_cpu and torch.cuda.is_available():
+            return "a CPU"
         if self.package and not find_spec(self.package):
             return self.package
         return None
@@ -102,6 +105,7 @@ _TE = {"transformer_impl": "transformer_engine"}
 _GRAPHED = {"cuda_graph_impl": "full_iteration", "cuda_graph_warmup_steps": 1, "manual_gc": True}
 CONTENDERS = {  # gpu-check times them in this order
     "engine": ContenderSpec(_ENGINE),
+    "engine compiled": ContenderSpec(_ENGINE, {"compile_kernels": True}, needs_cpu=True),  # a GPU's default
     "engine FP8": ContenderSpec(_ENGINE, _FP8, needs_gpu=True),
     "engine TE": ContenderSpec(_ENGINE, _TE, "transformer_engine", needs_gpu=True),
     "engine TE FP8": ContenderSpec(_ENGINE, _TE | _FP8, "transformer_engine", needs_gpu=True),
@@ -273,6 +277,10 @@ def _results(shape: str, turns: dict[str, list[Turn]], rates: list[float]) -> li
         results.append(("of the card's peak", of_the_peak, 0.5))
     if leads := [_ratio(ours, each) for name, each in turns.items() if not name.startswith("engine")]:
         results.append(("times the fastest peer", min(leads), 1.15 if on_gpu or shape in _PARTS else 1.25))
+    compiled = turns.get("engine compiled")
+    if compiled and leads:
+        lead = min(_ratio(compiled, each) for name, each in turns.items() if not name.startswith("engine"))
+        results.append(("times the fastest peer, with compile_kernels=True", lead, None if shape in _PARTS else 1.25))
     if stock := turns.get("stock Megatron"):
         results.append(("times stock Megatron", _ratio(ours, stock), 1.5 if on_gpu else 1.8 if is_small else None))
     if plain := turns.get("transformers"):
