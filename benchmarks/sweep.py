@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -31,6 +32,7 @@ from pretrain_engine.config.table.rows import Effect
 from pretrain_engine.evaluation.differences import differences
 from pretrain_engine.evaluation.recording import Recorder, Recording
 from pretrain_engine.evaluation.simplifying import with_effect, without
+from pretrain_engine.kernels import compiled
 from pretrain_engine.runtime.device import CPU, device_problems, with_device_defaults
 
 type Worlds = Callable[[int], World]
@@ -91,8 +93,12 @@ class _AroundTheSave(Recorder):
 
 
 def train(folder: str, keywords: dict[str, Any], recorder: type[Recorder] = Recorder) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
+    """A compiled layer is traced, forward and backward. To build its code would take a minute a draw."""
+    with contextlib.redirect_stdout(io.StringIO()) as said, patch.object(compiled, "BACKEND", "aot_eager"):
         PretrainEngine(samples, **TINY | keywords, tensorboard_dir=f"{folder}/logs", callbacks=recorder(folder)).run()
+    for line in said.getvalue().splitlines():
+        if "gives way" in line:  # the run would be right, and the draw would not have tried that kernel
+            raise RuntimeError(line)
 
 
 @dataclass(frozen=True)
@@ -188,6 +194,7 @@ def main() -> int:
     parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first draw's seed")
     parser.add_argument("--no-shrinking", action="store_true")
+    parser.add_argument("--compiled", action="store_true", help="adds compile_kernels=True to every draw")
     parser.add_argument("--put-back", choices=FAULTS, help="a mended fault, which the sweep must then find")
     options = parser.parse_args()
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_WAIT_POLICY="PASSIVE")
@@ -203,6 +210,8 @@ def main() -> int:
     try:
         for seed in range(options.first, options.first + options.draws):
             drawn = draw(seed)
+            if options.compiled:
+                drawn = Draw(drawn.keywords | {"compile_kernels": True}, drawn.processes)
             outcome = outcome_of(drawn, chosen)
             counts[outcome.kind] += 1
             if counts.total() % 100 == 0:

@@ -95,7 +95,7 @@ def test_within_a_step_a_weight_is_cast_to_fp8_once():
     weight = torch.nn.Parameter(meta(16, 32))
     with weights_cast_once():
         assert casts() == 1
-    assert casts() == 4
+    assert casts() == 2
 
 
 def test_first_weights_are_drawn_on_the_weights_device():

@@ -58,20 +58,6 @@ def record(result):
     return json.loads((result.checkpoint / "pretrain_engine.json").read_text())["counters"]["kernels"]
 
 
-class _WrongGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, tensor):
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 1.01
-
-
-def only_backward_wrong(kernel):
-    return lambda *args, **kwargs: _WrongGradient.apply(kernel(*args, **kwargs))
-
-
 def with_a_nan(kernel):
     def call(*args):
         result = kernel(*args)
@@ -248,11 +234,12 @@ def miscompiling_silu(graph, inputs):
     return graph
 
 
-COMPILED_HERE = [Kernel.COMPILED_LOSS, Kernel.COMPILED_ROPE, Kernel.COMPILED_SWIGLU]
+COMPILED_HERE = [Kernel.COMPILED_LOSS, Kernel.COMPILED_ROPE, Kernel.COMPILED_SWIGLU, Kernel.COMPILED_LAYERS]
 
 
 @pytest.mark.parametrize(
-    ("backend", "rejected"), [(failing_compiler, COMPILED_HERE), (miscompiling_silu, [Kernel.COMPILED_SWIGLU])]
+    ("backend", "rejected"),
+    [(failing_compiler, COMPILED_HERE), (miscompiling_silu, [Kernel.COMPILED_SWIGLU, Kernel.COMPILED_LAYERS])],
 )
 def test_a_failing_or_wrong_compiler_ends_no_run(compiler, plain_course, backend, rejected):
     compiler(backend)
@@ -278,7 +265,7 @@ class BreaksTheCompiler(Callback):
 def test_a_compiler_that_fails_in_a_later_step_ends_no_run(compiler, plain_course):
     compiler("eager")
     with warnings.catch_warnings(record=True, action="always") as said:
-        run(".", KEYWORDS, compile_kernels=True, save=None, callbacks=[BreaksTheCompiler()])
+        run(".", KEYWORDS, compile_kernels=True, save=None, eval_iters=1, callbacks=[BreaksTheCompiler()])
     assert any("swiglu goes on uncompiled" in str(each.message) for each in said)
     assert course() == plain_course
 

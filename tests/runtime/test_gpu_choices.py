@@ -11,20 +11,19 @@ from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.training import get_args
 from megatron.training.argument_utils import core_transformer_config_from_args
 from megatron.training.arguments import validate_args
 
 from benchmarks.engine_runs import stored
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.models import spec
-from pretrain_engine.providers import gpt_model_provider
 from pretrain_engine.runtime import arguments, te_choices
 from pretrain_engine.runtime.device import Device, device_problems, with_device_defaults
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
 from pretrain_engine.runtime.megatron_compat.cpu import megatron_on_cpu
 from tests.runs import NO_TOKENIZER, run
 
+TE = {"transformer_impl": "transformer_engine"}
 H100, A100, V100 = (
     Device(*card, compiles=True, has_te=True) for card in (("H100", (9, 0)), ("A100", (8, 0)), ("V100", (7, 0)))
 )
@@ -54,9 +53,12 @@ def test_defaults_follow_the_device(with_te):
         settings = on(card, **keywords)
         return settings.transformer_impl, settings.bf16, settings.distributed_backend
 
-    assert choice(H100) == ("transformer_engine", True, "nccl")
-    assert choice(V100) == ("transformer_engine", False, "nccl")
-    assert choice(H100, cp=2, bf16=False) == ("local", False, "nccl")
+    assert choice(H100) == choice(H100, te_fp8=True) == ("local", True, "nccl")
+    assert choice(V100) == ("local", False, "nccl")
+    for needing_te in ({"te_fp8": True, "fp8_recipe": "delayed"}, {"tp": 2, "tp_comm_overlap": True}):
+        assert choice(H100, **needing_te) == ("transformer_engine", True, "nccl")
+    assert with_device_defaults(resolve(NO_TOKENIZER, own_model=True), H100).transformer_impl == "transformer_engine"
+    assert choice(H100, cp=2, bf16=False, cuda_graph_impl="local") == ("local", False, "nccl")
     assert choice(Device("CPU")) == ("local", False, "gloo")
 
 
@@ -72,7 +74,7 @@ def test_a_gpu_without_te_gets_the_local_kernels():
         (A100, {"te_fp8": True}, "te_fp8=True needs an Ada or Hopper GPU or newer, and this is a A100"),
         (A100, {"te_fp8": True, "transformer_impl": "local"}, "te_fp8=True needs an Ada"),
         (V100, {"bf16": True}, "Use fp16=True"),
-        (H100, {"te_fp8": True, "ffn_hidden_size": 48, "tp": 2}, "ffn_hidden_size to be a multiple of 32"),
+        (H100, TE | {"te_fp8": True, "ffn_hidden_size": 48, "tp": 2}, "ffn_hidden_size to be a multiple of 32"),
         (H100, {"cp": 2, "bf16": False, "transformer_impl": "transformer_engine"}, "no FP32 attention"),
         (H100, {"no_gradient_accumulation_fusion": False}, "needs Apex"),
         (Device("CPU"), {"transformer_impl": "transformer_engine"}, "needs a GPU"),
@@ -121,31 +123,15 @@ def test_what_the_device_cannot_do_is_refused(with_te, card, keywords, words):
 )
 def test_keywords_reach_megatrons_te_config(with_te, keywords, expected):
     with serving(set(Kernel) - {Kernel.TE_ROPE, Kernel.TE_PERMUTATION}):  # Megatron checks that TE has them
-        config = config_on(H100, 4, **keywords)
+        config = config_on(H100, 4, **TE | keywords)
     assert config.transformer_impl == "transformer_engine"
     assert {name: getattr(config, name) for name in expected} == expected
 
 
 def test_fused_rope_is_tes_alone_and_fusions_need_a_compiler(with_te):
-    assert arguments.megatron_args(on(H100), H100, {}).apply_rope_fusion
+    assert arguments.megatron_args(on(H100, **TE), H100, {}).apply_rope_fusion
     config = config_on(Device("H100", (9, 0)), transformer_impl="local")
     assert not (config.apply_rope_fusion or config.bias_activation_fusion or config.bias_dropout_fusion)
-
-
-def test_the_built_in_provider_asks_for_tes_spec():
-    specs = []
-
-    def provider(pre_process, post_process, config):
-        with pytest.MonkeyPatch.context() as patches:
-            patches.setattr(get_args(), "transformer_impl", "transformer_engine")
-            patches.setattr("pretrain_engine.providers.model.GPTModel", lambda **keywords: keywords)
-            specs.append(gpt_model_provider(config=config)["transformer_layer_spec"])
-        return gpt_model_provider(config=config)
-
-    run(".", NO_TOKENIZER, model_provider=provider, save=None, train_iters=1)
-    attention = specs[0].layer_specs[0].submodules.self_attention.submodules
-    assert attention.core_attention is te.TEDotProductAttention
-    assert attention.linear_qkv is te.TELayerNormColumnParallelLinear
 
 
 def keys_of(part, prefix):

@@ -168,7 +168,7 @@ def megatrons_config(keywords):
 
 
 def test_tes_defaults_as_megatron_validates_them(te_worlds):
-    (config,) = te_worlds(1).run(megatrons_config, FP8 | MOE)
+    (config,) = te_worlds(1).run(megatrons_config, FP8 | MOE | TE)
     expected = {
         "transformer_impl": "transformer_engine",
         "attention_backend": "auto",

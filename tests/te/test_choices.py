@@ -9,10 +9,12 @@ from unittest.mock import patch
 import pytest
 
 from tests.runs import metric, refusal, run
-from tests.te.cases import BF16, FP8, FP32, MOE, TE, course, observed, sound
+from tests.te.cases import FP8, FP32, MOE, TE, course, observed, sound
 from tests.te.stand_in import extension
 
 CUDNN, FLASH = "fused_attn_fwd", "flash_attn_func"
+IN_BF16 = FP32 | {"bf16": True}
+BF16 = IN_BF16 | TE
 ONE_STEP = BF16 | {"train_iters": 1, "save": None}
 
 
@@ -158,14 +160,21 @@ def test_without_a_fused_attention_of_tes_the_engines_serves(te_worlds):
     (seen,) = te_worlds(1).run(with_faults, {CUDNN: failing, FLASH: failing}, observed, "te", BF16)
     assert "TE's cuDNN attention gives way to the next kernel: it raises RuntimeError: cuDNN Error" in seen.said
     assert "generic_gemm" in seen.calls and not seen.calls.keys() & {CUDNN, FLASH}
-    run("local", BF16)
+    run("local", IN_BF16)
     assert metric("te") == pytest.approx(metric("local"), rel=1e-3)
 
 
 def test_a_te_whose_layers_are_wrong_gives_way_to_local_unless_it_was_asked_for(te_worlds):
+    te_worlds(1).run(sound, "default", FP32 | TE, exit_interval=1)  # its resume takes TE without being asked
     (seen,) = te_worlds(1).run(with_faults, {"rmsnorm_fwd": scaled}, observed, "default", FP32)
     assert "TE's linear layers gives way" in seen.said and "kernels     local" in seen.said
     run("local", FP32)
     assert course("default")[0] == pytest.approx(metric("local"), rel=1e-5)
     (said,) = te_worlds(1).run(with_faults, {"generic_gemm": scaled}, refusal, "asked", FP8 | TE)
     assert "Nothing can take the place of TE's linear layers" in said and "differs from its formula" in said
+
+
+def test_a_run_takes_the_local_kernels_unless_it_began_with_te(te_worlds):
+    assert "kernels     local" in te_worlds(1).run(sound, "new", IN_BF16, train_iters=1, save=None)[0].said
+    te_worlds(1).run(sound, "earlier", BF16, exit_interval=3)
+    assert "kernels     transformer_engine" in te_worlds(1).run(sound, "earlier", IN_BF16)[0].said

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 from pretrain_engine.runtime import te_import
 from tests.runs import ROOT
-from tests.te.cases import BF16, observed
+from tests.te.cases import BF16, TE, observed
 
 
 def test_the_extra_installs_the_releases_that_these_tests_run():
@@ -18,7 +18,7 @@ def test_the_extra_installs_the_releases_that_these_tests_run():
 
 def start_up_with(version):
     with patch("transformer_engine.__version__", version):
-        return observed(".", BF16, train_iters=1, save=None).said
+        return observed(".", BF16 | TE, train_iters=1, save=None).said
 
 
 def test_another_release_is_named_at_start_up(te_worlds):
