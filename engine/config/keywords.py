@@ -32,6 +32,7 @@ from pretrain_engine.config.value_types import (
 )
 
 REQUIRED: Any = MISSING
+FLAGS_FOR_MEGATRONS_LAYERS = ("spec", "overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fused_residual_rmsnorm")
 
 
 def keyword(default: Any, doc: str, *, arg: str | bool = True, negated: bool = False, chosen: str = "") -> Any:
@@ -296,7 +297,7 @@ class Precision:
         chosen="True on a GPU, False on a CPU",
     )
     gemm_tuning: Switch = keyword(
-        True, "Time the `local` GEMMs on the run's shapes, and [use the fastest](kernels.md#tuning).", arg=False
+        True, "Time a CPU's GEMMs on the run's shapes, and [use the fastest](kernels.md#tuning).", arg=False
     )
     skip_unavailable: Switch = keyword(
         False,
@@ -526,8 +527,7 @@ class Settings(
     @property
     def needing_megatrons_layers(self) -> list[str]:
         """The run's settings that name Megatron's own layers, take them apart, or size buffers by them."""
-        flags = ("spec", "overlap_moe_expert_parallel_comm", "tp_comm_overlap", "fused_residual_rmsnorm")
-        names = [name for name in flags if self.value(name)]
+        names = [name for name in FLAGS_FOR_MEGATRONS_LAYERS if self.value(name)]
         return [*names, "cuda_graph_impl"] if self.layer_graphs else names
 
     @property

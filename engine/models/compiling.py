@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
+from pretrain_engine.config.errors import TrainingError
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels.checking.comparing import largest, limit_of
-from pretrain_engine.kernels.checking.verdicts import Fault, fault_of_error, fault_of_gap, worst_of
+from pretrain_engine.kernels.checking.verdicts import Fault, device_answers, fault_of_error, fault_of_gap, worst_of
 from pretrain_engine.kernels.selection import Selection
 from pretrain_engine.models.gpt import GPT
 from pretrain_engine.models.layer.compiled import CompiledLayer, LayerCompiler
@@ -87,12 +88,16 @@ def _kind_of(layer: TransformerLayer) -> tuple[Any, ...]:
 
 
 def _fault_of(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> Fault | None:
+    device = next(layer.parameters()).device.type
     try:
         with _on_made_up_weights(layer):
             gap = _gap(layer, call, s)
-    except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError) as error:
-        return fault_of_error(error)
-    device = next(layer.parameters()).device.type
+    except Exception as error:  # of the compiler, or of the code that it has built
+        fault = fault_of_error(error)
+        if not device_answers(device):
+            cause = f"The check of the compiled layers has left the GPU unusable for this process: {fault.reason}."
+            raise TrainingError(f"{cause} Run it again with compile_kernels=False.") from error
+        return fault
     return fault_of_gap(gap, limit_of(layer.config.params_dtype, device, fp8=s.te_fp8))
 
 
@@ -114,6 +119,7 @@ def _on_made_up_weights(layer: TransformerLayer) -> Iterator[None]:
         with torch.no_grad():
             for tensor, values in zip(tensors, before, strict=True):
                 tensor.copy_(values)
+        _taken_gradients(layer)
         random_streams.set_random_state(random_state)
         get_moe_metrics_tracker().clear()
 

@@ -4,7 +4,7 @@ It runs as a program, because Inductor remembers what it has been told of the de
 """
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -63,12 +63,14 @@ CALLS = {
 }
 
 
-def graphs_of(name):
-    """Traced on the CPU, since autograd's engine needs a real device."""
+@contextmanager
+def traced():
+    """Yields the graphs that are compiled inside, each with its inputs' layouts. None is on a GPU, since autograd's
+    engine needs a real one."""
     graphs = []
 
     def keep(graph, inputs):
-        graphs.append((graph, [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]))
+        graphs.append((graph, [(each.shape, each.stride(), each.dtype, each.device) for each in inputs]))
         return make_boxed_func(graph)
 
     backend = aot_autograd(
@@ -78,7 +80,15 @@ def graphs_of(name):
         keep_inference_input_mutations=True,
     )
     with patch.object(compiled, "BACKEND", backend):
-        result = getattr(compiled, name)(*CALLS[name])
+        yield graphs
+
+
+def graphs_of(name):
+    arguments = tree_map_only(
+        torch.Tensor, lambda each: each.detach().to("meta").requires_grad_(each.requires_grad), CALLS[name]
+    )
+    with traced() as graphs:
+        result = getattr(compiled, name)(*arguments)
         if torch.is_tensor(result) and result.requires_grad:
             result.backward(torch.ones_like(result))
     return graphs
@@ -101,10 +111,15 @@ def pretending():
     return stack
 
 
+def on_the_gpu(device):
+    """What is on the host stays there."""
+    return GPU if device.type == "meta" else device
+
+
 def built(graph, layouts):
-    """The architecture and the size of each cubin that Inductor and Triton make of the graph."""
+    """The architecture and the size of each cubin that Inductor and Triton make of a graph from `traced`."""
     for node in graph.graph.nodes:
-        node.kwargs = tree_map_only(torch.device, lambda _: GPU, dict(node.kwargs))
+        node.kwargs = tree_map_only(torch.device, on_the_gpu, dict(node.kwargs))
     graph.recompile()
     cubins = []
 
@@ -118,7 +133,10 @@ def built(graph, layouts):
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
     with mode:
-        inputs = [torch.empty_strided(shape, strides, dtype=dtype, device=GPU) for shape, strides, dtype in layouts]
+        inputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=on_the_gpu(device))
+            for shape, strides, dtype, device in layouts
+        ]
         on_gpu = make_fx(graph)(*inputs)
     lowering = GraphLowering(on_gpu, inputs, shape_env=mode.shape_env, is_inference=True)
     with V.set_fake_mode(mode), V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]), DebugContext():
@@ -128,7 +146,10 @@ def built(graph, layouts):
     return cubins
 
 
-if __name__ == "__main__":
-    traced = {name: graphs_of(name) for name in CALLS}
+def print_builds(graphs_by_name):
     with pretending(), torch._inductor.config.patch(compile_threads=1, use_static_cuda_launcher=False):
-        print(json.dumps({name: [built(*each) for each in graphs] for name, graphs in traced.items()}))
+        print(json.dumps({name: [built(*each) for each in graphs] for name, graphs in graphs_by_name.items()}))
+
+
+if __name__ == "__main__":
+    print_builds({name: graphs_of(name) for name in CALLS})

@@ -201,7 +201,7 @@ def test_an_error_at_one_resume_does_not_cost_the_rest_of_the_run_its_kernel(all
 def test_a_kernel_that_breaks_the_device_is_named_and_the_next_start_does_without_it(all_native, plain_course):
     with (
         patch.object(calls, "attention_forward", raising(None)),
-        patch.object(verdicts, "_device_answers", return_value=False),
+        patch.object(verdicts, "device_answers", return_value=False),
     ):
         assert failure(".", KEYWORDS).startswith("The check of C++ attention has left the GPU unusable")
     run(".", KEYWORDS)

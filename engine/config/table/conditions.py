@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from pretrain_engine.config.keywords import FLAGS_FOR_MEGATRONS_LAYERS
 from pretrain_engine.config.table.rows import Condition
 
 BALANCING_LOSSES = {"aux_loss", "seq_aux_loss", "global_aux_loss"}
@@ -42,6 +43,12 @@ def _has_replicas(run: Any) -> bool:
 def _is_interleaved(run: Any) -> bool:
     chunks = run.virtual_pipeline_model_parallel_size or 1
     return bool(chunks > 1 or run.num_layers_per_virtual_pipeline_stage or run.pipeline_model_parallel_layout)
+
+
+def _may_have_megatrons_layers(run: Any) -> bool:
+    has_layer_graphs = run.cuda_graph_impl in ("local", "transformer_engine")
+    is_asked_for = has_layer_graphs or any(getattr(run, name) for name in FLAGS_FOR_MEGATRONS_LAYERS)
+    return bool(run.own_model or is_asked_for or (run.num_experts and TE.holds(run)))
 
 
 ROPE = setting("position_embedding_type", "rope", "yarn")
@@ -124,6 +131,9 @@ TE = Condition(
     "Transformer Engine",
     lambda run: run.transformer_impl == "transformer_engine" or (run.is_gpu is not False and not run.transformer_impl),
     varies=True,
+)
+MEGATRONS_LAYERS = Condition(
+    "Megatron's own layers, or Transformer Engine's experts", _may_have_megatrons_layers, varies=True
 )
 LOCAL = Condition("transformer_impl='local'", lambda run: run.transformer_impl != "transformer_engine", varies=True)
 TP = varying(above_one("tp"))

@@ -103,7 +103,7 @@ def _fault_at(candidate: Candidate, sizes: Sizes, gemms: dict[str, str], passed:
             raise
         except Exception as error:
             fault = fault_of_error(error)
-            if _device_answers(sizes):
+            if device_answers(sizes.device):
                 return fault
             _keep(path, {"kernel": candidate.kernel, "crash": fault.reason})  # so that the next start does without it
             return Fault(fault.reason, has_broken_the_gpu=True)
@@ -133,10 +133,10 @@ def worst_of(own: Fault | None, ranks: Ranks) -> Fault | None:
     return replace(worst, reason=f"on rank {found[worst][0]} {worst.reason}")
 
 
-def _device_answers(sizes: Sizes) -> bool:
+def device_answers(device: str) -> bool:
     """After an illegal address, every call to CUDA fails."""
     try:
-        torch.ones((), device=sizes.device).item()
+        torch.ones((), device=device).item()
     except RuntimeError:
         return False
     return True
