@@ -38,6 +38,8 @@ class Kernel(StrEnum):
 
     TRITON_LOSS = "Triton loss"
     TRITON_UPDATE = "Triton update"
+    TRITON_DELTA_RULE = "Triton delta rule"
+    TRITON_EXPERT_GRADIENTS = "Triton gradients of the experts"
 
     TE_LAYERS = "TE's linear layers"
     TE_FLASH_ATTENTION = "TE's FlashAttention"
