@@ -1,6 +1,7 @@
 """The settings behind NVIDIA's published speed act, change no training, and go through a checkpoint."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from benchmarks.engine_runs import stored
 from pretrain_engine import Callback, ConfigError
 from pretrain_engine.cli.export import export
+from pretrain_engine.config.keywords import Settings
 from tests.checkpoints.test_evidence import NOT_IT, hooked
 from tests.hf.models import publish, random_model
 from tests.rl import tasks
@@ -132,6 +134,12 @@ BY_MODULE = {"cuda_graph_modules": ["attn", "moe_router", "moe_preprocess"]}
 LOCAL = {"transformer_impl": "local"}
 
 
+def on_megatrons_layers(folder, keywords, **more):
+    """As a run with the layers' graphs is. In BF16 they round in another way than the built-in model's."""
+    with patch.object(Settings, "needing_megatrons_layers", ["cuda_graph_impl"]):
+        return sound(folder, keywords, **more)
+
+
 @pytest.mark.parametrize(
     ("processes", "model", "kind", "more"),
     [
@@ -154,7 +162,8 @@ def test_replayed_steps_are_the_steps_without_graphs(te_worlds, processes, model
     """A validation comes just before the capture, and the second run captures after its resume."""
     keywords = BF16 | model | {"train_iters": 6, "eval_interval": 1}
     graphs = {"cuda_graph_impl": kind, "cuda_graph_warmup_steps": 1} | more
-    te_worlds(processes).run(sound, "usual", keywords, save=None)
+    eagerly = sound if kind == "full_iteration" else on_megatrons_layers
+    te_worlds(processes).run(eagerly, "usual", keywords | {"cuda_graph_impl": "none"}, save=None)
     te_worlds(processes).run(sound, "graphed", keywords | graphs, exit_interval=3)
     seen = te_worlds(processes).run(sound, "graphed", keywords | graphs)[0]
     assert seen.replays > 0 and "without a CUDA graph" not in seen.said
