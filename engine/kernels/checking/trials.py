@@ -55,10 +55,10 @@ def _attention(sizes: Sizes, form: AttentionForm) -> float:
 
     documents = (torch.arange(length, device="cpu") >= cut).int().unsqueeze(0) if cut else None
 
-    def kernel(*tensors: torch.Tensor) -> torch.Tensor:
+    def kernel(numbers: torch.Tensor | None, *tensors: torch.Tensor) -> torch.Tensor:
         query, key, value = map(widened, tensors[:3])
         sinks = tensors[3] if form.sinks else None
-        return causal_attention(query, key, value, start, documents, position_bias, sinks=sinks)
+        return causal_attention(query, key, value, start, numbers, position_bias, sinks=sinks)
 
     def formula(*tensors: torch.Tensor) -> torch.Tensor:
         query, key, value, *sinks = tensors
@@ -69,7 +69,10 @@ def _attention(sizes: Sizes, form: AttentionForm) -> float:
     inputs = [tensor.permute(1, 2, 0, 3) for tensor in drawn]
     if form.sinks:
         inputs += sizes.random((sizes.heads,))
-    return compare(kernel, formula, *inputs)
+    placed = [documents]
+    if documents is not None and not inputs[0].is_cpu:  # as for a CUDA graph, where empty documents fill a fixed room
+        placed.append(documents.to(inputs[0].device))
+    return largest(compare(partial(kernel, numbers), formula, *inputs) for numbers in placed)
 
 
 def delta_rule(sizes: Sizes, key_size: int, value_size: int, repeats: int, has_documents: bool) -> float:
