@@ -2,17 +2,22 @@
 
 For each token, a head's state S decays by exp(g), is corrected towards the value by S += beta k (v - k S), and is read
 as q S. Within a chunk those corrections follow from one triangular system, so only the states need a loop.
+
+That loop and the system's inverse are opaque operations. A compiled layer fuses all else, whatever the length is.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 
 from pretrain_engine.config.sizing import DELTA_RULE_CHUNK as CHUNK
 from pretrain_engine.kernels.documents import packed_bounds
+from pretrain_engine.kernels.opaque import opaque, recomputed_gradients
 from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 L2_EPSILON = 1e-6
@@ -28,9 +33,12 @@ def delta_rule(
     documents: Tensor | None = None,  # [batch, sequence] on the host. The state restarts where the number changes
 ) -> Tensor:
     """Of the value's shape."""
-    if serves(Kernel.FLA_DELTA_RULE):
-        return _by_fla(query, key, value, log_decay, beta, documents)
-    return _in_chunks(query, key, value, log_decay, beta, documents)
+    if not serves(Kernel.FLA_DELTA_RULE):
+        return _in_chunks(query, key, value, log_decay, beta, documents)
+    if is_compiling():
+        result: Tensor = _OpaqueFla.apply(query, key, value, log_decay, beta, documents)
+        return result
+    return _by_fla(query, key, value, log_decay, beta, documents)
 
 
 def _by_fla(
@@ -50,26 +58,52 @@ def _by_fla(
     return result.reshape(batch, length, *value.shape[2:]).transpose(0, 1)
 
 
+@opaque(lambda inputs, documents: inputs[2].new_empty(inputs[2].shape))
+def _fla_rule(inputs: list[Tensor], documents: Tensor | None) -> Tensor:
+    query, key, value, log_decay, beta = (each.detach() for each in inputs)
+    return _by_fla(query, key, value, log_decay, beta, documents).contiguous()
+
+
+@opaque(lambda grad, inputs, documents: [torch.empty_like(each) for each in inputs])
+def _fla_rule_backward(grad: Tensor, inputs: list[Tensor], documents: Tensor | None) -> list[Tensor]:
+    return recomputed_gradients(partial(_by_fla, documents=documents), inputs, grad)
+
+
+class _OpaqueFla(torch.autograd.Function):
+    """The compiler cannot follow that package."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, documents: Any
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, log_decay, beta, documents)
+        return _fla_rule([query, key, value, log_decay, beta], documents)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, documents = ctx.saved_tensors
+        return *_fla_rule_backward(grad, inputs, documents), None
+
+
 def _chunked(tensor: Tensor) -> Tensor:
     """From [sequence, batch, key heads, value heads, size] to [chunk, batch, key heads, value heads, token, size]."""
     missing = -len(tensor) % CHUNK
     if missing:
         tensor = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
-    return tensor.unflatten(0, (-1, CHUNK)).movedim(1, 4).to(torch.float32, memory_format=torch.contiguous_format)
+    return tensor.unflatten(0, (-1, CHUNK)).movedim(1, 4).contiguous().float()
 
 
 def _unit(vectors: Tensor, factor: float = 1.0) -> Tensor:
-    squares = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).square()
+    squares = vectors.square().sum(-1, keepdim=True)
     return vectors * (factor * (squares + L2_EPSILON).rsqrt())
 
 
 def _decays(log_decay: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor]:
     """What reaches each token of a chunk: from each earlier token of it, and from the state at its start."""
     so_far = log_decay.cumsum(-2)
-    between = so_far - so_far.mT
-    with torch.no_grad():  # a difference of two large sums would show their rounding, so that is put back
-        rounding = (log_decay.double().cumsum(-2) - so_far).float()
-        between.add_(rounding).sub_(rounding.mT)
+    # A difference of two large sums would show their rounding, so that is put back.
+    rounding = (log_decay.double().cumsum(-2) - so_far).float().detach()
+    between = so_far - so_far.mT + rounding - rounding.mT
     is_cut = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=so_far.device).triu(1) | (between < _NEGLIGIBLE)
     is_cut_from_start = so_far < _NEGLIGIBLE
     if documents is not None:
@@ -79,36 +113,102 @@ def _decays(log_decay: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor
     return between.masked_fill(is_cut, -torch.inf).exp(), so_far.masked_fill(is_cut_from_start, -torch.inf).exp()
 
 
+@opaque(lambda matrices: matrices.new_empty(matrices.shape))
+def _unit_lower_inverse(matrices: Tensor) -> Tensor:
+    """It reads only what lies below the diagonal, and takes that for ones."""
+    if serves(Kernel.TRITON_DELTA_RULE):
+        from pretrain_engine.kernels.triton.delta_rule import unit_lower_inverse
+
+        return unit_lower_inverse(matrices.contiguous())
+    identity = torch.eye(CHUNK, device=matrices.device).expand_as(matrices)
+    # The solver's result goes by columns, so that of the transposes needs no copy.
+    transposed: Tensor = torch.linalg.solve_triangular(matrices.mT, identity, upper=True, unitriangular=True)
+    return transposed.mT.contiguous()
+
+
+class _Inverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor) -> Tensor:
+        inverse = _unit_lower_inverse(matrices)
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (inverse,) = ctx.saved_tensors
+        return -torch.tril(inverse.mT @ grad @ inverse.mT, -1)
+
+
+def _scan_results(offsets: Tensor, reading: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    states = offsets.new_empty(*offsets.shape[:-2], reading.size(-1), offsets.size(-1))
+    return states, offsets.new_empty(offsets.shape)
+
+
+@opaque(_scan_results)
+def _scan_of_states(
+    offsets: Tensor, reading: Tensor, writing: Tensor, surviving: Tensor, additions: Tensor | None, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    """The state that each chunk finds, which starts as zero, and the chunk's corrections."""
+    states, corrections = _scan_results(offsets, reading)
+    if serves(Kernel.TRITON_DELTA_RULE):
+        from pretrain_engine.kernels.triton.delta_rule import scan_into
+
+        offsets, reading, writing, surviving = (each.contiguous() for each in (offsets, reading, writing, surviving))
+        additions = None if additions is None else additions.contiguous()
+        scan_into(states, corrections, offsets, reading, writing, surviving, additions, reverse)
+        return states, corrections
+
+    order = range(len(offsets))[:: -1 if reverse else 1]
+    states[order[0]] = 0
+    for chunk in order:
+        torch.add(offsets[chunk], reading[chunk] @ states[chunk], out=corrections[chunk])
+        if chunk != order[-1]:
+            written = writing[chunk].mT @ corrections[chunk]
+            if additions is not None:
+                written += additions[chunk]
+            torch.addcmul(written, states[chunk], surviving[chunk], out=states[chunk + order.step])
+    return states, corrections
+
+
+class _Scan(torch.autograd.Function):
+    """Its backward pass is the same scan from the end, in which reading and writing change places."""
+
+    @staticmethod
+    def forward(ctx: Any, offsets: Tensor, reading: Tensor, writing: Tensor, surviving: Tensor) -> Any:
+        states, corrections = _scan_of_states(offsets, reading, writing, surviving, None, False)
+        ctx.save_for_backward(reading, writing, surviving, states, corrections)
+        return states, corrections
+
+    @staticmethod
+    def backward(ctx: Any, grad_states: Tensor, grad_corrections: Tensor) -> tuple[Tensor, ...]:
+        reading, writing, surviving, states, corrections = ctx.saved_tensors
+        grad_next, grad_offsets = _scan_of_states(grad_corrections, writing, reading, surviving, grad_states, True)
+        grad_surviving = (states.float() * grad_next).sum((-2, -1), keepdim=True)
+        return grad_offsets, grad_offsets @ states.mT, corrections @ grad_next.mT, grad_surviving
+
+
 def _in_chunks(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, documents: Tensor | None
 ) -> Tensor:
-    length = len(value)
-    queries = _unit(_chunked(query.unsqueeze(3)), query.size(-1) ** -0.5)
-    keys = _unit(_chunked(key.unsqueeze(3)))
+    """With the Triton kernels, the products take the value's type. All else is in FP32."""
+    dtype = value.dtype if serves(Kernel.TRITON_DELTA_RULE) else torch.float32
+    queries = _unit(_chunked(query.unsqueeze(3)), query.size(-1) ** -0.5).to(dtype)
+    keys = _unit(_chunked(key.unsqueeze(3))).to(dtype)
     strengths = _chunked(beta.unsqueeze(-1))
     between, from_start = _decays(_chunked(log_decay.unsqueeze(-1)), documents)
 
     # Each correction depends on the earlier ones. `mixing` gives all of a chunk's from what it lacks at the start.
     overlaps = (keys @ keys.mT) * between * strengths
-    identity = torch.eye(CHUNK, device=value.device).expand_as(overlaps)
-    mixing = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True) * strengths.mT
-    wanted = mixing @ _chunked(value)
-    recalling = (mixing * from_start.mT) @ keys
-    writing = keys * between[..., -1, :, None]
+    mixing = _Inverse.apply(overlaps.to(dtype))
+    wanted = mixing @ (_chunked(value) * strengths).to(dtype)
+    forgetting = mixing @ (keys * -(strengths * from_start)).to(dtype)
+    writing = (keys * between[..., -1, :, None]).to(dtype)
+    states, corrections = _Scan.apply(wanted, forgetting, writing, from_start[..., -1:, :])
 
-    state = wanted.new_zeros(*wanted.shape[1:4], key.size(-1), value.size(-1))
-    states = []
-    corrections = []
-    # `unbind`, since indexing would make a gradient of the whole length for each chunk.
-    for parts in zip(*(each.unbind() for each in (wanted, recalling, writing, from_start[..., -1:, :])), strict=True):
-        wanted_now, recalling_now, writing_now, surviving = parts
-        states.append(state)
-        corrections.append(wanted_now - recalling_now @ state)
-        state = torch.addcmul(writing_now.mT @ corrections[-1], state, surviving)
-
-    within = ((queries @ keys.mT) * between) @ torch.stack(corrections)
-    result = torch.addcmul(within, queries @ torch.stack(states), from_start)
-    return result.movedim(4, 1).flatten(0, 1)[:length]
+    within = ((queries @ keys.mT) * between).to(dtype) @ corrections
+    from_earlier = (queries * from_start).to(dtype) @ states
+    result: Tensor = within.float() + from_earlier
+    return result.movedim(4, 1).flatten(0, 1)[: len(value)]
 
 
 class _CausalConvolution(torch.autograd.Function):
@@ -140,6 +240,16 @@ class _CausalConvolution(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_taps.to(taps.dtype), None
 
 
+def _as_one_sum(x: Tensor, taps: Tensor, same_document: list[Tensor] | None) -> Tensor:
+    """The same for the compiler, which makes one pass of this, and a pass of each addition in place."""
+    wide = x.float()
+    result = wide * taps[0]
+    for back in range(1, min(len(taps), len(x))):
+        earlier = wide[:-back] if same_document is None else wide[:-back] * same_document[back - 1]
+        result = result + F.pad(earlier, (0, 0, 0, 0, 0, 0, back, 0)) * taps[back]
+    return result
+
+
 def convolved(x: Tensor, weight: Tensor, documents: Tensor | None = None) -> Tensor:
     """SiLU of each channel's causal convolution.
 
@@ -150,4 +260,5 @@ def convolved(x: Tensor, weight: Tensor, documents: Tensor | None = None) -> Ten
     if documents is not None:
         numbers = documents.to(x.device, non_blocking=True).T[..., None, None]
         same_document = [numbers[back:] == numbers[:-back] for back in range(1, len(taps))]
-    return F.silu(_CausalConvolution.apply(x, taps, same_document)).to(x.dtype)
+    convolution = _as_one_sum if is_compiling() else _CausalConvolution.apply
+    return F.silu(convolution(x, taps, same_document)).to(x.dtype)

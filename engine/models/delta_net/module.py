@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import zigzag
@@ -19,7 +20,6 @@ from pretrain_engine.kernels.documents import holds_document_ids, require_isolat
 from pretrain_engine.kernels.elementwise import rms_norm
 from pretrain_engine.kernels.linear import for_all_ranks
 from pretrain_engine.kernels.linear_layers import ReplicatedLinear, replicated
-from pretrain_engine.kernels.opaque import opaque, recomputed_gradients
 from pretrain_engine.models.delta_net import VARIANT, DeltaNet
 from pretrain_engine.models.factory import MixerModule, ModuleFactory, refuse_packed_form
 from pretrain_engine.runtime.device import Device, installed
@@ -78,7 +78,9 @@ class GatedDeltaNet(MixerModule):
         conv_weight = self.conv_weight.view(heads, -1, self.spec.taps).chunk(self.cp.size)[self.cp.rank]
 
         inputs = (self._to_whole_sequence(projected), self._to_whole_sequence(gates), conv_weight, self.out_norm_weight)
-        mixed = _Mix.apply(*inputs, documents, self.spec.key_size, self.config.layernorm_epsilon)
+        mix = partial(_mixed, documents=documents, key_size=self.spec.key_size, eps=self.config.layernorm_epsilon)
+        # The rule's own tensors take several times the projection's memory, and are cheap to compute again.
+        mixed = checkpoint(mix, *inputs, use_reentrant=False, preserve_rng_state=False)
         return self.out_proj(self._to_own_tokens(mixed).flatten(2))
 
     def _gates(self, hidden_states: Tensor) -> Tensor:
@@ -132,51 +134,11 @@ def _mixed(
     return (normalised.flatten(3) * F.silu(output_gate.float())).to(projected.dtype)
 
 
-def _mixed_shape(inputs: list[Tensor], documents: Tensor | None, key_size: int, eps: float) -> Tensor:
-    projected = inputs[0]
-    return projected.new_empty(*projected.shape[:-1], projected.size(-1) // 2 - key_size)
-
-
-@opaque(_mixed_shape)
-def _delta_net_mix(inputs: list[Tensor], documents: Tensor | None, key_size: int, eps: float) -> Tensor:
-    projected, gates, conv_weight, gain = inputs
-    with torch.no_grad():
-        return _mixed(projected, gates, conv_weight, gain, documents, key_size, eps).contiguous()
-
-
-@opaque(lambda grad, inputs, *_: [torch.empty_like(each) for each in inputs])
-def _delta_net_mix_backward(
-    grad: Tensor, inputs: list[Tensor], documents: Tensor | None, key_size: int, eps: float
-) -> list[Tensor]:
-    return recomputed_gradients(partial(_mixed, documents=documents, key_size=key_size, eps=eps), inputs, grad)
-
-
-class _Mix(torch.autograd.Function):
-    """The rule's own tensors take several times the projection's memory, and are cheap to compute again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        projected: Tensor,
-        gates: Tensor,
-        conv_weight: Tensor,
-        gain: Tensor,
-        documents: Any,
-        key_size: int,
-        eps: float,
-    ) -> Tensor:
-        ctx.save_for_backward(projected, gates, conv_weight, gain, documents)
-        ctx.options = (key_size, eps)
-        return _delta_net_mix([projected, gates, conv_weight, gain], documents, key_size, eps)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, documents = ctx.saved_tensors
-        return *_delta_net_mix_backward(grad, inputs, documents, *ctx.options), None, None, None
-
-
 def candidates(spec: DeltaNet, s: Settings, device: Device) -> Iterator[Candidate]:
     arguments = (spec.key_size, spec.value_size, spec.value_heads // spec.key_heads, s.isolates_documents)
     yield Candidate(Kernel.DELTA_RULE, trials.delta_rule, arguments, fix="Try another build of torch.")
-    if device.is_gpu and s.bf16 and installed("fla"):
+    if device.runs_triton:
+        yield Candidate(Kernel.TRITON_DELTA_RULE, trials.delta_rule, arguments)
+    # That package chooses its tiles by timing them, so two runs may round differently.
+    if device.is_gpu and s.bf16 and installed("fla") and not s.value("deterministic_mode"):
         yield Candidate(Kernel.FLA_DELTA_RULE, trials.delta_rule, arguments)
