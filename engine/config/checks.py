@@ -98,6 +98,9 @@ def flags_have_a_reader(s: Settings) -> Iterator[Problem]:
             )
 
 
+_AS_UNDER_LOCAL = {"fp8_recipe": "tensorwise"}  # where that is not Megatron's default
+
+
 def may_need_te(s: Settings) -> bool:
     """Otherwise `local` is the faster kernel set. A user's provider may build TE's layers whatever it is told."""
     lacks_something = any(kernels_carry_out_the_flags(replace(s, transformer_impl="local")))
@@ -110,7 +113,7 @@ def kernels_carry_out_the_flags(s: Settings) -> Iterator[Problem]:
     needs_te = [  # each starts with its keyword
         name
         for name, value in s.flags.items()
-        if reach_of(name) is Reach.TE and value != megatron_flags()[name].default
+        if reach_of(name) is Reach.TE and value != _AS_UNDER_LOCAL.get(name, megatron_flags()[name].default)
     ]
     if s.moe_token_dispatcher_type == "flex":
         needs_te.append("moe_token_dispatcher_type='flex'")

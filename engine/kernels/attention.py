@@ -100,7 +100,7 @@ class FusedAttention(torch.nn.Module):
             )
 
         dropout_p = self.config.attention_dropout if self.training else 0.0
-        options = {"scale": self.softmax_scale, "dropout_p": float(dropout_p)}
+        options: dict[str, Any] = {"scale": self.softmax_scale, "dropout_p": float(dropout_p)}
         if self.softmax_offset is not None:
             if dense:
                 cause = "With softmax_type, the engine's attention is causal, and takes only `get_batch`'s own mask."

@@ -38,7 +38,7 @@ def opaque[**P, T](shapes: Callable[..., Any]) -> Callable[[Callable[P, T]], Cal
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             if is_compiling():
-                return operation(*args, **kwargs)  # type: ignore[no-any-return]
+                return operation(*args, **kwargs)
             return function(*args, **kwargs)
 
         return call

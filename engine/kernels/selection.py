@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 
 from pretrain_engine.config.errors import Problem
 from pretrain_engine.config.keywords import Settings
@@ -52,7 +53,8 @@ class Selection:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with serving(self.kernels), tuning.applied(self.gemms):
+        # With donated buffers, a compiled backward pass would refuse a user's `retain_graph=True`.
+        with serving(self.kernels), tuning.applied(self.gemms), functorch_config.patch(donated_buffer=False):
             yield
 
 

@@ -15,7 +15,6 @@ from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_
 from pretrain_engine.kernels.fp8 import fp8_linear, weights_cast_once
 from pretrain_engine.kernels.linear import linear
 from pretrain_engine.runtime.fast_kernels import caching
-from tests.kernels.documents import numbers
 from tests.kernels.watching import Watch
 
 aten = torch.ops.aten
@@ -92,24 +91,26 @@ def watched(kernel, *inputs):
 LENGTH = 32768
 WINDOW, ALIBI = AttentionBias(window_left=4095), AttentionBias(tuple(alibi_slopes(32)))
 LATE = LENGTH * 7 // 8  # where the first rank's second piece starts, with cp=4
-ATTENTIONS = {  # the first query's position, the documents, the distances and the precision
+ATTENTIONS = {  # the first query's position, the documents' bounds, the distances and the precision
     "plain": (0, None, None, torch.bfloat16),
     "window": (0, None, WINDOW, torch.bfloat16),
     "window in FP32": (0, None, WINDOW, torch.float32),
     "ALiBi": (0, None, ALIBI, torch.bfloat16),
     "cp": (LATE, None, None, torch.bfloat16),
     "cp in FP32": (LATE, None, None, torch.float32),
-    "cp with ALiBi and documents": (LATE, numbers([0, 13, LATE + 1001, LENGTH]), ALIBI, torch.bfloat16),
+    "cp with ALiBi and documents": (LATE, [0, 13, LATE + 1001, LENGTH], ALIBI, torch.bfloat16),
 }
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
 @pytest.mark.slow
 def test_llama_3s_attention_makes_no_square_mask_and_copies_no_keys(name):
-    start, documents, position_bias, dtype = ATTENTIONS[name]
+    start, bounds, position_bias, dtype = ATTENTIONS[name]
+    documents = torch.empty(1, LENGTH, dtype=torch.int32) if bounds else None
     query = cuda(1, 32, LENGTH - start, 128, dtype=dtype)
     key, value = (cuda(1, 8, LENGTH, 128, dtype=dtype) for _ in range(2))
-    watch = watched(lambda *each: causal_attention(*each, start, documents, position_bias), query, key, value)
+    with patch("pretrain_engine.kernels.causal.document_bounds", return_value=bounds):  # a fake tensor has no values
+        watch = watched(lambda *each: causal_attention(*each, start, documents, position_bias), query, key, value)
     largest_input = max(query.numel(), key.numel())
     if position_bias is ALIBI:  # 512 rows for each head
         assert watch.largest <= 32 * 530 * (LENGTH + 600)

@@ -262,12 +262,14 @@ class BreaksTheCompiler(Callback):
         compiled.BACKEND = failing_compiler
 
 
-def test_a_compiler_that_fails_in_a_later_step_ends_no_run(compiler, plain_course):
+def test_a_compiler_that_fails_in_a_later_step_ends_no_run(compiler):
+    """Validation is the first to call the single functions."""
+    run("plain", KEYWORDS, save=None, eval_iters=1)
     compiler("eager")
     with warnings.catch_warnings(record=True, action="always") as said:
         run(".", KEYWORDS, compile_kernels=True, save=None, eval_iters=1, callbacks=[BreaksTheCompiler()])
     assert any("swiglu goes on uncompiled" in str(each.message) for each in said)
-    assert course() == plain_course
+    assert metric(".", kind="valid") == pytest.approx(metric("plain", kind="valid"), rel=1e-5)
 
 
 @pytest.mark.slow

@@ -40,5 +40,5 @@ def test_it_is_counted_compiled_split_and_resumed_on_another_layout():
     finally:
         world.stop()
     assert metric("tp") == pytest.approx(metric("dp"), rel=1e-5)
-    assert f"{parameters:,} parameters" in Path("dp/logs/train.log").read_text()
+    assert f"parameters  {parameters:,}" in Path("dp/logs/train.log").read_text()
     assert any("self_attention.in_proj" in key for key in stored(Path("dp/save/iter_0000004")))

@@ -116,7 +116,7 @@ def elements_written(keywords):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["buckets_in_place", "clipping_in_place", "other_embedding", "plain_rope"])
 def test_a_cpu_shortcut_saves_work_and_changes_nothing(name):
-    keywords = NO_TOKENIZER | {"clip_grad": 0.1, "train_iters": 3}
+    keywords = NO_TOKENIZER | {"clip_grad": 0.1, "train_iters": 3, "model_provider": stock_model}
     loss, written = elements_written(keywords)
     with patch.object(shortcuts, name, lambda *_: ()):
         usual_loss, usually_written = elements_written(keywords)

@@ -10,7 +10,7 @@ from pretrain_engine.models.part import Model
 
 
 def _of_the_projection(model: Model) -> Iterator[Run]:
-    net = DeltaNet.of(model)
+    net = DeltaNet.of(model, 0)
     values = net.value_width // net.key_heads
     for key_head in range(net.key_heads):
         yield from qwen3_next.convolved_rows(model, key_head)
@@ -18,7 +18,7 @@ def _of_the_projection(model: Model) -> Iterator[Run]:
 
 
 def _of_the_gates(model: Model) -> Iterator[Run]:
-    net = DeltaNet.of(model)
+    net = DeltaNet.of(model, 0)
     heads = net.value_heads // net.key_heads
     for key_head in range(net.key_heads):
         yield Run(0, key_head * heads, heads)

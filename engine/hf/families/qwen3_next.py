@@ -33,7 +33,7 @@ def _write_mtp(model: Model) -> Fields:
 
 def convolved_rows(model: Model, key_head: int) -> Iterator[Run]:
     """One key head's, in a tensor of theirs that has all queries, then all keys, then all values."""
-    net = delta_net.DeltaNet.of(model)
+    net = delta_net.DeltaNet.of(model, 0)
     keys_width = net.key_heads * net.key_size
     values = net.value_width // net.key_heads
     yield Run(0, key_head * net.key_size, net.key_size)

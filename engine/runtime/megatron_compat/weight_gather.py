@@ -17,7 +17,7 @@ import torch
 from torch.nn import Module
 
 
-class WaitsForAllWeights:
+class WaitsForAllWeights(Module):
     """Marks a module whose call waits for all weights inside it. A compiled one cannot have hooks on its parts."""
 
 
