@@ -52,7 +52,8 @@ class LocalBackend(LocalSpecProvider):
         return core_attention(self._settings)
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        linears = MLPSubmodules(linear_fc1=self.column_parallel_linear(), linear_fc2=self.row_parallel_linear())
+        # Never in FP8, whose casts would cost a loop over the experts more than their GEMMs gain.
+        linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
 
         def experts(count: int, config: Any, pg_collection: Any, **kwargs: Any) -> Any:
             if moe_use_grouped_gemm and can_group(config):

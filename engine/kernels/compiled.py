@@ -83,10 +83,11 @@ def logit_grads_into(out: torch.Tensor, logits: torch.Tensor, *by_token: torch.T
 
 
 def in_fp8(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The numbers, and what to multiply them by."""
-    largest = torch.finfo(dtype).max
-    scale = tensor.abs().amax().float().clamp(min=1e-12) / largest
-    return (tensor.float() / scale).clamp(-largest, largest).to(dtype), scale
+    """The numbers, and what to multiply them by: the least power of two with which they fit."""
+    least = tensor.abs().amax().float().clamp(min=2**-40) / torch.finfo(dtype).max
+    rounded_up = ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    scale = torch.where(least.isfinite(), rounded_up, torch.nan)
+    return (tensor.float() / scale).to(dtype), scale
 
 
 @_at_first_use

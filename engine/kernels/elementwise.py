@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from pretrain_engine.kernels import compiled, gemm
 from pretrain_engine.kernels.capturing import is_capturing
 from pretrain_engine.kernels.native import elementwise as native
+from pretrain_engine.kernels.opaque import opaque, own_result
 from pretrain_engine.runtime.fast_kernels import Kernel, active, serves
 
 
@@ -75,8 +76,42 @@ class _Swiglu(torch.autograd.Function):
         return (grad_both if weights is None else grad_both.mul_(weights.unsqueeze(-1))).to(both.dtype), grad_weights
 
 
+def _shapes_of_gradients(both: torch.Tensor, weights: torch.Tensor | None, _: torch.Tensor) -> list[torch.Tensor]:
+    of_weights = [] if weights is None else [both.new_empty(len(both), dtype=torch.float32)]
+    return [torch.empty_like(both), *of_weights]
+
+
+@opaque(_shapes_of_gradients)
+def _swiglu_gradients(both: torch.Tensor, weights: torch.Tensor | None, gradient: torch.Tensor) -> list[torch.Tensor]:
+    from pretrain_engine.kernels.triton.swiglu import swiglu_gradients
+
+    return swiglu_gradients(both, weights, gradient)
+
+
+class _TritonSwiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(both, weights)
+        if is_compiling():  # the compiler's forward pass is as fast, and it can take in a bias
+            return own_result(compiled.swiglu(both, weights))
+        from pretrain_engine.kernels.triton.swiglu import swiglu
+
+        return swiglu(both, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        both, weights = ctx.saved_tensors
+        gradients = _swiglu_gradients(both, weights, gradient.contiguous())
+        return gradients[0], None if weights is None else gradients[1].to(weights.dtype)
+
+
 def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """The last axis holds the gates, then the linear parts. `weights` has a factor for each row."""
+    fits = weights is None or weights.shape == both.shape[:-1]
+    if serves(Kernel.TRITON_SWIGLU) and fits:
+        by_row = None if weights is None else weights.flatten().contiguous()
+        rows: torch.Tensor = _TritonSwiglu.apply(both.flatten(0, -2).contiguous(), by_row)
+        return rows.view(*both.shape[:-1], rows.size(1))
     if is_compiling():
         return compiled.swiglu(both, weights)
     if serves(Kernel.COMPILED_SWIGLU) and len(both) > 1:  # the compiler treats sizes of 0 and 1 as cases of their own
@@ -84,7 +119,6 @@ def swiglu(both: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Ten
             torch._dynamo.maybe_mark_dynamic(both, 0)
             torch._dynamo.maybe_mark_dynamic(weights, 0)
         return compiled.swiglu(both, weights)
-    fits = weights is None or weights.shape == both.shape[:-1]
     result: torch.Tensor = (native.Swiglu if fits and _is_native(both, 2) else _Swiglu).apply(both, weights)
     return result
 

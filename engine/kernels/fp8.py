@@ -1,31 +1,18 @@
-"""A linear layer's three GEMMs in FP8, each tensor scaled by its current largest magnitude."""
+"""A linear layer's three GEMMs in FP8, alone or as one of the two around SwiGLU."""
 
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.compiler import is_compiling
 
-from pretrain_engine.kernels import compiled
 from pretrain_engine.kernels.accumulation import buffer_of, compiled_call, set_aside, sink_of, weight_of
+from pretrain_engine.kernels.fp8_casts import GRADIENTS, VALUES, Cast, Scaled, cast, cast_input, cast_result
 from pretrain_engine.kernels.gemm import product
 from pretrain_engine.kernels.linear import with_rows_of
 from pretrain_engine.kernels.opaque import opaque, own_result
 from pretrain_engine.runtime.fast_kernels import Kernel, active, changed, serves
-
-_VALUES = torch.float8_e4m3fn
-_GRADIENTS = torch.float8_e5m2  # less precision and more range
-_ALIGNMENT = 16  # of every dimension, for cuBLAS
-
-type Scaled = tuple[torch.Tensor, torch.Tensor]  # FP8 numbers, and what to multiply them by
-
-
-class Cast(NamedTuple):
-    """A matrix and its transpose, padded with zeros to the GEMM's alignment."""
-
-    plain: Scaled
-    transposed: Scaled
 
 
 def weights_cast_once() -> AbstractContextManager[None]:
@@ -33,24 +20,17 @@ def weights_cast_once() -> AbstractContextManager[None]:
     return changed(fp8_weights={})
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Cast:
-    rows, columns = tensor.shape
-    if rows % _ALIGNMENT or columns % _ALIGNMENT:
-        tensor = F.pad(tensor, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
-    if not is_compiling() and serves(Kernel.COMPILED_FP8_CASTS):
-        small, transposed, scale = compiled.in_fp8_both_ways(tensor.detach(), dtype)
-    else:
-        small, scale = compiled.in_fp8(tensor, dtype)
-        transposed = small.T if small.is_cpu else small.T.contiguous()
-    return Cast((small, scale), (transposed, scale))
-
-
-def cast_weight(weight: torch.Tensor) -> Cast:
+def cast_weight(weight: Any) -> Cast:
+    if is_compiling() and compiled_call.is_running:
+        prepared: Cast = weight.fp8_cast  # the layer has put it there, since a graph cannot look into the step's cache
+        return prepared
+    if is_compiling() or not isinstance(weight, torch.nn.Parameter):
+        return cast(weight, VALUES)
     casts: dict[torch.Tensor, Cast] | None = active().fp8_weights
-    if casts is None or not isinstance(weight, torch.nn.Parameter):
-        return _cast(weight.detach(), _VALUES)
+    if casts is None:
+        return cast(weight, VALUES)
     if weight not in casts:
-        casts[weight] = _cast(weight.detach(), _VALUES)
+        casts[weight] = cast(weight, VALUES)
     return casts[weight]
 
 
@@ -85,54 +65,103 @@ def _add_fp8_weight_gradient(
     """Both matrices are transposed. Returns the token's gradient."""
     weight = weight_of(handle)
     buffer = buffer_of(weight)
-    # The GEMM cannot add to its result, and a GPU adds FP32 to FP32 much faster than it adds BF16 to it.
-    dtype = weight.dtype if buffer is None else buffer.dtype
-    result = _product((gradient, gradient_scale), (x, x_scale), weight.shape, dtype)
+    operands = (gradient, gradient_scale), (x, x_scale)
     if buffer is None:
-        set_aside(weight, result)
-    else:
-        buffer.add_(result)
+        set_aside(weight, _product(*operands, weight.shape, weight.dtype))
+    elif serves(Kernel.TRITON_FP8_ADD) and buffer.is_contiguous():
+        from pretrain_engine.kernels.triton.add import add_to
+
+        # torch's FP8 GEMM cannot add to its result. BF16 rounds 32 times as finely as the gradient's FP8 has.
+        add_to(buffer, _product(*operands, weight.shape, torch.bfloat16))
+    else:  # torch adds FP32 to FP32 much faster than it adds BF16 to it
+        buffer.add_(_product(*operands, weight.shape, buffer.dtype))
     return token.new_empty(())
 
 
+def _forward(x: Cast, weight: Cast, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    return _product((x.plain, x.scale), (weight.plain, weight.scale), shape, dtype, is_forward=True)
+
+
+def _kept(x: Cast, weight: Cast, token: Any) -> tuple[Any, ...]:
+    """What `_backward` needs."""
+    return x.transposed, x.scale, weight.transposed, weight.scale, token
+
+
+def _backward(gradient: Cast, kept: Any, handle: Any, shape: Any, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
+    """The gradients of the input, which has that shape and type, and of the token."""
+    x, x_scale, weight, weight_scale, token = kept
+    grad_x = _product((gradient.plain, gradient.scale), (weight, weight_scale), shape, dtype)
+    if handle is None:
+        return grad_x, None
+    return grad_x, _add_fp8_weight_gradient(handle, gradient.transposed, gradient.scale, x, x_scale, token)
+
+
 class _Fp8Linear(torch.autograd.Function):
+    """`x` is there to get its gradient. The GEMMs read only its cast."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, x8: Cast, weight: Cast, outputs: int, handle: Any, token: Any) -> Any:
+        ctx.save_for_backward(*_kept(x8, weight, token))
+        ctx.handle = handle
+        ctx.shape = x.shape
+        return own_result(_forward(x8, weight, (len(x), outputs), x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradient8 = cast(gradient, GRADIENTS, both_ways=ctx.handle is not None)
+        grad_x, grad_token = _backward(gradient8, ctx.saved_tensors, ctx.handle, ctx.shape, gradient.dtype)
+        return grad_x, None, None, None, None, grad_token
+
+
+def fp8_linear(x: torch.Tensor, weight: Any, same_values: torch.Tensor | None = None) -> torch.Tensor:
+    """`x @ weight.T`. `same_values` is what `x` is a copy of, if the cast should rather start from that."""
+    if x.numel() == 0:  # there is no largest magnitude
+        return F.linear(x, weight)
+    handle, token = sink_of(weight)
+    x8 = cast_input(x if same_values is None else same_values, both_ways=handle is not None)
+    return with_rows_of(x, _Fp8Linear.apply(x.flatten(0, -2), x8, cast_weight(weight), len(weight), handle, token))
+
+
+class _Fp8SwigluMlp(torch.autograd.Function):
+    """One function, since autograd could not pass SwiGLU's gradient on in FP8."""
+
     @staticmethod
     def forward(
         ctx: Any,
         x: torch.Tensor,
-        weight: torch.Tensor,
-        transposed: torch.Tensor,
-        scale: torch.Tensor,
-        outputs: int,
-        handle: Any,
+        x8: Cast,
+        up: Cast,
+        down: Cast,
+        width: int,
+        up_handle: Any,
+        down_handle: Any,
         token: Any,
-    ) -> torch.Tensor:
-        x8 = _cast(x, _VALUES)
-        ctx.save_for_backward(*x8.transposed, transposed, scale, token)
-        ctx.handle = handle
-        ctx.shape = x.shape
-        return own_result(_product(x8.plain, (weight, scale), (len(x), outputs), x.dtype, is_forward=True))
+    ) -> Any:
+        both = _forward(x8, up, (len(x), 2 * width), x.dtype)
+        inner = cast_result("swiglu", [both], VALUES, both_ways=down_handle is not None)
+        ctx.save_for_backward(both, *_kept(x8, up, token), *_kept(inner, down, token))
+        ctx.up_handle = up_handle
+        ctx.down_handle = down_handle
+        return own_result(_forward(inner, down, (len(x), x.size(1)), x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x8, x_scale, weight_transposed, weight_scale, token = ctx.saved_tensors
-        plain, transposed = _cast(gradient, _GRADIENTS)
-        grad_x = _product(plain, (weight_transposed, weight_scale), ctx.shape, gradient.dtype)
-        grad_token = None
-        if ctx.handle is not None:
-            grad_token = _add_fp8_weight_gradient(ctx.handle, *transposed, x8, x_scale, token)
-        return grad_x, None, None, None, None, None, grad_token
+        both, *kept = ctx.saved_tensors
+        gradient8 = cast(gradient, GRADIENTS, both_ways=ctx.down_handle is not None)
+        inner_shape = (len(both), both.size(1) // 2)
+        grad_inner, of_down = _backward(gradient8, kept[5:], ctx.down_handle, inner_shape, both.dtype)
+        grad_both = cast_result("swiglu gradient", [both, grad_inner], GRADIENTS, both_ways=ctx.up_handle is not None)
+        grad_x, grad_token = _backward(grad_both, kept[:5], ctx.up_handle, gradient.shape, both.dtype)
+        if of_down is not None:
+            grad_token = of_down if grad_token is None else grad_token + of_down
+        return grad_x, None, None, None, None, None, None, grad_token
 
 
-def fp8_linear(x: torch.Tensor, weight: Any) -> torch.Tensor:
-    """`x @ weight.T`."""
-    if x.numel() == 0:  # an expert that got no token: there is no largest magnitude
-        return F.linear(x, weight)
-    if not is_compiling():
-        cast = cast_weight(weight)
-    elif compiled_call.is_running:
-        cast = weight.fp8_cast  # the layer has put it there, since a graph cannot look into the step's cache
-    else:
-        cast = _cast(weight.detach(), _VALUES)
-    (plain, scale), (transposed, _) = cast
-    return with_rows_of(x, _Fp8Linear.apply(x.flatten(0, -2), plain, transposed, scale, len(weight), *sink_of(weight)))
+def fp8_swiglu_mlp(x: torch.Tensor, up: Any, down: Any, same_values: torch.Tensor | None = None) -> torch.Tensor:
+    """`swiglu(x @ up.T) @ down.T`, in a compiled layer, whose weights all have one token."""
+    up_handle, token = sink_of(up)
+    down_handle, down_token = sink_of(down)
+    token = down_token if token is None else token
+    x8 = cast_input(x if same_values is None else same_values, both_ways=up_handle is not None)
+    casts = x8, cast_weight(up), cast_weight(down)
+    return with_rows_of(x, _Fp8SwigluMlp.apply(x.flatten(0, -2), *casts, down.size(1), up_handle, down_handle, token))

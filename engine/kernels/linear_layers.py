@@ -6,7 +6,8 @@ import torch
 from megatron.core import tensor_parallel
 
 from pretrain_engine.kernels.exchanges import Group, process_group
-from pretrain_engine.kernels.fp8 import fp8_linear
+from pretrain_engine.kernels.fp8 import fp8_linear, fp8_swiglu_mlp
+from pretrain_engine.kernels.fp8_casts import fuses_across_modules
 from pretrain_engine.kernels.linear import for_all_ranks, linear, linear_over_tp
 
 
@@ -28,10 +29,17 @@ class ColumnParallelLinear(tensor_parallel.ColumnParallelLinear, AddsGradientInP
             return super().forward(x, *args, **kwargs)
         assert self._tp is not None
         if self.is_fp8:
-            result = fp8_linear(for_all_ranks(x, self._tp, is_sequence_split=self.sequence_parallel), self.weight)
+            whole, same_values = self.whole_input(x)
+            result = fp8_linear(whole, self.weight, same_values)
         else:
             result = linear_over_tp(x, self.weight, self._tp, is_sequence_split=self.sequence_parallel)
         return _with_bias(self, result)
+
+    def whole_input(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """With all tokens. And `x` itself, if that has them too: a norm's result can be cast as it is computed."""
+        assert self._tp is not None
+        whole = for_all_ranks(x, self._tp, is_sequence_split=self.sequence_parallel)
+        return whole, x if len(whole) == len(x) else None
 
 
 class RowParallelLinear(tensor_parallel.RowParallelLinear, AddsGradientInPlace):
@@ -42,10 +50,24 @@ class RowParallelLinear(tensor_parallel.RowParallelLinear, AddsGradientInPlace):
     def forward(self, x: torch.Tensor) -> Any:
         if self._tp is None or not self.input_is_parallel:  # only in a user's model
             return super().forward(x)
-        partial_sums = fp8_linear(x, self.weight) if self.is_fp8 else linear(x, self.weight)
+        return self.summed(fp8_linear(x, self.weight) if self.is_fp8 else linear(x, self.weight))
+
+    def summed(self, partial_sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        assert self._tp is not None
         if self.sequence_parallel:
             return _with_bias(self, self._tp.reduce_scatter(partial_sums))
         return _with_bias(self, self._tp.all_reduce(partial_sums))
+
+
+def can_fuse_swiglu(up: Any) -> bool:
+    """A bias's gradient would need SwiGLU's in 16 bits."""
+    return fuses_across_modules() and isinstance(up, ColumnParallelLinear) and up.is_fp8 and up.bias is None
+
+
+def fused_swiglu_mlp(x: torch.Tensor, up: ColumnParallelLinear, down: RowParallelLinear) -> torch.Tensor:
+    """`down(swiglu(up(x)))`, where SwiGLU and its gradient are written only in FP8."""
+    whole, same_values = up.whole_input(x)
+    return down.summed(fp8_swiglu_mlp(whole, up.weight, down.weight, same_values))[0]
 
 
 def _group_of(layer: Any) -> Group | None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from pretrain_engine.kernels import compiled
 from pretrain_engine.kernels.elementwise import rms_norm
+from pretrain_engine.kernels.fp8_casts import NormInputs, fuses_across_modules, note_norm
 from pretrain_engine.runtime.fast_kernels import Kernel, serves
 
 
@@ -27,8 +28,14 @@ class Norm(torch.nn.Module):
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.to(self.weight.dtype)  # an FP32 residual stream enters a 16-bit layer here
+        result = self._normed(x)
+        if fuses_across_modules():
+            note_norm(result, NormInputs(x, self.weight, float(self.zero_centered), self.bias, self.eps))
+        return result
+
+    def _normed(self, x: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        x = x.to(weight.dtype)  # an FP32 residual stream enters a 16-bit layer here
         if self.zero_centered:
             return zero_centered_norm(x, weight, self.bias, eps=self.eps)
         if self.is_rms and x.device.type == "cpu":

@@ -38,6 +38,9 @@ class Kernel(StrEnum):
 
     TRITON_LOSS = "Triton loss"
     TRITON_UPDATE = "Triton update"
+    TRITON_SWIGLU = "Triton SwiGLU"
+    TRITON_FP8_CASTS = "Triton FP8 casts"
+    TRITON_FP8_ADD = "Triton sum of FP8 gradients"
     TRITON_DELTA_RULE = "Triton delta rule"
     TRITON_EXPERT_GRADIENTS = "Triton gradients of the experts"
 

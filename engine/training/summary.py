@@ -10,6 +10,7 @@ from pretrain_engine.data.samples import TrainingSamples
 from pretrain_engine.optim.groups import ParamGroups
 from pretrain_engine.runtime.trainer import Trainer
 from pretrain_engine.training.batch_source import TRAIN, BatchSource, Name
+from pretrain_engine.training.fp8_summary import fp8_summary
 from pretrain_engine.training.speed_summary import speed_summary
 from pretrain_engine.training.startup import LoadedRun
 
@@ -34,6 +35,7 @@ def summary(run: LoadedRun[Trainer], data: BatchSource) -> Iterator[str]:
         ("layout", ", ".join(layout)),
         ("kernels", f"{s.transformer_impl}, {precision}{' with FP8 GEMMs' if s.te_fp8 else ''}"),
         *speed_summary(kernels, replicas, run.graphs),
+        *fp8_summary(kernels, replicas),
         ("parameters", f"{run.architecture.parameters:,}"),
         *(("group", line) for line in ParamGroups.of(s).summary(run.architecture.sizes)),
         *data.summary(),

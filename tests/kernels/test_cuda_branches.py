@@ -129,7 +129,7 @@ def test_fp8_gemms_get_operands_that_cublas_takes(tokens):
 
 
 def test_the_fake_gpu_refuses_a_misaligned_fp8_gemm():
-    with patch("pretrain_engine.kernels.fp8._ALIGNMENT", 1), pytest.raises(RuntimeError, match="divisible by 16"):
+    with patch("pretrain_engine.kernels.fp8_casts._ALIGNMENT", 1), pytest.raises(RuntimeError, match="divisible by 16"):
         fp8_linear(cuda(7, 2, 40), cuda(24, 40))
 
 

@@ -6,7 +6,8 @@ import torch
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, sharded_state_dict_default
 
-from pretrain_engine.kernels.activation import activated
+from pretrain_engine.kernels.activation import activated, is_plain_swiglu
+from pretrain_engine.kernels.linear_layers import can_fuse_swiglu, fused_swiglu_mlp
 from pretrain_engine.kernels.recomputation import recomputed
 from pretrain_engine.models.factory import BlockModule, ModuleFactory
 from pretrain_engine.models.mlp import Mlp
@@ -30,6 +31,8 @@ class FeedForward(BlockModule):
         return self._up_and_down(hidden_states), None
 
     def _up_and_down(self, x: torch.Tensor) -> Any:
+        if can_fuse_swiglu(self.linear_fc1) and is_plain_swiglu(self.config):
+            return fused_swiglu_mlp(x, self.linear_fc1, self.linear_fc2)
         inner = self.linear_fc1(x)[0]
         inner = activated(inner, self.config) if self.te_activation is None else self.te_activation(inner)
         return self.linear_fc2(inner)[0]
