@@ -17,8 +17,10 @@ import torch
 from torch.nn import Module
 
 
-class WaitsForAllWeights(Module):
+class WaitsForAllWeights:
     """Marks a module whose call waits for all weights inside it. A compiled one cannot have hooks on its parts."""
+
+    modules: Any  # as of any torch module
 
 
 class GatherWaits:
