@@ -8,7 +8,7 @@ from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 from pretrain_engine.kernels.activation import activated
-from pretrain_engine.kernels.grouped_gemm import grouped_linear
+from pretrain_engine.kernels.grouped_gemm import grouped_linear, with_biases
 from pretrain_engine.kernels.linear_layers import AddsGradientInPlace
 from pretrain_engine.kernels.recomputation import is_recomputed, with_recomputed_input
 
@@ -43,12 +43,7 @@ class GroupedLinear(torch.nn.Module, AddsGradientInPlace):
         result = grouped_linear(x, self.weight, ends)
         if self.bias is None:
             return result
-        # A product with a one-hot matrix, since the gradient of an index would add in no fixed order.
-        is_before_end = torch.arange(len(x), device=x.device).unsqueeze(1) < ends.to(x.device, non_blocking=True)
-        shares = (is_before_end.cumsum(1) == 1).to(x.dtype)
-        if bias_factors is not None:
-            shares = shares * bias_factors.unsqueeze(1).to(x.dtype)
-        return result + shares @ self.bias.view(len(self.weight), -1)
+        return with_biases(result, self.bias.view(len(self.weight), -1), bias_factors, ends=ends)
 
     def entries(self, name: str, key: str, outer: tuple[Any, ...]) -> dict[str, Any]:
         """For a checkpoint, where a matrix is [expert, rows, columns], with all gate rows before all linear rows."""

@@ -101,7 +101,7 @@ class Candidates:
         is_16_bit_on_gpu = self.device.is_gpu and (s.bf16 or s.fp16)
         if self.device.is_gpu:
             yield Candidate(Kernel.EFFICIENT_ATTENTION, trials.attention, (form,))
-        has_flash = is_16_bit_on_gpu and self.device.reaches(_AMPERE) and not form.alibi
+        has_flash = is_16_bit_on_gpu and self.device.reaches(_AMPERE)
         if s.use_flash_attn and (has_flash or not self.device.is_gpu):
             yield Candidate(Kernel.FLASH_ATTENTION, trials.attention, (form,))
         # cuDNN's is the faster one from Hopper on.
@@ -116,6 +116,8 @@ class Candidates:
         has_whole_words = not (self.sizes.hidden % 8 or self.sizes.expert_ffn % 8)
         if has_grouped_experts and has_whole_words and self.device.is_gpu:
             yield Candidate(Kernel.GROUPED_GEMM, trials.experts)
+        if has_grouped_experts and self.device.runs_triton and (s.bf16 or s.fp16):
+            yield Candidate(Kernel.TRITON_EXPERT_GRADIENTS, trials.expert_gradients)
         if has_grouped_experts and self._is_tuned(Kernel.NATIVE_EXPERTS):
             yield Candidate(Kernel.NATIVE_EXPERTS, trials.experts)
         if self._is_tuned(Kernel.NATIVE_ELEMENTWISE):

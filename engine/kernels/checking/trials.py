@@ -17,8 +17,10 @@ from pretrain_engine.kernels.checking.comparing import Function, Sizes, compare,
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.gemm import widened
-from pretrain_engine.kernels.grouped_gemm import grouped_linear
+from pretrain_engine.kernels.grouped_gemm import grouped_linear, with_biases
 from pretrain_engine.kernels.linear import linear
+
+_UNUSED_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,36 @@ def fp8_layers(sizes: Sizes) -> float:
 
 
 def experts(sizes: Sizes) -> float:
+    """The last rows belong to no expert, as those of a chat's padding."""
     gaps = []
     for widths in ((sizes.hidden, 2 * sizes.expert_ffn), (sizes.expert_ffn, sizes.hidden)):
         tokens, inputs, outputs = sizes.product(*widths)
         counts = formulas.rows_by_expert(min(4, sizes.experts), tokens // 8 + 1)
         x, weights = sizes.random((sum(counts), inputs), (len(counts), outputs, inputs))
-        kernel = partial(grouped_linear, ends=torch.tensor(counts, device=x.device).cumsum(0, dtype=torch.int32))
+        kernel = partial(_before_unused_rows, grouped_linear, counts)
         formula = partial(formulas.experts, counts=counts)
         gaps.append(compare(kernel, formula, x, weights * inputs**-0.5, adds_in_place=True))
     return largest(gaps)
+
+
+def _before_unused_rows(kernel: Function, counts: list[int], rows: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    ends = torch.tensor(counts, device=rows.device).cumsum(0, dtype=torch.int32)
+    return kernel(F.pad(rows, (0, 0, 0, _UNUSED_ROWS), value=torch.nan), *others, ends=ends)[: len(rows)]
+
+
+def expert_gradients(sizes: Sizes) -> float:
+    """Of the weights, and of the biases with and without a factor for each row."""
+    counts = formulas.rows_by_expert(min(4, sizes.experts), 139)
+    rows, biases, factors = sizes.random((sum(counts), sizes.hidden), (len(counts), sizes.hidden), (sum(counts),))
+    repeats = torch.tensor(counts, device=rows.device)
+    kernel = partial(with_biases, ends=repeats.cumsum(0, dtype=torch.int32))
+
+    def formula(rows: torch.Tensor, biases: torch.Tensor, factors: torch.Tensor | None = None) -> torch.Tensor:
+        by_row = biases.repeat_interleave(repeats, 0)
+        return rows + (by_row if factors is None else by_row * factors.unsqueeze(1))
+
+    of_biases = [compare(kernel, formula, rows, biases), compare(kernel, formula, rows, biases, factors)]
+    return largest([experts(sizes), *of_biases])
 
 
 def loss(sizes: Sizes) -> float:

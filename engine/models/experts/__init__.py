@@ -1,6 +1,6 @@
 """A mixture of experts: a router, the routed experts, and perhaps a shared one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pretrain_engine.config import value_types
@@ -117,7 +117,8 @@ class Experts(Block):
         if "moe" in run.recomputed:
             return 0
         routes = self.topk * run.sequence_share * run.expert_tp  # that reach this device, for each token
-        kept = routes * (self.hidden_size * run.gemm_input_bytes + self.expert.inner_bytes(run) / run.expert_tp)
+        routed = run if run.uses_te else replace(run, in_fp8=False)  # ours stay in 16 bits
+        kept = routes * (self.hidden_size * routed.gemm_input_bytes + self.expert.inner_bytes(routed) / run.expert_tp)
         if self.shared:
             kept += self.shared.inner_bytes(run) / run.tp
         return kept + 3 * 4 * self.count * run.sequence_share  # the router's logits, scores and choices
