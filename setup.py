@@ -38,6 +38,8 @@ setup(
     extras_require={
         # The releases that tests/te runs, and no others: TE's Python changes with each.
         "te": ["transformer-engine[pytorch]==2.18.0", "flash-attn==2.8.3"],
+        # On Hopper, flash-linear-attention refuses torch 2.11's Triton unless it finds TileLang and an nvcc.
+        "gpu": ["fla-core==0.6.2", "tilelang[nvcc]==0.1.16"],
         "data": [
             "backports.zstd; python_version < '3.14'",
             *("pyarrow", "h5py", "datasets", "sentencepiece", "protobuf"),

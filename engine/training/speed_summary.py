@@ -61,7 +61,7 @@ def _advice_on_gpu(kernels: Selection) -> Iterator[str]:
     if uses_te and not device.reaches((9, 0)) and not te_choices.has_flash_attn():
         yield "with flash-attn (the `te` extra), which is not installed"
     if s.flags.get(delta_net.VARIANT) in delta_net.NAMES and s.bf16 and not installed("fla"):
-        yield "with flash-linear-attention, which is not installed"
+        yield "with flash-linear-attention (the `gpu` extra), which is not installed"
     if not device.compiles and s.compile_kernels is None and Kernel.MEGATRON_FUSIONS not in kernels.rejected:
         yield "with gcc and Python's headers, which compiled kernels need"
     wanted = environment.connections_for(s.as_keywords())
