@@ -41,7 +41,7 @@ def read(folder: Path) -> CheckpointMetadata:
         device="",  # so its random state is left alone
         model={},
         tokenizer=None,
-        data={"trims_text": True, "text_method": TEXT_METHOD},
+        data={"trims_text": True, "text_method": TEXT_METHOD, "routes_padding": False},
         counters={
             "schedule_steps": updates,
             "schedule_samples": updated_samples,

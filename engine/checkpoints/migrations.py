@@ -47,6 +47,7 @@ def _complete_the_position(content: Content) -> None:
 
 def _complete_the_data(data: Content, keywords: Content) -> None:
     data.setdefault("trims_text", False)
+    data.setdefault("routes_padding", True)
     data.setdefault("text_method", FIRST_TEXT_METHOD)
     holds_data_out = any(keywords.get(name) for name in ("valid_data_path", "test_data_path", "split", "stages"))
     data.setdefault("trains_on_held_out_data", holds_data_out)  # it may have, since nothing looked

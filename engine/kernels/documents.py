@@ -10,6 +10,8 @@ import torch
 
 from pretrain_engine.config.errors import ConfigError, Problem
 
+PADDING = -1  # the number of what follows a sample's last conversation
+
 
 def holds_document_ids(attention_mask: torch.Tensor | None) -> bool:
     """Megatron's own masks are 4-D."""

@@ -135,6 +135,10 @@ def _gap(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> float:
     dtype = torch.float32 if config.fp32_residual_connection else config.params_dtype
     x, direction = (torch.randn(call.shape, generator=generator, device=device, dtype=dtype) for _ in range(2))
     context = Context(_made_up_documents(s) if s.isolates_documents else None)
+    if layer.skips_padding:
+        length, samples, _ = call.shape
+        is_late = torch.arange(length, device=device) >= length - length // 8
+        context = context._replace(padding_mask=is_late.repeat(samples, 1))
     rope = layer.rope_table(x, context)
     random_state = random_streams.random_state()
     buffers = [buffer.clone() for buffer in layer.buffers()]

@@ -19,6 +19,7 @@ from pretrain_engine.models.norm import Norm
 from pretrain_engine.models.part import Mixer
 from pretrain_engine.models.positions import Rope
 from pretrain_engine.models.positions.module import RopeTables
+from pretrain_engine.runtime.provider_context import provider_context
 
 
 class ModuleFactory:
@@ -29,6 +30,8 @@ class ModuleFactory:
         self.tp = Group.named("tp")
         self.cp = Group.named("cp")
         self.uses_te = settings.transformer_impl == "transformer_engine"
+        has_padded_routes = settings.has_chat and bool(config.num_moe_experts)
+        self.skips_padding = has_padded_routes and not provider_context().routes_padding
         self.backend = backend.backend_of(settings)
         self._core_attention = backend.core_attention(settings)
         self._rope_tables: dict[Rope, RopeTables] = {}

@@ -25,6 +25,8 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megatron.core.transformer.utils import precision_aware_checkpoint
 from megatron.core.utils import make_viewless_tensor
 
+from pretrain_engine.kernels import zigzag
+from pretrain_engine.kernels.documents import PADDING, holds_document_ids
 from pretrain_engine.kernels.head import LossHead
 from pretrain_engine.models.factory import BlockModule, ModuleFactory
 from pretrain_engine.models.facts import Facts
@@ -54,6 +56,7 @@ class GPT(LanguageModule):
         self.pre_process = pre_process
         self.post_process = post_process
         self.vp_stage = vp_stage
+        self.skips_padding = factory.skips_padding  # its experts take none of a chat's
         self.vocab_size = spec.vocabulary.size
         self.share_embeddings_and_output_weights = spec.vocabulary.is_tied
         # The prediction modules embed tokens too. Megatron keeps that copy equal to the first stage's.
@@ -86,8 +89,12 @@ class GPT(LanguageModule):
         runtime_gather_output: bool | None = None,
     ) -> Any:
         """The last stage returns each token's loss, [batch, sequence], or without labels the logits."""
+        if padding_mask is None and self.skips_padding:
+            padding_mask = self._padding_of(attention_mask)
         if padding_mask is not None and self.config.sequence_parallel:
             padding_mask = padding_mask.chunk(self.tp_group.size(), 1)[self.tp_group.rank()]
+        if padding_mask is not None:  # in the one form that compiled layers take
+            padding_mask = padding_mask.to(torch.bool, copy=True, memory_format=torch.contiguous_format)
         context = Context(
             attention_mask, packed_seq_params=packed_seq_params, padding_mask=padding_mask, **extra_block_kwargs or {}
         )
@@ -106,6 +113,16 @@ class GPT(LanguageModule):
         if labels is None:
             return logits.transpose(0, 1).contiguous()
         return self.compute_language_model_loss(labels, logits)
+
+    def _padding_of(self, documents: torch.Tensor | None) -> torch.Tensor | None:
+        """In this cp rank's part of the sequences."""
+        if documents is None or not holds_document_ids(documents):
+            return None
+        is_padding = documents.to(torch.cuda.current_device(), non_blocking=True) == PADDING
+        cp = self.pg_collection.cp
+        if cp.size() == 1:
+            return is_padding
+        return zigzag.by_rank(is_padding.T, cp.size()).chunk(cp.size())[cp.rank()].T
 
     def fused_losses(self, hidden: torch.Tensor, labels: torch.Tensor, loss_mask: Any, **options: Any) -> Any:
         """To multiply the head's input is the same as to multiply its logits."""

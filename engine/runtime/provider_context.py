@@ -21,6 +21,7 @@ class ProviderContext:
     chat_template: str | None  # the text of the one that the keyword names
     trims_text: bool  # False for a run that began before .txt files were trimmed, which keeps the tokens it has had
     text_method: int  # with which the run began
+    routes_padding: bool  # True for a run that began while a chat's padding went through the experts
     expects_start_tokens: bool  # the model descends from a published one whose tokenizer adds one to a prompt
     # The ids that the model predicts. None until it is built, and for a model that is no `GPTModel`.
     token_id_limit: int | None = None

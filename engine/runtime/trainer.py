@@ -118,7 +118,7 @@ class Trainer(Chunks):
         return self._graph.take_notes() if self._graph else []
 
     def scale_router_losses(self, predicted_share: float) -> None:
-        """Megatron sums them over all positions, and then divides by the number of those that are predicted."""
+        """They are sums over the routed tokens, which Megatron divides by the number of those that are predicted."""
         scale = torch.full((1,), predicted_share, device=torch.cuda.current_device())
         for chunk in self.chunks:
             get_model_config(chunk).moe_grad_scale_func = lambda: self.optimizer.scale_loss(scale)

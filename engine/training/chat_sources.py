@@ -54,12 +54,13 @@ def chat_problems(s: Settings) -> Iterator[Problem]:
         yield Problem(cause, "Remove cuda_graph_impl, or use 'full_iteration'.", keywords=["cuda_graph_impl"])
 
 
-def predicted_share(train: Any) -> float:
-    """Of the positions of a blend's samples."""
+def predicted_share(train: Any, *, counts_padding: bool) -> float:
+    """Of the tokens of a blend's samples."""
     if not isinstance(train, TrainingSamples):
         return 1.0
-    shares = (each.predicted_share if isinstance(each, Packs) else 1.0 for each in train.ranges)
-    return fmean(list(shares), train.blend.shares)
+    shares = [each.shares_of_positions if isinstance(each, Packs) else (1.0, 1.0) for each in train.ranges]
+    predicted, filled = (fmean(of_sources, train.blend.shares) for of_sources in zip(*shares, strict=True))
+    return predicted if counts_padding else predicted / filled
 
 
 def later_chat_problems(s: Settings, prepared: Callable[[str], str]) -> Iterator[Problem]:

@@ -22,6 +22,7 @@ from pretrain_engine.data.run_text import RunText
 from pretrain_engine.data.samples import HeldOutSamples, TrainingSamples
 from pretrain_engine.data.sources import close_files
 from pretrain_engine.data.token_ranges import Rows, Share
+from pretrain_engine.models.gpt import GPT
 from pretrain_engine.runtime.chunks import Batches, from_first_tp_rank
 from pretrain_engine.runtime.provider_calls import accepts, call
 from pretrain_engine.runtime.provider_context import provider_context
@@ -198,6 +199,7 @@ class DatasetBatchSource(BatchSource):
         position = self._ranks.from_rank(self._holder, self._position(consumed)) or {}
         context = provider_context()
         position |= {"trims_text": context.trims_text, "text_method": context.text_method}
+        position["routes_padding"] = context.routes_padding
         position |= {"start_tokens": self._start_tokens, "lacks_start_tokens": self._lacks_start_tokens}
         return position | {_MAY_OVERLAP: self._may_overlap}
 
@@ -271,7 +273,10 @@ class DatasetBatchSource(BatchSource):
             if isinstance(train, TrainingSamples):
                 train.length = self.samples  # a provider that wraps ours may have asked for another number
         if self._settings.has_chat and trainer.config.num_moe_experts:
-            trainer.scale_router_losses(self._ranks.from_rank(self._holder, predicted_share(self.train)))
+            modules = trainer.models[0].modules()
+            skips_padding = any(isinstance(module, GPT) and module.skips_padding for module in modules)
+            share = predicted_share(self.train, counts_padding=not skips_padding)
+            trainer.scale_router_losses(self._ranks.from_rank(self._holder, share))
         self._feeds(TRAIN, partial(self._replica.training_batches, at.samples, self.samples))
 
     def next_step(self, at: Position, raise_if_stop_requested: Callable[[], None]) -> tuple[Batches, int]:

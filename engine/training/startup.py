@@ -122,6 +122,7 @@ def start(checked: PreflightResult, process: Process, stack: ExitStack) -> Start
         tokenizer_fingerprint=tokenizer.identity["fingerprint"] if tokenizer else None,
         chat_template=tokenizer.backend.chat_template if tokenizer and names_a_template else None,
         trims_text=continued is None or continued.data["trims_text"],
+        routes_padding=continued is not None and continued.data["routes_padding"],
         text_method=continued.data["text_method"] if continued else TEXT_METHOD,
         expects_start_tokens=bool(checked.inherited.provenance and tokenizer and tokenizer.adds_a_start_token),
     )

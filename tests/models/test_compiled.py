@@ -95,10 +95,13 @@ class ForbidsCompiling(Callback):
 
 
 @slow
-def test_eps_exchange_divides_a_layer_and_new_row_counts_compile_nothing(worlds):
-    keywords = MOE | {"ep": 2, "train_iters": 6, "callbacks": [ForbidsCompiling()]}
+@pytest.mark.parametrize(
+    "layout", [{"ep": 2, "disable_bias_linear": False, "geglu": True}, {"ep": 2}, {"tp": 2}], ids=str
+)
+def test_the_experts_exchange_divides_a_layer_and_new_row_counts_compile_nothing(worlds, layout):
+    keywords = MOE | layout | {"train_iters": 6, "callbacks": [ForbidsCompiling()]}
     for _, breaks, called in worlds(2).run(both_ways, keywords):
-        assert called == [1, 2, 3, 4] and all("_outside_the_graph" in reason for reason in breaks)
+        assert called == [1, 2, 3, 4] and all("ExpertExchange" in reason for reason in breaks)
     assert_same_training()
 
 

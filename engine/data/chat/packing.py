@@ -15,6 +15,7 @@ import torch
 from pretrain_engine.data.documents import DocumentRules, Sample
 from pretrain_engine.data.order import permuted
 from pretrain_engine.data.streams import JoinedStream, fingerprint
+from pretrain_engine.kernels.documents import PADDING
 
 _SAMPLES_FOR_A_SHARE = 256
 
@@ -96,13 +97,21 @@ class Packs:
         return 1 - int(self.lengths[self.lengths <= room].sum()) / (self._packing.count * room)
 
     @property
-    def predicted_share(self) -> float:
-        """Of the samples' positions. A few samples from all over stand for the rest, so that start-up reads little."""
+    def shares_of_positions(self) -> tuple[float, float]:
+        """Those that are predicted, and those that are no padding.
+
+        A few samples from all over stand for the rest, so that start-up reads little.
+        """
         source = self.stream
         samples = range(0, self._packing.count, max(1, self._packing.count // _SAMPLES_FOR_A_SHARE))
-        numbers = (number for sample in samples for number in self._packing.conversations_of(sample))
-        masks = (source.masks.read(int(source.starts[number]), int(source.lengths[number])) for number in numbers)
-        return sum(int(mask.sum()) for mask in masks) / (len(samples) * self.seq_length)
+        predicted = filled = 0
+        for sample in samples:
+            numbers = self._packing.conversations_of(sample)
+            masks = [source.masks.read(int(source.starts[number]), int(source.lengths[number])) for number in numbers]
+            predicted += sum(int(mask.sum()) for mask in masks)
+            filled += min(self.seq_length, sum(map(len, masks)))
+        positions = len(samples) * self.seq_length
+        return predicted / positions, filled / positions
 
     @cached_property
     def key(self) -> str:
@@ -134,7 +143,7 @@ class Packs:
         sample = {"tokens": ids[:-1], "labels": ids[1:], "loss_mask": mask[1:].float(), "position_ids": positions}
         if rules.dense_mask:
             sample["attention_mask"] = rules.attention_mask(ids[:-1], documents)
-        return sample | {"document_ids": documents}
+        return sample | {"document_ids": documents.masked_fill(documents == len(lengths), PADDING)}
 
     def leftovers(self, taken: Sequence[Sequence[int]], seq_length: int, key: int) -> "PackedLeftovers":
         """What is left of an epoch after it gave that many samples at each of those lengths."""

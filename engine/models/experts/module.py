@@ -1,5 +1,7 @@
-"""The module of a mixture of experts. Where they lie on several ranks, Megatron's dispatcher does the exchanges."""
+"""The module of a mixture of experts. Where they lie on several ranks, Megatron does the exchanges."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_ba
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.utils import make_sharded_tensor_for_checkpoint
 
+from pretrain_engine.kernels.expert_exchange import ExpertExchange
 from pretrain_engine.kernels.experts import GroupedExperts
 from pretrain_engine.kernels.grouped_gemm import is_one_call, sorted_routes
 from pretrain_engine.kernels.linear_layers import replicated
@@ -16,6 +19,7 @@ from pretrain_engine.models.experts import Experts
 from pretrain_engine.models.experts.router import Router
 from pretrain_engine.models.factory import BlockModule, ModuleFactory
 from pretrain_engine.models.mlp.module import FeedForward
+from pretrain_engine.runtime.megatron_compat.routers import dispatch_only_the_routes
 
 _HOPPER = (9, 0)  # before it, torch's grouped GEMM is a loop that reads the counts
 
@@ -28,7 +32,13 @@ def mixture_of_experts(factory: ModuleFactory, spec: Experts, number: int) -> An
     build = get_moe_module_spec_for_backend(
         factory.backend, spec.count, config.moe_grouped_gemm, config.use_te_activation_func
     )
-    return build(config=config, layer_number=number + 1, pg_collection=factory.groups)
+    if not factory.skips_padding:
+        return build(config=config, layer_number=number + 1, pg_collection=factory.groups)
+    # Megatron's router sends padding to experts, and its losses then depend on how samples share a micro-batch.
+    submodules = replace(build.keywords["submodules"], router=Router)
+    layer = build(config=config, submodules=submodules, layer_number=number + 1, pg_collection=factory.groups)
+    dispatch_only_the_routes(layer.token_dispatcher)
+    return layer
 
 
 class MixtureOfExperts(MoELayer, BlockModule):
@@ -42,33 +52,59 @@ class MixtureOfExperts(MoELayer, BlockModule):
         super().__init__(config, submodules, layer_number=number + 1, pg_collection=factory.groups)
         self.spec = spec
         self._is_recomputed = factory.recomputes("moe")
-        has_all_experts = factory.groups.ep.size() == 1 and factory.groups.expt_tp.size() == 1
-        self._sorts_by_itself = has_all_experts and isinstance(self.experts, GroupedExperts)
+        dispatch_only_the_routes(self.token_dispatcher)
+
+        groups = factory.groups
+        self._exchange = None
+        if groups.tp_ep.size() > 1:
+            self._exchange = ExpertExchange(groups.ep, groups.expt_tp, groups.tp_ep)
+        is_usual = config.moe_token_dispatcher_type == "alltoall" and not config.moe_pad_expert_input_to_capacity
+        self._sorts_by_itself = isinstance(self.experts, GroupedExperts) and (is_usual or self._exchange is None)
 
     def forward(self, hidden_states: torch.Tensor, padding_mask: torch.Tensor | None = None) -> Any:
-        weights, routes = self.router(hidden_states, padding_mask)  # each [tokens, experts]
+        """`padding_mask` is [batch, sequence]."""
+        # Each is [tokens, experts].
+        weights, routes = self.router(hidden_states, None if padding_mask is None else padding_mask.T)
         if self._sorts_by_itself:
-            result = self._perhaps_recomputed(self._on_this_rank, hidden_states, weights)
+            takes_all = padding_mask is None and self.config.moe_expert_capacity_factor is None
+            through_experts: Any = partial(self._by_sorting, takes_all=takes_all)
         else:
-            result = self._outside_the_graph(hidden_states, weights, routes)
+            through_experts = self._by_the_dispatcher
+
+        if not self._sorts_by_itself or (self._is_recomputed and self._exchange):
+            result = self._outside_the_graph(through_experts, hidden_states, weights, routes)
+        elif self._is_recomputed:
+            result = recomputed(through_experts, self.config, hidden_states, weights, routes)
+        else:
+            result = through_experts(hidden_states, weights, routes)
         if self.shared_experts is not None:
             result = result + self.shared_experts(hidden_states)
         return result, None
 
-    def _perhaps_recomputed(self, function: Any, *inputs: torch.Tensor) -> Any:
-        return recomputed(function, self.config, *inputs) if self._is_recomputed else function(*inputs)
-
-    def _on_this_rank(self, x: torch.Tensor, weights: torch.Tensor) -> Any:
-        """A route that an expert's capacity has dropped stays, with the weight 0, so that no shape changes."""
+    def _by_sorting(self, x: torch.Tensor, weights: torch.Tensor, routes: torch.Tensor, takes_all: bool) -> Any:
         chosen_weights, chosen = weights.topk(self.spec.topk)
-        routes = sorted_routes(chosen, self.spec.count)
-        rows, _ = self.experts(routes.spread(x.flatten(0, 1)), routes.counts, routes.by_row(chosen_weights))
-        return routes.collect(rows).view(x.shape)
+        by_expert = sorted_routes(chosen, self.spec.count, None if takes_all else routes.gather(1, chosen))
+        rows = by_expert.spread(x.flatten(0, 1))
+        row_weights = by_expert.by_row(chosen_weights)
+        if self._exchange is None:
+            rows, _ = self.experts(rows, by_expert.counts, row_weights)
+        else:
+            rows = self._on_their_ranks(self._exchange, rows, by_expert.counts, row_weights)
+        return by_expert.collect(rows).view(x.shape)
+
+    def _on_their_ranks(
+        self, exchange: ExpertExchange, rows: torch.Tensor, counts: torch.Tensor, weights: torch.Tensor
+    ) -> Any:
+        """Rows arrive by sender, so they are sorted once more."""
+        rows, weights, experts, traffic = exchange.to_the_experts(rows, weights, counts)
+        by_expert = sorted_routes(experts.unsqueeze(1), self.num_local_experts)
+        rows, _ = self.experts(by_expert.spread(rows), by_expert.counts, by_expert.by_row(weights))
+        return exchange.back(by_expert.collect(rows), traffic, weights.dtype)
 
     @torch.compiler.disable
-    def _outside_the_graph(self, *inputs: torch.Tensor) -> Any:
-        """This divides a compiled layer, since the number of rows that arrive changes with every call."""
-        return self._perhaps_recomputed(self._by_the_dispatcher, *inputs)
+    def _outside_the_graph(self, function: Any, *inputs: torch.Tensor) -> Any:
+        """The compiler can hold neither Megatron's dispatcher, nor the recomputation of what an exchange divides."""
+        return recomputed(function, self.config, *inputs) if self._is_recomputed else function(*inputs)
 
     def _by_the_dispatcher(self, x: torch.Tensor, weights: torch.Tensor, routes: torch.Tensor) -> Any:
         arrived = self.dispatch(*self.preprocess(x, weights, routes))
@@ -76,7 +112,7 @@ class MixtureOfExperts(MoELayer, BlockModule):
         return self.postprocess(self.combine(rows), None)
 
     def waits_for_the_device(self, *, is_compiled: bool) -> str | None:
-        if not self._sorts_by_itself:
+        if self._exchange or not self._sorts_by_itself:
             return "the experts' dispatcher reads their row counts"
         if not self.router.compiles:
             return "this kind of router is Megatron's own"

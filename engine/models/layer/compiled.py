@@ -93,7 +93,8 @@ class CompiledLayer:
         """Any other call would need a graph of its own. Validation is among them."""
         mask = context.attention_mask
         has_usual_mask = holds_document_ids(mask) if self._has_documents else mask is None
-        has_extras = not (context.attention_bias is context.packed_seq_params is context.padding_mask is None)
+        has_usual_mask &= (context.padding_mask is not None) == self._layer.skips_padding
+        has_extras = not (context.attention_bias is context.packed_seq_params is None)
         is_usual = self._layer.training and x.shape == self.shape and has_usual_mask and not has_extras
         return bool(is_usual and not self.is_paused and self._layer.as_built.holds())
 

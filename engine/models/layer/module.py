@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 from megatron.core.utils import make_viewless_tensor
 
@@ -22,12 +23,12 @@ from pretrain_engine.runtime.megatron_compat.weight_gather import WaitsForAllWei
 
 
 class Context(NamedTuple):
-    """What all layers get beside the residual stream. The last three come only from a user's forward step."""
+    """What all layers get beside the residual stream. The middle two come only from a user's forward step."""
 
     attention_mask: torch.Tensor | None = None
     attention_bias: torch.Tensor | None = None
     packed_seq_params: Any = None
-    padding_mask: torch.Tensor | None = None
+    padding_mask: torch.Tensor | None = None  # [batch, this rank's tokens]
 
 
 class TransformerLayer(MegatronModule, BaseTransformerLayer, WaitsForAllWeights):
@@ -38,6 +39,7 @@ class TransformerLayer(MegatronModule, BaseTransformerLayer, WaitsForAllWeights)
         self.layer_number = number + 1  # as Megatron counts
         self.hidden_dropout = self.config.hidden_dropout
         self._rope_tables = factory.rope_tables(spec.attention.rope)
+        self.skips_padding = factory.skips_padding
         self._recomputes_norms = factory.recomputes("layernorm")
         self._checkpoint_keys: dict[str, str] = {}
 
@@ -78,7 +80,7 @@ class TransformerLayer(MegatronModule, BaseTransformerLayer, WaitsForAllWeights)
         return _with_bias(*result)
 
     def _feed_forward(self, context: Context, x: torch.Tensor) -> torch.Tensor:
-        if context.padding_mask is None:
+        if context.padding_mask is None or not isinstance(self.mlp, MoELayer):
             return _with_bias(*self.mlp(x))
         return _with_bias(*self.mlp(x, padding_mask=context.padding_mask))
 

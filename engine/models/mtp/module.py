@@ -76,7 +76,7 @@ class PredictionModules(MegatronModule):
         predicted = most_predicted(loss_mask)
         for depth, module in enumerate(self.children(), 1):
             next_tokens, targets, mask = shifts.by(depth)
-            hidden = module(_embedded(gpt, next_tokens), hidden, Context(context.attention_mask))
+            hidden = module(_embedded(gpt, next_tokens), hidden, context._replace(attention_bias=None))
             if predicted is not None:  # under cp, the shift brings `depth` tokens into each of a sample's two pieces
                 note_predicted(mask, predicted + 2 * depth * len(mask))
             losses = gpt.fused_losses(hidden, targets, only_for_the_sum(mask), is_auxiliary=True)

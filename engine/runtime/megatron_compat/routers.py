@@ -1,4 +1,4 @@
-"""Mends three faults of Megatron's MoE layers, each of which changes the result without a word.
+"""Mends faults of Megatron's MoE layers, each of which changes the result without a word.
 
 It can also set aside the settings by which a token's experts depend on the rest of its batch.
 """
@@ -15,6 +15,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 _BY_TOKEN: dict[str, Any] = {
     "moe_expert_capacity_factor": None,
@@ -89,6 +90,20 @@ def mean_loads_so_far(router: Any, by_replica: torch.Tensor, replica: int) -> to
     router.global_tokens_per_expert.add_(by_replica.sum(0))
     router.ga_steps.add_(len(by_replica))
     return mean
+
+
+def dispatch_only_the_routes(dispatcher: Any) -> None:
+    """Without a capacity, Megatron's all-to-all dispatcher takes for granted that each token has all its routes."""
+    if isinstance(dispatcher, MoEAlltoAllTokenDispatcher):
+        dispatcher.preprocess = MethodType(_counted_routes, dispatcher)
+
+
+def _counted_routes(dispatcher: Any, routes: torch.Tensor) -> Any:
+    rows_by_expert = type(dispatcher).preprocess(dispatcher, routes)
+    if not dispatcher.drop_and_pad:
+        dispatcher.num_out_tokens = routes.sum()
+        dispatcher._maybe_update_cuda_sync_point("before_permutation_1")
+    return rows_by_expert
 
 
 @contextmanager
