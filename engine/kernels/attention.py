@@ -6,9 +6,10 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
+from megatron.training import get_args
 
 from pretrain_engine.config.errors import ConfigError, Problem, raise_if_any
-from pretrain_engine.kernels import zigzag
+from pretrain_engine.kernels import alibi_in_heads, zigzag
 from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
 from pretrain_engine.kernels.documents import holds_document_ids, numbers_of_packed, require_isolation
@@ -61,7 +62,12 @@ class FusedAttention(torch.nn.Module):
     def waits_for_the_device(self, *, is_compiled: bool) -> str | None:
         """Why a CUDA graph could not hold it. None if one can."""
         like = {"dtype": self.config.params_dtype, "device": torch.cuda.current_device()}
-        if has_flash(torch.empty(0, 0, 0, self.config.kv_channels, **like)) and self.position_bias.slopes is None:
+        query = torch.empty(0, 0, 0, self.config.kv_channels, **like)
+        if self.position_bias.slopes is None:
+            takes_flash = has_flash(query)
+        else:
+            takes_flash = self.softmax_offset is None and alibi_in_heads.fits(query, get_args().seq_length)
+        if takes_flash:
             return None
         if self.isolate:
             return "without FlashAttention, a loop reads the documents' lengths"

@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from pretrain_engine.config.sizing import query_block
-from pretrain_engine.kernels import fused_attention, sdpa
+from pretrain_engine.kernels import alibi_in_heads, fused_attention, sdpa
 from pretrain_engine.kernels.attention_bias import AttentionBias, block_bias
 from pretrain_engine.kernels.documents import document_bounds
 from pretrain_engine.kernels.fused_attention import random_numbers
@@ -44,6 +44,15 @@ def causal_attention(
         value = value[:, :, :stop]
     is_plain = start == 0 and documents is None and sinks is None and not position_bias.matter(stop)
     forks = has_own_random_numbers and dropout_p > 0
+    if position_bias.slopes is not None and sinks is None and alibi_in_heads.fits(query, stop):
+        size = query.size(3)
+        scale = scale or size**-0.5
+        query, key, value = alibi_in_heads.widened(query, key, value, position_bias.slopes, scale)
+        window = AttentionBias(window_left=position_bias.window_left)
+        wide = fused_attention.attend(
+            fused_attention.FLASH, query, key, value, documents, window, scale, None, dropout_p, forks
+        )
+        return wide[..., :size]
     kernel = fused_attention.fastest_kernel(query, key, value, position_bias)
 
     is_native = kernel == fused_attention.NATIVE and not dropout_p
@@ -223,7 +232,8 @@ class _Recomputed(torch.autograd.Function):
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, documents: Any, options: Any, forks: bool
     ) -> torch.Tensor:
-        out, state = _attention_in_pieces(query, key, value, documents, *options, forks)
+        arguments = (query, key, value, documents, *options, forks)
+        out, state = _attention_in_pieces(*arguments)
         ctx.save_for_backward(state, query, key, value, documents)
         ctx.options = options
         return out

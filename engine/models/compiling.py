@@ -153,6 +153,7 @@ def _gap(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> float:
     def gradients(function: Callable[..., torch.Tensor], direction: torch.Tensor) -> list[torch.Tensor]:
         leaf, result = forward(function)
         result.backward(direction)
+        assert leaf.grad is not None
         return [leaf.grad - direction, *_taken_gradients(layer)]
 
     with _uncompiled():

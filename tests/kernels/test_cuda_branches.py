@@ -96,6 +96,7 @@ ATTENTIONS = {  # the first query's position, the documents' bounds, the distanc
     "window": (0, None, WINDOW, torch.bfloat16),
     "window in FP32": (0, None, WINDOW, torch.float32),
     "ALiBi": (0, None, ALIBI, torch.bfloat16),
+    "ALiBi in FP32": (0, None, ALIBI, torch.float32),
     "cp": (LATE, None, None, torch.bfloat16),
     "cp in FP32": (LATE, None, None, torch.float32),
     "cp with ALiBi and documents": (LATE, [0, 13, LATE + 1001, LENGTH], ALIBI, torch.bfloat16),
@@ -112,12 +113,14 @@ def test_llama_3s_attention_makes_no_square_mask_and_copies_no_keys(name):
     with patch("pretrain_engine.kernels.causal.document_bounds", return_value=bounds):  # a fake tensor has no values
         watch = watched(lambda *each: causal_attention(*each, start, documents, position_bias), query, key, value)
     largest_input = max(query.numel(), key.numel())
-    if position_bias is ALIBI:  # 512 rows for each head
+    if position_bias is ALIBI and dtype == torch.float32:  # 512 rows for each head
         assert watch.largest <= 32 * 530 * (LENGTH + 600)
+    elif position_bias is ALIBI:
+        assert watch.largest <= largest_input // 128 * 136
     else:
         assert watch.largest <= largest_input
     assert not watch.calls.keys() & {"repeat_interleave", "bmm", "_softmax"}
-    uses_flash = dtype != torch.float32 and position_bias is not ALIBI
+    uses_flash = dtype != torch.float32
     assert uses_flash == any("flash" in operation for operation in watch.calls)
 
 

@@ -46,7 +46,8 @@ class TracesTheLayers(Callback):
         shape = torch.Size([SIZES["seq_length"], 2, SIZES["hidden_size"]])
         context = Context(torch.zeros(2, shape[0], dtype=torch.int32) if self.has_documents else None)
         with ExitStack() as stack:
-            stack.enter_context(serving([Kernel.FLASH_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.GROUPED_GEMM]))
+            kernels = [Kernel.FLASH_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.GROUPED_GEMM, Kernel.TRITON_DELTA_RULE]
+            stack.enter_context(serving(kernels))
             stack.enter_context(patch.object(sdpa, "has_flash", lambda query: True))
             stack.enter_context(patch.object(sdpa.F, "scaled_dot_product_attention", cudnn_attention))
             self.graphs = stack.enter_context(for_hopper.traced())

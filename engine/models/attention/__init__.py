@@ -10,6 +10,7 @@ from pretrain_engine.config.errors import Problem, one_of
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.config.layer_patterns import all_but_every_nth
 from pretrain_engine.config.layout_checks import divisors
+from pretrain_engine.config.sizing import ALIBI_COLUMNS, ALIBI_MOST_KEYS
 from pretrain_engine.config.table import conditions as c
 from pretrain_engine.config.table.rows import Reach, model, training
 from pretrain_engine.models.mup import Multipliers
@@ -128,6 +129,7 @@ class Attention(Mixer):
     has_l2_norm: bool  # in the place of a QK norm with a gain
     window_left: int | None  # the earlier keys that a query sees
     rope: Rope | None
+    has_alibi: bool
     softmax_scale: float | None
 
     precedence = 0
@@ -168,6 +170,7 @@ class Attention(Mixer):
             has_l2_norm=keywords["qk_l2_norm"],
             window_left=window_left,
             rope=Rope.of(keywords, number, has_window=window_left is not None),
+            has_alibi=keywords["position_embedding_type"] == "alibi",
             softmax_scale=softmax_scale,
         )
 
@@ -255,7 +258,11 @@ class Attention(Mixer):
         kernel_bytes = run.element_bytes if run.is_gpu else 4  # a CPU attends in FP32
         # The kernel keeps the queries, the keys, the values and its result.
         kept = kernel_bytes * (2 * queries + 2 * keys)
-        if run.gemm_input_bytes != kernel_bytes or self.has_gate:  # the next GEMM's input is then another tensor
+        is_widened = self.has_alibi and kernel_bytes == 2 and not self.has_sinks and run.seq_length <= ALIBI_MOST_KEYS
+        if is_widened:
+            kept = kept * (self.head_size + ALIBI_COLUMNS) / self.head_size
+        # The next GEMM's input is then another tensor.
+        if run.gemm_input_bytes != kernel_bytes or self.has_gate or is_widened:
             kept += run.gemm_input_bytes * queries
         # Where nothing copies the value, it is a view, which keeps the whole projection alive.
         keeps_the_projection = kernel_bytes == run.element_bytes and not run.uses_te

@@ -142,7 +142,7 @@ class DeltaNet(Mixer):
         """By key head: the query, the key, its values and their output gates."""
         values = self.value_width // self.key_heads
         sizes = (self.key_size, self.key_size, values, values)
-        return {"in_proj": FusedRows("qkv", self.key_heads, sizes, ("other",) * len(sizes))}
+        return {"in_proj": FusedRows("qkv", self.key_heads, sizes, ("other", "other", "other", "other"))}
 
     @property
     def value_width(self) -> int:

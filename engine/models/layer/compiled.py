@@ -19,7 +19,6 @@ _INDUCTOR = {
 _AUTOGRAD = {
     # A failure then comes before the layer has exchanged anything, and at a point where it can still run eagerly.
     "force_non_lazy_backward_lowering": True,
-    "donated_buffer": False,  # which would refuse a user's `retain_graph=True`
     "autograd_cache_allow_custom_autograd_functions": True,
 }
 
@@ -67,7 +66,8 @@ class LayerCompiler:
             with (
                 torch._inductor.config.patch(_INDUCTOR),
                 torch._functorch.config.patch(_AUTOGRAD),
-                torch.compiler.config.patch(cache_key_tag=source_digest()),  # its cache cannot see into our operations
+                # Its cache cannot see into our operations.
+                torch.compiler.config.patch(cache_key_tag=source_digest()),  # type: ignore[attr-defined]
             ):
                 return torch._dynamo.lookup_backend(compiled.BACKEND)(graph, inputs)
         except torch._dynamo.exc.RestartAnalysis:
