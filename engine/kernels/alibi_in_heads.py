@@ -5,15 +5,13 @@ slope times position. That is a dot product too. Each query gets its slope in fu
 position. Both come in two parts, since 16 bits hold neither.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from pretrain_engine.config.sizing import ALIBI_COLUMNS, ALIBI_MOST_KEYS
 from pretrain_engine.kernels import sdpa
+from pretrain_engine.kernels.opaque import opaque
 from pretrain_engine.runtime.fast_kernels import active
 
 _PART = 256  # BF16 holds all whole numbers up to it
@@ -29,7 +27,7 @@ def widened(query: Tensor, key: Tensor, value: Tensor, slopes: tuple[float, ...]
     fine = positions % _PART
     coarse = positions - fine
     of_keys = F.pad(torch.stack([coarse, fine, coarse, fine], 1).to(key.dtype), (0, ALIBI_COLUMNS - 4))
-    of_queries = _slope_columns(query, slopes, scale).unsqueeze(1)
+    of_queries = _slope_columns(query.new_empty(0), [slope / scale for slope in slopes]).unsqueeze(1)
     return [
         torch.cat([query, of_queries.expand(*query.shape[:3], -1)], 3),
         torch.cat([key, of_keys.expand(*key.shape[:3], -1)], 3),
@@ -37,20 +35,16 @@ def widened(query: Tensor, key: Tensor, value: Tensor, slopes: tuple[float, ...]
     ]
 
 
-def _slope_columns(query: Tensor, slopes: tuple[float, ...], scale: float) -> Tensor:
-    """[heads, columns]. They are kept, since a copy from the host would stop a GPU."""
-    caches = None if is_compiling() else active().caches
-    name = (slopes, scale, query.dtype, query.device)
-    if caches and name in caches.masks:
-        kept: Tensor = caches.masks[name]
-        return kept
-    rows = []
-    for slope in slopes:  # in Python, since the compiler would leave out a rounding to 16 bits and back
-        fraction, exponent = math.frexp(slope / scale)
-        coarse = math.ldexp(math.floor(fraction * _PART) / _PART, exponent)
-        fine = slope / scale - coarse
-        rows.append([coarse, coarse, fine, fine] + [0.0] * (ALIBI_COLUMNS - 4))
-    columns = torch.tensor(rows, dtype=query.dtype, device=query.device)
-    if caches:
-        caches.masks[name] = columns
+@opaque(lambda like, slopes: like.new_empty(len(slopes), ALIBI_COLUMNS))
+def _slope_columns(like: Tensor, slopes: list[float]) -> Tensor:
+    """The compiler would leave out a rounding to 16 bits and back. They are kept, since a host's copy stops a GPU."""
+    caches = active().caches
+    kept = caches.masks if caches else {}
+    name = (*slopes, like.dtype, like.device)
+    if name not in kept:
+        exact = torch.tensor(slopes, device=like.device)
+        coarse = exact.to(like.dtype)
+        fine = (exact - coarse).to(like.dtype)
+        kept[name] = F.pad(torch.stack([coarse, coarse, fine, fine], 1), (0, ALIBI_COLUMNS - 4))
+    columns: Tensor = kept[name].clone()
     return columns
