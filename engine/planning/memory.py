@@ -185,9 +185,10 @@ class Forecast:
             share = trained.plain / (layout.replicas * layout.cp) + trained.routed / layout.expert_replicas
             owned = s.flags.get("num_distributed_optimizer_instances", 1) * share
         fp8_copies = 0.0  # each weight and its transpose, but for the vocabulary's
-        if s.te_fp8 and self.is_gpu and not s.flags.get("fp8_param_gather"):  # with it, they replace the 16-bit ones
+        if s.te_fp8 and not s.flags.get("fp8_param_gather"):  # with it, they replace the 16-bit ones
             tables = len(self._tables(layout, number)) * self._vocabulary_rows(layout) * s.hidden_size
-            fp8_copies = 2 * (held.total - tables)
+            in_fp8 = (held.total if self.uses_te else held.plain) - tables  # the engine's experts stay in 16 bits
+            fp8_copies = (2 if self.is_gpu else 1) * in_fp8  # a CPU's transpose is a view
         offloaded = 0.0
         if s.optimizer_cpu_offload and self.is_gpu:
             offloaded = owned * self._state_bytes

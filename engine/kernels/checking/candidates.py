@@ -7,7 +7,7 @@ from typing import Any
 from pretrain_engine.config.checks import kernels_carry_out_the_flags
 from pretrain_engine.config.keywords import Settings
 from pretrain_engine.kernels import gemm
-from pretrain_engine.kernels.checking import loss_trial, te_trials, trials, update_trial
+from pretrain_engine.kernels.checking import fp8_trial, loss_trial, te_trials, trials, update_trial
 from pretrain_engine.kernels.checking.comparing import Sizes
 from pretrain_engine.runtime import te_choices
 from pretrain_engine.runtime.device import Device
@@ -54,6 +54,8 @@ class Candidates:
         yield from self.of_parts
         if Kernel.TE_LAYERS not in self.passed:
             yield from self._local_layers()
+        if s.swiglu and self.device.runs_triton:
+            yield Candidate(Kernel.TRITON_SWIGLU, trials.swiglu)
         if self.compiles:
             yield from self._compiled_functions()
 
@@ -124,7 +126,11 @@ class Candidates:
             yield Candidate(Kernel.NATIVE_ELEMENTWISE, trials.cpu_elementwise)
         if s.te_fp8:
             yield Candidate(Kernel.FP8_GEMM, trials.fp8_layers, is_fp8=True, fix="Remove te_fp8.")
-        if s.te_fp8 and self.compiles:
+        if s.te_fp8 and self.device.runs_triton:
+            forms = (s.swiglu, s.normalization == "LayerNorm")
+            yield Candidate(Kernel.TRITON_FP8_CASTS, fp8_trial.triton_casts, forms)
+            yield Candidate(Kernel.TRITON_FP8_ADD, trials.fp8_layers, is_fp8=True)
+        if s.te_fp8 and self.compiles and Kernel.TRITON_FP8_CASTS not in self.passed:
             yield Candidate(Kernel.COMPILED_FP8_CASTS, trials.fp8_layers, is_fp8=True)
 
     def _compiled_functions(self) -> Iterator[Candidate]:
@@ -132,7 +138,7 @@ class Candidates:
         s = self.settings
         if s.position_embedding_type in ("rope", "yarn"):
             yield Candidate(Kernel.COMPILED_ROPE, trials.rope)
-        if s.swiglu:
+        if s.swiglu and Kernel.TRITON_SWIGLU not in self.passed:
             yield Candidate(Kernel.COMPILED_SWIGLU, trials.swiglu)
         if s.value("layernorm_zero_centered_gamma"):
             yield Candidate(Kernel.COMPILED_NORM, trials.zero_centered_norm, (s.normalization == "LayerNorm",))
