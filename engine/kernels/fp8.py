@@ -1,18 +1,22 @@
 """A linear layer's three GEMMs in FP8, alone or as one of the two around SwiGLU."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.compiler import is_compiling
 
 from pretrain_engine.kernels.accumulation import buffer_of, compiled_call, set_aside, sink_of, weight_of
+from pretrain_engine.kernels.exchanges import Group, process_group
 from pretrain_engine.kernels.fp8_casts import GRADIENTS, VALUES, Cast, Scaled, cast, cast_input, cast_result
 from pretrain_engine.kernels.gemm import product
-from pretrain_engine.kernels.linear import with_rows_of
+from pretrain_engine.kernels.linear import for_all_ranks, with_rows_of
 from pretrain_engine.kernels.opaque import opaque, own_result
 from pretrain_engine.runtime.fast_kernels import Kernel, active, changed, serves
+
+_ONE_RANK = Group("tp", size=1, rank=0)
 
 
 def weights_cast_once() -> AbstractContextManager[None]:
@@ -78,6 +82,51 @@ def _add_fp8_weight_gradient(
     return token.new_empty(())
 
 
+def _shapes_over_tp(kept: Any, gradient: Any, handle: Any, tokens: int, shape: list[int], dtype: torch.dtype) -> Any:
+    return kept[0].new_empty(shape, dtype=dtype), kept[-1].new_empty(())
+
+
+@opaque(_shapes_over_tp)
+def _fp8_gradients_over_tp(
+    kept: list[torch.Tensor],
+    gradient: list[torch.Tensor],
+    handle: torch.Tensor,
+    tokens: int,
+    shape: list[int],
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The input's gradient is summed behind the weight's GEMM. It is one operation, to keep that order."""
+    x, x_scale, weight, weight_scale, token = kept
+    plain, scale, transposed = gradient
+    grad_x = partial_sums = _product((plain, scale), (weight, weight_scale), (tokens, shape[1]), dtype)
+    if tokens > shape[0]:
+        grad_x = partial_sums.new_empty(shape)
+        summing = dist.reduce_scatter_tensor(grad_x, partial_sums, group=process_group("tp"), async_op=True)
+    else:
+        summing = dist.all_reduce(grad_x, group=process_group("tp"), async_op=True)
+    grad_token = _add_fp8_weight_gradient(handle, transposed, scale, x, x_scale, token)
+    summing.wait()
+    return grad_x, grad_token
+
+
+class _Input(NamedTuple):
+    """Of a linear layer."""
+
+    cast: Cast
+    tokens: int  # in the cast. With sequence parallelism, those of all tp ranks
+    sums_over_tp: bool  # its gradient
+
+
+def _input_of(x: torch.Tensor, tp: Group, is_sequence_split: bool, *, is_trained: bool) -> tuple[torch.Tensor, _Input]:
+    """Also returns the rows that get the gradient. The GEMMs read only the cast."""
+    if is_trained:
+        whole = tp.all_gather(x.detach()) if is_sequence_split and tp.size > 1 else x
+    else:  # there is no GEMM to hide the sum behind
+        whole = x = for_all_ranks(x, tp, is_sequence_split=is_sequence_split)
+    tokens = whole.numel() // whole.size(-1)
+    return x.flatten(0, -2), _Input(cast_input(whole, both_ways=is_trained), tokens, is_trained and tp.size > 1)
+
+
 def _forward(x: Cast, weight: Cast, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
     return _product((x.plain, x.scale), (weight.plain, weight.scale), shape, dtype, is_forward=True)
 
@@ -87,8 +136,12 @@ def _kept(x: Cast, weight: Cast, token: Any) -> tuple[Any, ...]:
     return x.transposed, x.scale, weight.transposed, weight.scale, token
 
 
-def _backward(gradient: Cast, kept: Any, handle: Any, shape: Any, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
+def _backward(
+    gradient: Cast, kept: Any, handle: Any, shape: Any, dtype: torch.dtype, tokens_over_tp: int | None = None
+) -> tuple[torch.Tensor, Any]:
     """The gradients of the input, which has that shape and type, and of the token."""
+    if tokens_over_tp:
+        return _fp8_gradients_over_tp(list(kept), list(gradient), handle, tokens_over_tp, list(shape), dtype)
     x, x_scale, weight, weight_scale, token = kept
     grad_x = _product((gradient.plain, gradient.scale), (weight, weight_scale), shape, dtype)
     if handle is None:
@@ -97,29 +150,27 @@ def _backward(gradient: Cast, kept: Any, handle: Any, shape: Any, dtype: torch.d
 
 
 class _Fp8Linear(torch.autograd.Function):
-    """`x` is there to get its gradient. The GEMMs read only its cast."""
-
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, x8: Cast, weight: Cast, outputs: int, handle: Any, token: Any) -> Any:
-        ctx.save_for_backward(*_kept(x8, weight, token))
+    def forward(ctx: Any, rows: torch.Tensor, x: _Input, weight: Cast, outputs: int, handle: Any, token: Any) -> Any:
+        ctx.save_for_backward(*_kept(x.cast, weight, token))
         ctx.handle = handle
-        ctx.shape = x.shape
-        return own_result(_forward(x8, weight, (len(x), outputs), x.dtype))
+        ctx.of_input = rows.shape, rows.dtype, x.tokens if x.sums_over_tp else None
+        return own_result(_forward(x.cast, weight, (x.tokens, outputs), rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradient8 = cast(gradient, GRADIENTS, both_ways=ctx.handle is not None)
-        grad_x, grad_token = _backward(gradient8, ctx.saved_tensors, ctx.handle, ctx.shape, gradient.dtype)
+        grad_x, grad_token = _backward(gradient8, ctx.saved_tensors, ctx.handle, *ctx.of_input)
         return grad_x, None, None, None, None, grad_token
 
 
-def fp8_linear(x: torch.Tensor, weight: Any, same_values: torch.Tensor | None = None) -> torch.Tensor:
-    """`x @ weight.T`. `same_values` is what `x` is a copy of, if the cast should rather start from that."""
+def fp8_linear(x: torch.Tensor, weight: Any, tp: Group = _ONE_RANK, *, is_sequence_split: bool = False) -> torch.Tensor:
+    """`for_all_ranks(x) @ weight.T`."""
     if x.numel() == 0:  # there is no largest magnitude
-        return F.linear(x, weight)
+        return F.linear(for_all_ranks(x, tp, is_sequence_split=is_sequence_split), weight)
     handle, token = sink_of(weight)
-    x8 = cast_input(x if same_values is None else same_values, both_ways=handle is not None)
-    return with_rows_of(x, _Fp8Linear.apply(x.flatten(0, -2), x8, cast_weight(weight), len(weight), handle, token))
+    inputs = _input_of(x, tp, is_sequence_split, is_trained=handle is not None)
+    return with_rows_of(x, _Fp8Linear.apply(*inputs, cast_weight(weight), len(weight), handle, token))
 
 
 class _Fp8SwigluMlp(torch.autograd.Function):
@@ -128,8 +179,8 @@ class _Fp8SwigluMlp(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: torch.Tensor,
-        x8: Cast,
+        rows: torch.Tensor,
+        x: _Input,
         up: Cast,
         down: Cast,
         width: int,
@@ -137,31 +188,33 @@ class _Fp8SwigluMlp(torch.autograd.Function):
         down_handle: Any,
         token: Any,
     ) -> Any:
-        both = _forward(x8, up, (len(x), 2 * width), x.dtype)
+        both = _forward(x.cast, up, (x.tokens, 2 * width), rows.dtype)
         inner = cast_result("swiglu", [both], VALUES, both_ways=down_handle is not None)
-        ctx.save_for_backward(both, *_kept(x8, up, token), *_kept(inner, down, token))
+        ctx.save_for_backward(both, *_kept(x.cast, up, token), *_kept(inner, down, token))
         ctx.up_handle = up_handle
         ctx.down_handle = down_handle
-        return own_result(_forward(inner, down, (len(x), x.size(1)), x.dtype))
+        ctx.of_input = rows.shape, rows.dtype, x.tokens if x.sums_over_tp else None
+        return own_result(_forward(inner, down, (x.tokens, rows.size(1)), rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         both, *kept = ctx.saved_tensors
+        of_up, of_down = kept[: len(kept) // 2], kept[len(kept) // 2 :]
         gradient8 = cast(gradient, GRADIENTS, both_ways=ctx.down_handle is not None)
         inner_shape = (len(both), both.size(1) // 2)
-        grad_inner, of_down = _backward(gradient8, kept[5:], ctx.down_handle, inner_shape, both.dtype)
+        grad_inner, down_token = _backward(gradient8, of_down, ctx.down_handle, inner_shape, both.dtype)
         grad_both = cast_result("swiglu gradient", [both, grad_inner], GRADIENTS, both_ways=ctx.up_handle is not None)
-        grad_x, grad_token = _backward(grad_both, kept[:5], ctx.up_handle, gradient.shape, both.dtype)
-        if of_down is not None:
-            grad_token = of_down if grad_token is None else grad_token + of_down
+        grad_x, grad_token = _backward(grad_both, of_up, ctx.up_handle, *ctx.of_input)
+        if down_token is not None:  # the compiler would drop an addition whose token is unused
+            grad_token = down_token if grad_token is None else grad_token + down_token
         return grad_x, None, None, None, None, None, None, grad_token
 
 
-def fp8_swiglu_mlp(x: torch.Tensor, up: Any, down: Any, same_values: torch.Tensor | None = None) -> torch.Tensor:
-    """`swiglu(x @ up.T) @ down.T`, in a compiled layer, whose weights all have one token."""
+def fp8_swiglu_mlp(x: torch.Tensor, up: Any, down: Any, tp: Group, *, is_sequence_split: bool) -> torch.Tensor:
+    """`swiglu(for_all_ranks(x) @ up.T) @ down.T`, in a compiled layer, whose weights all have one token."""
     up_handle, token = sink_of(up)
     down_handle, down_token = sink_of(down)
     token = down_token if token is None else token
-    x8 = cast_input(x if same_values is None else same_values, both_ways=up_handle is not None)
-    casts = x8, cast_weight(up), cast_weight(down)
-    return with_rows_of(x, _Fp8SwigluMlp.apply(x.flatten(0, -2), *casts, down.size(1), up_handle, down_handle, token))
+    inputs = _input_of(x, tp, is_sequence_split, is_trained=up_handle is not None)
+    weights = cast_weight(up), cast_weight(down)
+    return with_rows_of(x, _Fp8SwigluMlp.apply(*inputs, *weights, down.size(1), up_handle, down_handle, token))

@@ -8,7 +8,7 @@ from megatron.core import tensor_parallel
 from pretrain_engine.kernels.exchanges import Group, process_group
 from pretrain_engine.kernels.fp8 import fp8_linear, fp8_swiglu_mlp
 from pretrain_engine.kernels.fp8_casts import fuses_across_modules
-from pretrain_engine.kernels.linear import for_all_ranks, linear, linear_over_tp
+from pretrain_engine.kernels.linear import linear, linear_over_tp
 
 
 class AddsGradientInPlace:
@@ -28,18 +28,8 @@ class ColumnParallelLinear(tensor_parallel.ColumnParallelLinear, AddsGradientInP
         if args or kwargs or not self._is_usual:  # only in a user's model
             return super().forward(x, *args, **kwargs)
         assert self._tp is not None
-        if self.is_fp8:
-            whole, same_values = self.whole_input(x)
-            result = fp8_linear(whole, self.weight, same_values)
-        else:
-            result = linear_over_tp(x, self.weight, self._tp, is_sequence_split=self.sequence_parallel)
-        return _with_bias(self, result)
-
-    def whole_input(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """With all tokens. And `x` itself, if that has them too: a norm's result can be cast as it is computed."""
-        assert self._tp is not None
-        whole = for_all_ranks(x, self._tp, is_sequence_split=self.sequence_parallel)
-        return whole, x if len(whole) == len(x) else None
+        product = fp8_linear if self.is_fp8 else linear_over_tp
+        return _with_bias(self, product(x, self.weight, self._tp, is_sequence_split=self.sequence_parallel))
 
 
 class RowParallelLinear(tensor_parallel.RowParallelLinear, AddsGradientInPlace):
@@ -66,8 +56,8 @@ def can_fuse_swiglu(up: Any) -> bool:
 
 def fused_swiglu_mlp(x: torch.Tensor, up: ColumnParallelLinear, down: RowParallelLinear) -> torch.Tensor:
     """`down(swiglu(up(x)))`, where SwiGLU and its gradient are written only in FP8."""
-    whole, same_values = up.whole_input(x)
-    return down.summed(fp8_swiglu_mlp(whole, up.weight, down.weight, same_values))[0]
+    assert up._tp is not None
+    return down.summed(fp8_swiglu_mlp(x, up.weight, down.weight, up._tp, is_sequence_split=up.sequence_parallel))[0]
 
 
 def _group_of(layer: Any) -> Group | None:

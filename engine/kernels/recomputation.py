@@ -7,7 +7,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.utils import precision_aware_checkpoint
 from torch.compiler import is_compiling
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 from pretrain_engine.kernels.exchanges import process_group
 
@@ -32,8 +32,21 @@ def with_recomputed_input(
     if not torch.is_grad_enabled():
         return second(first(*inputs))
     if is_compiling():
-        return second(checkpoint(first, *inputs, use_reentrant=False))
+        # The copy, which the compiler removes, lacks `note_norm`'s tensors. Those cannot leave the recomputed part.
+        return second(checkpoint(lambda *each: first(*each).clone(), *inputs, use_reentrant=False))
     recomputation = tensor_parallel.CheckpointWithoutOutput()
     result = second(recomputation.checkpoint(first, *inputs))
     recomputation.discard_output_and_register_recompute(result)
     return result
+
+
+def mark_nested_operations(graph: Any, *, is_inside: bool = False) -> None:
+    """For a traced layer. torch 2.11 would keep what a `torch.autograd.Function` computes within a recomputed part."""
+    operations = torch.ops.higher_order
+    for node in graph.graph.find_nodes(op="call_function", target=operations.tag_activation_checkpoint):
+        mark_nested_operations(getattr(graph, node.args[0].target), is_inside=True)
+    if not is_inside:
+        return
+    for node in graph.graph.find_nodes(op="call_function", target=operations.autograd_function_apply):
+        for operation in getattr(graph, node.args[0].target).graph.nodes:  # of its forward pass
+            operation.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE

@@ -36,8 +36,6 @@ def fp8_summary(kernels: Selection, replicas: int) -> Iterator[tuple[str, str]]:
     saved = sum(count * seconds_saved(layer, kernels, replicas) for layer, count in spec.layer_counts.items())
     if saved <= 0:
         yield "faster", "without te_fp8: at these widths and micro-batches, its casts cost more than its GEMMs gain"
-    if s.tp > 1 and s.transformer_impl == "local":
-        yield "faster", "perhaps without te_fp8, under which tp's exchanges are not hidden behind the GEMMs"
 
 
 def _left_out(s: Settings, spec: ModelSpec) -> Iterator[str]:

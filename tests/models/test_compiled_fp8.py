@@ -1,5 +1,6 @@
 """Compiled layers on the Triton kernels, through the interpreter: what they fuse, and that they train as eager ones."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
@@ -8,6 +9,7 @@ import pytest
 
 from pretrain_engine import Callback
 from pretrain_engine.kernels import fp8_casts
+from pretrain_engine.models.layer.compiled import CompiledLayer
 from tests.models.kinds import MOE
 from tests.models.test_compiled import BASE, traced
 from tests.runs import metric, run
@@ -91,6 +93,8 @@ def test_a_compiled_layer_casts_in_the_kernels_that_compute(triton_worlds, case)
 def test_so_it_does_under_tp_where_only_a_gathered_input_is_cast_by_itself(triton_worlds, sp):
     expected = casts(swiglu=1, gradient=1, plain=6) if sp else ALL_FUSED
     assert compiled_and_eager(triton_worlds(2), FP8 | {"tp": 2, "sp": sp}) == (1, expected)
+    run("one rank", FP8, te_fp8=False)
+    assert metric("compiled", "grad_norm") == pytest.approx(metric("one rank", "grad_norm"), rel=0.03)
 
 
 class HooksBetween(Callback):
@@ -104,3 +108,27 @@ class HooksBetween(Callback):
 @slow
 def test_hooks_between_the_fused_modules_act(triton_worlds):
     assert compiled_and_eager(triton_worlds(1), FP8 | {"callbacks": [HooksBetween()]}) == (1, casts(plain=8))
+
+
+def widths_kept(keywords):
+    """Of the matrices with 48 tokens that a compiled layer keeps for its backward pass."""
+    call = CompiledLayer.__call__
+    widths = set()
+
+    def noting(self, *arguments):
+        result = call(self, *arguments)
+        shapes = [list(tensor.shape) for tensor in result.grad_fn.saved_tensors]
+        widths.update(math.prod(shape) // 48 for shape in shapes if len(shape) == 2 and 48 in shape)
+        return result
+
+    with patch.object(CompiledLayer, "__call__", noting):
+        trained(".", keywords | {"micro_batch_size": 3, "global_batch_size": 3, "train_iters": 1})
+    return widths
+
+
+@slow
+@pytest.mark.parametrize("te_fp8", [False, True])
+def test_a_recomputed_mlp_keeps_nothing_of_its_width(triton_worlds, te_fp8):
+    keywords = FP8 | {"te_fp8": te_fp8, "ffn_hidden_size": 112, "compile_kernels": True}
+    assert triton_worlds(1).run(widths_kept, keywords)[0] >= {112, 224}
+    assert triton_worlds(1).run(widths_kept, keywords | CASES["recomputed MLP"][0])[0].isdisjoint({112, 224})

@@ -51,6 +51,5 @@ def test_it_says_what_stays_in_16_bits():
     assert said(LLAMA_8B, FUSED) == "not in FP8 the output layer; the attention between the projections"
     assert "down-projections; the routers and the routed experts" in said(MOE | LATENT)
     assert "routed experts" not in said(MOE | TE)
-    assert "tp's exchanges are not hidden" in said(LLAMA_8B | {"tp": 2}, FUSED)
     assert "a CPU only emulates" in said({}, device=CPU)
     assert not said({"te_fp8": False})
