@@ -41,7 +41,7 @@ generated: $(READY)
 	$(BIN)/python scripts/keyword_reference.py
 
 benchmark: $(READY)
-	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.step_time $(ARGS)
 
 slurm-check: $(READY)
 	PRETRAIN_ENGINE_SLURM=1 $(BIN)/python -m pytest -n 2 --dist loadfile tests/launch/test_real_slurm.py tests/launch/test_slurm_script.py
@@ -51,7 +51,7 @@ gpu-check: $(if $(PYTHON),,$(READY))
 	"$(or $(PYTHON),$(BIN)/python)" scripts/in_checkout.py -m benchmarks.gpu_check $(ARGS)
 
 gpu-bundle: $(READY)
-	$(BIN)/python -m scripts.gpu_bundle
+	$(BIN)/python -m scripts.gpu_bundle $(if $(TE),--te $(TE))
 
 gpu-bundle-check: gpu-bundle
 	scripts/rehearse_bundle.sh $(ARGS)

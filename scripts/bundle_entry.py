@@ -10,6 +10,7 @@ import platform
 import sys
 import tarfile
 import tempfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,26 @@ def _unpacked(archive: Path) -> Path:
     return folder
 
 
+def _carried_te(bundle: Path, te: dict[str, Any] | None) -> list[str]:
+    """Its folder, if it can serve here."""
+    if te is None:
+        return []
+    torch = metadata.version("torch").partition("+")[0]
+    if torch != te["torch"]:
+        print(
+            f"The bundle's Transformer Engine is left out: it is for torch {te['torch']}, not {torch}.", file=sys.stderr
+        )
+        return []
+    return [str(_unpacked(bundle / te["archive"]))]
+
+
 def main() -> None:
     bundle = Path(__file__).resolve().parent
     manifest = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
     _check_this_machine(manifest)
     # Ahead of the machine's own packages, whose versions nobody has tried.
     search_path = [str(bundle / CODE), str(_unpacked(bundle / manifest["archive"]))]
+    search_path += _carried_te(bundle, manifest["te"])
     if os.environ.get("PYTHONPATH"):
         search_path.append(os.environ["PYTHONPATH"])
     variables = {

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks import demo_text
-from scripts import bundle_entry, bundle_packages
+from scripts import bundle_entry, bundle_packages, bundle_te
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT_MIB = 60
@@ -57,11 +58,17 @@ def _add_packages(versions: dict[str, str], staged: Path, earlier: Path) -> str:
     return name
 
 
+def _add_te(architecture: int, staged: Path) -> dict[str, Any]:
+    archive = bundle_te.archive(architecture, ROOT / "build/te")
+    shutil.copyfile(archive, staged / archive.name)
+    return {"archive": archive.name, "torch": bundle_te.torch_release(), "architecture": architecture}
+
+
 def _mib(files: list[Path]) -> float:
     return sum(file.stat().st_size for file in files if file.is_file()) / 2**20
 
 
-def build(output: Path) -> str:
+def build(output: Path, te_architecture: int | None = None) -> str:
     """Returns its size, in words. A build that fails leaves an earlier bundle as it was."""
     _check_replaceable(output)
     checkout = _checkout_files()
@@ -81,6 +88,7 @@ def build(output: Path) -> str:
             "expects": bundle_packages.EXPECTED,
             "archive": _add_packages(versions, staged, output),
             "packages": versions,
+            "te": _add_te(te_architecture, staged) if te_architecture else None,
         }
         (staged / bundle_entry.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         (staged / _MARK).touch()
@@ -103,10 +111,11 @@ def build(output: Path) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("build/gpu-bundle"), metavar="DIR")
+    parser.add_argument("--te", type=int, metavar="SM", help="carry Transformer Engine for these GPUs: 90 for Hopper")
     args = parser.parse_args()
     try:
-        print(build(args.output.resolve()))
-    except (BundleError, OSError) as error:
+        print(build(args.output.resolve(), args.te))
+    except (BundleError, bundle_te.TeError, OSError) as error:
         print(f"No bundle was built. {error}", file=sys.stderr)
         return 1
     print(f"Copy {args.output} to the machine, and run there: python3 {args.output / 'run.py'}")

@@ -2,13 +2,15 @@
 
 import json
 import os
+import struct
 import subprocess
+import tarfile
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
-from scripts import bundle_packages, gpu_bundle
+from scripts import bundle_packages, bundle_te, gpu_bundle
 from scripts.gpu_bundle import BundleError, build
 from tests.runs import ROOT, python
 
@@ -109,3 +111,38 @@ def test_the_checkout_counts_towards_the_limit_and_ignored_files_do_not(bundle, 
 
     (checkout / ".gitignore").write_text("large.bin\n")
     assert "the checkout 0.0" in build(bundle)
+
+
+def test_a_carried_transformer_engine_serves_only_beside_the_torch_that_it_was_built_for(bundle, tmp_path, monkeypatch):
+    (tmp_path / "marker.py").write_text("print('carried')")
+    with tarfile.open(tmp_path / "te.tar.xz", "w:xz") as archive:
+        archive.add(tmp_path / "marker.py", "in_the_te_archive.py")
+    monkeypatch.setattr(bundle_te, "archive", lambda *_: tmp_path / "te.tar.xz")
+    build(bundle, 90)
+    assert run_entry(bundle, "-m", "in_the_te_archive").stdout == "carried\n"
+
+    monkeypatch.setattr(bundle_te, "torch_release", lambda: "1.0.0")
+    build(bundle, 90)
+    done = run_entry(bundle, "-m", "in_the_te_archive")
+    assert (done.stdout, "it is for torch 1.0.0" in done.stderr) == ("", True)
+
+
+def test_of_a_fat_binary_only_one_architectures_machine_code_is_kept():
+    def fat_binary(*entries):
+        body = b"".join(
+            struct.pack("<HHIQ", kind, 257, 64, len(code)).ljust(28, b"\1")
+            + struct.pack("<I", sm).ljust(36, b"\1")
+            + code
+            for kind, sm, code in entries
+        )
+        return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
+
+    def library(ampere, ptx, blackwell):
+        inside = (
+            fat_binary((2, 80, ampere), (2, 90, b"hopper"), (1, 90, ptx)) + bytes(5) + fat_binary((2, 100, blackwell))
+        )
+        return bytearray(b"head" + inside + fat_binary((2, 80, b"beyond the section"))), 4 + len(inside)
+
+    data, end = library(b"ampere", b"ptx", b"blackwell")
+    assert bundle_te.keep_one_architecture(data, 4, end, 90) == len(b"hopper")
+    assert data == library(bytes(6), bytes(3), bytes(9))[0]
