@@ -1,6 +1,6 @@
-"""Holds `plan`'s times against published runs: `python -m benchmarks.plan_times [--fit]`.
+"""Holds `plan`'s times against this engine's runs and published ones: `python -m benchmarks.plan_times [--fit]`.
 
-`--fit` finds the constants again, from the runs in `FITTED_TO` alone. It needs scipy, which the `dev` extra brings.
+`--fit` finds the constants again, from `OWN` and `FITTED_TO` alone. It needs scipy, which the `dev` extra brings.
 """
 
 import argparse
@@ -26,6 +26,11 @@ def _gpt(layers: int, hidden: int, heads: int, vocabulary: int) -> dict[str, Any
 
 
 _MODELS: dict[str, dict[str, Any]] = {
+    "125M": _dense(12, 768, 2048, 12, 12, 50304),
+    "620M": _dense(8, 2048, 8192, 16, 4, 32000),
+    "8 layers of 8B": _dense(8, 4096, 14336, 32, 8, 128256),
+    "MoE of 2.2B": _dense(12, 2048, 768, 32, 4, 32000)
+    | {"kv_channels": 128, "num_experts": 32, "moe_router_topk": 8, "moe_ffn_hidden_size": 768},
     "Qwen2.5 1.5B": _dense(28, 1536, 8960, 12, 2, 151936),
     "MPT 1B": _gpt(24, 2048, 16, 50368),
     "MPT 7B": _gpt(32, 4096, 32, 50368),
@@ -80,8 +85,20 @@ class Run:
         return seconds / timing.step_seconds(layout)
 
 
+# This engine at commit a0e2225, before its layers were compiled. The second had a CUDA graph, as it now has by default.
+OWN = (
+    Run("a0e2225", "125M", "h100", "BF16", 1, 128, 32, 1024, 385_700),
+    Run("a0e2225", "125M", "h100", "BF16", 1, 32, 4, 1024, 321_400),
+    Run("a0e2225", "620M", "h100", "BF16", 1, 8, 2, 4096, 128_200),
+    Run("a0e2225", "Qwen2.5 1.5B", "h100", "BF16", 1, 64, 8, 1024, 50_700),
+    Run("a0e2225", "Qwen2.5 1.5B", "h100", "FP8", 1, 64, 8, 1024, 48_600),
+    Run("a0e2225", "8 layers of 8B", "h100", "BF16", 1, 8, 1, 4096, 36_800),
+    Run("a0e2225", "8 layers of 8B", "h100", "FP8", 1, 8, 1, 4096, 43_300),
+    Run("a0e2225", "MoE of 2.2B", "h100", "BF16", 1, 8, 2, 4096, 44_800),
+)
 # From the performance summaries of NVIDIA's Megatron-Bridge and NeMo, by their releases, NVIDIA's Megatron MoE
-# model zoo, MosaicML's llm-foundry (FSDP) and IST-DASLab's llmq.
+# model zoo, MosaicML's llm-foundry (FSDP) and IST-DASLab's llmq. A MoE's speed follows its software more than its card,
+# so none of theirs takes part in the fit.
 FITTED_TO = (
     Run("Bridge 25.11", "Llama 3 8B", "h100", "FP8", 8, 128, 1, 8192, 14451),
     Run("Bridge 25.11", "Llama 3 70B", "h100", "FP8", 64, 128, 1, 8192, 1602, tp=4, pp=8, chunks=5),
@@ -90,9 +107,6 @@ FITTED_TO = (
     Run("NeMo 24.03", "Llama 2 7B", "h100", "FP8", 128, 32, 1, 131072, 2260, tp=4, cp=4),
     Run("llm-foundry", "MPT 7B", "h100", "BF16", 8, 48, 6, 2048, 10643),
     Run("llmq", "Qwen2.5 1.5B", "h100", "BF16", 1, 512, 32, 1024, 59000),
-    Run("Bridge 25.11", "Qwen3 30B-A3B", "h100", "FP8", 16, 512, 2, 4096, 5275, pp=2, chunks=24, ep=8),
-    Run("Bridge 25.11", "Qwen3 30B-A3B", "b200", "FP8", 8, 512, 1, 4096, 9299, ep=8),
-    Run("Bridge 26", "Qwen3 235B-A22B", "h100", "FP8", 256, 8192, 1, 4096, 1633, tp=2, pp=8, chunks=4, ep=32),
 )
 HELD_OUT = (
     Run("Bridge 25.11", "Llama 3.1 405B", "h100", "FP8", 1024, 512, 1, 8192, 292, tp=8, pp=8, cp=2, chunks=8),
@@ -107,6 +121,9 @@ HELD_OUT = (
     Run("llm-foundry", "MPT 13B", "h100", "BF16", 8, 16, 2, 2048, 4792),
     Run("llm-foundry", "MPT 13B", "a100", "BF16", 8, 48, 2, 2048, 2262),
     Run("llmq", "Qwen2.5 1.5B", "h100", "FP8", 1, 512, 32, 1024, 73000),
+    Run("Bridge 25.11", "Qwen3 30B-A3B", "h100", "FP8", 16, 512, 2, 4096, 5275, pp=2, chunks=24, ep=8),
+    Run("Bridge 25.11", "Qwen3 30B-A3B", "b200", "FP8", 8, 512, 1, 4096, 9299, ep=8),
+    Run("Bridge 26", "Qwen3 235B-A22B", "h100", "FP8", 256, 8192, 1, 4096, 1633, tp=2, pp=8, chunks=4, ep=32),
     Run("Bridge 25.11", "Qwen3 235B-A22B", "b200", "FP8", 64, 1024, 1, 4096, 3269, pp=8, chunks=2, ep=8),
     Run("MoE model zoo", "Qwen3 235B-A22B", "h100", "BF16", 256, 2048, 1, 4096, 1663, tp=2, pp=8, chunks=4, ep=32),
     Run("Bridge 26.02", "Qwen3 30B-A3B", "h100", "FP8", 16, 1024, 1, 4096, 5113, pp=2, chunks=12, ep=8),
@@ -117,13 +134,13 @@ HELD_OUT = (
 
 
 def fit() -> Fitted:
-    """Least squares of the logarithms, within what each constant can be."""
+    """Least squares of the logarithms, within what each constant can be. The engine's own runs weigh double."""
     from scipy.optimize import least_squares  # type: ignore[import-untyped]
 
     def errors(values: list[float]) -> list[float]:
-        return [log(run.ratio(Fitted(*values))) for run in FITTED_TO]
+        return [log(run.ratio(Fitted(*values))) * (2 if run in OWN else 1) for run in (*OWN, *FITTED_TO)]
 
-    least, most = Fitted(0.01, 1, 0.01, 0, 0, 0), Fitted(1, 2, 1, 1e6, 1e6, 0.1)
+    least, most = Fitted(0.01, 1, 0.01, 0, 0, 0), Fitted(0.85, 2, 1, 1e6, 1e6, 1e5)
     found = least_squares(errors, astuple(FITTED), bounds=(astuple(least), astuple(most)), x_scale=astuple(most))
     return Fitted(*(float(f"{value:.3g}") for value in found.x))
 
@@ -133,7 +150,7 @@ def main() -> None:
     parser.add_argument("--fit", action="store_true")
     fitted = fit() if parser.parse_args().fit else FITTED
     print(fitted)
-    for title, runs in (("Fitted to", FITTED_TO), ("Held out", HELD_OUT)):
+    for title, runs in (("Fitted to", (*OWN, *FITTED_TO)), ("Held out", HELD_OUT)):
         print(f"\n{title}: the estimate's error, and the time taken over the estimate")
         for run in runs:
             ratio = run.ratio(fitted)

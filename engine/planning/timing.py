@@ -1,4 +1,4 @@
-"""A step's time, from a card's data sheet. `benchmarks/plan_times.py` fits the constants to published runs."""
+"""A step's time, from a card's data sheet. `benchmarks/plan_times.py` fits the constants to measured runs."""
 
 from dataclasses import dataclass
 from math import log2
@@ -14,21 +14,22 @@ _OF_BANDWIDTH = 0.7
 _EXPOSED = 0.25  # the share of tp's and ep's communication that no computation hides
 _WAITING = 0.01  # for each doubling of the devices that work in step
 _HALF_SPEED_SIZE = 128  # a GEMM with a side of this length runs at half speed
+_MOE_LAYER_SECONDS = 0.0024  # for which an H100 was idle in each MoE layer and micro-batch, at commit a0e2225
 
 # The least and the most that a published run took, as multiples of its estimate, rounded outwards.
-DENSE_RANGE = (0.8, 1.5)
-MOE_RANGE = (0.5, 1.3)
+DENSE_RANGE = (0.7, 1.4)
+MOE_RANGE = (0.8, 2.1)
 
 
 @dataclass(frozen=True)
 class Fitted:
-    gemm_share: float = 0.796  # of the BF16 peak, in large GEMMs
-    fp8_gain: float = 2.0  # in the layers' GEMMs
-    attention_share: float = 0.338  # of the BF16 peak
+    gemm_share: float = 0.85  # of the BF16 peak, in large GEMMs
+    fp8_gain: float = 1.4  # in the layers' GEMMs
+    attention_share: float = 0.434  # of the BF16 peak
     # Work that is bound by memory, as the FLOPs that the card's peak would do in its time.
-    elementwise_flops: float = 150_000  # of a layer, for each element of the hidden states
-    routing_flops: float = 88_800  # of a MoE layer, for each element that goes to an expert
-    moe_layer_seconds: float = 0.00375  # of a micro-batch in a MoE layer, whatever its size: launches and host waits
+    elementwise_flops: float = 162_000  # of a layer, for each element of the hidden states
+    routing_flops: float = 19_000  # of a MoE layer, for each element that goes to an expert
+    update_flops: float = 34_400  # of a step, for each parameter that a device updates
 
 
 FITTED = Fitted()
@@ -39,10 +40,11 @@ def assumptions(card: Card, *, has_experts: bool) -> str:
     return (
         f"Times come from the card's data sheet ({card.tflops:g} TFLOP/s, {DEVICES_A_NODE} devices a node, "
         f"{card.link / 1e9:g} GB/s within a node and {card.network / 1e9:g} GB/s a device between nodes), with "
-        "constants fitted to published runs, most of them NVIDIA's tuned Megatron recipes. Published runs of "
+        "constants fitted to this engine's runs on one H100 and to published runs. Published runs of "
         f"{'MoE' if has_experts else 'dense'} models took {low:g} to {high:g} times the estimate, hence the range. "
         "The times count the pipeline's bubble, recomputation and communication, take experts as evenly loaded, and "
-        "leave out validation and restarts. This engine itself has not been timed on a GPU."
+        "leave out validation and restarts. The engine's runs were made before its layers were compiled, and it has "
+        "not been timed on several GPUs."
     )
 
 
@@ -82,7 +84,7 @@ class Timing:
         micro_batches = layout.micro_batches(s.global_batch_size)
         rows = tokens * (min(LARGEST_MICRO_BATCH, micro_batches) if is_ideal else 1)
         layer = tokens * (self._compute_seconds(layout, rows) + self._communication_seconds(layout))
-        layer += self._fitted.moe_layer_seconds * self._moe_layers / s.num_layers * tokens / rows
+        layer += _MOE_LAYER_SECONDS * self._moe_layers / s.num_layers * tokens / rows
         head = tokens * self._head_flops / layout.tp / self._gemm_rate(rows, layout)
 
         counts = layout.layer_counts(s.num_layers)
@@ -95,7 +97,8 @@ class Timing:
 
         exchange = self._gradient_exchange_seconds(layout)
         exposed = 0 if is_ideal else exchange - slowest  # one micro-batch's work can hide it
-        return float(working + max(exposed, exchange / 10))
+        update = self._fitted.update_flops * f.spec.parameters / layout.devices / self._peak
+        return float(working + update + max(exposed, exchange / 10))
 
     @property
     def _peak(self) -> float:

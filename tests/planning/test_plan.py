@@ -91,6 +91,11 @@ def test_the_search_finds_what_trying_everything_finds():
     assert seconds(search.fitting(sizes, card, 32, 1)[0]) == best
 
 
+@pytest.mark.parametrize("run", plan_times.OWN, ids=lambda run: run.model)
+def test_the_estimate_is_within_a_fifth_of_each_of_the_engines_own_runs(run):
+    assert run.ratio() == pytest.approx(1, abs=0.2)
+
+
 @pytest.mark.parametrize("run", [*plan_times.FITTED_TO, *plan_times.HELD_OUT], ids=lambda run: run.model)
 def test_the_range_of_times_holds_each_published_run(run):
     least, most = MOE_RANGE if run.has_experts else DENSE_RANGE
@@ -106,7 +111,7 @@ def test_the_range_of_times_holds_each_published_run(run):
             64,
             1602,
         ),
-        ({"preset": "qwen3-30b-a3b", "pp": 2, "ep": 8, "micro_batch_size": 2, "global_batch_size": 512}, 16, 5275),
+        ({"preset": "qwen3-30b-a3b", "pp": 2, "ep": 8, "micro_batch_size": 2, "global_batch_size": 1024}, 16, 9058),
     ],
 )
 def test_a_plan_is_within_a_quarter_of_nvidias_run_and_shows_a_range(keywords, devices, tokens_per_second):
@@ -114,7 +119,7 @@ def test_a_plan_is_within_a_quarter_of_nvidias_run_and_shows_a_range(keywords, d
     published = plan.tokens / (tokens_per_second * devices)
     assert plan.run_seconds == pytest.approx(published, rel=0.25)
     assert plan.run_seconds_range[0] < published < plan.run_seconds_range[1]
-    assert "fitted to published runs" in plan.assumptions
+    assert "and to published runs" in plan.assumptions
 
 
 @pytest.mark.slow
