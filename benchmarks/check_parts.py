@@ -3,16 +3,29 @@
 import pretrain_engine  # noqa: F401  (first, to keep Megatron's import quiet)
 
 # isort: split
-from benchmarks import device_checks, job_checks, kernel_checks, layout_checks, speed_checks, start_up_checks
+from benchmarks import (
+    attention_checks,
+    default_checks,
+    device_checks,
+    feature_checks,
+    job_checks,
+    kernel_checks,
+    layout_checks,
+    speed_checks,
+    start_up_checks,
+)
 from benchmarks.check_results import Check
 
 PARTS: dict[str, dict[str, Check]] = {
     "main": job_checks.CHECKS,
-    "kernel": {**start_up_checks.CHECKS, **kernel_checks.CHECKS},
+    "default": default_checks.CHECKS,
+    "kernel": {**start_up_checks.CHECKS, **kernel_checks.CHECKS, **attention_checks.CHECKS},
     "local": device_checks.LOCAL_CHECKS,
-    "TE": start_up_checks.TE_CHECKS | job_checks.TE_CHECKS | device_checks.TE_CHECKS,
+    "feature": feature_checks.CHECKS,
+    "preset": feature_checks.PRESET_CHECKS,
+    "TE": start_up_checks.TE_CHECKS | job_checks.TE_CHECKS | device_checks.TE_CHECKS | feature_checks.TE_CHECKS,
     "setting": device_checks.SETTING_CHECKS,
-    "speed": speed_checks.CHECKS,
     "layout": layout_checks.CHECKS,
+    "speed": speed_checks.CHECKS,
 }
 CHECKS = {name: check for part in PARTS.values() for name, check in part.items()}

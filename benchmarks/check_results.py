@@ -22,6 +22,35 @@ class Finding:
 type Check = Callable[[], Finding | tuple[float, float]]
 
 
+class Skipped(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a check takes of the machine while it runs."""
+
+    gib: float = 3  # of the GPU, with each process's CUDA context
+    ranks: int = 0  # processes that it trains on, beside its own
+    is_alone: bool = False  # it times something
+
+    def of(self, check: Check) -> Check:
+        return _WithNeeds(check, self)
+
+
+@dataclass(frozen=True)
+class _WithNeeds:
+    check: Check
+    needs: Needs
+
+    def __call__(self) -> Finding | tuple[float, float]:
+        return self.check()
+
+
+def needs_of(check: Check) -> Needs:
+    return check.needs if isinstance(check, _WithNeeds) else Needs()
+
+
 class Status(StrEnum):
     PASSED = "passed"
     FAILED = "failed"

@@ -1,11 +1,13 @@
-"""Runs gpu-check's checks in a process apart, which a deadline can end and a crash can take alone.
+"""Runs gpu-check's checks in processes apart, which a deadline can end and a crash can take alone.
 
-The checks share that process, since starting one costs more than most of them. After a failure the
-rest get a new one, because a CUDA error spoils every later call.
+A worker takes one check after another, since starting it costs more than most of them. After an error it ends,
+because a CUDA error spoils every later call.
 """
 
 import getpass
+import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -13,19 +15,17 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.check_results import Check, Finding, Result, Status
+from benchmarks.check_results import Check, Finding, Result, Skipped, Status
 
 COMMAND = [sys.executable, "-m", "benchmarks.check_worker"]
-_POLL_SECONDS = 0.05
+SHARED_FOLDER = "GPU_CHECK_SHARED_FOLDER"  # the variable that names it
 
 
 def result_of(name: str, check: Check) -> Result:
-    from benchmarks.kernel_checks import Skipped
-
     started = time.monotonic()
     try:
         found = check()
@@ -44,83 +44,87 @@ def result_of(name: str, check: Check) -> Result:
     return Result(name, status, f"gap {gap:.1e}, limit {limit:.0e}", seconds, {"gap": gap, "limit": limit})
 
 
-def _end_with_the_parent() -> None:
+def _take_names(names: queue.SimpleQueue[str]) -> None:
     """The parent holds this process's input open. Without it, nobody would take these processes off the GPU."""
-    os.read(sys.stdin.fileno(), 1)
+    while name := os.read(sys.stdin.fileno(), 4096):  # one at a time, and a pipe keeps a short write whole
+        names.put(name.decode())
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def serve(checks: dict[str, Check]) -> None:
-    """The worker. Its arguments are the file for the results, and the checks' names."""
-    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+def serve(checks: dict[str, Check], give_memory_back: Callable[[], bool] = lambda: True) -> None:
+    """The worker. Its argument is the file for the results. `give_memory_back` tells whether it could."""
+    names: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_take_names, args=(names,), daemon=True).start()
     with open(sys.argv[1], "w", encoding="utf-8", buffering=1) as lines:
-        for name in sys.argv[2:]:
+        while True:
+            name = names.get()
             result = result_of(name, checks[name])
-            lines.write(result.to_json() + "\n")
-            if result.status == Status.FAILED:
-                return
+            is_fit = "traceback" not in result.figures and give_memory_back()
+            lines.write(json.dumps([result.to_json(), is_fit]) + "\n")
 
 
-@contextmanager
-def _worker(names: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    """Leaving kills it with its ranks and loaders, and removes their checkpoints."""
-    compiled = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")  # torch's default, which must last
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        results = Path(scratch, "results.jsonl")
-        results.touch()
+class Worker:
+    """The parent's side."""
+
+    def __init__(self, shared_folder: str, threads: int) -> None:
+        self.name: str | None = None  # of the check that it is running
+        self.is_fit = True  # for another
+        self._began = 0.0
+        self._results_read = 0
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._results = Path(self._scratch.name, "results.jsonl")
+        self._results.touch()
+        compiled = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")  # torch's default, which must last
         variables = {
             "TORCHINDUCTOR_CACHE_DIR": str(compiled),
+            "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
+            "OMP_NUM_THREADS": str(threads),
             **os.environ,
-            "TMPDIR": scratch,
+            "TMPDIR": self._scratch.name,
+            SHARED_FOLDER: shared_folder,
             "NVIDIA_TF32_OVERRIDE": "0",  # FP32 is a reference here
         }
-        command = [*COMMAND, str(results), *names]
-        with subprocess.Popen(
+        command = [*COMMAND, str(self._results)]
+        self._process = subprocess.Popen(
             command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0
-        ) as process:
-            try:
-                yield process, results
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        )
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
-def _run_until_a_failure(names: list[str], deadline: float, on_result: Callable[[Result], None]) -> int:
-    """Returns how many of the checks it has reported, which is at least one."""
-    reported = 0
-    with _worker(names) as (process, results):
-        started = time.monotonic()
-        while True:
-            exit_status = process.poll()  # before reading, or a last result could be missed
-            whole_lines = results.read_text(encoding="utf-8").split("\n")[:-1]
-            for line in whole_lines[reported:]:
-                result = Result.from_json(line)
-                on_result(result)
-                reported += 1
-                started = time.monotonic()
-                if result.status == Status.FAILED or reported == len(names):
-                    return reported
-            seconds = time.monotonic() - started
-            if exit_status is not None:
-                detail = f"the process ended with status {exit_status}"
-                on_result(Result(names[reported], Status.FAILED, detail, seconds))
-                return reported + 1
-            if time.monotonic() >= deadline:
-                on_result(Result(names[reported], Status.NOT_REACHED, "the deadline cut it off", seconds))
-                return reported + 1
-            time.sleep(_POLL_SECONDS)
+    def begin(self, name: str) -> None:
+        self.name = name
+        self._began = time.monotonic()
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `result` reports its end
+            os.write(self._process.stdin.fileno(), name.encode())
 
+    def result(self) -> Result | None:
+        """Of its check, once that has ended."""
+        assert self.name
+        exit_status = self._process.poll()  # before reading, or a last result could be missed
+        whole_lines = self._results.read_text(encoding="utf-8").split("\n")[:-1]
+        if len(whole_lines) > self._results_read:
+            text, self.is_fit = json.loads(whole_lines[self._results_read])
+            result = Result.from_json(text)
+            self._results_read += 1
+        elif exit_status is not None:
+            result = Result(self.name, Status.FAILED, f"the process ended with status {exit_status}", self.seconds)
+            self.is_fit = False
+        else:
+            return None
+        self.name = None
+        return result
 
-def run_checks(names: list[str], deadline: float, on_result: Callable[[Result], None]) -> None:
-    """Reports each check's result as it comes, in order. The deadline is on the monotonic clock."""
-    reported = 0
-    while reported < len(names) and time.monotonic() < deadline:
-        reported += _run_until_a_failure(names[reported:], deadline, on_result)
-    for name in names[reported:]:
-        on_result(Result(name, Status.NOT_REACHED, "the deadline came before its start"))
+    def close(self) -> None:
+        """Kills it with its ranks and loaders, and removes their checkpoints."""
+        with self._process, suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._scratch.cleanup()
 
 
 if __name__ == "__main__":
-    from benchmarks.check_parts import CHECKS
+    from benchmarks import check_parts, kernel_checks
 
-    serve(CHECKS)
+    serve(check_parts.CHECKS, kernel_checks.give_memory_back)

@@ -22,7 +22,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from benchmarks import chats
-from benchmarks.step_time import as_in_a_long_run
 from benchmarks.turns import Contender, Turn
 from pretrain_engine import PretrainEngine
 from pretrain_engine.data.chat.packing import Packing
@@ -70,7 +69,6 @@ def _train_the_engine(data: Path, samples: int, before_step: Callable[[], None])
         min_lr=0,
         watchdog_minutes=600,  # it waits within a step while a peer compiles
         bf16=torch.cuda.is_available(),
-        **as_in_a_long_run(),
     )
     with patch.object(Trainer, "step", announced):
         engine.run()

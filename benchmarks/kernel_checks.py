@@ -3,6 +3,7 @@
 A check returns the gap that it measured and the limit, and raises `Skipped` where it cannot run.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -12,25 +13,35 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 
+from benchmarks.check_results import Check, Needs, Skipped
 from pretrain_engine.kernels import compiled
-from pretrain_engine.kernels.attention_bias import AttentionBias
-from pretrain_engine.kernels.causal import causal_attention
+from pretrain_engine.kernels.checking import loss_trial
+from pretrain_engine.kernels.checking.comparing import Sizes
 from pretrain_engine.kernels.cross_entropy import VocabularyShard, linear_cross_entropy
 from pretrain_engine.kernels.elementwise import rope, swiglu
 from pretrain_engine.kernels.fp8 import fp8_linear
 from pretrain_engine.kernels.grouped_gemm import grouped_linear
 from pretrain_engine.kernels.linear import linear
-from pretrain_engine.runtime.fast_kernels import Kernel, serving
+from pretrain_engine.runtime.device import Device, claimed_device
+from pretrain_engine.runtime.fast_kernels import TRITON, Kernel, serving
 
 type Outcome = tuple[float, float]
 
 
-class Skipped(Exception):
-    pass
-
-
 def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def this_device() -> Device:
+    with claimed_device() as card:
+        return card
+
+
+def give_memory_back() -> bool:
+    """To the GPU's other processes. False if much is left, as after stock Megatron."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() < 2**30
 
 
 def require(capability: tuple[int, int]) -> None:
@@ -45,7 +56,8 @@ def traced_on_a_cpu() -> AbstractContextManager[object]:
 
 @contextmanager
 def _all_kernels() -> Iterator[None]:
-    with serving(Kernel), traced_on_a_cpu():
+    kernels = set(Kernel) if this_device().runs_triton else set(Kernel) - TRITON
+    with serving(kernels), traced_on_a_cpu():
         yield
 
 
@@ -57,11 +69,11 @@ def _largest_gap(ours: Iterable[torch.Tensor], theirs: Iterable[torch.Tensor]) -
     return float(torch.tensor([gap(*pair) for pair in zip(ours, theirs, strict=True)]).max())  # keeps a NaN
 
 
-def _gap_with_gradients(result: torch.Tensor, expected: torch.Tensor, inputs: list[torch.Tensor]) -> float:
+def gap_with_gradients(result: torch.Tensor, expected: torch.Tensor, inputs: list[torch.Tensor]) -> float:
     return _largest_gap(*((each, *torch.autograd.grad(each.square().sum(), inputs)) for each in (result, expected)))
 
 
-def _random(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+def random_tensors(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
     require((8, 0) if dtype == torch.bfloat16 else (0, 0))
     torch.manual_seed(0)
     return [torch.randn(shape, device=device()).to(dtype).requires_grad_() for shape in shapes]
@@ -70,32 +82,32 @@ def _random(*shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> li
 @_all_kernels()
 def fused_loss(tokens: int, dtype: torch.dtype, limit: float) -> Outcome:
     """Of few tokens a GPU keeps their gradient, and of many not."""
-    hidden, weight = inputs = _random((tokens, 8), (8320, 8), dtype=dtype)
+    hidden, weight = inputs = random_tensors((tokens, 8), (8320, 8), dtype=dtype)
     labels, mask = torch.randint(8000, (tokens,)).to(hidden.device), (hidden[:, 0] > 0).float()
     _, total, _ = linear_cross_entropy(hidden, weight, labels, mask, VocabularyShard(0, 8000))
     losses = F.cross_entropy(hidden.double() @ weight[:8000].double().T, labels, reduction="none")
-    return _gap_with_gradients(total, (losses * mask).sum(), inputs), limit
+    return gap_with_gradients(total, (losses * mask).sum(), inputs), limit
 
 
 @_all_kernels()
 def fused_swiglu() -> Outcome:
-    both, weights = inputs = _random((5, 2, 4200), (5, 2), dtype=torch.float32)
+    both, weights = inputs = random_tensors((5, 2, 4200), (5, 2), dtype=torch.float32)
     plain = F.silu(both[..., :2100].double()) * both[..., 2100:]
-    return _gap_with_gradients(swiglu(both, weights) + swiglu(both), plain * (1 + weights.unsqueeze(2)), inputs), 1e-5
+    return gap_with_gradients(swiglu(both, weights) + swiglu(both), plain * (1 + weights.unsqueeze(2)), inputs), 1e-5
 
 
 @_all_kernels()
 def fused_rope() -> Outcome:
-    whole, angles = _random((7, 2, 3, 40), (7, 1, 1, 24), dtype=torch.float32)
+    whole, angles = random_tensors((7, 2, 3, 40), (7, 1, 1, 24), dtype=torch.float32)
     x, angles = whole[..., 8:32], angles.detach() * 1000  # a strided view, as keys are, and late positions
     turned = torch.cat([-x[..., 12:], x[..., :12]], -1)
     expected = 1.5 * (x * angles.double().cos() + turned * angles.double().sin())
-    return _gap_with_gradients(rope(x, angles, 1.5), expected, [whole]), 1e-5
+    return gap_with_gradients(rope(x, angles, 1.5), expected, [whole]), 1e-5
 
 
 def _added_in_place(apply: Callable[..., torch.Tensor], formula: Callable[..., torch.Tensor], *shapes: Any) -> float:
     """Two micro-batches into DDP's buffer, which starts at 1."""
-    x, weight = _random(*shapes)
+    x, weight = random_tensors(*shapes)
     buffer = vars(weight)["main_grad"] = torch.ones_like(weight, dtype=torch.float32)
     direction = torch.randn_like(expected := formula(x.double(), weight.double())).bfloat16()
     grad_x, grad_weight = torch.autograd.grad(expected, (x, weight), direction.double())
@@ -126,27 +138,40 @@ def experts(counts: list[int]) -> Outcome:
     return _added_in_place(kernel, one_by_one, (sum(counts), 40), (len(counts), 72, 40)), 1e-2
 
 
-def later_queries() -> Outcome:
-    """What a rank computes under context parallelism, which one GPU cannot otherwise show."""
-    query, key, value = inputs = _random((2, 4, 64, 64), (2, 2, 256, 64), (2, 2, 256, 64))
-    keys, values = (tensor.float().repeat_interleave(2, 1) for tensor in (key, value))
-    hidden = torch.ones(64, 256, dtype=torch.bool, device=query.device).triu(129)
-    expected = (query.float() @ keys.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ values
-    return _gap_with_gradients(causal_attention(query, key, value, 128).float(), expected, inputs), 3e-2
+def _require_triton() -> None:
+    if not this_device().runs_triton:
+        raise Skipped("needs Triton on a GPU, or TRITON_INTERPRET=1")
 
 
-def later_queries_in_documents() -> Outcome:
-    """The same with a window, and with documents that start anywhere: the masks' slices lie askew in memory."""
-    query, key, value = inputs = _random((1, 4, 64, 64), (1, 4, 256, 64), (1, 4, 256, 64))
-    places, bounds = torch.arange(256, device=query.device), [0, 101, 150, 151, 256]
-    documents, back = torch.bucketize(places, places.new_tensor(bounds), right=True), places.unsqueeze(1) - places
-    hidden = ((back < 0) | (back > 20) | (documents.unsqueeze(1) != documents))[128:192]
-    expected = (query.float() @ key.float().mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ value.float()
-    result = causal_attention(query, key, value, 128, documents.int().cpu().unsqueeze(0), AttentionBias(window_left=20))
-    return _gap_with_gradients(result.float(), expected, inputs), 3e-2
+@_all_kernels()
+def triton_loss(columns: int) -> Outcome:
+    """Its start-up trial, in all its forms, for another vocabulary."""
+    _require_triton()
+    widths = {"hidden": 64, "ffn": 64, "heads": 1, "key_heads": 1, "head_size": 64, "experts": 0, "expert_ffn": 0}
+    sizes = Sizes(device(), torch.bfloat16, batch=1, length=48, vocabulary_rows=columns, **widths)
+    return loss_trial.triton_loss(sizes), sizes.limit()
 
 
-CHECKS: dict[str, Callable[[], Outcome]] = {
+def triton_loss_far_into_memory() -> Outcome:
+    """The last tokens' logits lie beyond 2^31 elements."""
+    if device() != "cuda":
+        raise Skipped("needs a GPU")
+    _require_triton()
+    from pretrain_engine.kernels.triton.loss import TokenResults, cross_entropy
+
+    tokens, columns = 16384, 151936
+    logits = torch.randn(tokens, columns, dtype=torch.bfloat16, device="cuda").mul_(6)
+    labels = torch.randint(columns, (tokens,), device="cuda")
+    exact = logits[-64:].float().requires_grad_()
+    expected = F.cross_entropy(exact, labels[-64:], reduction="none")
+    (expected_grads,) = torch.autograd.grad(expected.sum(), exact)
+    losses, tops, log_sums = torch.empty(3, tokens, device="cuda")
+    results = TokenResults(losses, tops, log_sums, None)
+    cross_entropy(logits, labels, results, vocabulary=columns, token_weights=torch.ones_like(losses))
+    return _largest_gap([losses[-64:], logits[-64:]], [expected, expected_grads]), 2e-2
+
+
+CHECKS: dict[str, Check] = {
     "kernel: loss in FP32": partial(fused_loss, 12, torch.float32, 1e-4),
     "kernel: loss in BF16, few tokens": partial(fused_loss, 12, torch.bfloat16, 2e-2),
     "kernel: loss in BF16, many tokens": partial(fused_loss, 21, torch.bfloat16, 2e-2),
@@ -156,6 +181,6 @@ CHECKS: dict[str, Callable[[], Outcome]] = {
     "kernel: linear in FP8": linear_in_fp8,
     "kernel: experts": partial(experts, [33, 1, 70, 8]),
     "kernel: experts, one idle": partial(experts, [33, 0, 70, 9]),
-    "kernel: cp's attention": later_queries,
-    "kernel: cp's attention in documents and a window": later_queries_in_documents,
+    **{f"kernel: Triton loss, {size:,} columns": partial(triton_loss, size) for size in (5, 131, 16385, 151936)},
+    "kernel: Triton loss, past 2^31 logits": Needs(gib=6).of(triton_loss_far_into_memory),
 }

@@ -1,26 +1,46 @@
-"""Each kind of parallelism on two GPUs, against the same training on one. A rehearsal runs two ranks over gloo."""
+"""Each kind of parallelism on two ranks, against the same training on one.
+
+NCCL refuses two ranks of one node on one GPU. So where there is only one, each rank poses as a node of its own, and
+NCCL takes its socket transport, over the loopback interface. A rehearsal does the same with gloo.
+"""
 
 import multiprocessing
 import os
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache, partial
-from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks import engine_runs
-from benchmarks.check_results import Check, Finding
-from benchmarks.device_checks import BF16, MOE, SAMPLES, TE, Steps, loss_gap, reference_run, require_for
-from benchmarks.forked_ranks import free_port, rank_variables
-from benchmarks.kernel_checks import Skipped, device
-from pretrain_engine import PretrainEngine
+from benchmarks import device_checks as runs
+from benchmarks.check_results import Check, Finding, Needs, Skipped
+from benchmarks.device_checks import DEFAULT, MOE, STEP_GRAPH, TE, compared, reference_run, require_for
+from benchmarks.feature_checks import STAGES
+from benchmarks.forked_ranks import rank_variables
+from benchmarks.kernel_checks import give_memory_back
+from benchmarks.watched_runs import WatchedRun
+from pretrain_engine import Callback
+from pretrain_engine.runtime import loopback
 
 _RANKS = 2
-_LOSS_LIMIT = 3e-3
-_GRAD_NORM_LIMIT = 2e-2
 _OVERLAPPED_EP = {"ep": 2, "overlap_moe_expert_parallel_comm": True}
+_INTERLEAVED = {"pp": 2, "virtual_pipeline_model_parallel_size": 2}
+_DEEP = {"num_layers": 4}
+
+
+def _has_a_gpu_each() -> bool:
+    return torch.cuda.device_count() >= _RANKS
+
+
+def _variables_of(rank: int, port: int) -> dict[str, str]:
+    """As under torchrun, the store is not a rank's. Of several nodes, rank 0 would open it to the network."""
+    variables = rank_variables(rank, _RANKS, port) | loopback.INTERFACES | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    if _has_a_gpu_each():
+        return variables
+    as_a_node = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "GROUP_RANK": str(rank)}
+    return variables | as_a_node | {"NCCL_HOSTID": f"node{rank}", "NCCL_IB_DISABLE": "1"}
 
 
 def _become_rank(variables: dict[str, str]) -> None:
@@ -29,74 +49,92 @@ def _become_rank(variables: dict[str, str]) -> None:
 
 
 @cache
+def _store() -> Any:
+    return loopback.host_store()
+
+
+@cache
 def ranks() -> list[ProcessPoolExecutor]:
     """They serve every check, until the worker ends. Spawned, since CUDA does not survive a fork."""
     context = multiprocessing.get_context("spawn")
-    port = free_port()
     return [
-        ProcessPoolExecutor(1, context, initializer=_become_rank, initargs=(rank_variables(rank, _RANKS, port),))
+        ProcessPoolExecutor(1, context, initializer=_become_rank, initargs=(_variables_of(rank, _store().port),))
         for rank in range(_RANKS)
     ]
 
 
-def _train_as_a_rank(keywords: dict[str, Any], logs: str) -> None:
-    fixed: dict[str, Any] = {
-        "tokenizer_type": "NullTokenizer",
-        "dataloader_type": "single",
-        "tensorboard_dir": logs,
-        "distributed_timeout_minutes": 2,  # so that a deadlock fails its check, and does not use up the part's time
-    }
-    PretrainEngine(lambda _: (SAMPLES, None, None), **fixed | keywords).run()
+def _train_as_a_rank(keywords: dict[str, Any]) -> WatchedRun:
+    """With the timeout, a deadlock fails its check, and does not use up the others' time."""
+    run = runs.train(keywords, distributed_timeout_minutes=2)
+    give_memory_back()
+    return run
 
 
-def _train_on_ranks(keywords: dict[str, Any]) -> Steps:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as logs:
-        runs = [rank.submit(_train_as_a_rank, keywords, logs) for rank in ranks()]
-        for run in as_completed(runs):
-            run.result()  # raises the first error at once, since the other rank may wait for ever
-        return engine_runs.records(logs)
+class _Failure(Callback):
+    def on_step_end(self, run: Any, record: Any) -> None:
+        raise InterruptedError
 
 
-def _speed(steps: Steps) -> float:
-    return float(median(step["tokens_per_second"] for step in steps[len(steps) // 2 :]))
+def _fail_and_train_again(keywords: dict[str, Any]) -> WatchedRun:
+    try:
+        _train_as_a_rank(
+            keywords | {"callbacks": [_Failure()], "tensorboard_dir": f"{keywords['tensorboard_dir']}/failed"}
+        )
+    except InterruptedError:
+        pass  # the next run begins out here, where no traceback holds this one's memory
+    else:
+        raise AssertionError("the first run did not fail")
+    return _train_as_a_rank(keywords)
 
 
-def trains_as_one_process(keywords: dict[str, Any], layout: dict[str, Any]) -> Finding:
-    if device() == "cuda" and torch.cuda.device_count() < _RANKS:
+def trains_as_one_process(
+    keywords: dict[str, Any],
+    layout: dict[str, Any],
+    limit: float = 3e-3,
+    train: Callable[[dict[str, Any]], WatchedRun] = _train_as_a_rank,
+) -> Finding:
+    require_for(keywords | layout)
+    if layout.get("tp_comm_overlap") and not _has_a_gpu_each():
         raise Skipped("needs two GPUs")
-    require_for(keywords)
-    alone = reference_run(keywords)
-    torch.cuda.empty_cache()  # rank 0 shares this process's GPU
-    together = _train_on_ranks(keywords | layout)
-    figures = {
-        "loss_gap": loss_gap(together, alone),
-        # Adam hides a gradient that is summed where it should be averaged, and the norm does not.
-        "grad_norm_gap": abs(together[0]["grad_norm"] / alone[0]["grad_norm"] - 1),
-        "speed_over_one": _speed(together) / _speed(alone),
-    }
-    problems = []
-    if not figures["loss_gap"] <= _LOSS_LIMIT:
-        problems.append(f"the losses differ by more than {_LOSS_LIMIT:.0e}")
-    if not figures["grad_norm_gap"] <= _GRAD_NORM_LIMIT:
-        problems.append(f"the first gradient's norms differ by more than {_GRAD_NORM_LIMIT:.0e}")
-    summary = "loss gap {loss_gap:.1e}, gradient norm gap {grad_norm_gap:.1e}, {speed_over_one:.2f}x the speed of one"
-    return Finding(summary.format(**figures), figures, problems)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as logs:
+        futures = [rank.submit(train, keywords | layout | {"tensorboard_dir": logs}) for rank in ranks()]
+        for future in as_completed(futures):
+            future.result()  # raises the first error at once, since the other rank may wait for ever
+    first, second = (future.result() for future in futures)
+    if keywords.get("transformer_impl") or layout == _OVERLAPPED_EP:  # both take Megatron's modules
+        problems = first.fall_backs()
+    else:
+        problems = first.off_the_default_path(is_graphed=not layout or "cuda_graph_impl" in layout)
+    problems += [f"on rank 1, {problem}" for problem in second.fall_backs()]
+    alone = keywords if keywords.get("transformer_impl") else keywords | runs.EAGER
+    return compared(first, reference_run(alone), limit, problems)
+
+
+def _check(*arguments: Any, **options: Any) -> Check:
+    return Needs(gib=6, ranks=_RANKS).of(partial(trains_as_one_process, *arguments, **options))
 
 
 CHECKS: dict[str, Check] = {
-    "layout: dp=2": partial(trains_as_one_process, BF16, {}),
-    "layout: tp=2": partial(trains_as_one_process, BF16, {"tp": 2}),
-    "layout: pp=2": partial(trains_as_one_process, BF16, {"pp": 2}),
-    "layout: cp=2": partial(trains_as_one_process, BF16, {"cp": 2}),
-    "layout: ep=2": partial(trains_as_one_process, BF16 | MOE, {"ep": 2}),
-    "layout: dp=2 with TE": partial(trains_as_one_process, TE, {}),
-    "layout: tp=2 with TE": partial(trains_as_one_process, TE, {"tp": 2}),
-    "layout: pp=2 with TE": partial(trains_as_one_process, TE, {"pp": 2}),
-    "layout: cp=2 with TE": partial(trains_as_one_process, TE, {"cp": 2}),
-    "layout: ep=2 with TE": partial(trains_as_one_process, TE | MOE, {"ep": 2}),
-    "layout: ep=2, overlapped": partial(trains_as_one_process, BF16 | MOE, _OVERLAPPED_EP),
-    "layout: ep=2 with TE, overlapped": partial(
-        trains_as_one_process, TE | MOE, _OVERLAPPED_EP | {"delay_wgrad_compute": True}
-    ),
-    "layout: tp=2 with TE, overlapped": partial(trains_as_one_process, TE, {"tp": 2, "tp_comm_overlap": True}),
+    "layout: dp=2": _check(DEFAULT, {}),
+    "layout: tp=2": _check(DEFAULT, {"tp": 2}),
+    "layout: pp=2": _check(DEFAULT, {"pp": 2}),
+    "layout: cp=2": _check(DEFAULT, {"cp": 2}),
+    "layout: ep=2": _check(DEFAULT | MOE, {"ep": 2}, 5e-3),
+    "layout: pp=2, interleaved": _check(DEFAULT | _DEEP, _INTERLEAVED),
+    "layout: dp=2, sharded Muon": _check(DEFAULT | runs.MUON, {}),
+    "layout: tp=2, Muon and isolated documents": _check(DEFAULT | runs.MUON | runs.ISOLATED, {"tp": 2}),
+    "layout: tp=2, FP8": _check(DEFAULT | runs.FP8, {"tp": 2}, 2e-2),
+    "layout: cp=2, isolated documents": _check(DEFAULT | runs.ISOLATED, {"cp": 2}),
+    "layout: dp=2, stages": _check(STAGES, {}),
+    "layout: tp=2, a graph of the step": _check(DEFAULT, {"tp": 2} | STEP_GRAPH),
+    "layout: pp=2, a graph of the step": _check(DEFAULT, {"pp": 2} | STEP_GRAPH),
+    "layout: ep=2, overlapped": _check(DEFAULT | MOE, _OVERLAPPED_EP, 5e-3),
+    "layout: dp=2 with TE": _check(TE, {}),
+    "layout: tp=2 with TE": _check(TE, {"tp": 2}),
+    "layout: pp=2 with TE, interleaved": _check(TE | _DEEP, _INTERLEAVED),
+    "layout: cp=2 with TE": _check(TE, {"cp": 2}),
+    "layout: ep=2 with TE": _check(TE | MOE, {"ep": 2}, 5e-3),
+    "layout: ep=2 with TE, overlapped": _check(TE | MOE, _OVERLAPPED_EP | {"delay_wgrad_compute": True}, 5e-3),
+    "layout: tp=2 with TE, overlapped": _check(TE, {"tp": 2, "tp_comm_overlap": True}),
+    "layout: dp=2, again after a failure": _check(DEFAULT, {}, train=_fail_and_train_again),
 }

@@ -18,6 +18,7 @@ class Model(torch.nn.Module):
             intermediate_size=keywords["ffn_hidden_size"],
             n_head=keywords["num_attention_heads"],
             n_query_groups=keywords["num_query_groups"],
+            head_size=keywords.get("kv_channels"),
             padded_vocab_size=keywords["vocab_size"],
             block_size=keywords["seq_length"],
             rotary_percentage=1.0,
@@ -26,7 +27,7 @@ class Model(torch.nn.Module):
             norm_class_name="RMSNorm",
             mlp_class_name="LLaMAMoE" if experts else "LLaMAMLP",
             n_expert=experts,
-            n_expert_per_token=2 if experts else 0,
+            n_expert_per_token=keywords["moe_router_topk"] if experts else 0,
         )
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with self.device:

@@ -18,13 +18,15 @@ def new_model(keywords: dict[str, Any]) -> Any:
     experts = keywords.get("num_experts")
     if keywords.keys() & {"multi_latent_attention", "experimental_attention_variant"}:
         return _of_its_family(of_the_model(keywords))
-    config = (partial(MixtralConfig, num_local_experts=experts) if experts else LlamaConfig)(
+    routing = {"num_local_experts": experts, "num_experts_per_tok": keywords.get("moe_router_topk", 2)}
+    config = (partial(MixtralConfig, **routing) if experts else LlamaConfig)(
         vocab_size=keywords["vocab_size"],
         hidden_size=keywords["hidden_size"],
         intermediate_size=keywords["ffn_hidden_size"],
         num_hidden_layers=keywords["num_layers"],
         num_attention_heads=keywords["num_attention_heads"],
         num_key_value_heads=keywords["num_query_groups"],
+        head_dim=keywords.get("kv_channels", keywords["hidden_size"] // keywords["num_attention_heads"]),
         max_position_embeddings=keywords["max_position_embeddings"],
         rms_norm_eps=1e-5,
         attn_implementation="sdpa",

@@ -4,7 +4,23 @@ from functools import partial
 from typing import Any
 
 from benchmarks.check_results import Check, Finding
-from benchmarks.device_checks import ALIBI, BF16, DELTA, FP8, FP32, GPT2, LATENT, MOE, SINKS, TE, WINDOW, require_for
+from benchmarks.device_checks import (
+    ALIBI,
+    BF16,
+    DELTA,
+    FP8,
+    FP32,
+    GPT2,
+    HALF_MOMENTS,
+    ISOLATED,
+    LATENT,
+    MOE,
+    MUON,
+    SINKS,
+    TE,
+    WINDOW,
+    require_for,
+)
 from benchmarks.kernel_checks import device, traced_on_a_cpu
 from pretrain_engine.config.resolve import resolve
 from pretrain_engine.kernels import gemm
@@ -14,8 +30,6 @@ from pretrain_engine.kernels.checking.verdicts import measure
 from pretrain_engine.models.keywords import complete
 from pretrain_engine.models.spec import kernels_of_parts
 from pretrain_engine.runtime.device import claimed_device, with_device_defaults
-
-_ISOLATED = {"reset_attention_mask": True}
 
 
 def all_pass(keywords: dict[str, Any]) -> Finding:
@@ -46,14 +60,14 @@ def all_pass(keywords: dict[str, Any]) -> Finding:
 CHECKS: dict[str, Check] = {
     "kernel: at start-up, BF16 with experts": partial(all_pass, BF16 | MOE),
     "kernel: at start-up, FP8": partial(all_pass, BF16 | FP8),
-    "kernel: at start-up, cp with documents and a window": partial(all_pass, BF16 | WINDOW | _ISOLATED | {"cp": 2}),
-    "kernel: at start-up, latent attention": partial(all_pass, BF16 | LATENT),
-    "kernel: at start-up, sinks": partial(all_pass, BF16 | SINKS),
-    "kernel: at start-up, the delta net in documents": partial(all_pass, BF16 | DELTA | {"reset_attention_mask": True}),
+    "kernel: at start-up, cp with documents and a window": partial(all_pass, BF16 | WINDOW | ISOLATED | {"cp": 2}),
+    "kernel: at start-up, latent attention and Muon": partial(all_pass, BF16 | LATENT | MUON),
+    "kernel: at start-up, sinks and 16-bit moments": partial(all_pass, BF16 | SINKS | HALF_MOMENTS),
+    "kernel: at start-up, the delta net in documents": partial(all_pass, BF16 | DELTA | ISOLATED),
     "kernel: at start-up, FP32 with ALiBi": partial(all_pass, FP32 | ALIBI),
     "kernel: at start-up, GPT-2's layers in FP16": partial(all_pass, FP32 | GPT2 | {"fp16": True}),
 }
 TE_CHECKS: dict[str, Check] = {
     "TE: at start-up, BF16 with experts": partial(all_pass, TE | MOE),
-    "TE: at start-up, FP8 with documents and a window": partial(all_pass, TE | MOE | FP8 | WINDOW | _ISOLATED),
+    "TE: at start-up, FP8 with documents and a window": partial(all_pass, TE | MOE | FP8 | WINDOW | ISOLATED),
 }

@@ -11,8 +11,11 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
+
+from benchmarks import kernel_shares
 
 type Training = Callable[[Callable[[], None]], object]  # trains, and calls its argument before each step
 
@@ -22,6 +25,14 @@ class Turn:
     step_seconds: float  # the median
     peak_bytes: int  # of the GPU's tensors, or else resident in the process beyond its imports
     is_last: bool = False  # the process cannot give the GPU's memory back, and must end
+    shares: dict[str, float] | None = None  # of a profiled step's time, by the kind of kernel
+
+
+@dataclass(frozen=True)
+class _Request:
+    untimed: int
+    timed: int
+    is_profiled: bool  # in one more step
 
 
 def resident(kind: str, process: int | str = "self") -> int:
@@ -30,53 +41,67 @@ def resident(kind: str, process: int | str = "self") -> int:
 
 
 class _Clock:
-    def __init__(self, imports: str) -> None:
+    def __init__(self, imports: str, connection: Connection) -> None:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         import_module(imports)
         self._bare, self._on_gpu = resident("VmRSS"), torch.cuda.is_available()
-        self.starts: list[float] = []
+        self._connection = connection
+        self._profiler: Any = None
+        self.wait_for_a_turn()
+
+    def wait_for_a_turn(self) -> None:
+        try:
+            self._request: _Request = self._connection.recv()
+        except EOFError:  # there are no more turns
+            sys.exit()
+        self._starts: list[float] = []
+        self._shares: dict[str, float] | None = None
 
     def before_step(self) -> None:
         if self._on_gpu:
             torch.cuda.synchronize()
-        self.starts.append(time.perf_counter())
+        self._starts.append(time.perf_counter())
+        if self._profiler:
+            self._shares = kernel_shares.stopped(self._profiler, self._step_seconds())
+            self._profiler = None
+        elif self._request.is_profiled and len(self._starts) == self._request.untimed + self._request.timed + 1:
+            self._profiler = kernel_shares.started_profiler()
 
-    def turn(self, untimed: int, timed: int) -> Turn:
-        seconds = median(self.starts[step + 1] - self.starts[step] for step in range(untimed, untimed + timed))
+    @property
+    def is_over(self) -> bool:
+        return len(self._starts) > self._request.untimed + self._request.timed + self._request.is_profiled
+
+    def _step_seconds(self) -> float:
+        first = self._request.untimed
+        return median(self._starts[step + 1] - self._starts[step] for step in range(first, first + self._request.timed))
+
+    def turn(self) -> Turn:
         peak = torch.cuda.max_memory_allocated() if self._on_gpu else resident("VmHWM") - self._bare
         gc.collect()
         torch.cuda.empty_cache()  # makes room for the next contender
-        return Turn(seconds, peak, self._on_gpu and torch.cuda.memory_reserved() > 2**31)
-
-
-def _asked(connection: Connection) -> tuple[int, int]:
-    try:
-        untimed, timed = connection.recv()
-    except EOFError:  # there are no more turns
-        sys.exit()
-    return untimed, timed
+        is_last = self._on_gpu and torch.cuda.memory_reserved() > 2**31
+        return Turn(self._step_seconds(), peak, is_last, self._shares)
 
 
 def _serve_one_run(training: Training, imports: str, connection: Connection) -> None:
-    clock, steps = _Clock(imports), _asked(connection)
+    clock = _Clock(imports, connection)
 
     def before_step() -> None:
-        nonlocal steps
         clock.before_step()
-        if len(clock.starts) > sum(steps):
-            connection.send(replace(clock.turn(*steps), is_last=False))
-            steps = _asked(connection)
-            clock.starts = [time.perf_counter()]
+        if clock.is_over:
+            connection.send(replace(clock.turn(), is_last=False))
+            clock.wait_for_a_turn()
+            clock.before_step()
 
     training(before_step)
 
 
 def _serve_a_run_each(training: Training, imports: str, connection: Connection) -> None:
-    clock = _Clock(imports)
-    while steps := _asked(connection):
-        clock.starts = []
+    clock = _Clock(imports, connection)
+    while True:
         training(clock.before_step)
-        connection.send(clock.turn(*steps))
+        connection.send(clock.turn())
+        clock.wait_for_a_turn()
 
 
 class Contender:
@@ -94,10 +119,10 @@ class Contender:
         self._process.start()
         theirs.close()
 
-    def take_turn(self, untimed: int, timed: int) -> Turn | None:
-        """None if the process has failed."""
+    def take_turn(self, untimed: int, timed: int, *, is_profiled: bool = False) -> Turn | None:
+        """None if the process has failed. After a profiled turn, its launches may stay slower."""
         try:
-            self._connection.send((untimed, timed))
+            self._connection.send(_Request(untimed, timed, is_profiled))
             turn: Turn = self._connection.recv()
         except (EOFError, ConnectionError):
             return None

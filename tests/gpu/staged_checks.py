@@ -8,11 +8,7 @@ import types
 from pathlib import Path
 
 from benchmarks import check_worker
-from benchmarks.check_results import Finding
-
-
-class Skipped(Exception):
-    pass
+from benchmarks.check_results import Finding, Needs, Skipped
 
 
 def skips():
@@ -26,7 +22,18 @@ def hangs():
     time.sleep(120)
 
 
+def takes_a_while():
+    began = time.monotonic()
+    time.sleep(0.6)
+    return Finding("all is well", {"process": os.getpid(), "began": began, "ended": time.monotonic()})
+
+
 CHECKS = {
+    **{f"small {number}": takes_a_while for number in range(3)},
+    **{f"large {number}": Needs(gib=20).of(takes_a_while) for number in range(2)},
+    **{f"ranks {number}": Needs(ranks=2).of(takes_a_while) for number in range(2)},
+    "too large": Needs(gib=100).of(takes_a_while),
+    "timed": Needs(is_alone=True).of(takes_a_while),
     "passes": lambda: Finding("all is well", {"process": os.getpid()}),
     "passes too": lambda: Finding("all is well", {"process": os.getpid()}),
     "is too far": lambda: (2.0, 1.0),
@@ -44,11 +51,12 @@ def gpu_check(parts, arguments):
     from benchmarks import gpu_check
 
     check_worker.COMMAND = [sys.executable, "-m", "tests.gpu.staged_checks"]
-    gpu_check._machine = lambda: {"gpus": [], "versions": {"torch": "none"}}
-    sys.modules["benchmarks.check_parts"] = types.SimpleNamespace(PARTS=parts)
+    gpu_check._machine = lambda: {"gpus": [], "gib": 40, "cores": 1, "versions": {"torch": "none"}}
+    sys.modules["benchmarks.check_parts"] = types.SimpleNamespace(
+        PARTS={part: {name: CHECKS[name] for name in names} for part, names in parts.items()}
+    )
     return gpu_check.main(arguments)
 
 
 if __name__ == "__main__":
-    sys.modules["benchmarks.kernel_checks"] = types.SimpleNamespace(Skipped=Skipped)
     check_worker.serve(CHECKS)

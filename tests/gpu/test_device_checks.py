@@ -2,23 +2,23 @@
 
 import json
 import multiprocessing
-from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from benchmarks import device_checks, job_checks, layout_checks, step_time
+from benchmarks import default_checks, device_checks, feature_checks, job_checks, layout_checks, step_time
 from benchmarks.check_parts import CHECKS, PARTS
 from benchmarks.check_worker import result_of
-from benchmarks.device_checks import BF16
+from benchmarks.device_checks import BF16, DEFAULT
 from pretrain_engine import PretrainEngine
-from pretrain_engine.checkpoints.metadata import CheckpointMetadata
-from tests.runs import NO_TOKENIZER, ROOT, python, run
+from pretrain_engine.config.presets import PRESETS
+from pretrain_engine.models.layer.compiled import AsBuilt
+from tests.runs import ROOT, python
 
 # `make gpu-bundle-check` rehearses the first, which takes minutes. The others have tests of their own below.
 ELSEWHERE = ("main: the demo's", "speed:", "layout:")
-NEEDS_A_GPU = ("TE", "graph")
-SLOW = ("main:", "local:", "setting:")
+NEEDS_A_GPU = ("TE", "graph", "a capture", "Triton")
+SLOW = ("main:", "default:", "local:", "feature:", "preset:", "setting:")
 
 
 def rehearse(name):
@@ -75,33 +75,62 @@ def test_a_fault_fails_its_check(broken):
 
 
 @pytest.mark.slow
-def test_a_demo_that_has_learned_too_little_fails_on_the_fast_path():
+def test_a_demo_that_has_learned_too_little_fails_on_the_default_path():
     short = job_checks.DEMO | {"train_iters": 8, "lr_warmup_iters": 2, "eval_iters": 1}
     finding = job_checks.demo_model_learns(short)
     assert finding.problems == ["it is no better than a bigram model"]
     assert finding.figures["bigram_loss"] < finding.figures["held_out_loss"] < finding.figures["losses"][0] - 0.5
-    assert "native" in finding.figures["kernels"]["gemms"].values()
 
 
-def test_a_run_off_the_fast_path_is_noticed(tmp_path):
-    untuned = CheckpointMetadata.read(run(tmp_path, NO_TOKENIZER, mock_data=True, train_iters=1).checkpoint)
-    assert job_checks.fast_path_problems(untuned) == ["no C++ kernel served, which needs a C++ compiler with OpenMP"]
+def test_a_run_that_compiles_nothing_is_off_the_default_path():
+    run = device_checks.reference_run(BF16)
+    assert (run.fall_backs(), run.off_the_default_path(is_graphed=True)) == ([], ["its layers were not compiled"])
 
-    def on_gpu(bf16, compiles, rejected=()):
-        kernels = untuned.counters["kernels"] | {"on_gpu": True, "compiles": compiles, "rejected": rejected}
-        return job_checks.fast_path_problems(replace(untuned, keywords={"bf16": bf16}, counters={"kernels": kernels}))
 
-    assert on_gpu(bf16=True, compiles=True) == []
-    assert on_gpu(bf16=True, compiles=True, rejected=["grouped GEMM"]) == ["grouped GEMM failed its check at start-up"]
-    assert on_gpu(bf16=False, compiles=True) == ["the run was not in BF16"]
-    assert on_gpu(bf16=True, compiles=False) == ["nothing was compiled, which needs a C compiler and Python's headers"]
+@pytest.mark.slow
+def test_compiled_layers_that_silently_run_eagerly_fail_their_check(monkeypatch):
+    answers = iter(2 * [True])  # as the two layers are compiled
+    monkeypatch.setattr(AsBuilt, "holds", lambda _: next(answers, False))
+    run = device_checks.train(DEFAULT, train_iters=1)
+    assert run.off_the_default_path(is_graphed=False) == ["4 of 4 calls of compiled layers ran eagerly"]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_gives_way_fails_the_check_although_the_losses_agree(monkeypatch):
+    monkeypatch.setattr("pretrain_engine.models.compiling._gap", lambda *_: 1.0)
+    finding = default_checks.follows_eager(DEFAULT | {"seed": 5})
+    assert finding.figures["gap"] < finding.figures["limit"]
+    assert "compiled layers gives way" in finding.problems[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["default: dense layers", "default: dense layers resume exactly", "setting: a graph of the step"]
+)
+def test_graphs_are_rehearsed_on_the_stand_in(te_worlds, name):
+    (result,) = te_worlds(1).run(rehearse, name)
+    assert (result.status, "graphed" in result.detail) == ("passed", True), result.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CHECKS if "Triton" in name and "columns" in name])
+def test_triton_kernels_are_rehearsed_in_the_interpreter(triton_worlds, name):
+    (result,) = triton_worlds(1).run(rehearse, name)
+    assert result.status == "passed", result.detail
 
 
 def test_the_real_sizes_are_valid_keywords():
     """Only a GPU trains with them, and is too dear for finding a misspelled one."""
-    for keywords in (device_checks.REAL, step_time.keywords_of("wide", 60)):
-        assert keywords["hidden_size"] // keywords["num_attention_heads"] == 128
-        assert PretrainEngine(**keywords, tokenizer_type="NullTokenizer").plan().flops > 1e13
+    real = device_checks.REAL | {"bf16": True}
+    assert real["hidden_size"] // real["num_attention_heads"] == 128
+    features = step_time.keywords_of("features", 5)
+    for keywords in (
+        real,
+        *(feature_checks.scaled_down(preset, real) for preset in PRESETS),
+        *(step_time.keywords_of(shape, 5) for shape in step_time.SHAPES if shape != "tiny"),
+        *(features | {"bf16": True} | more for more in step_time.FEATURES.values()),
+    ):
+        assert PretrainEngine(**keywords | {"tokenizer_type": "NullTokenizer"}).plan().flops > 1e11
 
 
 @pytest.mark.slow
@@ -130,7 +159,7 @@ def two_ranks():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in PARTS["layout"] if " TE" not in name])
+@pytest.mark.parametrize("name", [name for name in PARTS["layout"] if " TE" not in name and "graph" not in name])
 def test_layouts_are_rehearsed_on_two_ranks(two_ranks, name):
     result = rehearse(name)
     assert result.status == "passed", result.detail
@@ -138,5 +167,5 @@ def test_layouts_are_rehearsed_on_two_ranks(two_ranks, name):
 
 @pytest.mark.slow
 def test_a_layout_that_trains_otherwise_fails(two_ranks):
-    finding = layout_checks.trains_as_one_process(BF16, {"tp": 2, "init_method_std": 0.04})
+    finding = layout_checks.trains_as_one_process(DEFAULT, {"tp": 2, "init_method_std": 0.04})
     assert len(finding.problems) == 2, finding

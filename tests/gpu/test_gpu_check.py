@@ -75,7 +75,7 @@ def test_passed_and_skipped_checks_give_status_0(start):
     assert json.loads(Path("report.json").read_text())["ok"] is True
 
 
-def test_checks_share_a_process_until_one_fails_and_then_go_on(start):
+def test_checks_share_a_process_until_one_has_an_error_and_then_go_on(start):
     failing = ["is too far", "is not a number", "raises", "crashes"]
     assert status_of(start({"only": ["passes", "passes too", *failing, "passes last"]})) == 1
     assert [name for name, status in checks().items() if status != "passed"] == failing
@@ -86,12 +86,29 @@ def test_checks_share_a_process_until_one_fails_and_then_go_on(start):
     assert figures["passes"] == figures["passes too"] != figures["passes last"]
 
 
-def test_a_deadline_leaves_checks_not_reached_and_the_next_part_has_its_own(start):
-    parts = {"first": ["passes", "hangs", "passes too"], "second": ["passes last"]}
-    assert status_of(start(parts, "--minutes", "0.05")) == 1
-    assert list(checks().values()) == ["passed", "not reached", "not reached", "passed"]
+def test_checks_run_side_by_side_as_far_as_the_cores_and_the_memory_allow(start):
+    names = ["timed", "large 0", "small 0", "large 1", "small 1", "small 2", "too large", "ranks 0", "ranks 1"]
+    assert status_of(start({"only": names}, "--jobs", "4")) == 0
+    spans = checks("figures")
+
+    def running_with(name):
+        return {other for other, span in spans.items() if span["began"] <= spans[name]["began"] < span["ended"]}
+
+    assert max(len(running_with(name)) for name in names) > 1
+    for name in names:
+        together = running_with(name)
+        assert len(together) + sum(other.startswith("ranks") for other in together) <= 4
+        assert not {"large 0", "large 1"} <= together  # three quarters of the card's 40 GiB hold only one
+        assert len(together) == 1 or together.isdisjoint({"timed", "too large"})
+    assert spans["ranks 0"]["process"] == spans["ranks 1"]["process"]
+
+
+def test_a_deadline_leaves_checks_not_reached_and_a_hanging_one_holds_up_no_other(start):
+    parts = {"first": ["passes", "hangs", "passes too"], "second": ["timed"]}
+    assert status_of(start(parts, "--minutes", "0.05", "--jobs", "2")) == 1
+    assert list(checks().values()) == ["passed", "not reached", "passed", "not reached"]
     assert checks("detail")["hangs"] == "the deadline cut it off"
-    assert checks("detail")["passes too"] == "the deadline came before its start"
+    assert checks("detail")["timed"] == "the deadline came before its start"
     wait_for_the_hanging_to_end()
 
 
@@ -126,6 +143,7 @@ def test_words_and_parts_choose_the_checks(start, arguments, chosen):
         (["nothing"], "no check's name holds any of ['nothing']"),
         (["--part", "third"], "there is no part 'third'. Use one of first, second."),
         (["--minutes", "0"], "--minutes must be above 0"),
+        (["--jobs", "0"], "--jobs must be 1 or more"),
         (["--output", str(ROOT / "docs")], "is not a plain file"),
         (["--output", str(ROOT / "Makefile" / "report.json")], "Choose another --output."),
     ],
