@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from benchmarks.check_results import Check, Finding
 from benchmarks.kernel_checks import device, gap_with_gradients, random_tensors
 from pretrain_engine.kernels import fused_attention
-from pretrain_engine.kernels.attention_bias import AttentionBias
+from pretrain_engine.kernels.attention_bias import AttentionBias, alibi_slopes
 from pretrain_engine.kernels.causal import causal_attention
 
 _LIMIT = 3e-2
@@ -36,9 +36,10 @@ def _odds(
     key: torch.Tensor,
     start: int,
     documents: torch.Tensor | None,
-    window: int | None,
+    position_bias: AttentionBias,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
+    window = position_bias.window_left
     places = torch.arange(key.size(2), device=key.device)
     rows = places[start : start + query.size(2)]
     back = rows.unsqueeze(1) - places
@@ -47,6 +48,8 @@ def _odds(
         numbers = documents.to(key.device)
         hidden = hidden | (numbers[:, None, rows, None] != numbers[:, None, None, :])
     scores = (query.float() @ _for_each_head(key).mT * _HEAD_SIZE**-0.5).masked_fill(hidden, -torch.inf)
+    if position_bias.slopes:
+        scores = scores - scores.new_tensor(position_bias.slopes).view(-1, 1, 1) * back
     if sinks is None:
         return scores.softmax(-1)
     sink_scores = sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
@@ -79,7 +82,12 @@ def _finding(gap: float, inputs: list[torch.Tensor], problems: list[str]) -> Fin
 
 
 def attends(
-    numbers_on: str | None, *, later_queries: bool = False, window: int | None = None, has_sinks: bool = False
+    numbers_on: str | None,
+    *,
+    later_queries: bool = False,
+    window: int | None = None,
+    has_sinks: bool = False,
+    has_alibi: bool = False,
 ) -> Finding:
     """The documents' numbers lie on the "host" or, as in a CUDA graph, on the "device"; nothing may then wait for it.
 
@@ -92,10 +100,11 @@ def attends(
     query, key, value = inputs[:3]
     sinks = inputs[3] if has_sinks else None
     documents = _documents(length).to(device() if numbers_on == "device" else "cpu") if numbers_on else None
+    position_bias = AttentionBias(tuple(alibi_slopes(_HEADS)) if has_alibi else None, window)
 
     with _without_waiting(documents is not None and documents.is_cuda):
-        result = causal_attention(query, key, value, start, documents, AttentionBias(window_left=window), sinks=sinks)
-    expected = _odds(query, key, start, documents, window, sinks) @ _for_each_head(value)
+        result = causal_attention(query, key, value, start, documents, position_bias, sinks=sinks)
+    expected = _odds(query, key, start, documents, position_bias, sinks) @ _for_each_head(value)
     return _finding(gap_with_gradients(result.float(), expected, inputs), inputs, [])
 
 
@@ -112,7 +121,7 @@ def drops_out(numbers_on: str) -> Finding:
 
     identity = F.one_hot(torch.arange(length, device=key.device)).to(key.dtype).expand(keys).contiguous()
     is_kept = attended(identity) != 0
-    odds = _odds(query, key, 0, documents, None, None)
+    odds = _odds(query, key, 0, documents, AttentionBias(), None)
     dropped = 1 - float(is_kept.sum() / (odds > 0).sum())
     problems = [] if abs(dropped - _DROPOUT) < 0.02 else [f"it drops {dropped:.0%} of the scores, not {_DROPOUT:.0%}"]
     expected = (odds * is_kept / (1 - _DROPOUT)) @ _for_each_head(value)
@@ -125,6 +134,7 @@ CHECKS: dict[str, Check] = {
     "kernel: attention, a window": partial(attends, None, window=100),
     "kernel: attention, sinks": partial(attends, None, has_sinks=True),
     "kernel: attention, documents, a window and sinks": partial(attends, "device", window=20, has_sinks=True),
+    "kernel: attention, ALiBi in documents": partial(attends, "host", has_alibi=True),
     "kernel: attention, cp": partial(attends, None, later_queries=True),
     "kernel: attention, cp, documents and a window": partial(attends, "host", later_queries=True, window=20),
     "kernel: attention, cp, documents on the device": partial(attends, "device", later_queries=True, has_sinks=True),

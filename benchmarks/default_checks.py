@@ -18,6 +18,7 @@ from benchmarks.check_results import Check, Finding, Skipped
 from benchmarks.device_checks import DEFAULT, EAGER, MOE, STEPS, compared, reference_run, require_for, train
 from benchmarks.kernel_checks import device
 from pretrain_engine.providers import gpt_forward_step
+from pretrain_engine.runtime.device import installed
 
 _ROUTER_BIAS = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 _EXPERT_BIASES = {"disable_bias_linear": False, "quick_geglu": True, "activation_func_clamp_value": 7.0}
@@ -86,8 +87,11 @@ CHECKS: dict[str, Check] = {
     "default: sinks and norms on both sides": partial(follows_eager, DEFAULT | runs.SINKS),
     "default: latent attention and MTP": partial(follows_eager, DEFAULT | runs.LATENT),
     "default: the delta net": partial(follows_eager, DEFAULT | runs.DELTA),
-    "default: the delta net in documents": partial(follows_eager, DEFAULT | runs.DELTA | runs.ISOLATED),
+    "default: the delta net in documents": partial(
+        follows_eager, DEFAULT | runs.DELTA | runs.ISOLATED, is_graphed=not installed("fla")
+    ),
     "default: ALiBi and a normalised head": partial(follows_eager, DEFAULT | runs.ALIBI),
+    "default: ALiBi in documents": partial(follows_eager, DEFAULT | runs.ALIBI | runs.ISOLATED),
     "default: GPT-2's layers": partial(follows_eager, DEFAULT | runs.GPT2),
     "default: recomputation": partial(follows_eager, DEFAULT | MOE | runs.RECOMPUTE, 5e-3),
     "default: Muon, QK-clip and z-losses": partial(follows_eager, DEFAULT | runs.MUON | runs.QK_CLIP | _Z_LOSSES),

@@ -60,6 +60,7 @@ def all_pass(keywords: dict[str, Any]) -> Finding:
 CHECKS: dict[str, Check] = {
     "kernel: at start-up, BF16 with experts": partial(all_pass, BF16 | MOE),
     "kernel: at start-up, FP8": partial(all_pass, BF16 | FP8),
+    "kernel: at start-up, FP8 with LayerNorm and ALiBi": partial(all_pass, BF16 | FP8 | GPT2 | ALIBI),
     "kernel: at start-up, cp with documents and a window": partial(all_pass, BF16 | WINDOW | ISOLATED | {"cp": 2}),
     "kernel: at start-up, latent attention and Muon": partial(all_pass, BF16 | LATENT | MUON),
     "kernel: at start-up, sinks and 16-bit moments": partial(all_pass, BF16 | SINKS | HALF_MOMENTS),
