@@ -67,7 +67,8 @@ def test_the_chunked_rule_is_the_recurrence(length, cut, rate):
         assert compare(kernel, partial(formulas.delta_rule, second_document=cut), *inputs) < 1e-4
 
 
-def test_flash_linear_attention_is_given_its_own_layout(monkeypatch):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_flash_linear_attention_is_given_its_own_layout(monkeypatch, is_compiled):
     """transformers' stand-in for that kernel takes its place, one document at a time."""
 
     def stand_in(*tensors, cu_seqlens, use_qk_l2norm_in_kernel):
@@ -78,6 +79,8 @@ def test_flash_linear_attention_is_given_its_own_layout(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=stand_in))
     kernel = partial(delta_rule, documents=(torch.arange(90) >= 33).int().repeat(2, 1))
+    if is_compiled:
+        kernel = torch.compile(kernel, backend="aot_eager", fullgraph=True)
     with serving([Kernel.FLA_DELTA_RULE]):
         assert compare(kernel, partial(formulas.delta_rule, second_document=33), *delta_inputs(90, 0.1)) < 1e-4
 

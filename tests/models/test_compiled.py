@@ -105,6 +105,21 @@ def test_the_experts_exchange_divides_a_layer_and_new_row_counts_compile_nothing
     assert_same_training()
 
 
+class FavoursTheFirstExperts(ForbidsCompiling):
+    def on_step_end(self, run, record):
+        super().on_step_end(run, record)
+        for layer in run.models[0].decoder.layers:
+            layer.mlp.router.expert_bias[:2] += 10
+
+
+@slow
+def test_a_rank_to_which_no_row_comes_compiles_nothing(worlds):
+    keywords = MOE | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    worlds(2).run(both_ways, keywords | {"ep": 2, "train_iters": 6, "callbacks": [FavoursTheFirstExperts()]})
+    assert metric("compiled", "expert_load_min")[1:] == [0] * 5
+    assert_same_training()
+
+
 class Halved(torch.nn.Module):
     def __init__(self, mlp):
         super().__init__()

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._functorch.autograd_function import autograd_function_apply
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.nn.modules import module as torch_module
+from torch.utils.checkpoint import CheckpointPolicy
 
 from pretrain_engine.kernels import accumulation, compiled, fp8
 from pretrain_engine.kernels.documents import holds_document_ids
@@ -62,6 +65,7 @@ class LayerCompiler:
 
     def _backend(self, graph: Any, inputs: list[Any]) -> Any:
         """If the compiler fails, the traced operations run one by one. No rank is then left waiting in an exchange."""
+        _recompute_inside_functions(graph)
         try:
             with (
                 torch._inductor.config.patch(_INDUCTOR),
@@ -78,6 +82,20 @@ class LayerCompiler:
                 cause = str(error).strip().partition("\n")[0]
                 warnings.warn(f"A layer goes on uncompiled: {cause}", stacklevel=1)
             return graph.forward
+
+
+def _recompute_inside_functions(graph: Any, *, is_recomputed: bool = False) -> None:
+    """torch 2.11 marks a checkpoint's operations for recomputation, but for those in a `torch.autograd.Function`.
+
+    All our kernels lie in one, so their results would be kept. None of those in a checkpoint draws random numbers.
+    """
+    for node in graph.graph.nodes:
+        if is_recomputed and node.op in ("call_function", "call_method"):
+            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+        is_checkpoint = node.target is tag_activation_checkpoint
+        if is_checkpoint or node.target is autograd_function_apply:
+            forward = getattr(graph, node.args[0].target)
+            _recompute_inside_functions(forward, is_recomputed=is_recomputed or is_checkpoint)
 
 
 class CompiledLayer:
