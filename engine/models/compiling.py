@@ -138,7 +138,7 @@ def _gap(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> float:
     if layer.skips_padding:
         length, samples, _ = call.shape
         is_late = torch.arange(length, device=device) >= length - length // 8
-        context = context._replace(padding_mask=is_late.repeat(samples, 1))
+        context = Context(context.attention_mask, padding_mask=is_late.repeat(samples, 1))
     rope = layer.rope_table(x, context)
     random_state = random_streams.random_state()
     buffers = [buffer.clone() for buffer in layer.buffers()]

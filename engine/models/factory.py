@@ -108,6 +108,10 @@ class ModuleFactory:
 
 
 class BlockModule(MegatronModule):
+    def with_a_backward_pass_of_their_own(self) -> list[torch.nn.Module]:
+        """Its modules that Megatron's recomputation runs, also in a compiled layer."""
+        return []
+
     def waits_for_the_device(self, *, is_compiled: bool) -> str | None:
         """Why it reads a device's value on the host, which a CUDA graph cannot. None if it never does."""
         return None

@@ -120,6 +120,20 @@ def test_a_rank_to_which_no_row_comes_compiles_nothing(worlds):
     assert_same_training()
 
 
+class HooksTheExperts(Callback):
+    def on_step_end(self, run, record):
+        if run.iteration == 2:
+            run.models[0].decoder.layers[0].mlp.register_forward_hook(lambda *_: None)
+
+
+@slow
+@pytest.mark.parametrize("layout", [{"ep": 2}, {"moe_grouped_gemm": False}], ids=str)
+def test_a_layer_with_recomputed_experts_may_leave_its_graph_between_two_steps(worlds, layout):
+    recomputed = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+    worlds(2).run(both_ways, MOE | recomputed | layout | {"callbacks": [HooksTheExperts()]})
+    assert_same_training()
+
+
 class Halved(torch.nn.Module):
     def __init__(self, mlp):
         super().__init__()

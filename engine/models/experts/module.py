@@ -60,6 +60,7 @@ class MixtureOfExperts(MoELayer, BlockModule):
             self._exchange = ExpertExchange(groups.ep, groups.expt_tp, groups.tp_ep)
         is_usual = config.moe_token_dispatcher_type == "alltoall" and not config.moe_pad_expert_input_to_capacity
         self._sorts_by_itself = isinstance(self.experts, GroupedExperts) and (is_usual or self._exchange is None)
+        self._leaves_the_graph = not self._sorts_by_itself or (self._is_recomputed and self._exchange is not None)
 
     def forward(self, hidden_states: torch.Tensor, padding_mask: torch.Tensor | None = None) -> Any:
         """`padding_mask` is [batch, sequence]."""
@@ -71,7 +72,7 @@ class MixtureOfExperts(MoELayer, BlockModule):
         else:
             through_experts = self._by_the_dispatcher
 
-        if not self._sorts_by_itself or (self._is_recomputed and self._exchange):
+        if self._leaves_the_graph:
             result = self._outside_the_graph(through_experts, hidden_states, weights, routes)
         elif self._is_recomputed:
             result = recomputed(through_experts, self.config, hidden_states, weights, routes)
@@ -110,6 +111,9 @@ class MixtureOfExperts(MoELayer, BlockModule):
         arrived = self.dispatch(*self.preprocess(x, weights, routes))
         rows, _ = self.routed_experts_compute(*arrived)
         return self.postprocess(self.combine(rows), None)
+
+    def with_a_backward_pass_of_their_own(self) -> list[torch.nn.Module]:
+        return list(self.experts.modules()) if self._leaves_the_graph and self._is_recomputed else []
 
     def waits_for_the_device(self, *, is_compiled: bool) -> str | None:
         if self._exchange or not self._sorts_by_itself:

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._functorch.autograd_function import autograd_function_apply
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.nn.modules import module as torch_module
-from torch.utils.checkpoint import CheckpointPolicy
 
 from pretrain_engine.kernels import accumulation, compiled, fp8
 from pretrain_engine.kernels.documents import holds_document_ids
 from pretrain_engine.kernels.linear_layers import AddsGradientInPlace
 from pretrain_engine.kernels.opaque import source_digest
+from pretrain_engine.kernels.recomputation import mark_nested_operations
+from pretrain_engine.models.factory import BlockModule
 
 _INDUCTOR = {
     "deterministic": True,  # it would choose some kernels by timing them, and a resumed run could round differently
@@ -65,8 +64,8 @@ class LayerCompiler:
 
     def _backend(self, graph: Any, inputs: list[Any]) -> Any:
         """If the compiler fails, the traced operations run one by one. No rank is then left waiting in an exchange."""
-        _recompute_inside_functions(graph)
         try:
+            mark_nested_operations(graph)
             with (
                 torch._inductor.config.patch(_INDUCTOR),
                 torch._functorch.config.patch(_AUTOGRAD),
@@ -84,27 +83,17 @@ class LayerCompiler:
             return graph.forward
 
 
-def _recompute_inside_functions(graph: Any, *, is_recomputed: bool = False) -> None:
-    """torch 2.11 marks a checkpoint's operations for recomputation, but for those in a `torch.autograd.Function`.
-
-    All our kernels lie in one, so their results would be kept. None of those in a checkpoint draws random numbers.
-    """
-    for node in graph.graph.nodes:
-        if is_recomputed and node.op in ("call_function", "call_method"):
-            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-        is_checkpoint = node.target is tag_activation_checkpoint
-        if is_checkpoint or node.target is autograd_function_apply:
-            forward = getattr(graph, node.args[0].target)
-            _recompute_inside_functions(forward, is_recomputed=is_recomputed or is_checkpoint)
-
-
 class CompiledLayer:
     def __init__(self, layer: Any, compiler: LayerCompiler, shape: torch.Size, *, has_documents: bool) -> None:
         self._layer = layer
         self._compiler = compiler
         self.shape = shape
         self._has_documents = has_documents
-        self._linears = [module for module in layer.modules() if isinstance(module, AddsGradientInPlace)]
+        # With the layer's token too, DDP would hear of these weights twice, and of an eager layer's only once.
+        blocks = [module for module in layer.children() if isinstance(module, BlockModule)]
+        apart = {module for block in blocks for module in block.with_a_backward_pass_of_their_own()}
+        linears = [module for module in layer.modules() if isinstance(module, AddsGradientInPlace)]
+        self._linears = [linear for linear in linears if linear not in apart]
         self.is_paused = False  # another rank's copy of the layer has been changed
 
     def can_take(self, x: torch.Tensor, context: Any) -> bool:

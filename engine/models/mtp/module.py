@@ -71,12 +71,13 @@ class PredictionModules(MegatronModule):
             cause = "mtp_num_layers needs the usual output layer and loss, and this model has its own."
             raise ConfigError(Problem(cause, "Remove one of them.", keywords=["mtp_num_layers"]))
         shifts = _Shifts(tokens, labels, loss_mask, context.attention_mask, gpt.pg_collection.cp)
+        context = Context(context.attention_mask, padding_mask=context.padding_mask)
         hidden = last_hidden
         totals = []
         predicted = most_predicted(loss_mask)
         for depth, module in enumerate(self.children(), 1):
             next_tokens, targets, mask = shifts.by(depth)
-            hidden = module(_embedded(gpt, next_tokens), hidden, context._replace(attention_bias=None))
+            hidden = module(_embedded(gpt, next_tokens), hidden, context)
             if predicted is not None:  # under cp, the shift brings `depth` tokens into each of a sample's two pieces
                 note_predicted(mask, predicted + 2 * depth * len(mask))
             losses = gpt.fused_losses(hidden, targets, only_for_the_sum(mask), is_auxiliary=True)
