@@ -232,7 +232,7 @@ class _Recomputed(torch.autograd.Function):
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, documents: Any, options: Any, forks: bool
     ) -> torch.Tensor:
-        arguments = (query, key, value, documents, *options, forks)
+        arguments: tuple[Any, ...] = (query, key, value, documents, *options, forks)
         out, state = _attention_in_pieces(*arguments)
         ctx.save_for_backward(state, query, key, value, documents)
         ctx.options = options

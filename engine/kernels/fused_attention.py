@@ -249,7 +249,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Any, documents: Any, options: Any, forks: bool
     ) -> Tensor:
-        arguments = (query, key, value, documents, *options, forks)
+        arguments: tuple[Any, ...] = (query, key, value, documents, *options, forks)
         out, log_sums, random_state = _attention(*arguments)
         if sinks is not None:
             of_keys = log_sums
