@@ -57,6 +57,8 @@ def traced_on_a_cpu() -> AbstractContextManager[object]:
 @contextmanager
 def _all_kernels() -> Iterator[None]:
     kernels = set(Kernel) if this_device().runs_triton else set(Kernel) - TRITON
+    if device() == "cpu":
+        kernels.remove(Kernel.FP32_OUTPUT)
     with serving(kernels), traced_on_a_cpu():
         yield
 

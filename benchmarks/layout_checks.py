@@ -71,8 +71,10 @@ def _train_as_a_rank(keywords: dict[str, Any]) -> WatchedRun:
 
 
 class _Failure(Callback):
+    TEXT = "gpu-check ends this run on purpose"
+
     def on_step_end(self, run: Any, record: Any) -> None:
-        raise InterruptedError
+        raise RuntimeError(self.TEXT)
 
 
 def _fail_and_train_again(keywords: dict[str, Any]) -> WatchedRun:
@@ -80,8 +82,9 @@ def _fail_and_train_again(keywords: dict[str, Any]) -> WatchedRun:
         _train_as_a_rank(
             keywords | {"callbacks": [_Failure()], "tensorboard_dir": f"{keywords['tensorboard_dir']}/failed"}
         )
-    except InterruptedError:
-        pass  # the next run begins out here, where no traceback holds this one's memory
+    except Exception as error:  # the second rank to fail gets another, which quotes the first's
+        if _Failure.TEXT not in str(error):
+            raise
     else:
         raise AssertionError("the first run did not fail")
     return _train_as_a_rank(keywords)

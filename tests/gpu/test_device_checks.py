@@ -105,7 +105,7 @@ def test_a_kernel_that_gives_way_fails_the_check_although_the_losses_agree(monke
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["default: dense layers", "default: dense layers resume exactly", "setting: a graph of the step"]
+    "name", ["default: dense layers", "default: FP8 resumes exactly", "setting: a graph of the step"]
 )
 def test_graphs_are_rehearsed_on_the_stand_in(te_worlds, name):
     (result,) = te_worlds(1).run(rehearse, name)
