@@ -10,7 +10,7 @@ from pretrain_engine.config.errors import raise_if_any
 from pretrain_engine.models import activation, facts
 from pretrain_engine.models.factory import ModuleFactory
 from pretrain_engine.models.gpt import GPT
-from pretrain_engine.models.stock import stock_gpt
+from pretrain_engine.models.stock import needs_megatrons_layers, stock_gpt
 from pretrain_engine.runtime.provider_context import provider_context
 
 
@@ -23,14 +23,14 @@ def gpt_model_provider(
 ) -> Any:
     """One pipeline stage of the built-in model, as the keywords and the config describe it.
 
-    With a setting that works on Megatron's own layers, it is a `GPTModel` with the same parameters.
+    With a setting or a field of the config that works on Megatron's own layers, it is a `GPTModel`.
     """
     s = provider_context().settings
     args = get_args()
     config = config or core_transformer_config_from_args(args)
     groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
     stage: dict[str, Any] = {"pre_process": pre_process, "post_process": post_process, "vp_stage": vp_stage}
-    if s.needing_megatrons_layers:
+    if s.needing_megatrons_layers or needs_megatrons_layers(config):
         return stock_gpt(args, config, groups, **stage)
 
     functions = activation.in_the_place_of_megatrons(s)

@@ -19,8 +19,10 @@ from pretrain_engine.models.layer.module import Context, TransformerLayer
 from pretrain_engine.runtime import random_streams
 from pretrain_engine.runtime.fast_kernels import COMPILED, Kernel, active, serving
 from pretrain_engine.runtime.ranks import Ranks
+from pretrain_engine.runtime.step_graph.comparing import folded
 
 _MOST_GRAPHS = 64  # for one function. torch's own limit of 8 is too few for a model with many kinds of layer
+_LATER_GRAPHS = 8  # beyond the checked ones. A coefficient that a callback anneals would compile again at each step
 
 
 class CompiledLayers:
@@ -33,8 +35,9 @@ class CompiledLayers:
         gpts = [module for chunk in chunks for module in chunk.modules() if isinstance(module, GPT)]
         self._layers = [layer for gpt in gpts for layer in gpt.trained_layers()]
         self._are_serving = False
+        self._checked_graphs = 0
 
-    def compile(self, kernels: Selection) -> None:
+    def compile(self, kernels: Selection, *, may_be_captured: bool) -> None:
         """After a fault on any rank, no layer is compiled on any. `kernels` gets the verdict."""
         changed = self._changed_on_any_rank()
         layers = [layer for layer in self._layers if layer.layer_number not in changed]
@@ -45,16 +48,27 @@ class CompiledLayers:
             return
         compiler = LayerCompiler(TransformerLayer.compute)
         calls = {layer: self._call_of(layer, compiler) for layer in layers}
-        fault = kernels.earlier_fault(Kernel.COMPILED_LAYERS) or worst_of(self._checked(calls, compiler), self._ranks)
+        fault = kernels.earlier_fault(Kernel.COMPILED_LAYERS)
+        fault = fault or worst_of(self._checked(calls, compiler, may_be_captured), self._ranks)
         kernels.note_verdict(Kernel.COMPILED_LAYERS, fault)
         if fault is None:
             self._are_serving = compiler.is_checked = True
+            self._checked_graphs = compiler.graphs
             for layer, call in calls.items():
                 layer.compiled = call
 
-    def agree_on_changes(self) -> None:
-        """Before each step. Ranks that split a layer must compute alike, though only one of them may have a hook."""
-        if not self._are_serving or self._settings.tp * self._settings.cp == 1:
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
+        if not self._are_serving:
+            yield
+            return
+        self._agree_on_changes()
+        with torch._dynamo.config.patch(recompile_limit=self._checked_graphs + _LATER_GRAPHS):
+            yield
+
+    def _agree_on_changes(self) -> None:
+        """Ranks that split a layer must compute alike, though only one of them may have a hook."""
+        if self._settings.tp * self._settings.cp == 1:
             return
         changed = self._changed_on_any_rank()
         for layer in self._layers:
@@ -70,7 +84,9 @@ class CompiledLayers:
         shape = torch.Size([length, s.micro_batch_size, layer.config.hidden_size])
         return CompiledLayer(layer, compiler, shape, has_documents=s.isolates_documents)
 
-    def _checked(self, calls: dict[TransformerLayer, CompiledLayer], compiler: LayerCompiler) -> Fault | None:
+    def _checked(
+        self, calls: dict[TransformerLayer, CompiledLayer], compiler: LayerCompiler, may_be_captured: bool
+    ) -> Fault | None:
         of_each_kind = {_kind_of(layer): layer for layer in calls}
         fault = None
         with ExitStack() as stack:
@@ -79,7 +95,8 @@ class CompiledLayers:
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             for layer in of_each_kind.values():  # also after a fault, since the other ranks wait in its exchanges
-                fault = _fault_of(layer, calls[layer], self._settings) or fault
+                for documents in _made_up_documents(layer, self._settings, may_be_captured):
+                    fault = _fault_of(layer, calls[layer], documents, self._settings) or fault
         return fault_of_error(compiler.failure) if compiler.failure else fault
 
 
@@ -87,11 +104,13 @@ def _kind_of(layer: TransformerLayer) -> tuple[Any, ...]:
     return layer.spec, *(parameter.requires_grad for parameter in layer.parameters())
 
 
-def _fault_of(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> Fault | None:
+def _fault_of(
+    layer: TransformerLayer, call: CompiledLayer, documents: torch.Tensor | None, s: Settings
+) -> Fault | None:
     device = next(layer.parameters()).device.type
     try:
         with _on_made_up_weights(layer):
-            gap = _gap(layer, call, s)
+            gap = _gap(layer, call, Context(documents))
     except Exception as error:  # of the compiler, or of the code that it has built
         fault = fault_of_error(error)
         if not device_answers(device):
@@ -124,7 +143,7 @@ def _on_made_up_weights(layer: TransformerLayer) -> Iterator[None]:
         get_moe_metrics_tracker().clear()
 
 
-def _gap(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> float:
+def _gap(layer: TransformerLayer, call: CompiledLayer, context: Context) -> float:
     """The largest relative error in the layer's update, its input's gradient, and the gradients in DDP's buffers.
 
     The micro-batch has the run's shape, so training goes on with this very graph.
@@ -134,7 +153,6 @@ def _gap(layer: TransformerLayer, call: CompiledLayer, s: Settings) -> float:
     generator = torch.Generator(device).manual_seed(1)
     dtype = torch.float32 if config.fp32_residual_connection else config.params_dtype
     x, direction = (torch.randn(call.shape, generator=generator, device=device, dtype=dtype) for _ in range(2))
-    context = Context(_made_up_documents(s) if s.isolates_documents else None)
     if layer.skips_padding:
         length, samples, _ = call.shape
         is_late = torch.arange(length, device=device) >= length - length // 8
@@ -180,15 +198,20 @@ def _uncompiled() -> AbstractContextManager[None]:
     return serving(active().serving - COMPILED)
 
 
-def _made_up_documents(s: Settings) -> torch.Tensor:
-    """Of odd lengths, and cut elsewhere in each sample."""
+def _made_up_documents(layer: TransformerLayer, s: Settings, may_be_captured: bool) -> list[torch.Tensor | None]:
+    """Of odd lengths, and cut elsewhere in each sample. A CUDA graph has them on the device, which compiles anew."""
+    if not s.isolates_documents:
+        return [None]
     shifted = torch.arange(s.seq_length, device="cpu") + torch.arange(s.micro_batch_size, device="cpu").unsqueeze(1)
-    return (shifted // (s.seq_length // 8 * 3 + 1)).int()
+    numbers = (shifted // (s.seq_length // 8 * 3 + 1)).int()
+    device = next(layer.parameters()).device
+    return [numbers, numbers.to(device)] if may_be_captured and device != numbers.device else [numbers]
 
 
 def _taken_gradients(layer: TransformerLayer) -> list[torch.Tensor]:
+    """A matrix's is folded into one row: whole copies would take 8 bytes for each of the layer's parameters."""
     buffers = [vars(parameter)["main_grad"] for parameter in layer.parameters() if parameter.requires_grad]
-    taken = [buffer.clone() for buffer in buffers]
+    taken = [folded(buffer).unsqueeze(0) if buffer.dim() > 1 else buffer.clone() for buffer in buffers]
     for buffer in buffers:
         buffer.zero_()
     return taken

@@ -1,7 +1,7 @@
 """Megatron's own `GPTModel`. A user's provider may return one, and some speed settings need its layers."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,19 @@ from pretrain_engine.models.spec import ModelSpec
 from pretrain_engine.runtime.megatron_compat import layers
 
 _LATENT_SIZES = ("q_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+# Fields of Megatron's config that no keyword sets, and that only its own layers read.
+_FOR_MEGATRONS_LAYERS = """
+    activation_func_fp8_input_store defer_embedding_wgrad_compute
+    enable_mhc_connections fine_grained_activation_offloading fp4 fused_single_qkv_rope mlp_chunks_for_training
+    moe_enable_routing_replay moe_latent_size moe_num_hash_layers moe_router_force_biased
+    moe_shared_expert_glu_interleave_size quant_recipe use_kitchen wide_residual
+""".split()
+
+
+def needs_megatrons_layers(config: Any) -> bool:
+    """Whether a provider has asked the config for something that the built-in layers would pass over."""
+    defaults = {each.name: each.default for each in fields(config)}
+    return any(getattr(config, name) != defaults[name] for name in _FOR_MEGATRONS_LAYERS)
 
 
 def stock_gpt(args: Any, config: Any, groups: Any, **stage: Any) -> Any:

@@ -58,7 +58,9 @@ class ModelBuilder:
     output: MegatronOutput
     ranks: Ranks
 
-    def trainer(self, on_micro_batch: Callable[[], None], kernels: Selection | None) -> Trainer:
+    def trainer(
+        self, on_micro_batch: Callable[[], None], kernels: Selection | None, *, may_be_captured: bool
+    ) -> Trainer:
         """With `kernels`, its layers are compiled if those say so, and the verdict is noted there."""
         s = self.settings
         penalties = None
@@ -79,10 +81,9 @@ class ModelBuilder:
 
         @contextmanager
         def around_step() -> Iterator[None]:
-            compiled.agree_on_changes()
             if clipping:
                 clipping.begin_step()
-            with weights_cast_once() if casts_once else nullcontext():
+            with compiled.around_step(), weights_cast_once() if casts_once else nullcontext():
                 yield
 
         def further_metrics() -> dict[str, Any]:
@@ -103,7 +104,7 @@ class ModelBuilder:
         )
         trainer = Trainer(chunks, self.providers.forward_step, optimizer, scheduler, hooks)
         if kernels and kernels.compiles and s.transformer_impl == "local":
-            compiled.compile(kernels)
+            compiled.compile(kernels, may_be_captured=may_be_captured)
         return trainer
 
     def chunks(self) -> Chunks:

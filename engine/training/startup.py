@@ -160,9 +160,11 @@ def _knowing_of_chat(context: ProviderContext, ranks: Ranks) -> Settings:
 def build_for_training(
     run: StartedRun, heartbeat: Heartbeat, stack: ExitStack, *, may_compile_layers: bool
 ) -> BuiltRun[Trainer]:
-    if graph_choice.may_be_captured(run.settings, run.device, run.process.providers):
+    may_be_captured = graph_choice.may_be_captured(run.settings, run.device, run.process.providers)
+    if may_be_captured:
         stack.enter_context(on_the_capture_stream())
-    trainer = _builder(run).trainer(heartbeat.beat, run.kernels if may_compile_layers else None)
+    kernels = run.kernels if may_compile_layers else None
+    trainer = _builder(run).trainer(heartbeat.beat, kernels, may_be_captured=may_be_captured)
     architecture = _take_stock(run, trainer, stack)
     with run.ranks.checked_together() as problems:
         problems += ParamGroups.of(run.settings).problems(architecture.sizes)

@@ -102,3 +102,19 @@ def plain_layers(pre_process, post_process, config, pg_collection):
 def test_a_part_that_megatrons_model_lacks_is_refused_by_name(keywords):
     said = refusal(".", BASE | keywords, model_provider=plain_layers)
     assert said.startswith(next(iter(keywords))) and "Call gpt_model_provider" in said
+
+
+@slow
+def test_a_field_that_only_megatrons_layers_read_acts():
+    def with_the_field(provider):
+        def changed(pre_process, post_process, config, pg_collection):
+            config.moe_router_force_biased = 1.0
+            return provider(pre_process, post_process, config=config, pg_collection=pg_collection)
+
+        return changed
+
+    run("plain", BASE | MOE)
+    run("ours", BASE | MOE, model_provider=with_the_field(gpt_model_provider))
+    run("megatrons", BASE | MOE, model_provider=with_the_field(stock_model))
+    assert metric("ours") == pytest.approx(metric("megatrons"), rel=1e-5)
+    assert metric("ours") != pytest.approx(metric("plain"), rel=1e-4)

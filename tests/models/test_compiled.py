@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.autograd_cache import check_cacheable
 
 from pretrain_engine import Callback
 from pretrain_engine.kernels import compiled
@@ -28,6 +29,7 @@ def traced():
 
     def backend(graph, inputs):
         if any("parameters" in node.name for node in graph.graph.nodes):  # not one of the single functions
+            check_cacheable(graph)  # or each start would trace it again
             graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
@@ -165,6 +167,26 @@ def test_a_users_module_and_later_hooks_act():
     assert_same_training()
     assert called == [2, 3, 4]
     assert "a hook or a module of yours, and run uncompiled: 0." in Path("compiled/logs/train.log").read_text()
+
+
+@slow
+def test_the_layer_after_a_frozen_embedding_takes_the_checked_graph():
+    assert both_ways({"param_groups": {"*word_embeddings*": {"frozen": True}}}) == (1, [], [1, 2, 3, 4])
+    assert_same_training()
+
+
+class Anneals(Callback):
+    def on_step_end(self, run, record):
+        run.models[0].config.moe_aux_loss_coeff *= 1.5
+
+
+@slow
+def test_a_coefficient_that_changes_at_each_step_acts_and_soon_compiles_no_more():
+    keywords = MOE | {"num_layers": 1, "train_iters": 12}
+    assert both_ways(keywords, callbacks=[Anneals()])[0] == 9
+    assert_same_training()
+    run("constant", BASE | keywords)
+    assert metric("constant", "grad_norm")[-1] != pytest.approx(metric("eager", "grad_norm")[-1], rel=0.01)
 
 
 class WatchesOnTheFirstRank(Callback):

@@ -16,6 +16,7 @@ from pretrain_engine.kernels.opaque import opaque
 from pretrain_engine.runtime.expert_metrics import CountingRouter
 from pretrain_engine.runtime.megatron_compat.routers import mean_loads_so_far
 
+_BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 _LOGIT_TYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
@@ -26,9 +27,6 @@ class Router(CountingRouter):
             mark_keep_in_fp32(buffer)
         self._sequence_ranks = Group.named("tp and cp")
         self._replicas = Group.named("dp")
-        self._weights = {
-            kind: self.get_aux_loss_coeff(kind) for kind in ("aux_loss", "seq_aux_loss", "global_aux_loss")
-        }
         # Forced balancing draws from a stream of its own, and the quantiles' has buffers that Megatron updates.
         self._is_megatrons = self.routing_type == "quantile_balancing" or self.config.moe_router_force_load_balancing
         self.compiles = not self._is_megatrons and self.routing_type != "sinkhorn"
@@ -113,7 +111,8 @@ class Router(CountingRouter):
 
         The log gets the mean of the samples' own means, which is the same however they share micro-batches.
         """
-        if not (self.config.moe_z_loss_coeff or any(self._weights.values())):
+        weights = {kind: self.get_aux_loss_coeff(kind) for kind in _BALANCING_LOSSES}  # a callback may anneal them
+        if not (self.config.moe_z_loss_coeff or any(weights.values())):
             return
         ranks = self._sequence_ranks
         samples = len(logits) // length
@@ -129,13 +128,13 @@ class Router(CountingRouter):
             sums = by_sample(logits.float().logsumexp(-1, keepdim=True).square())
             self.count_loss("z_loss", (sums / tokens.clamp(min=1)).mean() * ranks.size)
             yield self.config.moe_z_loss_coeff * sums.sum()
-        if not any(self._weights.values()):
+        if not any(weights.values()):
             return
         # Balancing sees the plain choice, without biases, groups or a capacity.
         plain_routes, scores = moe_utils.compute_routing_scores_for_aux_loss(logits, self.topk, self.score_function)
         loads = ranks.all_reduce(by_sample(plain_routes))
         score_sums = by_sample(scores)
-        for kind, weight in self._weights.items():
+        for kind, weight in weights.items():
             if weight:
                 yield weight * self._balancing_loss(kind, score_sums, loads, tokens)
 

@@ -17,6 +17,11 @@ from pretrain_engine.models.factory import BlockModule
 _INDUCTOR = {
     "deterministic": True,  # it would choose some kernels by timing them, and a resumed run could round differently
     "fallback_random": True,  # dropout then draws what an eager layer draws, also when it is recomputed
+    # `sdpa_kernel` puts these into the graph, and torch would trace it anew at each start for fear of them.
+    "unsafe_marked_cacheable_functions": {
+        "torch.nn.attention._backend_from_string": "1",
+        "torch.nn.attention._sdpa_kernel": "1",
+    },
 }
 _AUTOGRAD = {
     # A failure then comes before the layer has exchanged anything, and at a point where it can still run eagerly.
@@ -61,9 +66,12 @@ class LayerCompiler:
         self.function = torch.compile(function, backend=self._backend, dynamic=False)
         self.failure: Exception | None = None
         self.is_checked = False
+        self.graphs = 0
 
     def _backend(self, graph: Any, inputs: list[Any]) -> Any:
         """If the compiler fails, the traced operations run one by one. No rank is then left waiting in an exchange."""
+        self.graphs += 1
+        _recompute_inside_functions(graph)
         try:
             mark_nested_operations(graph)
             with (
@@ -114,6 +122,8 @@ class CompiledLayer:
             if weight.requires_grad:
                 accumulation.give_handle(weight)
                 trained.append(weight)
+        if trained and torch.is_grad_enabled() and not x.requires_grad:  # after frozen weights
+            x = x.detach().requires_grad_()  # as in the graph that was checked
         call = accumulation.compiled_call
         call.token = accumulation.token_of(trained) if trained and torch.is_grad_enabled() else None
         call.is_running = True
