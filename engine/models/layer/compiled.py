@@ -71,7 +71,6 @@ class LayerCompiler:
     def _backend(self, graph: Any, inputs: list[Any]) -> Any:
         """If the compiler fails, the traced operations run one by one. No rank is then left waiting in an exchange."""
         self.graphs += 1
-        _recompute_inside_functions(graph)
         try:
             mark_nested_operations(graph)
             with (
