@@ -19,7 +19,7 @@ FP8 = BASE | {"bf16": True, "te_fp8": True, "num_layers": 2, "global_batch_size"
 
 
 class CountsCasts(Callback):
-    """Of the last step, by what they compute."""
+    """Of the last step, by what they compute. No cast of a weight may outlast a step."""
 
     def __init__(self):
         self.casts = Counter()
@@ -27,6 +27,7 @@ class CountsCasts(Callback):
     def on_step_end(self, run, record):
         if run.iteration == 1:
             self.casts.clear()
+        assert not any(getattr(weight, "fp8_cast", None) for weight in run.models[0].parameters()), "they take memory"
 
 
 def trained(folder, keywords):

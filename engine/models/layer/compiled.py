@@ -131,4 +131,7 @@ class CompiledLayer:
         finally:
             call.token = None
             call.is_running = False
+            for linear in self._linears:
+                if linear.is_fp8:  # or it would outlast the step
+                    linear.weight.fp8_cast = None
         return result
