@@ -119,6 +119,7 @@ def on_the_gpu(device):
 def built(graph, layouts):
     """The architecture and the size of each cubin that Inductor and Triton make of a graph from `traced`."""
     for node in graph.graph.nodes:
+        node.args = tree_map_only(torch.device, on_the_gpu, node.args)
         node.kwargs = tree_map_only(torch.device, on_the_gpu, dict(node.kwargs))
     graph.recompile()
     cubins = []

@@ -1,12 +1,17 @@
 """The experts' gradients against a loop over the experts, with rows of NaN that belong to none."""
 
+import math
+
 import pytest
 import torch
 
+from pretrain_engine import Callback
 from pretrain_engine.kernels.checking.comparing import compare, gap
 from pretrain_engine.kernels.grouped_gemm import grouped_linear, sorted_routes, with_biases
-from pretrain_engine.runtime.fast_kernels import Kernel, serving
+from pretrain_engine.runtime.fast_kernels import Kernel, active, serving
 from tests.kernels.triton_support import ARCHITECTURES, builds, last_programs
+from tests.models.kinds import DELTA_NET, MOE
+from tests.runs import NO_TOKENIZER, metric, run
 
 
 def gap_of_a_layer(kernels, dtype, inputs, outputs):
@@ -84,3 +89,22 @@ def test_the_builds_load_whole_words_and_keep_to_their_registers(architecture):
     assert "cp.async" in product.ptx and "mma" in product.ptx
     if architecture == 90:  # two programs fit on a multiprocessor
         assert product.registers <= 128 and product.shared_bytes <= 113 * 1024
+
+
+def kernels_of_a_run():
+    keywords = NO_TOKENIZER | MOE | DELTA_NET | {"bf16": True, "train_iters": 2, "save": None}
+    seen = []
+
+    class Notes(Callback):
+        def on_train_start(self, run):
+            seen.extend(active().serving)
+
+    run(".", keywords, callbacks=[Notes()])
+    return seen
+
+
+@pytest.mark.slow
+def test_a_run_passes_the_trials_of_the_experts_and_of_the_delta_rule(triton_worlds):
+    (serving_kernels,) = triton_worlds(1).run(kernels_of_a_run)
+    assert {Kernel.TRITON_EXPERT_GRADIENTS, Kernel.TRITON_DELTA_RULE} <= set(serving_kernels)
+    assert all(map(math.isfinite, metric(".", "grad_norm")))
