@@ -42,7 +42,7 @@ def main() -> int:
 
     text = demo_text.prepared_folder()
     data = {"tokenizer_model": text / "tokenizer", "data_path": text / "train", "valid_data_path": text / "valid"}
-    common = DEMO | _SMALLER | data | {"train_iters": steps, "eval_interval": steps, "bf16": True}
+    common: dict[str, Any] = DEMO | _SMALLER | data | {"train_iters": steps, "eval_interval": steps, "bf16": True}
     in_fp8 = {"te_fp8": True, "compile_kernels": True}
     # As in a large model, SwiGLU and its gradient take their scales from a sample, and the others do not.
     with tempfile.TemporaryDirectory() as scratch, patch.object(fp8_casts, "SAMPLED_FROM", 2**17):
