@@ -28,4 +28,4 @@ PARTS: dict[str, dict[str, Check]] = {
     "layout": layout_checks.CHECKS,
     "speed": speed_checks.CHECKS,
 }
-CHECKS = {name: check for part in PARTS.values() for name, check in part.items()}
+CHECKS: dict[str, Check] = {name: check for part in PARTS.values() for name, check in part.items()}

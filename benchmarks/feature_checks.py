@@ -45,7 +45,7 @@ def rolls_back() -> Finding:
     keywords |= {"train_iters": _SPIKE_STEP + 8, "lr_decay_iters": 100}
     require_for(keywords)
     samples = engine_runs.random_samples(keywords, USED_IDS)
-    batch = keywords["global_batch_size"]
+    batch: int = DEFAULT["global_batch_size"]
     for sample in samples[(_SPIKE_STEP - 1) * batch : _SPIKE_STEP * batch]:
         sample += USED_IDS
     provider = engine_runs.provider_of(samples)

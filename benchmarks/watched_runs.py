@@ -111,8 +111,9 @@ def watched(keywords: dict[str, Any], *providers: Any) -> WatchedRun:
     """`PretrainEngine(*providers, **keywords).run()`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         logs = Path(keywords.get("tensorboard_dir", scratch))
+        given: dict[str, Any] = keywords | {"tensorboard_dir": logs}
         with _counting() as counts, traced_on_a_cpu(), warnings.catch_warnings(record=True) as warned:
-            PretrainEngine(*providers, **keywords | {"tensorboard_dir": logs}).run()
+            PretrainEngine(*providers, **given).run()
         is_first_rank = os.environ.get("RANK", "0") == "0"
         text = (logs / "train.log").read_text(encoding="utf-8") if is_first_rank else ""
         return WatchedRun(

@@ -32,6 +32,11 @@ class _Recorder(TorchDispatchMode):
         self.overwritten = outer.overwritten if outer else []
         self.may_read = outer is not None
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Otherwise torch would run a compiled layer eagerly from its capture on, which it does not on a GPU."""
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if set(types) - {
