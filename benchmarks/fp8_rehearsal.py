@@ -1,7 +1,7 @@
 """Rehearses a GPU's FP8 path on a CPU: `python -m benchmarks.fp8_rehearsal`.
 
 A small form of the demo's model trains on real text, in layers that Inductor has compiled, with the Triton kernels
-in the interpreter. Its held-out loss must be near BF16's, and it must resume exactly. That takes about 5 minutes.
+in the interpreter. Its losses must be near BF16's, and it must resume exactly. That takes about 5 minutes.
 """
 
 import argparse
@@ -9,11 +9,13 @@ import os
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from itertools import batched
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 _LARGEST_GAP = 0.02
+_SPAN = 10  # steps. One has so few tokens that its loss differs by over 1% even between FP32 and BF16
 _SMALLER = {
     "num_layers": 2,
     "hidden_size": 64,
@@ -25,6 +27,11 @@ _SMALLER = {
     "lr_warmup_iters": 10,
     "eval_iters": 8,
 }
+
+
+def _largest_gap(theirs: list[float], ours: list[float], *, span: int) -> float:
+    pairs = zip(batched(theirs, span), batched(ours, span), strict=True)
+    return max(abs(sum(own) / sum(other) - 1) for other, own in pairs)
 
 
 def main() -> int:
@@ -66,14 +73,15 @@ def main() -> int:
         courses = [[(step["loss"], step["grad_norm"]) for step in records(logs)] for logs in (bf16, fp8, resumed)]
 
     gap = held_out[1] / held_out[0] - 1
-    step_gap = max(abs(ours / theirs - 1) for (theirs, _), (ours, _) in zip(*courses[:2], strict=True))
+    losses = [[loss for loss, _ in course] for course in courses[:2]]
+    course_gap = _largest_gap(*losses, span=_SPAN)
     is_exact = courses[1] == courses[2] and held_out[1] == held_out[2]
     print(f"{steps} steps, from a loss of {courses[0][0][0]:.2f}")
     print(f"held-out loss: BF16 {held_out[0]:.4f}, FP8 {held_out[1]:.4f}, {gap:+.2%}. The limit is {_LARGEST_GAP:.0%}")
-    print(f"the largest gap in one step's loss, which is noisy at so few tokens: {step_gap:.2%}")
+    print(f"training loss: up to {course_gap:.2%} over {_SPAN} steps, and {_largest_gap(*losses, span=1):.2%} in one")
     print(f"compiled layers and the Triton kernels served: {has_served}")
     print(f"the resumed run has the same bits: {is_exact}")
-    return int(not (has_served and is_exact and abs(gap) <= _LARGEST_GAP))
+    return int(not (has_served and is_exact and max(abs(gap), course_gap) <= _LARGEST_GAP))
 
 
 if __name__ == "__main__":
