@@ -22,6 +22,7 @@ from pretrain_engine.runtime.device import installed
 
 _ROUTER_BIAS = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 _EXPERT_BIASES = {"disable_bias_linear": False, "quick_geglu": True, "activation_func_clamp_value": 7.0}
+_ZERO_CENTRED = {"layernorm_zero_centered_gamma": True}
 _Z_LOSSES = {"z_loss_coeff": 1e-3, "max_z_loss_coeff": 1e-3}
 
 
@@ -83,6 +84,7 @@ CHECKS: dict[str, Check] = {
     "default: dropout": partial(follows_eager, DEFAULT | runs.DROPOUT),
     "default: experts with biases": partial(follows_eager, DEFAULT | MOE | _EXPERT_BIASES, 5e-3),
     "default: experts in FP8": partial(follows_eager, DEFAULT | MOE | runs.FP8, 2e-2),
+    "default: FP8 after zero-centred norms": partial(follows_eager, DEFAULT | runs.FP8 | _ZERO_CENTRED, 2e-2),
     "default: a window": partial(follows_eager, DEFAULT | runs.WINDOW),
     "default: sinks and norms on both sides": partial(follows_eager, DEFAULT | runs.SINKS),
     "default: latent attention and MTP": partial(follows_eager, DEFAULT | runs.LATENT),

@@ -14,6 +14,7 @@ from scripts import bundle_entry, bundle_packages, bundle_te
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT_MIB = 60
+LIMIT_MIB_WITH_TE = 63
 _MARK = ".pretrain-engine-bundle"
 # Where the checkout's folders go. The first two are setup.py's mapping.
 _CODE = {"engine": "pretrain_engine", "providers": "pretrain_engine/providers", "benchmarks": "benchmarks"}
@@ -97,15 +98,16 @@ def build(output: Path, te_architecture: int | None = None) -> str:
         checkout_mib = _mib([ROOT / file for file in checkout])
         total_mib = bundle_mib + checkout_mib
         size = f"The bundle has {bundle_mib:.1f} MiB and the checkout {checkout_mib:.1f}: {total_mib:.1f} MiB together"
-        if total_mib > LIMIT_MIB:
+        limit = LIMIT_MIB_WITH_TE if te_architecture else LIMIT_MIB
+        if total_mib > limit:
             raise BundleError(
-                f"{size}, and the limit is {LIMIT_MIB}. Have git ignore the checkout's large files, "
+                f"{size}, and the limit is {limit}. Have git ignore the checkout's large files, "
                 "or add a package to LEFT_OUT in scripts/bundle_packages.py."
             )
         if output.exists():
             shutil.rmtree(output)
         staged.rename(output)
-    return f"{size}, of the {LIMIT_MIB} allowed."
+    return f"{size}, of the {limit} allowed."
 
 
 def main() -> int:
