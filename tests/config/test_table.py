@@ -128,9 +128,8 @@ def needs_te(name):
 def both(observe, name, value, more=None, **options):
     """Without the keyword's value, and with it."""
     beside = TABLE[name].example() | (more or {})
-    if name == "transformer_impl":
-        beside["transformer_impl"] = "local"
     if needs_te(name):
+        beside["transformer_impl"] = "local" if name == "transformer_impl" else "transformer_engine"
         options["with_te"] = True
     changed = observe(beside | {name: value}, **options)
     if name.startswith("account_for_"):  # the layers split evenly only with one of the two

@@ -14,6 +14,16 @@ _WIDER_ROUTER = Condition(
     lambda run: run.moe_router_dtype == "fp64" or c.SIXTEEN_BITS.holds(run),
     varies=True,
 )
+_DISPATCHED = Condition(  # one rank's grouped experts sort their tokens themselves
+    "experts on several ranks, moe_grouped_gemm=False or Transformer Engine",
+    lambda run: (
+        run.ep * (run.expert_tensor_parallel_size or run.tp) > 1
+        or run.moe_grouped_gemm is False
+        or c.MEGATRONS_LAYERS.holds(run)
+    ),
+    {"ep": 2},
+    varies=True,
+)
 _BUCKETS = (c.REPLICAS, c.OVERLAPPED_REDUCE)
 _USER_BUFFERS = (c.TP, c.SP, c.TP_OVERLAP)
 
@@ -60,7 +70,7 @@ ROWS = {
     ),
     "overlap_moe_expert_parallel_comm": layout(True, when=(c.EXPERTS, c.EP, c.SIXTEEN_BITS)),
     "delay_wgrad_compute": layout(True, when=_EP_OVERLAP, reach=Reach.TE),
-    "moe_token_dispatcher_type": speed("allgather", when=c.EXPERTS),
+    "moe_token_dispatcher_type": speed("allgather", when=(c.EXPERTS, _DISPATCHED)),
     "moe_flex_dispatcher_backend": speed(when=(c.EXPERTS, c.FLEX), reach=Reach.TE),
     "moe_flex_dispatcher_num_sms": speed(when=(c.EXPERTS, c.FLEX), reach=Reach.TE),
     "moe_shared_expert_overlap": speed(True, when=(c.EXPERTS, c.SHARED_EXPERT), reach=Reach.TE),
