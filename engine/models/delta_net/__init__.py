@@ -184,5 +184,5 @@ class DeltaNet(Mixer):
     def passing_bytes(self, run: Execution) -> float:
         """In FP32: the convolution's steps, and each head's matrices within a chunk, its vectors and its states."""
         states = 2 * self.key_size * self.value_size / CHUNK
-        of_a_head = 7 * CHUNK + 4 * self.key_size + 7 * self.value_size + states
+        of_a_head = 5 * CHUNK + 4 * self.key_size + 5 * self.value_size + states
         return 4 * (3 * self.convolved_width + self.value_heads * of_a_head) / run.tp
