@@ -81,6 +81,9 @@ def one_in(step, cases):
 @pytest.mark.parametrize("case", one_in(4, NEWER))
 def test_each_first_gradient_is_transformers_on_tp_and_the_export_has_the_logits(worlds, corpus, case):
     model = tiny(case)
+    if "qwen" in case:  # with logits near 10, a delta net's FP32 rounding alone reaches 1e-4, in transformers too
+        for weight in model.parameters():
+            weight.data.mul_(0.5 if weight.dim() == 2 else 1)
     ids = batch(72)
     trained = worlds(2).run(step_on, ids, pretrained_checkpoint=publish(model, corpus), tp=2)[0]
     loss = mean_loss(model, ids.split(1))
@@ -89,7 +92,7 @@ def test_each_first_gradient_is_transformers_on_tp_and_the_export_has_the_logits
     export(trained.checkpoint, Path("out"))
     exported = loaded("out")
     assert_gradients(dict(model.named_parameters()), dict(exported.named_parameters()))
-    if "qwen" in case:  # in FP32, transformers' own delta net is 1.2e-4 from its FP64 self here, and ours 3e-5
+    if "qwen" in case:
         exported.set_experts_implementation("eager")
         exported.double()
     assert_same_logits(worlds(1), {"pretrained_checkpoint": "save", "seq_length": 32}, exported)
