@@ -48,15 +48,14 @@ def test_fp8_weights_train_and_are_saved_as_without_them(te_worlds, layout):
 
 
 @slow
-def test_with_fp8_weights_latent_attention_is_megatrons(te_worlds):
+def test_fp8_weights_go_with_latent_attention(te_worlds):
     keywords = FP8 | TE | {"multi_latent_attention": True, "num_query_groups": None, "kv_lora_rank": 16}
-    keywords |= {"qk_head_dim": 16, "qk_pos_emb_head_dim": 16, "v_head_dim": 32}
-    keywords["disable_te_fused_rope"] = True  # for latent attention it is a Triton kernel
-    te_worlds(2).run(sound, "ours", keywords)
-    te_worlds(2).run(stopped_and_resumed, "megatrons", keywords | GATHER | {"callbacks": [HasFp8Weights()]})
-    assert metric("megatrons", "loss") == pytest.approx(metric("ours", "loss"), rel=1e-2)
-    stretched = {"position_embedding_type": "yarn", "rotary_scaling_factor": 4.0, "yarn_beta_fast": 2.0}
-    said, _ = te_worlds(2).run(refusal, "stretched", keywords | GATHER | stretched)
+    keywords |= {"qk_head_dim": 16, "qk_pos_emb_head_dim": 16, "v_head_dim": 32, "clip_grad": 0}
+    keywords |= {"position_embedding_type": "yarn", "rotary_scaling_factor": 4.0, "yarn_beta_fast": 2.0}
+    te_worlds(2).run(sound, "usual", keywords)
+    te_worlds(2).run(stopped_and_resumed, "gathered", keywords | GATHER | {"callbacks": [HasFp8Weights()]})
+    assert_same_course("gathered", "usual", 1e-6)
+    said, _ = te_worlds(2).run(refusal, "megatrons", keywords | {"fused_residual_rmsnorm": True})
     assert "would take 32 in the place of yarn_beta_fast=2.0" in said
 
 
@@ -195,7 +194,7 @@ def test_a_whole_steps_graph_needs_get_batch(te_worlds):
 
 @slow
 def test_the_early_gather_under_te(te_worlds):
-    keywords = BF16 | TE | CHUNKS
+    keywords = BF16 | TE | CHUNKS | {"clip_grad": 0}  # the norm is added up in another order
     te_worlds(2).run(sound, "usual", keywords, save=None)
     te_worlds(2).run(stopped_and_resumed, "early", keywords | {"overlap_param_gather_with_optimizer_step": True})
-    assert course("early") == course("usual")
+    assert_same_course("early", "usual", 1e-6)

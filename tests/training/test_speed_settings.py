@@ -137,7 +137,7 @@ def reads_in_a_step(keywords):
 @pytest.mark.parametrize("keywords", [{"bf16": True}, {"num_experts": 4, "moe_aux_loss_coeff": 0.01}])
 def test_the_engine_waits_only_to_allow_the_update_and_to_read_all_metrics(keywords):
     reads = reads_in_a_step(keywords)
-    del reads["batches"], reads["experts"]  # the tokens, and the dispatcher's counts, are on the host
+    del reads["batches"], reads["grouped_gemm"]  # the tokens are on the host, and only a CPU loops over the experts
     assert reads == {"step_guard": 1, "trainer": 1}
 
 
