@@ -95,9 +95,13 @@ def test_a_large_model_is_scaled_down_and_keeps_its_layout(card, preset, layout)
 @pytest.mark.parametrize(
     ("keywords", "bf16", "left_out"),
     [
-        ({"cp": 2}, True, None),
+        ({"cp": 2, "transformer_impl": "transformer_engine"}, True, None),
         ({"fp8": "hybrid"}, False, "fp8"),
-        ({"fp32_residual_connection": True}, False, "fp32_residual_connection"),
+        (
+            {"fp32_residual_connection": True, "transformer_impl": "transformer_engine"},
+            False,
+            "fp32_residual_connection",
+        ),
         ({"attention_backend": "flash"}, False, "attention_backend"),
         ({"num_experts": 4, "ep": 2, "moe_token_dispatcher_type": "flex"}, True, None),
     ],
