@@ -110,7 +110,8 @@ def test_llama_3s_attention_makes_no_square_mask_and_copies_no_keys(name):
     documents = torch.empty(1, LENGTH, dtype=torch.int32) if bounds else None
     query = cuda(1, 32, LENGTH - start, 128, dtype=dtype)
     key, value = (cuda(1, 8, LENGTH, 128, dtype=dtype) for _ in range(2))
-    with patch("pretrain_engine.kernels.causal.document_bounds", return_value=bounds):  # a fake tensor has no values
+    packed = torch.empty(len(bounds or ()), dtype=torch.int32)
+    with patch("pretrain_engine.kernels.fused_attention.packed_bounds", return_value=packed):  # fakes have no values
         watch = watched(lambda *each: causal_attention(*each, start, documents, position_bias), query, key, value)
     largest_input = max(query.numel(), key.numel())
     if position_bias is ALIBI and dtype == torch.float32:  # 512 rows for each head
