@@ -17,11 +17,11 @@ slow = pytest.mark.slow
 BASE = NO_TOKENIZER | {"train_iters": 2, "init_method_std": 0.1}
 
 
-def step_with(arguments):
+def step_with(arguments, scored=16):
     def forward_step(batches, model):
         batch = get_batch(batches)
         output = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"], **arguments())
-        return output, lambda losses: (losses.sum(), torch.tensor(losses.numel()), {})
+        return output[:, :scored], lambda losses: (losses.sum(), torch.tensor(losses.numel()), {})
 
     return forward_step
 
@@ -62,7 +62,7 @@ CASES = {
     "Muon and QK-clip": {"optimizer": "muon", "qk_clip": True, "qk_clip_threshold": 0.5},
     "packed sequences": {"forward_step": step_with(packed), "micro_batch_size": 1, "rotary_interleaved": True},
     "a bias": {"forward_step": step_with(biased), "recompute_granularity": "full"},
-    "a padding mask": MOE | {"forward_step": step_with(padded)},
+    "a padding mask": MOE | {"forward_step": step_with(padded, scored=12)},  # only Megatron's routes the padding
 }
 
 
