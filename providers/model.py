@@ -30,7 +30,7 @@ def gpt_model_provider(
     config = config or core_transformer_config_from_args(args)
     groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
     stage: dict[str, Any] = {"pre_process": pre_process, "post_process": post_process, "vp_stage": vp_stage}
-    if s.needing_megatrons_layers or needs_megatrons_layers(config):
+    if s.needing_megatrons_layers or needs_megatrons_layers(config, s):
         return stock_gpt(args, config, groups, **stage)
 
     functions = activation.in_the_place_of_megatrons(s)

@@ -37,10 +37,11 @@ _FOR_MEGATRONS_LAYERS = """
 """.split()
 
 
-def needs_megatrons_layers(config: Any) -> bool:
+def needs_megatrons_layers(config: Any, s: Settings) -> bool:
     """Whether a provider has asked the config for something that the built-in layers would pass over."""
     defaults = {each.name: each.default for each in fields(config)}
-    return any(getattr(config, name) != defaults[name] for name in _FOR_MEGATRONS_LAYERS)
+    is_changed = any(getattr(config, name) != defaults[name] for name in _FOR_MEGATRONS_LAYERS)
+    return is_changed or config.transformer_impl != s.transformer_impl
 
 
 def stock_gpt(args: Any, config: Any, groups: Any, **stage: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import pytest
 import torch.nn.functional as F
-from megatron.core.models.gpt import GPTModel
 
+from pretrain_engine.models.gpt import GPT
 from pretrain_engine.providers import get_batch, gpt_forward_step, gpt_model_provider
 from tests.data.chats import conversations, write_chats
 from tests.runs import metric, run
@@ -48,7 +48,7 @@ def test_a_users_forward_step_may_weigh_the_prompt_too(on_chats):
 def test_a_users_model_sees_the_prompts_losses(on_chats):
     smallest = []
 
-    class Looking(GPTModel):
+    class Looking(GPT):
         def forward(self, *args, **kwargs):
             losses = super().forward(*args, **kwargs)
             smallest.append(losses.min().item())
