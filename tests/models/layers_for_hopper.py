@@ -9,11 +9,12 @@ from contextlib import ExitStack, redirect_stdout, suppress
 from unittest.mock import patch
 
 import torch
+import torch._inductor.config
 from torch.utils._pytree import tree_map_only
 
 from pretrain_engine import Callback
 from pretrain_engine.kernels import sdpa
-from pretrain_engine.models.layer.compiled import CompiledLayer, LayerCompiler
+from pretrain_engine.models.layer.compiled import _INDUCTOR, CompiledLayer, LayerCompiler
 from pretrain_engine.models.layer.module import Context, TransformerLayer
 from pretrain_engine.models.positions.module import RopeTable
 from pretrain_engine.runtime.fast_kernels import Kernel, serving
@@ -75,4 +76,5 @@ def graphs_of(kind):
 
 
 if __name__ == "__main__":
-    for_hopper.print_builds({kind: graphs_of(kind) for kind in sys.argv[1:]})
+    with torch._inductor.config.patch(_INDUCTOR):  # the harness builds after the layer's compiler has returned
+        for_hopper.print_builds({kind: graphs_of(kind) for kind in sys.argv[1:]})
