@@ -80,6 +80,11 @@ class _AroundTheSave(Recorder):
         super().__init__(f"{folder}/whole")
         self._late = Recorder(f"{folder}/late")
 
+    def on_train_start(self, run: Any) -> None:
+        super().on_train_start(run)
+        if run.iteration >= _SAVED_STEP:  # a stage has built the model anew
+            self._late.on_train_start(run)
+
     def on_step_end(self, run: Any, record: Any) -> None:
         super().on_step_end(run, record)
         if run.iteration == _SAVED_STEP:
@@ -89,7 +94,8 @@ class _AroundTheSave(Recorder):
 
     def on_train_end(self, run: Any) -> None:
         super().on_train_end(run)
-        self._late.on_train_end(run)
+        if run.iteration >= _SAVED_STEP:
+            self._late.on_train_end(run)
 
 
 def train(folder: str, keywords: dict[str, Any], recorder: type[Recorder] = Recorder) -> None:
