@@ -58,7 +58,7 @@ def main() -> int:
             print(name, file=sys.stderr)
             logs = Path(scratch, name, "logs")
             with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-                PretrainEngine(**common, **more, save=logs.with_name("save"), tensorboard_dir=logs).run()
+                PretrainEngine(**common | more, save=logs.with_name("save"), tensorboard_dir=logs).run()
             return logs
 
         bf16 = train("BF16", compile_kernels=False)
