@@ -49,7 +49,9 @@ def install_head(
     has_head = any(isinstance(module, LossHead) for module in model.modules())
     if has_head or not getattr(model, "post_process", True):
         return
-    asked = [*(["normalize_output_layer"] if normalizes else []), *(penalties.keywords if penalties else [])]
+    asked = ["normalize_output_layer"] if normalizes else []
+    if penalties:
+        asked.extend(penalties.keywords)
     raise_if_any(
         Problem(
             f"{name} acts in the output layer of the built-in model or of a stock GPTModel, and this model has none.",
